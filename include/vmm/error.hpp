@@ -1,0 +1,124 @@
+#pragma once
+
+#include <cstddef>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <new>
+#include <string>
+#include <system_error>
+#include <utility>
+
+#include "vmm/size.hpp"
+
+namespace vmm {
+
+/// Why a call failed, for programs that act on the cause.
+enum class Cause {
+  invalid_argument,  ///< The request could never succeed.
+  invalid_state,     ///< Not now: the tag is paused or frozen, a stream is capturing, ...
+  out_of_memory,     ///< Thrown as `OutOfMemory`.
+  unavailable,       ///< There is no such driver, device or feature.
+  damaged,           ///< Stored or received bytes are not what was written.
+  driver,            ///< `Error::code()` is the vendor's.
+  system,            ///< `Error::code()` is an `errno`.
+};
+
+/// Catches every failure of the library. The message names the operation, the vendor's code and
+/// the sizes.
+///
+/// All that is thrown is a `std::exception` too. This class is not, because `OutOfMemory` would
+/// then have that base twice, and `catch (const std::exception&)` would miss it.
+class Error {
+ public:
+  [[nodiscard]] const char* what() const noexcept { return message_->c_str(); }
+  [[nodiscard]] Cause cause() const noexcept { return cause_; }
+  /// The vendor's code or `errno`; 0 if the library itself refused.
+  [[nodiscard]] int code() const noexcept { return code_; }
+
+  Error(const Error&) = default;
+  Error& operator=(const Error&) = default;
+  virtual ~Error() = default;
+
+ protected:
+  Error(Cause cause, std::string message, int code)
+      : message_(std::make_shared<const std::string>(std::move(message))),
+        cause_(cause),
+        code_(code) {}
+
+ private:
+  std::shared_ptr<const std::string> message_;  // Shared, so that copies cannot throw.
+  Cause cause_;
+  int code_;
+};
+
+/// What can run out.
+enum class Resource { device, host, address_space, quota, file_descriptors, disk };
+
+[[nodiscard]] constexpr const char* name_of(Resource resource) noexcept {
+  switch (resource) {
+    case Resource::device: return "device memory";
+    case Resource::host: return "host memory";
+    case Resource::address_space: return "address space";
+    case Resource::quota: return "quota";
+    case Resource::file_descriptors: return "file descriptors";
+    case Resource::disk: return "disk space";
+  }
+  return "an unknown resource";
+}
+
+/// Something ran out. The call changed nothing, and can be tried again.
+class OutOfMemory : public std::bad_alloc, public Error {
+ public:
+  OutOfMemory(Resource resource, const std::string& operation, std::size_t requested,
+              std::size_t available, int code = 0)
+      : Error(Cause::out_of_memory,
+              operation + ": out of " + name_of(resource) + " (" + format_size(requested) +
+                  " asked for, " + format_size(available) + " free)",
+              code),
+        resource_(resource),
+        requested_(requested),
+        available_(available) {}
+
+  [[nodiscard]] const char* what() const noexcept override { return Error::what(); }
+  [[nodiscard]] Resource resource() const noexcept { return resource_; }
+  [[nodiscard]] std::size_t requested() const noexcept { return requested_; }
+  /// Free bytes at the time; 0 where the system does not say.
+  [[nodiscard]] std::size_t available() const noexcept { return available_; }
+
+ private:
+  Resource resource_;
+  std::size_t requested_;
+  std::size_t available_;
+};
+
+/// Receives the failures of destructors and background work, which cannot throw. It runs on the
+/// thread that met the failure, and must not call the library.
+using ErrorHandler = std::function<void(const std::exception&)>;
+
+namespace detail {
+
+class Failure final : public std::exception, public Error {
+ public:
+  Failure(Cause cause, std::string message, int code) : Error(cause, std::move(message), code) {}
+  [[nodiscard]] const char* what() const noexcept override { return Error::what(); }
+};
+
+[[noreturn]] inline void fail(Cause cause, std::string message, int code = 0) {
+  throw Failure(cause, std::move(message), code);
+}
+
+/// Throws for a failed system call that was about `bytes` bytes. `memory` is what ENOMEM means.
+[[noreturn]] inline void fail_system(int code, const std::string& operation, std::size_t bytes = 0,
+                                     Resource memory = Resource::host) {
+  const std::string text = operation + " (" + std::generic_category().message(code) + ")";
+  switch (code) {
+    case ENOMEM: throw OutOfMemory(memory, text, bytes, 0, code);
+    case EMFILE:
+    case ENFILE: throw OutOfMemory(Resource::file_descriptors, text, bytes, 0, code);
+    default: fail(Cause::system, text, code);
+  }
+}
+
+}  // namespace detail
+}  // namespace vmm
