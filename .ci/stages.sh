@@ -1,0 +1,126 @@
+# The stages of CI, each a function stage_<name>. They run in the root of the checkout.
+# shellcheck shell=bash disable=SC2034,SC2154 # Variables come from tools.sh and go to run.
+
+stages=(format test headers nvcc hip packaging tidy asan tsan)
+
+export VMM_BUILD_DIR=${VMM_BUILD_DIR:-$PWD/build}/ci CMAKE_GENERATOR=Ninja
+
+# Every translation unit instantiates the library again, so the suite is compiled in a few big ones.
+cmake_flags=(-DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DCMAKE_UNITY_BUILD=ON
+  -DCMAKE_UNITY_BUILD_BATCH_SIZE=16)
+strict_flags=(-std=c++20 -Iinclude -Wall -Wextra -Wpedantic -Wconversion -Werror)
+
+cuda_root=$(realpath "$(dirname "$(command -v nvcc)")/..")
+cuda_flags=(-DVMM_BACKEND_CUDA -isystem "$cuda_root/include" -isystem "$cuda_root/include/cccl")
+hip_flags=(-DVMM_BACKEND_HIP -D__HIP_PLATFORM_AMD__ -isystem "$triton/hip-include")
+host_flags=(-DVMM_BACKEND_HOST)
+hip_cmake_flags=(-DVMM_BACKEND=hip "-DVMM_HIP_INCLUDE_DIR=$triton/hip-include"
+  "-DVMM_HIP_LIBRARY=$hip_runtime/lib/libamdhip64.so"
+  # The runtime needs the libstdc++ that lies beside it.
+  "-DCMAKE_EXE_LINKER_FLAGS=-L$hip_runtime/lib -Wl,-rpath,$hip_runtime/lib")
+
+# Lists the C++ and CUDA files under the given folders.
+all_sources() {
+  find "$@" -regextype posix-extended -regex '.*\.(hpp|cpp|cuh|cu)' | sort
+}
+
+# Lists those of one kind, which the path tells: host (needs no vendor), cuda, hip or nvcc.
+sources() {
+  all_sources "${@:2}" | awk -v wanted="$1" '
+    { kind = /\.cuh?$/ ? "nvcc" : /\/(cuda|nvtx)/ ? "cuda" : /\/hip/ ? "hip" : "host" }
+    kind == wanted'
+}
+
+# Runs the given command on each line of the input, in parallel, with the line in place of {}.
+for_each() {
+  xargs --max-procs="$(nproc)" --replace={} "$@"
+}
+
+# Writes a translation unit that includes each file named in the input, and prints its path.
+combine() {
+  local unit=$VMM_BUILD_DIR/combined/$1
+  mkdir -p "$(dirname "$unit")"
+  sed "s|.*|#include \"$PWD/&\"|" >"$unit"
+  echo "$unit"
+}
+
+# Builds and tests a preset with Clang.
+test_preset() {
+  local build=$VMM_BUILD_DIR/$1
+  cmake --preset "$1" -B "$build" "${cmake_flags[@]}" "-DCMAKE_CXX_COMPILER=clang++-$llvm"
+  cmake --build "$build" --parallel "$(nproc)"
+  ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure --no-tests=error
+}
+
+stage_format() {
+  all_sources include tests examples benchmarks | xargs "clang-format-$llvm" --dry-run --Werror
+  shellcheck .ci/* scripts/* tests/packaging/run
+}
+
+# The README's two commands. The benchmarks are built but not run.
+stage_test() {
+  scripts/test "${cmake_flags[@]}" -DVMM_BUILD_BENCHMARKS=ON
+  scripts/example -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
+}
+
+# Each header compiles alone, and sees a vendor's headers only if its name says that it needs them.
+stage_headers() {
+  local compiler kind
+  for compiler in g++ "clang++-$llvm"; do
+    for kind in host cuda hip; do
+      local -n flags=${kind}_flags
+      sources "$kind" include |
+        for_each "$compiler" "${strict_flags[@]}" "${flags[@]}" -fsyntax-only \
+          -include {} -include {} -x c++ /dev/null
+    done
+  done
+}
+
+# Each device header compiles alone, and the other headers can be included from a .cu file.
+stage_nvcc() {
+  {
+    { sources host include && sources cuda include; } | combine headers.cu
+    sources nvcc include | while read -r header; do combine "$header.cu" <<<"$header"; done
+  } | for_each nvcc -std=c++20 -Iinclude -DVMM_BACKEND_CUDA -Werror=all-warnings \
+    -Xcompiler=-Wall,-Wextra,-Wconversion,-Werror --compile {} --output-file {}.o
+}
+
+# The suite and the README's example, against real HIP headers and a real runtime.
+stage_hip() {
+  local build=$VMM_BUILD_DIR/hip
+  cmake --preset debug -B "$build" "${cmake_flags[@]}" "${hip_cmake_flags[@]}" \
+    -DCMAKE_CXX_FLAGS_DEBUG=-O0
+  cmake --build "$build" --parallel "$(nproc)" --target vmm_tests_hip sleep_and_wake
+  ctest --test-dir "$build" --label-regex hip --output-on-failure --no-tests=error
+}
+
+stage_packaging() {
+  tests/packaging/run add_subdirectory host -DVMM_BACKEND=host
+  tests/packaging/run FetchContent cuda
+  tests/packaging/run find_package cuda
+  tests/packaging/run find_package hip "${hip_cmake_flags[@]}"
+}
+
+stage_tidy() {
+  local tidy=("clang-tidy-$llvm" --quiet --config-file=.clang-tidy '{}' --
+    "${strict_flags[@]}" -Itests -isystem "$catch2/include")
+
+  # Clang includes this header, which CUDA 13 has dropped.
+  local missing_header
+  missing_header=$(combine compatibility/texture_fetch_functions.h </dev/null)
+
+  {
+    sources host include tests | grep -v ^tests/packaging/ | combine host.cpp
+    sources host examples tests/packaging
+  } | for_each "${tidy[@]}" "${host_flags[@]}"
+  sources hip include tests | combine hip.cpp | for_each "${tidy[@]}" "${hip_flags[@]}"
+  {
+    { sources cuda include tests && sources nvcc include tests; } | combine cuda.cu
+    all_sources benchmarks | sed -n '/\.cu$/p'
+  } | for_each "${tidy[@]}" "${cuda_flags[@]}" --cuda-host-only \
+    "--cuda-path=$cuda_root" -Wno-unknown-cuda-version -isystem "$(dirname "$missing_header")"
+}
+
+stage_asan() { test_preset asan; }
+
+stage_tsan() { test_preset tsan; }

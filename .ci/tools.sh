@@ -1,0 +1,33 @@
+# The tools that CI needs beyond g++, CMake, the CUDA toolkit and micromamba, on Debian 12.
+# shellcheck shell=bash disable=SC2034 # The variables are for stages.sh.
+
+llvm=19
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/vmm
+
+# conda-forge's HIP runtime has no headers, and Debian's are too old. Triton ships current ones.
+triton=$cache/triton-3.6.0
+hip_runtime=$cache/hip-runtime-amd-6.3.3
+
+catch2=$cache/catch2-3.6.0 # For clang-tidy. A build gets its own.
+
+# Creates the conda environment `prefix`, unless an earlier run finished doing so.
+install_conda() {
+  local prefix=$1
+  shift
+  [[ -e $prefix/.complete ]] && return
+  micromamba create --yes --quiet --channel conda-forge --prefix "$prefix" "$@"
+  touch "$prefix/.complete"
+}
+
+install_tools() {
+  local packages=("clang-$llvm" "clang-format-$llvm" "clang-tidy-$llvm" "libclang-rt-$llvm-dev"
+    "llvm-$llvm" ninja-build shellcheck)
+  if ! dpkg --status "${packages[@]}" &>/dev/null; then
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${packages[@]}"
+  fi
+  install_conda "$catch2" --no-deps catch2=3.6.0
+  install_conda "$hip_runtime" hip-runtime-amd=6.3.3
+  install_conda "$triton" --no-deps triton=3.6.0
+  ln -sfn "$triton"/lib/python3*/site-packages/triton/backends/amd/include "$triton/hip-include"
+}

@@ -1,0 +1,8 @@
+# Each source is one program, bench_<name>. The baselines call the driver directly.
+
+file(GLOB sources CONFIGURE_DEPENDS *.cu)
+foreach(source IN LISTS sources)
+  cmake_path(GET source STEM name)
+  add_executable(bench_${name} ${source})
+  target_link_libraries(bench_${name} PRIVATE vmm_cuda CUDA::cuda_driver)
+endforeach()
