@@ -10,8 +10,7 @@ inline constexpr std::size_t frame_bytes = std::size_t{256} << 10;
 
 /// A keyed summary of a frame's bytes.
 struct Digest {
-  std::uint64_t low = 0;
-  std::uint64_t high = 0;
+  std::uint64_t words[4] = {};
 
   friend bool operator==(const Digest&, const Digest&) = default;
 };

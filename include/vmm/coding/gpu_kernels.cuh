@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "vmm/coding/gpu_digest.cuh"
+#include "vmm/coding/gpu_packing.cuh"
+#include "vmm/coding/gpu_vendor.cuh"
+#include "vmm/kernels.hpp"
+
+namespace vmm {
+namespace detail::coding::gpu {
+
+/// Digesting and measuring are bound by device memory, and take the whole device.
+inline constexpr std::uint32_t memory_bound_blocks = 1U << 16;
+
+/// Packing and unpacking are bound by the link. This many blocks have several times the bytes in
+/// flight that PCIe 5 needs, and leave most of the device to the caller's work.
+inline constexpr std::uint32_t link_bound_blocks = 64;
+
+inline Launch over_frames(const char* operation, std::size_t count, std::uint32_t most_blocks,
+                          void* stream) {
+  return {.operation = operation,
+          .blocks = count < most_blocks ? static_cast<std::uint32_t>(count) : most_blocks,
+          .threads = columns,
+          .stream = stream};
+}
+
+}  // namespace detail::coding::gpu
+
+/// The kernels for packing, change detection and verification, for the vendor whose compiler builds
+/// this file. Each translation unit has its own copy of them, which is why this is `static`.
+[[nodiscard]] static inline Kernels gpu_kernels() {
+  using namespace detail::coding::gpu;
+  using detail::DigestKey;
+  using detail::Frame;
+
+  Kernels kernels;
+  kernels.load = [] {
+    load(digest_kernel);
+    load(measure_kernel);
+    load(pack_kernel);
+    load(unpack_kernel);
+  };
+  kernels.digest = [](Frame* frames, std::size_t count, const DigestKey& key, void* stream) {
+    launch(digest_kernel, over_frames("digest", count, memory_bound_blocks, stream), frames, count,
+           key);
+  };
+  kernels.measure = [](Frame* frames, std::size_t count, void* stream) {
+    launch(measure_kernel, over_frames("measure", count, memory_bound_blocks, stream), frames,
+           count);
+  };
+  kernels.pack = [](const Frame* frames, std::size_t count, void* stream) {
+    launch(pack_kernel, over_frames("pack", count, link_bound_blocks, stream), frames, count);
+  };
+  kernels.unpack = [](const Frame* frames, std::size_t count, void* stream) {
+    launch(unpack_kernel, over_frames("unpack", count, link_bound_blocks, stream), frames, count);
+  };
+  return kernels;
+}
+
+}  // namespace vmm
