@@ -13,7 +13,7 @@ strict_flags=(-std=c++20 -Iinclude -Wall -Wextra -Wpedantic -Wconversion -Werror
 cuda_root=$(realpath "$(dirname "$(command -v nvcc)")/..")
 cuda_flags=(-DVMM_BACKEND_CUDA -isystem "$cuda_root/include" -isystem "$cuda_root/include/cccl")
 hip_flags=(-DVMM_BACKEND_HIP -D__HIP_PLATFORM_AMD__ -isystem "$triton/hip-include")
-host_flags=(-DVMM_BACKEND_HOST)
+host_flags=(-DVMM_BACKEND_HOST -include .ci/no_vendor.hpp)
 hip_cmake_flags=(-DVMM_BACKEND=hip "-DVMM_HIP_INCLUDE_DIR=$triton/hip-include"
   "-DVMM_HIP_LIBRARY=$hip_runtime/lib/libamdhip64.so"
   # The runtime needs the libstdc++ that lies beside it.
@@ -54,7 +54,7 @@ test_preset() {
 
 stage_format() {
   all_sources include tests examples benchmarks | xargs "clang-format-$llvm" --dry-run --Werror
-  shellcheck .ci/* scripts/* tests/packaging/run
+  shellcheck .ci/run .ci/*.sh scripts/* tests/packaging/run
 }
 
 # The README's two commands. The benchmarks are built but not run.
