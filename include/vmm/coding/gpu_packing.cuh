@@ -50,7 +50,7 @@ __device__ inline std::uint32_t measure_tiles(const Frame& frame) {
   return smaller_form(frame, stored);
 }
 
-__device__ inline void encode_tile(std::byte* packed, const Column& values, const TilePlan& plan) {
+__device__ inline void send_coded(std::byte* packed, const Column& values, const TilePlan& plan) {
   __shared__ CodedTile coded;
   const std::uint32_t size = stored_size(plan.header);
   encode_column(coded, threadIdx.x, plan.header.base, plan.first_escape, values);
@@ -61,8 +61,8 @@ __device__ inline void encode_tile(std::byte* packed, const Column& values, cons
   __syncthreads();
 }
 
-__device__ inline void decode_tile(std::byte* tile, const std::byte* packed,
-                                   const TileHeader& header) {
+__device__ inline void receive_coded(std::byte* tile, const std::byte* packed,
+                                     const TileHeader& header) {
   __shared__ CodedTile coded;
   receive(&coded, packed, stored_size(header));
   __syncthreads();
@@ -89,7 +89,7 @@ __device__ inline void pack_tiled(const Frame& frame) {
     if (threadIdx.x == tile) directory.tiles[tile] = plan.header;
     switch (plan.header.kind) {
       case TileKind::zeros: break;
-      case TileKind::coded: encode_tile(packed, values, plan); break;
+      case TileKind::coded: send_coded(packed, values, plan); break;
       case TileKind::plain: send(packed, tile_data(frame, tile), tile_bytes); break;
     }
   }
@@ -117,7 +117,7 @@ __device__ inline void unpack_tiled(const Frame& frame) {
     const TileHeader header = directory.tiles[tile];
     switch (header.kind) {
       case TileKind::zeros: fill(tile_data(frame, tile), tile_bytes, 0); break;
-      case TileKind::coded: decode_tile(tile_data(frame, tile), packed, header); break;
+      case TileKind::coded: receive_coded(tile_data(frame, tile), packed, header); break;
       case TileKind::plain: receive(tile_data(frame, tile), packed, tile_bytes); break;
     }
     packed += stored_size(header);
