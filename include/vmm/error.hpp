@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cerrno>
 #include <cstddef>
 #include <exception>
 #include <functional>
@@ -35,6 +36,11 @@ class Error {
   [[nodiscard]] Cause cause() const noexcept { return cause_; }
   /// The vendor's code or `errno`; 0 if the library itself refused.
   [[nodiscard]] int code() const noexcept { return code_; }
+
+  /// Puts `context` before the message, for a caller that rethrows.
+  void add_context(const std::string& context) {
+    message_ = std::make_shared<const std::string>(context + ": " + *message_);
+  }
 
   Error(const Error&) = default;
   Error& operator=(const Error&) = default;

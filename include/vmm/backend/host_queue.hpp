@@ -1,0 +1,190 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "vmm/detail/process.hpp"
+#include "vmm/error.hpp"
+
+namespace vmm::detail {
+
+/// A stream of the `Host` backend: tasks that run in order, on a thread of their own. A task that
+/// throws faults the stream: later tasks are skipped, and every wait for them is an error.
+class HostQueue : public std::enable_shared_from_this<HostQueue> {
+ public:
+  using Task = std::function<void()>;
+
+  explicit HostQueue(std::uint64_t id) : id_(id) {}
+
+  [[nodiscard]] std::optional<std::uint64_t> id_unless_capturing() const {
+    const std::lock_guard lock{mutex_};
+    return capture_ ? std::nullopt : std::optional{id_};
+  }
+
+  void push(Task task) {
+    const std::lock_guard lock{mutex_};
+    if (capture_) {
+      capture_->push_back(std::move(task));
+      return;
+    }
+    if (!started_) start_thread([self = shared_from_this()] { self->run(); }).detach();
+    started_ = true;
+    tasks_.push_back(std::move(task));
+    ++pushed_;
+    changed_.notify_all();
+  }
+
+  /// The point after everything pushed so far.
+  [[nodiscard]] std::uint64_t position() const {
+    const std::lock_guard lock{mutex_};
+    if (capture_) fail(Cause::invalid_state, "cannot wait: a graph capture is in progress");
+    return pushed_;
+  }
+
+  [[nodiscard]] bool has_reached(std::uint64_t position) const {
+    const std::lock_guard lock{mutex_};
+    check_health();
+    return finished_ >= position;
+  }
+
+  void wait_for(std::uint64_t position) const {
+    std::unique_lock lock{mutex_};
+    changed_.wait(lock, [&] { return finished_ >= position; });
+    check_health();
+  }
+
+  void begin_capture() {
+    const std::lock_guard lock{mutex_};
+    if (capture_) fail(Cause::invalid_state, "begin_capture: the stream is capturing already");
+    capture_.emplace();
+  }
+
+  std::vector<Task> end_capture() {
+    const std::lock_guard lock{mutex_};
+    if (!capture_) fail(Cause::invalid_state, "end_capture: the stream is not capturing");
+    std::vector<Task> tasks = std::move(*capture_);
+    capture_.reset();
+    return tasks;
+  }
+
+  /// The thread ends once the tasks already pushed have run.
+  void close() {
+    const std::lock_guard lock{mutex_};
+    closed_ = true;
+    capture_.reset();
+    changed_.notify_all();
+  }
+
+  [[nodiscard]] bool is_over() const {
+    const std::lock_guard lock{mutex_};
+    return closed_ && finished_ == pushed_;
+  }
+
+ private:
+  void check_health() const {
+    if (faulted_) fail(Cause::driver, "work on a Host stream faulted");
+  }
+
+  void run() {
+    std::unique_lock lock{mutex_};
+    while (true) {
+      changed_.wait(lock, [&] { return closed_ || !tasks_.empty(); });
+      if (tasks_.empty()) return;
+      Task task = std::move(tasks_.front());
+      tasks_.pop_front();
+      bool faulted = faulted_;
+      lock.unlock();
+      try {
+        if (!faulted) task();
+      } catch (...) {
+        faulted = true;
+      }
+      task = nullptr;
+      lock.lock();
+      faulted_ = faulted;
+      ++finished_;
+      changed_.notify_all();
+    }
+  }
+
+  const std::uint64_t id_;
+  mutable std::mutex mutex_;
+  mutable std::condition_variable changed_;
+  std::deque<Task> tasks_;
+  std::optional<std::vector<Task>> capture_;
+  std::uint64_t pushed_ = 0;
+  std::uint64_t finished_ = 0;
+  bool started_ = false;
+  bool closed_ = false;
+  bool faulted_ = false;
+};
+
+/// An event of the `Host` backend: a point in a queue.
+class HostEvent {
+ public:
+  struct Point {
+    std::shared_ptr<HostQueue> queue;  ///< Null before the first record, which counts as complete.
+    std::uint64_t position = 0;
+
+    [[nodiscard]] bool is_reached() const { return !queue || queue->has_reached(position); }
+    void wait() const {
+      if (queue) queue->wait_for(position);
+    }
+  };
+
+  void record(HostQueue& queue) {
+    Point point{queue.shared_from_this(), queue.position()};
+    const std::lock_guard lock{mutex_};
+    point_ = std::move(point);
+  }
+
+  [[nodiscard]] Point point() const {
+    const std::lock_guard lock{mutex_};
+    return point_;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  Point point_;
+};
+
+/// The queues of one device. A closed queue stays until its work is done.
+class HostQueues {
+ public:
+  HostQueue& create() {
+    const std::lock_guard lock{mutex_};
+    std::erase_if(queues_, [](const auto& queue) { return queue->is_over(); });
+    return *queues_.emplace_back(std::make_shared<HostQueue>(++last_id_));
+  }
+
+  /// Null stands for the default stream.
+  HostQueue& resolve(HostQueue* queue) { return queue != nullptr ? *queue : *default_; }
+
+  void synchronize() {
+    std::vector<HostEvent::Point> ends;
+    {
+      const std::lock_guard lock{mutex_};
+      for (const auto& queue : queues_) {
+        if (!queue->is_over()) ends.push_back({queue, queue->position()});
+      }
+    }
+    for (const HostEvent::Point& end : ends) end.wait();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<HostQueue>> queues_;
+  std::uint64_t last_id_ = 0;
+  HostQueue* default_ = &create();
+};
+
+}  // namespace vmm::detail

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+namespace vmm {
+
+class Buffer;
+
+namespace detail {
+
+/// A live block, as its allocator names it.
+struct Ticket {
+  void* data = nullptr;
+  std::uint64_t serial = 0;  ///< Zero matches whichever buffer is at `data`.
+};
+
+/// An allocator, as its buffers see it.
+class BufferSource {
+ public:
+  virtual ~BufferSource() = default;
+  virtual void abandon(Ticket ticket) noexcept = 0;
+
+  static Buffer wrap(std::shared_ptr<BufferSource> source, Ticket ticket, std::size_t size);
+  static Ticket ticket_of(const Buffer& buffer);
+};
+
+}  // namespace detail
+
+/// Owns device memory from an allocator or an arena, which it may outlive. The address never
+/// changes, and is aligned to at least 256 bytes.
+class Buffer {
+ public:
+  /// An empty buffer: null, of size zero.
+  Buffer() = default;
+  Buffer(Buffer&& other) noexcept { swap(other); }
+  Buffer& operator=(Buffer&& other) noexcept {
+    Buffer{std::move(other)}.swap(*this);
+    return *this;
+  }
+
+  /// Waits for the device, then frees. If the wait is refused, as during a graph capture, the error
+  /// goes to the device's handler and the memory is held until `release_held`.
+  ~Buffer() {
+    if (source_) source_->abandon(ticket_);
+  }
+
+  [[nodiscard]] void* data() const noexcept { return ticket_.data; }
+  /// The size that was asked for.
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+  explicit operator bool() const noexcept { return size_ != 0; }
+
+  /// Frees now, as the destructor does.
+  void reset() noexcept { *this = Buffer{}; }
+
+  /// Gives up ownership. The memory then lasts until it is deallocated by its address, or until the
+  /// allocator and all its other buffers are gone.
+  [[nodiscard]] void* release() noexcept {
+    Buffer taken{std::move(*this)};
+    taken.source_.reset();
+    return taken.data();
+  }
+
+ private:
+  friend class detail::BufferSource;
+
+  void swap(Buffer& other) noexcept {
+    std::swap(source_, other.source_);
+    std::swap(ticket_, other.ticket_);
+    std::swap(size_, other.size_);
+  }
+
+  std::shared_ptr<detail::BufferSource> source_;
+  detail::Ticket ticket_;
+  std::size_t size_ = 0;
+};
+
+inline Buffer detail::BufferSource::wrap(std::shared_ptr<BufferSource> source, Ticket ticket,
+                                         std::size_t size) {
+  Buffer buffer;
+  buffer.source_ = std::move(source);
+  buffer.ticket_ = ticket;
+  buffer.size_ = size;
+  return buffer;
+}
+
+inline detail::Ticket detail::BufferSource::ticket_of(const Buffer& buffer) {
+  return buffer.ticket_;
+}
+
+}  // namespace vmm

@@ -1,0 +1,278 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "vmm/detail/allocator/block.hpp"
+#include "vmm/detail/allocator/size_bins.hpp"
+#include "vmm/detail/arithmetic.hpp"
+
+namespace vmm::detail {
+
+/// Who wants a block, and so which fences it need not wait for.
+struct Taker {
+  std::optional<std::uint64_t> stream = {};  ///< Its own, if it has a stream.
+  FenceSet awaited = {};                     ///< Those that its stream was made to wait for.
+
+  [[nodiscard]] bool can_use(Fence fence) const noexcept {
+    return fence.stream == stream || awaited.covers(fence);
+  }
+};
+
+/// Cuts a tag's segments into blocks. It only keeps the books: the caller holds the lock, and
+/// commits or decommits the pages that it is handed as busy blocks. A call that throws has changed
+/// nothing.
+///
+/// A free block that is still behind a fence is not joined to its neighbours until someone needs
+/// them together, so an early free never has to wait for a later one.
+class Heap {
+ public:
+  [[nodiscard]] std::size_t free_bytes() const noexcept { return free_bytes_; }
+  /// The part of `free_bytes` that is behind a fence.
+  [[nodiscard]] std::size_t pending_bytes() const noexcept { return pending_bytes_; }
+
+  void add(Segment& segment, std::size_t size) {
+    stock();
+    Block& hole = make_block();
+    hole.data = segment.data;
+    hole.size = size;
+    hole.segment = &segment;
+    segment.first = &hole;
+    list(hole);
+  }
+
+  /// Forgets `segment` if it is all one hole.
+  bool remove_if_empty(Segment& segment) noexcept {
+    Block& block = *segment.first;
+    if (block.state != State::hole || block.after != nullptr) return false;
+    unlist(block);
+    spare_.push(block);
+    return true;
+  }
+
+  /// The quick way: the closest fit that is settled, or was freed on `stream`.
+  Block* take(std::size_t size, std::optional<std::uint64_t> stream) {
+    Block* best = settled_.fit(size);
+    if (const auto own = stream ? pending_.find(*stream) : pending_.end(); own != pending_.end()) {
+      Block* block = own->second.fit(size);
+      if (block != nullptr && (best == nullptr || block->size <= best->size)) best = block;
+    }
+    return best != nullptr ? &take_run(*best, size) : nullptr;
+  }
+
+  /// The start of the shortest run of free neighbours that holds `size` bytes, has a pending block
+  /// in it, and has only fences that are `usable`.
+  template <class Usable>
+  Block* find_run(std::size_t size, Usable usable) const {
+    const auto fits = [&](const Block* b) { return is_free(b) && usable(b->fence); };
+    Block* best = nullptr;
+    std::size_t least = unlimited;
+    for (const auto& lane : pending_) {
+      lane.second.find(0, [&](Block& block) {
+        Block* start = fits(block.before) ? block.before : &block;
+        // Each run is measured once, from its first pending block.
+        if (!fits(&block) || fits(start->before)) return false;
+        if (start != &block && start->fence.is_pending()) return false;
+        std::size_t length = 0;
+        for (const Block* b = start; fits(b); b = b->after) length += b->size;
+        if (length >= size && length < least) {
+          best = start;
+          least = length;
+        }
+        return false;
+      });
+    }
+    return best;
+  }
+
+  /// Makes a live block of the `size` free bytes from `start` on.
+  Block& take_run(Block& start, std::size_t size) {
+    stock();
+    unlist(start);
+    while (start.size < size) {
+      Block& next = *start.after;
+      unlist(next);
+      start.fence = next.fence;  // What is cut off below is the last block's.
+      absorb(start, next);
+    }
+    if (start.size > size) list(split(start, size));
+    start.state = State::live;
+    return start;
+  }
+
+  /// Makes sure that `put` cannot fail for a fence on `stream`.
+  void expect(std::uint64_t stream) { pending_.try_emplace(stream); }
+
+  /// Takes back a live or busy block as free. Returns the block that it became part of.
+  Block& put(Block& block, Fence fence) noexcept {
+    block.fence = fence;
+    return settle(block, State::free);
+  }
+
+  /// Takes back a busy block whose pages are not committed.
+  void put_hole(Block& block) noexcept { settle(block, State::hole); }
+
+  /// Settles the blocks whose fences have been passed.
+  void retire(const Progress& progress) noexcept {
+    for (auto& lane : pending_) {
+      lane.second.find(0, [&](Block& block) {
+        if (progress.has_passed(block.fence)) {
+          unlist(block);
+          put(block, {});
+        }
+        return false;
+      });
+    }
+    constexpr std::size_t lanes_worth_keeping = 16;
+    if (pending_.size() > lanes_worth_keeping) {
+      std::erase_if(pending_, [](const auto& lane) { return lane.second.empty(); });
+    }
+  }
+
+  /// The fewest pages of size `page` whose commit gives `taker` room for `size` bytes, as a busy
+  /// block; null if it takes another segment.
+  Block* claim_hole(std::size_t size, std::size_t page, const Taker& taker) {
+    const auto usable_from = [&](const Block* b, Block* Block::* step) {
+      std::size_t length = 0;
+      for (; is_free(b) && taker.can_use(b->fence); b = b->*step) length += b->size;
+      return length;
+    };
+    Block* best = nullptr;
+    std::size_t least = unlimited;
+    holes_.find(0, [&](Block& hole) {
+      if (hole.segment->page != page) return false;
+      const std::size_t lacking = excess(size, usable_from(hole.before, &Block::before));
+      if (lacking > hole.size + usable_from(hole.after, &Block::after)) return false;
+      const std::size_t needed = std::clamp(round_up(lacking, page), page, hole.size);
+      if (needed < least) {
+        best = &hole;
+        least = needed;
+      }
+      return false;
+    });
+    return best != nullptr ? &isolate(*best, {0, least}) : nullptr;
+  }
+
+  /// The whole pages of a settled free block, up to `bytes` rounded up, as a busy block.
+  Block* claim_pages(Block& block, std::size_t bytes) {
+    const std::size_t page = block.segment->page;
+    const Range range = block.range();
+    const std::size_t end = round_down(range.end, page);
+    const std::size_t whole = excess(end, round_up(range.begin, page));
+    if (whole == 0 || block.fence.is_pending()) return nullptr;
+    const std::size_t size = round_up(std::min(bytes, whole), page);
+    return &isolate(block, {end - size - range.begin, end - range.begin});
+  }
+
+  /// The same for the smallest such block, since large ones are the more useful to keep.
+  Block* claim_any_pages(std::size_t smallest_page, std::size_t bytes) {
+    Block* claimed = nullptr;
+    settled_.find(smallest_page, [&](Block& b) { return (claimed = claim_pages(b, bytes)); });
+    return claimed;
+  }
+
+ private:
+  using State = Block::State;
+
+  static bool is_free(const Block* block) noexcept {
+    return block != nullptr && block->state == State::free;
+  }
+
+  /// No operation splits more than twice, so after this none can fail.
+  void stock() {
+    if (spare_.front() != nullptr && spare_.front()->next != nullptr) return;
+    for (Block& block : storage_.emplace_back(128)) spare_.push(block);
+  }
+
+  Block& make_block() noexcept {
+    Block& block = *spare_.front();
+    spare_.remove(block);
+    return block = Block{};
+  }
+
+  SizeBins& bins_of(const Block& block) noexcept {
+    if (block.state == State::hole) return holes_;
+    return block.fence.is_pending() ? pending_.find(block.fence.stream)->second : settled_;
+  }
+
+  void list(Block& block) noexcept {
+    bins_of(block).add(block);
+    if (block.state == State::hole) return;
+    free_bytes_ += block.size;
+    if (block.fence.is_pending()) pending_bytes_ += block.size;
+  }
+
+  void unlist(Block& block) noexcept {
+    bins_of(block).remove(block);
+    if (block.state == State::hole) return;
+    free_bytes_ -= block.size;
+    if (block.fence.is_pending()) pending_bytes_ -= block.size;
+  }
+
+  /// Cuts an unlisted block after `size` bytes, and returns the rest.
+  Block& split(Block& block, std::size_t size) noexcept {
+    Block& rest = make_block();
+    rest.data = block.data + size;
+    rest.size = std::exchange(block.size, size) - size;
+    rest.segment = block.segment;
+    rest.fence = block.fence;
+    rest.state = block.state;
+    rest.before = &block;
+    rest.after = std::exchange(block.after, &rest);
+    if (rest.after != nullptr) rest.after->before = &rest;
+    return rest;
+  }
+
+  void absorb(Block& block, Block& next) noexcept {
+    block.size += next.size;
+    block.after = next.after;
+    if (block.after != nullptr) block.after->before = &block;
+    spare_.push(next);
+  }
+
+  Block& isolate(Block& block, Range part) {
+    stock();
+    unlist(block);
+    if (part.end != block.size) list(split(block, part.end));
+    Block& busy = part.begin != 0 ? split(block, part.begin) : block;
+    if (&busy != &block) list(block);
+    busy.state = State::busy;
+    return busy;
+  }
+
+  Block& settle(Block& block, State state) noexcept {
+    const auto joins = [&](const Block* other) {
+      return other != nullptr && other->state == state && !other->fence.is_pending();
+    };
+    Block* whole = &block;
+    block.state = state;
+    if (!block.fence.is_pending()) {
+      if (joins(block.after)) {
+        unlist(*block.after);
+        absorb(block, *block.after);
+      }
+      if (joins(block.before)) {
+        whole = block.before;
+        unlist(*whole);
+        absorb(*whole, block);
+      }
+    }
+    list(*whole);
+    return *whole;
+  }
+
+  SizeBins settled_;
+  SizeBins holes_;
+  std::map<std::uint64_t, SizeBins> pending_;  // By stream.
+  std::size_t free_bytes_ = 0;
+  std::size_t pending_bytes_ = 0;
+  std::vector<std::vector<Block>> storage_;
+  BlockList spare_;
+};
+
+}  // namespace vmm::detail

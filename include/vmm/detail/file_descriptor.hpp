@@ -1,0 +1,39 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <string>
+#include <utility>
+
+#include "vmm/error.hpp"
+
+namespace vmm::detail {
+
+class FileDescriptor {
+ public:
+  FileDescriptor() = default;
+  /// Adopts what a system call returned, or throws its `errno`.
+  FileDescriptor(int result, const char* operation) : fd_(result) {
+    if (result < 0) {
+      const int code = errno;
+      fail_system(code, operation);
+    }
+  }
+  FileDescriptor(FileDescriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  FileDescriptor& operator=(FileDescriptor other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~FileDescriptor() {
+    if (fd_ >= 0) ::close(fd_);
+  }
+
+  [[nodiscard]] int get() const noexcept { return fd_; }
+  [[nodiscard]] int release() noexcept { return std::exchange(fd_, -1); }
+
+ private:
+  int fd_ = -1;
+};
+
+}  // namespace vmm::detail

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <functional>
+#include <memory>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "vmm/error.hpp"
+
+namespace vmm::detail {
+
+/// Knows when a driver must be left alone: in a forked child, and once the process is exiting.
+class Process {
+ public:
+  /// A backend calls this once its driver is up, so that the exit flag is raised before the
+  /// driver's own exit handlers run.
+  static void watch_exit() {
+    static_cast<void>(std::atexit([] {
+      exiting_ = true;
+      // Bounded, because an errand may be waiting for a kernel that never ends.
+      for (int ms = 0; errands_ != 0 && ms < 5000; ++ms) ::usleep(1000);
+    }));
+  }
+
+  [[nodiscard]] static bool exiting() noexcept { return exiting_; }
+
+  /// Differs between a process and its forked child.
+  [[nodiscard]] static unsigned generation() noexcept {
+    [[maybe_unused]] static const int watching = ::pthread_atfork(nullptr, nullptr, [] {
+      ++generation_;
+      errands_ = 0;
+    });
+    return generation_.load(std::memory_order_relaxed);
+  }
+
+  /// Held by a background thread while it may be inside the driver. Exit waits for it.
+  class Errand {
+   public:
+    Errand() noexcept { ++errands_; }
+    Errand(const Errand&) = delete;
+    Errand& operator=(const Errand&) = delete;
+    ~Errand() { --errands_; }
+  };
+
+ private:
+  static inline std::atomic<bool> exiting_{false};
+  static inline std::atomic<unsigned> generation_{0};
+  static inline std::atomic<int> errands_{0};
+};
+
+/// `make_shared` for an object with threads or locks. A forked child has neither the threads nor
+/// the locks' holders, so it abandons the object instead of destroying it.
+template <class T, class... Args>
+std::shared_ptr<T> make_process_local(Args&&... args) {
+  return {new T(std::forward<Args>(args)...), [home = Process::generation()](T* object) {
+            if (home == Process::generation()) delete object;
+          }};
+}
+
+inline std::thread start_thread(std::function<void()> body) {
+  try {
+    return std::thread{std::move(body)};
+  } catch (const std::system_error& error) {
+    fail_system(error.code().value(), "start a thread");
+  }
+}
+
+}  // namespace vmm::detail

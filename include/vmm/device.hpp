@@ -1,0 +1,154 @@
+#pragma once
+
+#include <cstddef>
+#include <exception>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "vmm/backend/backend.hpp"
+#include "vmm/detail/process.hpp"
+#include "vmm/error.hpp"
+
+namespace vmm {
+
+struct DeviceOptions {
+  /// For everything made from this handle and its copies. By default such failures are dropped.
+  ErrorHandler on_error = {};
+};
+
+/// One GPU. A cheap handle that can be copied and used from any thread. In a forked child, and
+/// once the process is exiting, calls throw and destructors leave the driver alone.
+template <Backend B>
+class Device {
+ public:
+  /// Throws if there is no driver, no such device, or no virtual memory management on it.
+  explicit Device(int ordinal = 0, DeviceOptions options = {}) {
+    const int present = B::device_count();
+    if (ordinal < 0 || ordinal >= present) {
+      detail::fail(Cause::unavailable, std::string("there is no ") + B::name + " device " +
+                                           std::to_string(ordinal) + ": the machine has " +
+                                           std::to_string(present));
+    }
+    const typename B::Context context = B::open(ordinal);
+    state_ =
+        std::make_shared<const State>(State{ordinal, context, B::granularity(context),
+                                            B::capabilities(context), std::move(options.on_error)});
+  }
+
+  // Moving copies, so that no handle is ever empty.
+  Device(const Device&) = default;
+  Device& operator=(const Device&) = default;
+  ~Device() = default;
+
+  /// How many devices there are; 0 if there is no driver.
+  [[nodiscard]] static int count() {
+    try {
+      return B::device_count();
+    } catch (const Error& error) {
+      if (error.cause() != Cause::unavailable) throw;
+      return 0;
+    }
+  }
+
+  [[nodiscard]] int ordinal() const noexcept { return state_->ordinal; }
+  /// The page size: physical memory and addresses come in multiples of it.
+  [[nodiscard]] std::size_t granularity() const noexcept { return state_->granularity; }
+  [[nodiscard]] Capabilities capabilities() const noexcept { return state_->capabilities; }
+  /// As the driver sees it, so other processes change it.
+  [[nodiscard]] MemoryInfo memory_info() const { return B::memory_info(context()); }
+  /// Whether this device can be given access to memory on `owner`.
+  [[nodiscard]] bool can_access(const Device& owner) const {
+    return *this == owner || B::can_access(context(), owner.context());
+  }
+
+  /// Copies in any direction, after the work on the default stream, and waits for the copy.
+  void copy(void* to, const void* from, std::size_t size) const {
+    if (size == 0) return;
+    run_and_wait([&](typename B::Stream stream) { B::copy(context(), to, from, size, stream); });
+  }
+
+  /// Sets device bytes. Ordered and blocking like `copy`.
+  void fill(void* to, std::byte value, std::size_t size) const {
+    if (size == 0) return;
+    run_and_wait([&](typename B::Stream stream) { B::fill(context(), to, value, size, stream); });
+  }
+
+  /// Waits for all streams. During a graph capture the driver refuses, and may cancel the capture.
+  void synchronize() const { B::synchronize_device(context()); }
+
+  /// For calling the backend directly.
+  [[nodiscard]] const typename B::Context& context() const {
+    if (!is_usable()) {
+      detail::fail(Cause::invalid_state,
+                   "the device cannot be used in a forked child, or while the process exits");
+    }
+    return state_->context;
+  }
+
+  /// Runs clean-up that must not throw: a failure goes to the error handler. Returns whether it
+  /// succeeded. In a forked child or at exit it does not run.
+  template <class Function>
+  bool quietly(Function&& function) const noexcept {
+    if (!is_usable()) return false;
+    try {
+      std::forward<Function>(function)();
+      return true;
+    } catch (const std::exception& error) {
+      report(error);
+    } catch (...) {
+      report(std::bad_exception{});
+    }
+    return false;
+  }
+
+  friend bool operator==(const Device& a, const Device& b) noexcept {
+    return a.ordinal() == b.ordinal();
+  }
+
+ private:
+  struct State {
+    int ordinal;
+    typename B::Context context;
+    std::size_t granularity;
+    Capabilities capabilities;
+    ErrorHandler on_error;
+    unsigned generation = detail::Process::generation();
+  };
+
+  [[nodiscard]] bool is_usable() const noexcept {
+    return state_->generation == detail::Process::generation() && !detail::Process::exiting();
+  }
+
+  void report(const std::exception& error) const noexcept {
+    try {
+      if (state_->on_error) state_->on_error(error);
+    } catch (...) {  // NOLINT(bugprone-empty-catch): nobody is left to tell.
+    }
+  }
+
+  /// Uses the default stream, unless that would break a capture.
+  template <class Enqueue>
+  void run_and_wait(Enqueue enqueue) const {
+    struct Spare {
+      const Device& device;
+      typename B::Stream stream;
+      ~Spare() {
+        if (stream) device.quietly([&] { B::destroy_stream(device.context(), stream); });
+      }
+    };
+    const Spare spare{*this, B::identify(context(), {}) ? nullptr : B::create_stream(context())};
+    enqueue(spare.stream);
+    B::synchronize_stream(context(), spare.stream);
+  }
+
+  std::shared_ptr<const State> state_;
+};
+
+/// What must be finished before memory is unmapped.
+enum class Wait {
+  device,  ///< All work on every device that can reach the memory.
+  none,    ///< Nothing: the caller knows that no work uses it.
+};
+
+}  // namespace vmm

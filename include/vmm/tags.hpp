@@ -1,0 +1,48 @@
+#pragma once
+
+#include <concepts>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace vmm {
+
+/// The tag of buffers that were given none.
+inline constexpr std::string_view default_tag = "default";
+
+/// Which tags a call is about: `"kv"`, `{"weights", "kv"}`, a vector of names, or `Tags::all()`.
+/// An empty list names none.
+class Tags {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor)
+  template <std::convertible_to<std::string_view> Name>
+  Tags(const Name& name) : Tags{std::string_view{name}} {}
+  Tags(std::initializer_list<std::string_view> names) : names_(names.begin(), names.end()) {}
+  Tags(std::vector<std::string> names) : names_(std::move(names)) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  [[nodiscard]] static Tags all() {
+    Tags tags{std::vector<std::string>{}};
+    tags.all_ = true;
+    return tags;
+  }
+
+  [[nodiscard]] bool is_all() const noexcept { return all_; }
+  /// Empty for `all()`.
+  [[nodiscard]] const std::vector<std::string>& names() const noexcept { return names_; }
+
+  [[nodiscard]] bool contains(std::string_view name) const noexcept {
+    for (const std::string& own : names_) {
+      if (own == name) return true;
+    }
+    return all_;
+  }
+
+ private:
+  std::vector<std::string> names_;
+  bool all_ = false;
+};
+
+}  // namespace vmm
