@@ -1,0 +1,183 @@
+#include "vmm/coding/packing.hpp"
+
+#include <algorithm>
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "samples.hpp"
+
+namespace vmm::test::samples {
+namespace {
+
+constexpr std::byte packing_guard{0xa5};
+
+/// Unpacks between guard bytes, and checks that they survive whether or not it throws. Gives
+/// nothing if the packed bytes were refused as damaged.
+std::optional<Bytes> unpack(Packed packed, std::size_t size, std::size_t offset = 0) {
+  constexpr std::size_t margin = 64;
+  Bytes memory(margin + offset + size + margin, packing_guard);
+  const std::span<std::byte> data = std::span{memory}.subspan(margin + offset, size);
+  detail::Frame frame = frame_over(data);
+  frame.packed = packed.bytes.data();
+  frame.packed_size = static_cast<std::uint32_t>(packed.bytes.size());
+  frame.pattern = packed.pattern;
+
+  std::optional<Bytes> result;
+  try {
+    detail::unpack_frame(frame);
+    result.emplace(data.begin(), data.end());
+  } catch (const Error& error) {
+    CHECK(error.cause() == Cause::damaged);
+  }
+  std::fill(data.begin(), data.end(), packing_guard);
+  CHECK((memory == Bytes(memory.size(), packing_guard)));
+  return result;
+}
+
+double packed_ratio(const Bytes& data) {
+  return static_cast<double>(pack(data).bytes.size()) / static_cast<double>(data.size());
+}
+
+}  // namespace
+
+// Comparisons of bytes are in parentheses, so that a failure does not print whole frames.
+
+TEST_CASE("any data comes back from packing, and never grows past its last cell", "[packing]") {
+  for (const Sample& sample : assortment(GENERATE(1U, 2U))) {
+    INFO(sample.name);
+    const Packed packed = pack(sample.bytes, sample.offset);
+    CHECK(packed.bytes.size() % 16 == 0);
+    CHECK(packed.bytes.size() <= (sample.bytes.size() + 15) / 16 * 16);
+    CHECK((unpack(packed, sample.bytes.size(), sample.offset) == sample.bytes));
+  }
+}
+
+TEST_CASE("every 16-bit value survives in a coded tile", "[packing]") {
+  Random random{3};
+  std::size_t count = 0;
+  const Bytes data = generate(2 * full, [&] {
+    const std::size_t index = count++;
+    return index % 4 == 0 ? static_cast<std::uint16_t>(index / 4) : normal_bf16(random);
+  });
+  for (const Bytes& half :
+       {Bytes(data.begin(), data.begin() + full), Bytes(data.begin() + full, data.end())}) {
+    CHECK(packed_ratio(half) < 0.85);
+    CHECK((unpack(pack(half), full) == half));
+  }
+}
+
+TEST_CASE("packed bytes depend on neither the address nor what they overwrite", "[packing]") {
+  for (const Sample& sample : assortment(4)) {
+    INFO(sample.name);
+    CHECK((pack(sample.bytes, 0, std::byte{0}) == pack(sample.bytes, 7, std::byte{0xff})));
+  }
+}
+
+TEST_CASE("a frame that repeats one value packs to nothing", "[packing]") {
+  const std::uint64_t pattern =
+      GENERATE(as<std::uint64_t>{}, 0, 0xabababababababab, 0x3f803f803f803f80, 0x7fc000017fc00001,
+               0x0123456789abcdef);
+  const std::size_t size = GENERATE(as<std::size_t>{}, 8, 13, tile + 3, full);
+  const Packed packed = pack(generate(size, [&] { return pattern; }), GENERATE(0U, 3U));
+  CHECK(packed.bytes.empty());
+  CHECK(packed.pattern == pattern);
+}
+
+TEST_CASE("one stray byte anywhere in a repeating frame is kept", "[packing]") {
+  Random random{5};
+  constexpr std::size_t size = 2 * tile + 5;
+  Bytes data = GENERATE(as<decltype(&zeros)>{}, zeros, repeated)(size, random);
+  data[GENERATE(as<std::size_t>{}, 0, 7, 8, tile - 1, tile, size - 1)] ^= std::byte{0x10};
+  CHECK((unpack(pack(data), size) == data));
+}
+
+TEST_CASE("bf16 weights pack to at most 0.708 of their size", "[packing]") {
+  Random random{6};
+  for (int i = 0; i < 4; ++i) CHECK(packed_ratio(bf16(full, random)) <= 0.708);
+  CHECK(packed_ratio(bf16(full - 1, random)) <= 0.72);
+}
+
+TEST_CASE("fp32 weights shrink a little", "[packing]") {
+  Random random{7};
+  CHECK(packed_ratio(fp32(full, random)) <= 0.95);
+}
+
+TEST_CASE("noise is stored as it is", "[packing]") {
+  Random random{8};
+  const Bytes data = noise(full, random);
+  CHECK((pack(data).bytes == data));
+}
+
+TEST_CASE("each tile of a mixed frame is stored in the form that suits it", "[packing]") {
+  Random random{9};
+  Bytes data;
+  for (const auto make : {zeros, bf16, noise, zeros}) {
+    const Bytes quarter = make(full / 4, random);
+    data.insert(data.end(), quarter.begin(), quarter.end());
+  }
+  CHECK(packed_ratio(data) <= (0.708 + 1) / 4);
+}
+
+TEST_CASE("packing refuses data that has outgrown its measure", "[packing]") {
+  Random random{10};
+  Bytes data = bf16(full, random);
+  detail::Frame frame = frame_over(data);
+  detail::measure_frame(frame);
+  Bytes packed(frame.packed_size);
+  frame.packed = packed.data();
+  std::ranges::copy(noise(tile, random), data.begin());
+  CHECK_THROWS_AS(detail::pack_frame(frame), Error);
+}
+
+TEST_CASE("a packed frame of the wrong length is refused", "[packing]") {
+  Random random{11};
+  Packed packed = pack(bf16(full, random));
+  const std::size_t size = packed.bytes.size();
+  for (const std::size_t wrong : {size + 16, size - 1, size - 64, std::size_t{16}, full + 16}) {
+    Packed resized = packed;
+    resized.bytes.resize(wrong);
+    CHECK(!unpack(resized, full).has_value());
+  }
+  CHECK(!unpack(packed, full - tile).has_value());
+  CHECK(!unpack(packed, full + tile).has_value());
+}
+
+TEST_CASE("a packed frame that contradicts itself is refused", "[packing]") {
+  using detail::coding::CodedTile;
+  using detail::coding::TileHeader;
+  Random random{12};
+  Packed packed = pack(bf16(tile, random));
+  const std::span<std::byte> bytes = packed.bytes;
+  const std::span<std::byte> codes = bytes.subspan(
+      detail::coding::directory_bytes + offsetof(CodedTile, codes), sizeof(CodedTile::codes));
+
+  SECTION("an unknown kind of tile") { bytes[offsetof(TileHeader, kind)] = std::byte{3}; }
+  SECTION("more escapes than fit") { bytes[offsetof(TileHeader, escapes) + 1] = std::byte{0xff}; }
+  SECTION("codes that all escape") { std::ranges::fill(codes, std::byte{0xff}); }
+  SECTION("codes that never escape") { std::ranges::fill(codes, std::byte{0}); }
+  CHECK(!unpack(packed, tile).has_value());
+}
+
+TEST_CASE("unpacking randomly damaged bytes stays inside its buffers", "[packing]") {
+  Random random{13};
+  constexpr std::size_t size = 5 * tile + 9;
+  const Packed sound = pack(mixed(size, random));
+  constexpr int trials = 300;
+  int refused = 0;
+  for (int trial = 0; trial < trials; ++trial) {
+    Packed packed = sound;
+    const std::size_t reach = trial % 2 == 0 ? detail::coding::directory_bytes : sound.bytes.size();
+    for (int hit = 0; hit <= trial % 8; ++hit) {
+      packed.bytes[random() % reach] = static_cast<std::byte>(random());
+    }
+    if (!unpack(packed, size, random() % 16).has_value()) ++refused;
+  }
+  CHECK(refused > 0);
+  CHECK(refused < trials);  // Some damage must get as far as the decoder.
+}
+
+}  // namespace vmm::test::samples
