@@ -1,0 +1,14 @@
+#pragma once
+
+#include <nvtx3/nvToolsExt.h>
+
+#include "vmm/arena_options.hpp"
+
+namespace vmm {
+
+/// Shows an arena's calls and their phases in Nsight: `{.tracer = vmm::nvtx_tracer()}`.
+[[nodiscard]] inline Tracer nvtx_tracer() {
+  return {.begin = [](const char* name) { nvtxRangePushA(name); }, .end = [] { nvtxRangePop(); }};
+}
+
+}  // namespace vmm

@@ -1,0 +1,16 @@
+#pragma once
+
+// Every layer, and `vmm::DefaultBackend`. The GPU kernels and interop/ are included apart.
+
+#include "vmm/default_backend.hpp"
+#include "vmm/device.hpp"
+#include "vmm/event.hpp"
+#include "vmm/host_registration.hpp"
+#include "vmm/imported_buffer.hpp"
+#include "vmm/parse_size.hpp"
+#include "vmm/pausable_arena.hpp"
+#include "vmm/raw_allocation.hpp"
+#include "vmm/region.hpp"
+#include "vmm/reservation.hpp"
+#include "vmm/stream.hpp"
+#include "vmm/vmm_allocator.hpp"
