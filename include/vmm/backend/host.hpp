@@ -120,8 +120,8 @@ struct Host {
     launch(stream, [=] { std::memset(to, static_cast<int>(value), size); });
   }
 
-  static Event create_event(Context /*unused*/) { return new detail::HostEvent; }
-  static void destroy_event(Context /*unused*/, Event event) { delete event; }
+  static Event create_event(Context /*unused*/) { return &driver().events.create(); }
+  static void destroy_event(Context /*unused*/, Event event) { driver().events.destroy(*event); }
   static void record(Context /*unused*/, Event event, Stream stream) {
     event->record(queue(stream));
   }
@@ -137,6 +137,7 @@ struct Host {
     unsigned generation = detail::Process::generation();
     detail::HostMemory memory;
     detail::HostQueues queues;
+    detail::HostEvents events;
   };
 
   /// A forked child gets a driver of its own.

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -155,6 +156,27 @@ class HostEvent {
  private:
   mutable std::mutex mutex_;
   Point point_;
+};
+
+/// The events of one device. Those that owners abandon at exit stay here, so they are no leak.
+class HostEvents {
+ public:
+  HostEvent& create() {
+    auto event = std::make_unique<HostEvent>();
+    const std::lock_guard lock{mutex_};
+    std::unique_ptr<HostEvent>& kept = events_[event.get()];
+    kept = std::move(event);
+    return *kept;
+  }
+
+  void destroy(const HostEvent& event) {
+    const std::lock_guard lock{mutex_};
+    events_.erase(&event);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<const HostEvent*, std::unique_ptr<HostEvent>> events_;
 };
 
 /// The queues of one device. A closed queue stays until its work is done.

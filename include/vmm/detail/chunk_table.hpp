@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstddef>
 #include <map>
 #include <memory>
@@ -10,19 +9,12 @@
 #include <vector>
 
 #include "vmm/detail/account.hpp"
+#include "vmm/detail/funding.hpp"
 #include "vmm/detail/range.hpp"
 #include "vmm/detail/rights.hpp"
 #include "vmm/reservation.hpp"
 
 namespace vmm::detail {
-
-/// Where the chunks of a table are counted.
-struct Funding {
-  std::shared_ptr<Account> resident = {};   ///< Chunks that have physical memory.
-  std::shared_ptr<Account> committed = {};  ///< Those, and the evicted ones.
-  /// Device memory that must stay free. It can change at any time.
-  std::shared_ptr<const std::atomic<std::size_t>> margin = {};
-};
 
 /// The chunks of a reservation, and the one place where driver calls are rolled back: every change
 /// is all or nothing. Thread-safe, and queries never wait for the driver. It does not wait for the
@@ -79,7 +71,8 @@ class ChunkTable {
   [[nodiscard]] bool is_committed(Range range) const {
     const std::lock_guard lock{reading_};
     for (range = widened(range); range.begin < range.end; range.begin += chunk_size_) {
-      if (!slots_.contains(range.begin)) return false;
+      const auto slot = slots_.find(range.begin);
+      if (slot == slots_.end() || slot->second.stranded) return false;
     }
     return true;
   }
@@ -93,8 +86,14 @@ class ChunkTable {
     const std::lock_guard lock{changing_};
     range = widened(range);
     std::size_t missing = range.size();
-    visit(slots_, range, [&](Range chunk, const Slot&) { missing -= chunk.size(); });
-    Charge charge = fund(missing);
+    visit(slots_, range, [&](Range chunk, Slot& slot) {
+      missing -= chunk.size();
+      if (!slot.stranded || !slot.memory) return;
+      slot.mapping.unmap(Wait::none);
+      map(chunk.begin, slot);
+      set_stranded(slot, false);
+    });
+    Charge charge = fund(device_, funding_, missing);
     Slots fresh;
     const Undo undo{*this, fresh};
     for (std::size_t offset = range.begin; offset < range.end; offset += chunk_size_) {
@@ -146,7 +145,7 @@ class ChunkTable {
       slot.memory = old.page->memory.lock();
       if (!slot.memory) {
         append(renewed, chunk);
-        Charge charge = fund(chunk.size());
+        Charge charge = fund(device_, funding_, chunk.size());
         slot.memory = create(*old.page, chunk.size(), charge);
       }
       map(chunk.begin, slot);
@@ -154,6 +153,7 @@ class ChunkTable {
     for (auto& [offset, slot] : fresh) {
       slots_.at(offset).memory = std::move(slot.memory);
       slots_.at(offset).mapping = std::move(slot.mapping);
+      set_stranded(slots_.at(offset), false);
     }
     return renewed;
   }
@@ -230,6 +230,7 @@ class ChunkTable {
     std::shared_ptr<Page> page;
     std::shared_ptr<Memory> memory;
     Mapping<B> mapping;
+    bool stranded = false;  ///< A rollback could not map it again. Changed under both locks.
   };
 
   using Slots = std::map<std::size_t, Slot>;
@@ -269,22 +270,6 @@ class ChunkTable {
                        [](const auto& entry) { return static_cast<bool>(entry.second.mapping); });
   }
 
-  /// Refuses at once what could not be had anyway, rather than after taking all there is.
-  [[nodiscard]] Charge fund(std::size_t bytes) const {
-    Charge charge{funding_.resident, bytes};
-    const std::size_t margin = funding_.margin ? funding_.margin->load() : 0;
-    if (bytes != 0 && (margin != 0 || bytes > 1_GiB)) {
-      const std::size_t room = excess(device_.memory_info().free, margin);
-      if (bytes > room) {
-        throw OutOfMemory(
-            Resource::device,
-            margin != 0 ? "commit, leaving a margin of " + format_size(margin) : "commit", bytes,
-            room);
-      }
-    }
-    return charge;
-  }
-
   std::shared_ptr<Memory> create(Page& page, std::size_t bytes, Charge& charge) const {
     auto memory = std::make_shared<Memory>(
         Memory{charge.split(bytes), RawAllocation<B>{device_, bytes, properties_}});
@@ -307,14 +292,21 @@ class ChunkTable {
     }
   }
 
-  /// Undoes `unmap`. A chunk for which even this fails keeps its contents until `restore`.
+  /// Undoes `unmap`. A chunk for which even this fails keeps its contents, and counts as not
+  /// committed until `commit` or `restore` maps it.
   void remap(Range range) noexcept {
     visit(slots_, range, [&](Range chunk, Slot& slot) {
       if (slot.mapping || !slot.memory) return;
       if (!device_.quietly([&] { map(chunk.begin, slot); })) {
         device_.quietly([&] { slot.mapping.unmap(Wait::none); });
+        set_stranded(slot, true);
       }
     });
+  }
+
+  void set_stranded(Slot& slot, bool stranded) noexcept {
+    const std::lock_guard publish{reading_};
+    slot.stranded = stranded;
   }
 
   /// New, unmapped slots for the memory of `range`, numbered from `offset`.

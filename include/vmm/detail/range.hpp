@@ -44,7 +44,7 @@ class RangeMap {
     const auto first = starts_.insert_or_assign(range.begin, value).first;
     starts_.erase(std::next(first), last);
     if (last->second == value) starts_.erase(last);
-    if (first != starts_.begin() && std::prev(first)->second == value) starts_.erase(first);
+    if ((first != starts_.begin() ? std::prev(first)->second : T{}) == value) starts_.erase(first);
   }
 
   /// Calls `visit(part, value)` for the parts of `range`, in order.

@@ -68,7 +68,7 @@ class Cache {
   static Block* unshelve(Block& block) noexcept {
     Tag<B>& tag = span_of<B>(block).tag;
     tag.retiring.remove(block);
-    tag.retiring_bytes -= block.size;
+    tag.retiring_bytes -= committed_size<B>(block);
     block.state = Block::State::busy;
     return &block;
   }
@@ -88,14 +88,13 @@ class Cache {
   /// Gives back cached memory that is idle, until at most `keep` bytes are cached.
   std::size_t trim(std::size_t keep, Lock& lock) {
     refresh(lock);
-    return drop(nullptr, excess(cached_bytes(), keep), lock);
+    return drop(nullptr, keep == 0 ? unlimited : excess(cached_bytes(), keep), lock);
   }
 
   /// Gives back all the cache of a tag that the caller has sealed, on an idle device.
   void drain(Tag<B>& tag, Lock& lock) {
     retire(tag, Progress::everything());
-    while (decommit(claim(tag, unlimited), lock) != 0) {
-    }
+    while (Block* block = claim(tag, unlimited)) decommit(block, lock);
   }
 
   /// Runs `attempt`, with the lock held, until it does not run out of memory. In between it gives
@@ -118,6 +117,17 @@ class Cache {
     }
   }
 
+  /// Waits until the streams have passed `fences`.
+  void await(const FenceSet& fences, Lock& lock) {
+    for (useconds_t nap = first_nap;; nap = std::min(2 * nap, longest_nap)) {
+      const Progress progress = refresh(lock);
+      const auto passed = [&](Fence fence) { return progress.has_passed(fence); };
+      if (std::all_of(fences.begin(), fences.end(), passed)) return;
+      const Unlocked unlocked{lock};
+      ::usleep(nap);
+    }
+  }
+
   /// Forgets a heap segment that has nothing committed.
   void remove_if_empty(Span<B>& span, Lock& lock) noexcept {
     if (!span.tag.heap.remove_if_empty(span)) return;
@@ -126,11 +136,14 @@ class Cache {
   }
 
  private:
+  static constexpr useconds_t first_nap = 10;
+  static constexpr useconds_t longest_nap = 500;
+
   static void shelve(Block& block) noexcept {
     Tag<B>& tag = span_of<B>(block).tag;
     block.state = Block::State::free;
     tag.retiring.push(block);
-    tag.retiring_bytes += block.size;
+    tag.retiring_bytes += committed_size<B>(block);
   }
 
   static void retire(Tag<B>& tag, const Progress& progress) noexcept {
@@ -159,20 +172,27 @@ class Cache {
     return tag.heap.claim_any_pages(books_.device().granularity(), bytes);
   }
 
-  /// Gives back a busy block, if there is one, and returns its size. On failure it stays cached.
+  /// Gives back a busy block, if there is one, and returns its size. On failure it stays cached, or
+  /// is held if some of it could not be mapped again.
   std::size_t decommit(Block* block, Lock& lock) {
     if (block == nullptr) return 0;
     Span<B>& span = span_of<B>(*block);
     const Visit<B> visit{books_, span.tag};
     const bool in_heap = span.kind == Span<B>::Kind::heap;
     const Range range = block->range();
+    const std::size_t bytes = committed_size<B>(*block);
     ++dropping_;
     try {
       const Unlocked unlocked{lock};
       span.chunks.decommit(range);
     } catch (...) {
       --dropping_;
-      in_heap ? static_cast<void>(span.tag.heap.put(*block, {})) : shelve(*block);
+      if (span.kind != Span<B>::Kind::growable && !span.chunks.is_committed(range)) {
+        block->requested = bytes;
+        span.tag.hold(*block);
+      } else {
+        in_heap ? static_cast<void>(span.tag.heap.put(*block, {})) : shelve(*block);
+      }
       throw;
     }
     --dropping_;
@@ -183,7 +203,7 @@ class Cache {
     } else {
       books_.remove_span(span, lock);
     }
-    return range.size();
+    return bytes;
   }
 
   /// Gives back up to about `bytes` of idle memory, from one tag or from any.
@@ -193,9 +213,9 @@ class Cache {
       Tag<B>& tag = entry.second;
       if (only != nullptr && only != &tag) continue;
       while (dropped < bytes && (!tag.sealed || only != nullptr)) {
-        const std::size_t more = decommit(claim(tag, bytes - dropped), lock);
-        if (more == 0) break;
-        dropped += more;
+        Block* block = claim(tag, bytes - dropped);
+        if (block == nullptr) break;
+        dropped += decommit(block, lock);
       }
     }
     return dropped;
@@ -205,7 +225,7 @@ class Cache {
   void relieve(Tag<B>* only, const OutOfMemory& error, std::uint64_t horizon, Lock& lock) {
     // The device's figure is only a hint: it can refuse what it says is free.
     std::size_t shortfall = std::max<std::size_t>(excess(error.requested(), error.available()), 1);
-    for (useconds_t nap = 10;; nap = std::min(2 * nap, useconds_t{500})) {
+    for (useconds_t nap = first_nap;; nap = std::min(2 * nap, longest_nap)) {
       const std::size_t cached = only != nullptr ? only->cached_bytes() : cached_bytes();
       if (cached < shortfall && dropping_ == 0) return;
       const std::uint64_t drops = drops_;

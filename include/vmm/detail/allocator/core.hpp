@@ -136,7 +136,7 @@ class Core final : public BufferSource {
       // Giving up the lock lets the heap forget streams.
       if (block->fence.is_pending() &&
           !device().quietly([&] { tag.heap.expect(block->fence.stream); })) {
-        keep_back(*block);
+        tag.hold(*block);
         continue;
       }
       cache_.accept(*block, block->fence, lock);
@@ -183,14 +183,7 @@ class Core final : public BufferSource {
 
   void hold(Block& block) noexcept {
     books_.close(block);
-    keep_back(block);
-  }
-
-  static void keep_back(Block& block) noexcept {
-    Tag<B>& tag = span_of<B>(block).tag;
-    block.state = Block::State::held;
-    tag.held.push(block);
-    tag.counters.held_bytes += block.requested;
+    span_of<B>(block).tag.hold(block);
   }
 
   std::shared_ptr<std::atomic<std::size_t>> margin_;

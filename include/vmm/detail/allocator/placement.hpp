@@ -35,8 +35,8 @@ Span<B>& add_span(Books<B>& books, Tag<B>& tag, typename Span<B>::Kind kind, std
 }
 
 /// Finds a place for one request that the heap had no quick fit for. In order: what streams have
-/// passed by now, new memory, what another stream freed (behind its fence), and new memory after
-/// the cache has made room.
+/// passed by now, new memory, what another stream freed (behind its fence), new memory after the
+/// cache has made room, and a pending block whose page stays in use.
 template <Backend B>
 class Placement {
  public:
@@ -59,17 +59,15 @@ class Placement {
   Block& run() {
     const Visit<B> visit{books_, tag_};
     if (tag_.heap.pending_bytes() != 0 || tag_.retiring_bytes != 0) cache_.refresh(lock_);
-    return *cache_.under_pressure(&tag_, lock_, [&] {
-      while (true) {
-        books_.prepare_to_open();
-        if (Block* block = reuse()) return block;
-        try {
-          if (Block* block = request_.alone ? make_single() : grow_heap()) return block;
-        } catch (const OutOfMemory&) {
-          if (!await_other_streams()) throw;
-        }
-      }
-    });
+    try {
+      return *cache_.under_pressure(&tag_, lock_, [&] { return attempt(); });
+    } catch (const OutOfMemory&) {
+      if (request_.alone) throw;
+      if (const auto fences = fences_in_the_way()) cache_.await(*fences, lock_);
+      books_.prepare_to_open();
+      if (Block* block = reuse()) return *block;
+      throw;
+    }
   }
 
  private:
@@ -88,6 +86,18 @@ class Placement {
     return request_.size < page() ? nullptr : Cache<B>::find_single(tag_, single_size(), usable);
   }
 
+  Block* attempt() {
+    while (true) {
+      books_.prepare_to_open();
+      if (Block* block = reuse()) return block;
+      try {
+        if (Block* block = request_.alone ? make_single() : grow_heap()) return block;
+      } catch (const OutOfMemory&) {
+        if (!await_other_streams()) throw;
+      }
+    }
+  }
+
   Block* reuse() {
     const auto usable = [&](Fence fence) { return taker_.can_use(fence); };
     if (Block* single = find_single(usable)) return Cache<B>::unshelve(*single);
@@ -97,21 +107,27 @@ class Placement {
     return start != nullptr ? &tag_.heap.take_run(*start, request_.size) : nullptr;
   }
 
-  /// Makes the stream wait for the fences of some memory that would do. Returns whether there is
-  /// any.
-  bool await_other_streams() {
-    if (!request_.stream_id || request_.alone) return false;
+  /// The fences of some freed memory that would do, if there is any.
+  [[nodiscard]] std::optional<FenceSet> fences_in_the_way() const {
     const auto any = [](Fence) { return true; };
     const Block* block = find_single(any);
     if (block == nullptr) block = tag_.heap.find_run(request_.size, any);
-    if (block == nullptr) return false;
+    if (block == nullptr) return std::nullopt;
     FenceSet fences;
     for (std::size_t length = 0; length < request_.size; block = block->after) {
       if (!taker_.can_use(block->fence)) fences.add(block->fence);
       length += block->size;
     }
+    return fences;
+  }
+
+  /// Makes the stream wait for such fences. Returns whether there is any such memory.
+  bool await_other_streams() {
+    if (!request_.stream_id || request_.alone) return false;
+    const std::optional<FenceSet> fences = fences_in_the_way();
+    if (!fences) return false;
     const Unlocked unlocked{lock_};
-    for (const Fence fence : fences) {
+    for (const Fence fence : *fences) {
       cache_.timelines().block(request_.stream, fence);
       taker_.awaited.add(fence);
     }
@@ -134,11 +150,7 @@ class Placement {
       }
       books_.prepare_to_open();
     } catch (...) {
-      books_.device().quietly([&] {
-        const Unlocked unlocked{lock_};
-        span.chunks.decommit(span.chunks.whole());
-      });
-      books_.remove_span(span, lock_);
+      books_.remove_span(span, lock_);  // If anything is mapped, this waits for the fill.
       throw;
     }
     return &span.single;

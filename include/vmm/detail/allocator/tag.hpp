@@ -51,7 +51,10 @@ struct Span : Segment, std::enable_shared_from_this<Span<B>> {
     data = chunks.data();
     page = chunk_size;
     if (kind == Kind::heap) return;
-    single = {.data = data, .size = chunks.size(), .segment = this, .state = Block::State::busy};
+    single.data = data;  // One by one: nvcc mistranslates designated initialisers here.
+    single.size = chunks.size();
+    single.segment = this;
+    single.state = Block::State::busy;
     first = &single;
   }
 
@@ -91,6 +94,12 @@ Span<B>& span_of(const Block& block) noexcept {
   return static_cast<Span<B>&>(*block.segment);
 }
 
+/// The memory behind a block that is not live. That of a growable buffer is less than its size.
+template <Backend B>
+std::size_t committed_size(const Block& block) noexcept {
+  return span_of<B>(block).kind == Span<B>::Kind::growable ? block.requested : block.size;
+}
+
 /// A tag's memory and state. The books' lock guards all but the atomics.
 template <Backend B>
 struct Tag {
@@ -109,6 +118,13 @@ struct Tag {
     return paused ? 0 : heap.free_bytes() + retiring_bytes;
   }
 
+  /// Keeps a block that is not live from everybody, until `release_held`.
+  void hold(Block& block) noexcept {
+    block.state = Block::State::held;
+    held.push(block);
+    counters.held_bytes += block.requested;
+  }
+
   [[nodiscard]] Stats stats() const {
     Stats all = counters;
     all.resident_bytes = resident_bytes();
@@ -116,7 +132,7 @@ struct Tag {
     all.cached_bytes = cached_bytes();
     all.pending_bytes = heap.pending_bytes();
     retiring.find([&](const Block& block) {
-      if (block.fence.is_pending()) all.pending_bytes += block.size;
+      if (block.fence.is_pending()) all.pending_bytes += committed_size<B>(block);
       return false;
     });
     all.backup_bytes = backup_bytes;
