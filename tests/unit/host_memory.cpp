@@ -1,0 +1,73 @@
+#include <sys/mman.h>
+#include <unistd.h>
+#include <catch2/catch_test_macros.hpp>
+#include <cstddef>
+#include <filesystem>
+#include <fstream>
+#include <string>
+
+#include "support/bytes.hpp"
+#include "support/errors.hpp"
+#include "vmm/backend/host.hpp"
+#include "vmm/detail/system_memory.hpp"
+#include "vmm/region.hpp"
+
+namespace vmm::test {
+namespace {
+
+/// A stand-in for /proc and /sys.
+class KernelFiles {
+ public:
+  KernelFiles() = default;
+  KernelFiles(const KernelFiles&) = delete;
+  KernelFiles& operator=(const KernelFiles&) = delete;
+  ~KernelFiles() { std::filesystem::remove_all(root_); }
+
+  void write(const std::string& path, const std::string& text) const {
+    std::filesystem::create_directories((root_ / path).parent_path());
+    std::ofstream{root_ / path} << text;
+  }
+  [[nodiscard]] std::size_t available() const { return detail::available_host_memory(root_); }
+
+ private:
+  std::filesystem::path root_ =
+      std::filesystem::temp_directory_path() / ("vmm-kernel-" + std::to_string(::getpid()));
+};
+
+TEST_CASE("available host memory is the least that the machine and its cgroups allow") {
+  const KernelFiles files;
+  CHECK(files.available() == unlimited);
+  files.write("proc/meminfo", "MemTotal: 99 kB\nMemAvailable:     50 kB\n");
+  CHECK(files.available() == 50_KiB);
+
+  files.write("proc/self/cgroup", "0::/pod/job\n");
+  files.write("sys/fs/cgroup/pod/job/memory.max", "max\n");
+  files.write("sys/fs/cgroup/pod/memory.max", "9000\n");
+  files.write("sys/fs/cgroup/pod/memory.current", "5000\n");
+  files.write("sys/fs/cgroup/pod/memory.stat", "anon 1\ninactive_file 300\nactive_file 20\n");
+  CHECK(files.available() == 4320);
+
+  files.write("proc/self/cgroup", "4:memory:/\n");
+  files.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "700\n");
+  files.write("sys/fs/cgroup/memory/memory.usage_in_bytes", "800\n");
+  CHECK(files.available() == 0);
+}
+
+TEST_CASE("Host memory is really there once committed and really gone afterwards") {
+  const Device<Host> device;
+  Region region{device, 1};
+  const auto is_resident = [&] {
+    unsigned char state = 0;
+    REQUIRE(::mincore(region.data(), 1, &state) == 0);
+    return (state & 1U) != 0;
+  };
+  region.commit();
+  device.fill(region.data(), std::byte{1}, 1);
+  CHECK(is_resident());
+  region.decommit();
+  CHECK_FALSE(is_resident());
+  CHECK_REFUSED(download(device, region.data(), 1), Cause::invalid_argument, "not mapped");
+}
+
+}  // namespace
+}  // namespace vmm::test
