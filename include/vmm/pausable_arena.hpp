@@ -112,7 +112,7 @@ class PausableArena : public VmmAllocator<B> {
   void freeze(std::string_view tag) {
     change(tag, [&](const detail::Member<B>& member) {
       TagOptions options = *member.options;
-      if (options.contents != Contents::keep && options.contents != Contents::frozen) {
+      if (!detail::is_kept(options.contents)) {
         detail::fail(Cause::invalid_state,
                      "freeze: " + detail::quoted_tag(tag) + " does not keep its contents");
       }

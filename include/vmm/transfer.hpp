@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <exception>
 #include <memory>
@@ -18,7 +19,7 @@ class PausableArena;
 
 /// A pause, resume or swap that runs on a thread of its own, as do its hooks and callbacks. It may
 /// outlive the arena, and all its calls are thread-safe. Destroying it waits for the end; a failure
-/// that `wait` never threw then goes to the device's handler.
+/// that `wait` never threw then goes to the device's handler. Its own callbacks must not destroy it.
 template <Backend B>
 class Transfer {
  public:
@@ -32,7 +33,7 @@ class Transfer {
   /// If the transfer fails after this has returned, the tags count as paused but keep their memory,
   /// so that the work does not fault. The next pause or resume takes it back.
   void block(typename B::Stream stream, const void* data) const {
-    if (data != nullptr) state().operation->block(stream, data);
+    if (data != nullptr) state_to_wait_for().operation->block(stream, data);
   }
   void block(typename B::Stream stream, const Buffer& buffer) const {
     block(stream, buffer.data());
@@ -46,7 +47,7 @@ class Transfer {
 
   /// Returns or throws what the blocking call would have, as often as it is asked.
   Report wait() const {  // NOLINT(modernize-use-nodiscard)
-    std::unique_lock lock{state().mutex};
+    std::unique_lock lock{state_to_wait_for().mutex};
     state_->ended.wait(lock, [&] { return state_->done; });
     state_->seen = true;
     if (state_->failure) std::rethrow_exception(state_->failure);
@@ -59,22 +60,23 @@ class Transfer {
   struct State {
     explicit State(std::unique_ptr<detail::Operation<B>> claimed) : operation(std::move(claimed)) {
       operation->hand_to({});
-      thread = detail::start_thread([this] { run(); });
     }
     State(const State&) = delete;
     State& operator=(const State&) = delete;
     ~State() {
-      thread.join();
+      if (thread.joinable()) thread.join();
       if (failure && !seen) operation->device().quietly([&] { std::rethrow_exception(failure); });
     }
 
     void run() noexcept {
       const detail::Process::Errand errand;
+      runner = std::this_thread::get_id();
       try {
         report = operation->run();
       } catch (...) {
         failure = std::current_exception();
       }
+      runner = std::thread::id{};
       const std::lock_guard lock{mutex};
       done = true;
       ended.notify_all();
@@ -88,14 +90,25 @@ class Transfer {
     Report report;
     std::exception_ptr failure;
     std::thread thread;
+    std::atomic<std::thread::id> runner;
   };
 
   explicit Transfer(std::unique_ptr<detail::Operation<B>> operation)
-      : state_(detail::make_process_local<State>(std::move(operation))) {}
+      : state_(detail::make_process_local<State>(std::move(operation))) {
+    // Last, so that a call which throws has not begun.
+    state_->thread = detail::start_thread([state = state_.get()] { state->run(); });
+  }
 
   [[nodiscard]] State& state() const {
     if (!state_) detail::fail(Cause::invalid_state, "this transfer was moved from");
     static_cast<void>(state_->operation->device().context());
+    return *state_;
+  }
+
+  [[nodiscard]] State& state_to_wait_for() const {
+    if (state().runner == std::this_thread::get_id()) {
+      detail::fail(Cause::invalid_state, "a callback cannot wait for the transfer that runs it");
+    }
     return *state_;
   }
 

@@ -6,6 +6,7 @@
 #include <exception>
 #include <map>
 #include <mutex>
+#include <span>
 #include <utility>
 
 #include "vmm/detail/range.hpp"
@@ -46,13 +47,15 @@ class Arrivals {
   }
 
   /// Waits until the addresses are on their way, and holds back `stream` until they are there.
-  void block(typename B::Stream stream, Range addresses) {
+  void block(typename B::Stream stream, std::span<const Range> addresses) {
     std::unique_lock lock{mutex_};
     changed_.wait(lock, [&] { return open_ || closed_; });
-    for (auto it = entries_.upper_bound(addresses.begin);
-         !closed_ && it != entries_.end() && it->second.begin < addresses.end; ++it) {
-      changed_.wait(lock, [&] { return it->second.announced || closed_; });
-      if (!closed_ && it->second.event != nullptr) it->second.event->block(stream);
+    for (const Range range : addresses) {
+      for (auto it = entries_.upper_bound(range.begin);
+           !closed_ && it != entries_.end() && it->second.begin < range.end; ++it) {
+        changed_.wait(lock, [&] { return it->second.announced || closed_; });
+        if (!closed_ && it->second.event != nullptr) it->second.event->block(stream);
+      }
     }
     if (failure_) std::rethrow_exception(failure_);
     awaited_ = true;

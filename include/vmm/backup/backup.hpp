@@ -11,8 +11,14 @@
 #include "vmm/backup/piece.hpp"
 #include "vmm/backup/store.hpp"
 #include "vmm/detail/allocator/tag.hpp"
+#include "vmm/tag_options.hpp"
 
 namespace vmm::detail {
+
+/// Whether bytes with no mark are saved.
+inline bool is_kept(Contents contents) noexcept {
+  return contents == Contents::keep || contents == Contents::frozen;
+}
 
 /// The backup of one span. Only a thread that has sealed the tag, or holds the books' lock while it
 /// is not sealed, may use it.
@@ -43,6 +49,10 @@ class Backup final : public Attachment {
   /// while a swap makes room, or after one could neither go on nor go back.
   [[nodiscard]] std::size_t released() const noexcept { return released_; }
   void set_released(std::size_t offset) noexcept { released_ = offset; }
+
+  /// What the tag's options said when it was paused. They can change before it is resumed.
+  [[nodiscard]] Contents contents() const noexcept { return contents_; }
+  void set_contents(Contents contents) noexcept { contents_ = contents; }
 
   void forget(Range range) noexcept override {
     auto entry = pieces_.lower_bound(round_down(range.begin, store_->window_size()));
@@ -122,6 +132,7 @@ class Backup final : public Attachment {
   Tag<B>& tag_;
   Pieces pieces_;
   std::shared_ptr<Condemned> condemned_;
+  Contents contents_ = Contents::keep;
   std::size_t released_ = 0;
   std::size_t host_bytes_ = 0;
   std::size_t disk_bytes_ = 0;

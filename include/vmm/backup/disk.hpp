@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -29,14 +30,16 @@ inline constexpr std::size_t disk_block = 4_KiB;
 class DiskFile {
  public:
   DiskFile(std::string directory, std::size_t size) : directory_(std::move(directory)) {
-    std::string path = directory_ + "/vmm-XXXXXX";
-    const int fd = ::mkostemp(path.data(), O_CLOEXEC);
+    const int fd = open_nameless();
     if (fd < 0) fail_with(errno, "create", size);
     file_ = {fd, "create"};
-    ::unlink(path.c_str());
     if (::fcntl(fd, F_SETFL, O_DIRECT) != 0) fail_with(errno, "use direct I/O on", size);
     // Asking first spares everyone else a moment with a full disk.
     if (size > free_bytes()) fail_with(ENOSPC, "allocate", size);
+    // Past this limit the kernel would not only refuse, but end the process with SIGXFSZ.
+    if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) {
+      fail_with(EFBIG, "allocate", size);
+    }
     if (const int code = ::posix_fallocate(fd, 0, static_cast<off_t>(size)); code != 0) {
       fail_with(code, "allocate", size);
     }
@@ -58,6 +61,19 @@ class DiskFile {
   [[nodiscard]] std::string name() const { return "a backup file in \"" + directory_ + '"'; }
 
  private:
+  /// Only where the file system has no `O_TMPFILE` does the file have a name, for a moment.
+  [[nodiscard]] int open_nameless() const {
+    if (directory_.find('\0') != std::string::npos) {
+      fail(Cause::invalid_argument, "the name of the directory for backups has a null character");
+    }
+    int fd = ::open(directory_.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
+    if (fd >= 0 || (errno != EOPNOTSUPP && errno != EISDIR)) return fd;
+    std::string path = directory_ + "/vmm-XXXXXX";
+    fd = ::mkostemp(path.data(), O_CLOEXEC);
+    if (fd >= 0) ::unlink(path.c_str());
+    return fd;
+  }
+
   template <class Call, class Byte>
   void transfer(Call call, const char* verb, std::size_t offset, std::span<Byte> bytes) const {
     while (!bytes.empty()) {

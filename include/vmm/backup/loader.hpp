@@ -66,18 +66,19 @@ class Loader {
   /// Gives a window its memory. It can be tried again after `OutOfMemory`.
   void map(std::size_t window) {
     const auto watch = meter_.mapping();
-    const Job& job = jobs_[window];
+    Job& job = jobs_[window];
     Lock lock = core_.books().lock();
     const auto fresh = core_.cache().under_pressure(&job.span->tag, lock, [&] {
       const Unlocked unlocked{lock};
       return job.span->chunks.restore(job.window);
     });
     lock.unlock();
-    if (const std::optional<std::byte> value = filler_of(job)) {
-      for (const Range range : fresh) {
-        conveyor_.side().fill(writable(*job.span, range) + range.begin, *value, range.size());
-        filling_ = true;
-      }
+    const std::optional<std::byte> value = filler_of(job);
+    if (!value) return;
+    job.blank.insert(job.blank.end(), fresh.begin(), fresh.end());
+    for (const Range range : job.blank) {
+      conveyor_.side().fill(writable(*job.span, range) + range.begin, *value, range.size());
+      filling_ = true;
     }
   }
 
@@ -135,6 +136,7 @@ class Loader {
     Range window;
     std::size_t rank = unlimited;
     std::size_t event = 0;
+    std::vector<Range> blank = {};  ///< New memory to fill, which a second `map` would not see.
   };
 
   /// A second, writable mapping of a frozen span. Through it the span is loaded without ever being
@@ -164,9 +166,10 @@ class Loader {
   }
 
   static std::optional<std::byte> filler_of(const Job& job) {
-    if (job.options->contents == Contents::poison) return poison_byte;
+    const Contents contents = Backup<B>::of(*job.span)->contents();
+    if (contents == Contents::poison) return poison_byte;
     // An export shows every byte, so none may be left over from another user.
-    if (job.options->contents == Contents::zero || job.span->tag.properties.shareable) {
+    if (contents == Contents::zero || job.span->tag.properties.shareable) {
       return std::byte{0};
     }
     return std::nullopt;

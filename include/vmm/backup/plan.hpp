@@ -18,7 +18,7 @@ namespace vmm::detail {
 template <Backend B>
 std::vector<Range> kept_ranges(const Span<B>& span, Contents contents) {
   using Kind = typename Span<B>::Kind;
-  const bool keeps = contents == Contents::keep || contents == Contents::frozen;
+  const bool keeps = is_kept(contents);
   std::vector<Range> kept;
   const auto keep = [&](Range range) {
     if (span.kind != Kind::growable) return append(kept, range);

@@ -99,7 +99,9 @@ class Arena {
     member.for_each_backup([&](Span<B>&, Backup<B>& backup) {
       has_new_memory = has_new_memory || backup.released() != 0;
       backup.set_released(0);
-      for (auto& [start, piece] : backup.pieces()) piece.current &= member.tag->frozen;
+      // A tag that was frozen in its sleep may have bytes that the backup left out.
+      const bool stays_whole = member.tag->frozen && is_kept(backup.contents());
+      for (auto& [start, piece] : backup.pieces()) piece.current &= stays_whole;
     });
     const Lock lock = books().lock_to_clean_up();
     if (std::exchange(member.tag->paused, false) || has_new_memory) {

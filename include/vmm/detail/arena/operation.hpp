@@ -52,7 +52,11 @@ class Operation {
     in_ = arena_->members(*claim_,
                           [&](const Tag<B>& tag) { return names(in, out, tag) && tag.paused; });
     seal(*claim_, in_);
-    for (const void* data : first) first_.push_back(find(data).first);
+    for (const void* data : first) {
+      if (data == nullptr) continue;
+      const std::vector<Range> addresses = find(data).first;
+      first_.insert(first_.end(), addresses.begin(), addresses.end());
+    }
   }
 
   [[nodiscard]] const Device<B>& device() const noexcept { return arena_->device(); }
@@ -101,12 +105,28 @@ class Operation {
     return names;
   }
 
-  /// The addresses and the tag of the buffer that `data` points into.
-  std::pair<Range, const Tag<B>*> find(const void* data) const {
+  /// The tag of the buffer that `data` points into, and the addresses through which it is loaded.
+  std::pair<std::vector<Range>, const Tag<B>*> find(const void* data) const {
     const Lock lock = arena_->books().lock();
     const Block& block = arena_->books().buffer_holding(data, 0, title_.c_str());
+    const Span<B>& span = span_of<B>(block);
+    if (span.kind == Span<B>::Kind::growable && has_aliases(span.tag)) {
+      // A shared page is loaded through each of its addresses, and a late copy would undo a write.
+      std::vector<Range> all;
+      for (const auto& [begin, other] : span.tag.spans) {
+        if (other->kind == span.kind) all.push_back({begin, begin + other->chunks.size()});
+      }
+      return {std::move(all), &span.tag};
+    }
     const std::size_t begin = address_of(block.data);
-    return {{begin, begin + Books<B>::extent_of(block)}, &span_of<B>(block).tag};
+    return {{Range{begin, begin + Books<B>::extent_of(block)}}, &span.tag};
+  }
+
+  /// The books are locked.
+  static bool has_aliases(const Tag<B>& tag) {
+    std::size_t addresses = 0;
+    for (const auto& entry : tag.spans) addresses += entry.second->chunks.committed_bytes();
+    return addresses > tag.funding.committed->used();
   }
 
   void end(std::exception_ptr failure) noexcept {

@@ -104,7 +104,7 @@ class Pausing {
       if (disturbed_ && is_saved(member) && has_lost_memory(member)) {
         put_to_sleep(member);
       } else if (member.tag->paused) {
-        continue;
+        end_trial(member);
       } else if (!disturbed_ || arena_.device().quietly([&] { bring_back(member); })) {
         arena_.mark_resident(member);
         member.for_each_backup([](Span<B>&, Backup<B>& backup) {
@@ -143,8 +143,9 @@ class Pausing {
     for (const Member<B>& member : members_) {
       for (Span<B>* span : member.spans()) {
         Backup<B>& backup = arena_.backup_of(*span);
+        if (!member.tag->paused) backup.set_contents(member.options->contents);
         Lock lock = arena_.books().lock();
-        const std::vector<Range> kept = kept_ranges(*span, member.options->contents);
+        const std::vector<Range> kept = kept_ranges(*span, backup.contents());
         lock.unlock();
         for (const Range range : kept) meter_.report().kept_bytes += range.size();
         backup.reprieve();
@@ -172,6 +173,7 @@ class Pausing {
   static void end_trial(const Member<B>& member) noexcept {
     member.for_each_backup([](Span<B>&, Backup<B>& backup) {
       for (auto& entry : backup.pieces()) entry.second.on_trial = false;
+      backup.recount();
     });
   }
 

@@ -29,7 +29,11 @@ class Resuming {
             [](Span<B>& span, Backup<B>& backup) { release(span, backup.released()); });
       }
       wanted_ += member.tag->evicted_bytes();
-      for (Span<B>* span : member.spans()) loader_->add(*span, *member.options);
+      for (Span<B>* span : member.spans()) {
+        // A `freeze` that could neither finish nor go back would leave it unfit to be loaded.
+        span->chunks.set_rights(member.tag->rights);
+        loader_->add(*span, *member.options);
+      }
     }
     loader_->plan(first);
     planned_ = true;
