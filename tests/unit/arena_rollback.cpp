@@ -1,0 +1,190 @@
+// Fails each driver call of each operation in turn.
+
+#include <array>
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+#include <catch2/generators/catch_generators_range.hpp>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "unit/arena_small.hpp"
+
+namespace vmm::test {
+namespace {
+
+enum class SweptKind { plain, packed, frozen, disk, detected };
+enum class SweptCall { prepare, pause, resume, swap, freeze, unfreeze };
+enum class SweptForm { blocking, async };
+
+TagOptions options_for(SweptKind kind) {
+  switch (kind) {
+    case SweptKind::plain: break;
+    case SweptKind::packed: return {.pack = true};
+    case SweptKind::frozen: return {.contents = Contents::frozen};
+    case SweptKind::disk: return {.storage = Storage::disk};
+    case SweptKind::detected: return {.detect_changes = true, .verify = true};
+  }
+  return {};
+}
+
+/// A small buffer, and a growable one with a page in each of two windows.
+class SweptTag {
+ public:
+  static constexpr std::size_t resident = 3 * small::page;
+
+  SweptTag(Rig<small::Fake>& rig, const char* name, SweptKind kind) : rig_(rig), name_(name) {
+    rig.arena.configure(name, options_for(kind));
+    small_ = rig.arena.allocate(size, name);
+    growable_ = rig.arena.allocate_growable(2 * SmallRig::window, name);
+    rig.arena.mark(growable_.data(), growable_.capacity(), Mark::skip);
+    for (std::size_t i = 1; i < places; ++i) {
+      growable_.commit((i - 1) * SmallRig::window, 1);
+      rig.arena.mark(place(i), size, Mark::inherit);
+    }
+    write(name[0]);
+  }
+
+  /// The first place is too random to pack, the second packs, and the last is one value.
+  void write(int seed) {
+    const auto number = static_cast<std::uint64_t>(seed);
+    bytes_ = {pattern(size, number), weight_bytes(size, number),
+              Bytes(size, static_cast<std::byte>(seed))};
+    for (std::size_t i = 0; i < places; ++i) rig_.gpu.copy(place(i), bytes_.at(i).data(), size);
+  }
+
+  [[nodiscard]] bool is_paused() const { return rig_.arena.is_paused(name_); }
+
+  /// Wholly on the device, or wholly in the backup.
+  void check() const {
+    INFO("tag " << name_);
+    const bool paused = is_paused();
+    const Stats stats = rig_.arena.stats(name_);
+    CHECK(stats.resident_bytes + stats.paused_bytes == resident);
+    if (!paused) CHECK(stats.paused_bytes == 0);
+    for (std::size_t i = 0; i < places; ++i) {
+      CHECK(same_bytes(paused ? rig_.backup_of(place(i), size) : download(rig_.gpu, place(i), size),
+                       bytes_.at(i)));
+    }
+  }
+
+  void check_access(const Faults& faults) const {
+    const Access access = rig_.arena.is_frozen(name_) ? Access::read : Access::read_write;
+    for (std::size_t i = 0; i < places; ++i) CHECK(faults.access(place(i)) == access);
+  }
+
+ private:
+  static constexpr std::size_t places = 3;
+  static constexpr std::size_t size = detail::coding::tile_bytes + 256;
+
+  [[nodiscard]] void* place(std::size_t i) const {
+    return i == 0 ? small_.data() : byte_at(growable_.data(), (i - 1) * SmallRig::window);
+  }
+
+  Rig<small::Fake>& rig_;
+  const char* name_;
+  Buffer small_;
+  GrowableBuffer<small::Fake> growable_;
+  std::array<Bytes, places> bytes_;
+};
+
+void run_swept(PausableArena<small::Fake>& arena, SweptCall call, SweptForm form) {
+  const bool async = form == SweptForm::async;
+  switch (call) {
+    case SweptCall::prepare: arena.prepare("a"); break;
+    case SweptCall::pause: async ? arena.pause_async("a").wait() : arena.pause("a"); break;
+    case SweptCall::resume: async ? arena.resume_async("a").wait() : arena.resume("a"); break;
+    case SweptCall::swap: async ? arena.swap_async("a", "b").wait() : arena.swap("a", "b"); break;
+    case SweptCall::freeze: arena.freeze("a"); break;
+    case SweptCall::unfreeze: arena.unfreeze("a"); break;
+  }
+}
+
+void run_trial(Trial& trial, SweptKind kind, SweptCall call, SweptForm form) {
+  const Quota quota{SweptTag::resident + small::page};  // Too little for both tags.
+  Rig<small::Fake> rig{{.quota = quota, .threads = 1}};
+  std::optional<SweptTag> b;
+  if (call == SweptCall::swap) {
+    b.emplace(rig, "b", kind);
+    rig.arena.pause();
+  }
+  SweptTag a{rig, "a", kind};
+  if (kind == SweptKind::detected || call == SweptCall::unfreeze) {
+    rig.arena.pause("a");
+    rig.arena.resume("a");
+    if (kind != SweptKind::frozen) a.write(1);
+  }
+  if (call == SweptCall::unfreeze) rig.arena.freeze("a");
+  if (call == SweptCall::resume) rig.arena.pause();
+  const Stats before = rig.arena.stats();
+  const bool was_frozen = rig.arena.is_frozen("a");
+
+  const bool done = trial.attempt([&] { run_swept(rig.arena, call, form); });
+  CHECK(quota.used() == rig.arena.stats().resident_bytes);
+  if (!done && trial.faults.injected() == 1) {
+    a.check();
+    if (b) {
+      b->check();
+      CHECK(b->is_paused());
+      CHECK(quota.used() == (a.is_paused() ? 0 : SweptTag::resident));
+    } else {
+      CHECK(rig.arena.stats() == before);
+      CHECK(rig.arena.is_frozen("a") == was_frozen);
+    }
+    if (!a.is_paused()) a.check_access(trial.faults);
+  }
+
+  // After an odd number of calls it tries again, and after an even one it gives up.
+  if (done || trial.faults.calls() % 2 != 0) {
+    if (!done) run_swept(rig.arena, call, form);
+    CHECK(a.is_paused() == (call == SweptCall::pause || call == SweptCall::swap));
+    a.check();
+    if (b) b->check();
+  } else if (!a.is_paused()) {
+    rig.arena.pause("a");
+  }
+  quota.set_limit(unlimited);
+  rig.arena.resume();
+  a.check();
+  a.check_access(trial.faults);
+  if (b) b->check();
+  rig.arena.drop_backups();
+  CHECK(rig.arena.host_bytes() + rig.arena.stats().backup_bytes + rig.arena.stats().disk_bytes == 0);
+  CHECK(trial.faults.bytes(Object::mapping) == quota.used());
+}
+
+void sweep_arena(SweptKind kind, SweptCall call, SweptForm form, std::size_t second_within) {
+  CAPTURE(kind, call, form);
+  sweep({small_machine, second_within}, [&](Trial& trial) { run_trial(trial, kind, call, form); });
+}
+
+constexpr std::array swept_kinds{SweptKind::plain, SweptKind::packed, SweptKind::frozen,
+                                 SweptKind::disk, SweptKind::detected};
+constexpr std::array swept_calls{SweptCall::prepare, SweptCall::pause,  SweptCall::resume,
+                                 SweptCall::swap,    SweptCall::freeze, SweptCall::unfreeze};
+
+TEST_CASE("an arena loses nothing whichever driver call fails") {
+  const SweptKind kind = GENERATE(from_range(swept_kinds));
+  for (const SweptCall call : swept_calls) sweep_arena(kind, call, SweptForm::blocking, 0);
+}
+
+TEST_CASE("a transfer loses nothing whichever driver call fails") {
+  sweep_arena(SweptKind::packed, SweptCall::pause, SweptForm::async, 0);
+  sweep_arena(SweptKind::disk, SweptCall::resume, SweptForm::async, 0);
+  sweep_arena(SweptKind::frozen, SweptCall::swap, SweptForm::async, 0);
+}
+
+TEST_CASE("an arena loses nothing when its rollback fails too") {
+  for (const SweptCall call : swept_calls) {
+    sweep_arena(SweptKind::plain, call, SweptForm::blocking, call == SweptCall::swap ? 3 : 6);
+  }
+}
+
+TEST_CASE("an arena loses nothing whichever two driver calls fail", "[.long]") {
+  const SweptKind kind = GENERATE(from_range(swept_kinds));
+  for (const SweptCall call : swept_calls) sweep_arena(kind, call, SweptForm::blocking, 30);
+}
+
+}  // namespace
+}  // namespace vmm::test

@@ -1,0 +1,215 @@
+// Swaps, and calls that run on a thread of their own.
+
+#include <atomic>
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+#include <chrono>
+#include <cstddef>
+#include <utility>
+#include <vector>
+
+#include "unit/arena_small.hpp"
+
+namespace vmm::test {
+namespace {
+
+/// The usual kernels, but each piece is unpacked late.
+Kernels slow_to_unpack() {
+  Kernels kernels = detail::built_in_kernels<Host>();
+  kernels.unpack = [](const detail::Frame* frames, std::size_t count, void* stream) {
+    delay(static_cast<NativeStream>(stream), std::chrono::milliseconds{20});
+    detail::built_in_kernels<Host>().unpack(frames, count, stream);
+  };
+  return kernels;
+}
+
+TEST_CASE("a swap works when the two tags do not fit together") {
+  const bool by_quota = GENERATE(true, false);
+  const std::size_t room = small::chunk + 4 * small::page;
+  const Quota quota{by_quota ? room : unlimited};
+  SmallRig rig{{.quota = quota}};
+  if (!by_quota) rig.faults.set_memory(room);
+  const Buffer a = rig.filled(small::chunk + rig.page, "a", 1);
+  const Buffer a_small = rig.filled(1024, "a", 2);
+  rig.arena.pause();
+  const Buffer b = rig.filled(small::chunk + 3 * rig.page, "b", 3);
+
+  const Report report = rig.arena.swap("b", "a");
+  CHECK(report.released_bytes == b.size());
+  CHECK(report.saved_bytes == b.size());
+  CHECK(report.restored_bytes == a.size() + rig.page);
+  CHECK(report.loaded_bytes == a.size() + 1024);
+  CHECK(holds(rig.gpu, a, 1));
+  CHECK(holds(rig.gpu, a_small, 2));
+
+  rig.arena.swap_async(Tags::all(), "b").wait();
+  CHECK(rig.arena.is_paused("a"));
+  CHECK(holds(rig.gpu, b, 3));
+  CHECK(rig.faults.bytes(Object::handle) == b.size());
+}
+
+TEST_CASE("a swap for a tag that can never fit leaves both wholly backed up") {
+  SmallRig rig;
+  const Buffer in = rig.filled(3 * rig.page, "in", 1);
+  rig.arena.pause();
+  const Buffer out = rig.filled(rig.page, "out", 2);
+  rig.faults.set_memory(2 * rig.page);
+  CHECK_OUT_OF(rig.arena.swap("out", "in"), Resource::device, "swap tag \"out\" for tag \"in\"");
+  CHECK(rig.arena.stats().resident_bytes == 0);
+  CHECK(rig.has_saved(in, 1));
+  CHECK(rig.has_saved(out, 2));
+
+  rig.faults.set_memory(3 * rig.page);
+  rig.arena.swap("out", "in");
+  CHECK(holds(rig.gpu, in, 1));
+}
+
+TEST_CASE("a swap refuses a tag that is on both sides") {
+  SmallRig rig;
+  CHECK_REFUSED(rig.arena.swap({"a", "b"}, "b"), Cause::invalid_argument, "on both sides");
+  CHECK_REFUSED(rig.arena.swap(Tags::all(), Tags::all()), Cause::invalid_argument, "one side");
+}
+
+TEST_CASE("a swap that waits for room still fills the memory that it had got") {
+  SmallRig rig;
+  rig.arena.configure("in", {.contents = Contents::poison});
+  const Buffer in = rig.arena.allocate(rig.page, "in");
+  rig.arena.pause();
+  const Buffer out = rig.arena.allocate(rig.page, "out");
+  bool refused = false;
+  rig.faults.before(Call::fill, [&] {
+    if (!std::exchange(refused, true)) throw OutOfMemory(Resource::device, "fill", 1, 0);
+  });
+  rig.arena.swap("out", "in");
+  CHECK(is_filled(rig.gpu, in.data(), in.size(), poison_byte));
+}
+
+TEST_CASE("the buffer that is asked for first can be used before the others are on their way") {
+  SmallRig rig;
+  std::vector<Buffer> layers;
+  for (std::size_t i = 0; i < 3; ++i) layers.push_back(rig.filled(rig.page, "w", i));
+  const Buffer other = rig.arena.allocate(1, "other");
+  const Stream stream{rig.gpu};
+  const Checker checker;
+  rig.arena.pause("w");
+  std::atomic<int> copies{0};
+  std::atomic<int> allowed{1};
+  rig.faults.before(Call::copy, [&] {
+    comes_true([&] { return copies < allowed; });
+    ++copies;
+  });
+
+  const bool swaps = GENERATE(false, true);
+  if (swaps) rig.arena.configure("other", {.contents = Contents::discard});
+  const PausableArena<small::Fake>::Order order{layers[2].data(), byte_at(layers[0].data(), 9)};
+  const Transfer transfer =
+      swaps ? rig.arena.swap_async("other", "w", order) : rig.arena.resume_async("w", order);
+  for (const std::size_t i : {2U, 0U, 1U}) {
+    CHECK_FALSE(transfer.is_done());
+    if (i != 2) ++allowed;
+    transfer.block(stream, layers[i]);
+    checker.check(stream, layers[i].data(), rig.page, i);
+    stream.synchronize();
+    CHECK(copies == allowed);
+  }
+  transfer.wait();
+  CHECK(transfer.is_done());
+  CHECK(checker.mismatches() == 0);
+}
+
+TEST_CASE("work behind block runs after a copy that is queued but slow") {
+  SmallRig rig{{.kernels = slow_to_unpack()}};
+  rig.arena.configure("w", {.pack = true, .storage = GENERATE(Storage::host, Storage::disk)});
+  const Bytes bytes = weight_bytes(rig.page, 1);
+  const Buffer buffer = rig.filled(bytes, "w");
+  const Stream stream{rig.gpu};
+  rig.arena.pause();
+
+  Bytes seen(bytes.size());
+  const Transfer transfer = rig.arena.resume_async();
+  transfer.block(stream, buffer);
+  stream.copy(seen.data(), buffer.data(), seen.size());
+  stream.synchronize();
+  CHECK(same_bytes(seen, bytes));
+}
+
+TEST_CASE("a write behind block is not undone by the copy into an alias") {
+  SmallRig rig;
+  GrowableBuffer pool = rig.arena.allocate_growable(rig.page, "kv");
+  GrowableBuffer view = rig.arena.allocate_growable(rig.page, "kv");
+  pool.resize(rig.page);
+  view.alias(0, pool, 0, rig.page);
+  const Stream stream{rig.gpu};
+  rig.arena.pause();
+  int copies = 0;
+  rig.faults.before(Call::copy, [&] {
+    if (++copies == 2) std::this_thread::sleep_for(std::chrono::milliseconds{50});
+  });
+
+  const Transfer transfer = rig.arena.resume_async();
+  transfer.block(stream, pool.data());
+  write_pattern(stream, pool.data(), rig.page, 1);
+  transfer.wait();
+  stream.synchronize();
+  CHECK(holds(rig.gpu, view.data(), rig.page, 1));
+}
+
+TEST_CASE("a transfer that fails under a stream's work leaves the memory until the next call") {
+  SmallRig rig;
+  const Buffer first = rig.filled(rig.page, "w", 1);
+  const Buffer second = rig.filled(rig.page, "w", 2);
+  const Stream stream{rig.gpu};
+  const Checker checker;
+  rig.arena.pause();
+  std::atomic<bool> awaited{false};
+  rig.faults.before(Call::synchronize_event, [&] { comes_true([&] { return awaited.load(); }); });
+  rig.faults.fail_nth(Call::synchronize_event, 1);
+
+  const Transfer transfer = rig.arena.resume_async();
+  transfer.block(stream, first);
+  Gate gate{stream};
+  checker.check(stream, first.data(), first.size(), 1);
+  awaited = true;
+  CHECK_REFUSED(transfer.wait(), Cause::driver, "injected");
+  CHECK_REFUSED(transfer.block(stream, second), Cause::driver, "injected");
+  CHECK(rig.arena.is_paused("w"));
+  CHECK(rig.arena.stats().resident_bytes == 2 * rig.page);
+
+  gate.open_after(std::chrono::milliseconds{10});
+  if (GENERATE(true, false)) CHECK(rig.arena.pause().released_bytes == 2 * rig.page);
+  rig.arena.resume();
+  CHECK(checker.finished() == 1);
+  CHECK(checker.mismatches() == 0);
+  CHECK(holds(rig.gpu, second, 2));
+}
+
+TEST_CASE("block passes a resident buffer and refuses one that will not arrive") {
+  SmallRig rig;
+  const Buffer asleep = rig.arena.allocate(1, "asleep");
+  const Buffer awake = rig.arena.allocate(1, "awake");
+  const Buffer leaving = rig.arena.allocate(1, "leaving");
+  rig.arena.pause("asleep");
+  Transfer transfer = rig.arena.pause_async("leaving");
+  CHECK_NOTHROW(transfer.block({}, awake));
+  CHECK_NOTHROW(transfer.block({}, Buffer{}));
+  CHECK_REFUSED(transfer.block({}, asleep), Cause::invalid_state, "does not resume");
+  CHECK_REFUSED(transfer.block({}, leaving), Cause::invalid_state, "does not resume");
+
+  const Transfer taken = std::move(transfer);
+  CHECK(taken.wait().released_bytes == rig.page);
+  // NOLINTNEXTLINE(bugprone-use-after-move,clang-analyzer-cplusplus.Move)
+  CHECK_REFUSED(transfer.wait(), Cause::invalid_state, "moved from");
+}
+
+TEST_CASE("the failure of a transfer goes to the handler only if nobody waited") {
+  SmallRig rig;
+  const Buffer buffer = rig.arena.allocate(1);
+  rig.faults.fail_all(Call::copy);
+  CHECK_THROWS_AS(rig.arena.pause_async().wait(), Error);
+  CHECK(rig.reports.messages().empty());
+  static_cast<void>(rig.arena.pause_async());
+  CHECK(rig.reports.messages().size() == 1);
+}
+
+}  // namespace
+}  // namespace vmm::test
