@@ -57,9 +57,7 @@ inline std::size_t bytes_in(std::string unit) {
 
   const auto scaled = [&](char digit) { return static_cast<std::size_t>(digit - '0') * unit; };
   std::size_t part = 0;
-  for (auto digit = fraction.rbegin(); digit != fraction.rend(); ++digit) {
-    part = (part + scaled(*digit)) / 10;
-  }
+  for (; !fraction.empty(); fraction.remove_suffix(1)) part = (part + scaled(fraction.back())) / 10;
   std::size_t bytes = 0;
   for (const char digit : whole) {
     if (bytes > (unlimited - scaled(digit)) / 10) refuse("it is too large");

@@ -132,7 +132,7 @@ TEST_CASE("child: open a device that is not visible", "[.child]") {
 
 TEST_CASE("with no visible device the error says so") {
   Child child{"child: open a device that is not visible", {"CUDA_VISIBLE_DEVICES=-1"}};
-  CHECK(child.finish() == "");
+  CHECK_BLANK(child.finish());
 }
 
 }  // namespace

@@ -53,7 +53,7 @@ TEST_CASE("Thrust sorts with scratch memory from a tag") {
   const Buffer buffer = allocator.allocate(wanted.size() * sizeof(std::uint32_t));
   upload(gpu, buffer, 1);
   gpu.copy(wanted.data(), buffer.data(), buffer.size());
-  std::sort(wanted.begin(), wanted.end());
+  std::ranges::sort(wanted);
 
   ThrustScratch scratch{resource, stream.native()};
   auto* keys = static_cast<std::uint32_t*>(buffer.data());

@@ -40,7 +40,7 @@ TEST_CASE("an allocation and a reservation and their mapping can go in any order
                                mapping = {};
                              }});
     CHECK(intact);
-  } while (std::next_permutation(order.begin(), order.end()));
+  } while (std::ranges::next_permutation(order).found);
   CHECK(reports.messages().empty());
 }
 
@@ -58,7 +58,7 @@ TEST_CASE("an allocator and its buffers and streams can go in any order on any t
     destroy_in_order(order, {[&] { allocator.reset(); }, [&] { stream.reset(); },
                              [&] { buffer.reset(); }, [&] { growable = {}; }});
     CHECK(quota.used() == 0);
-  } while (std::next_permutation(order.begin(), order.end()));
+  } while (std::ranges::next_permutation(order).found);
   CHECK(reports.messages().empty());
 }
 
@@ -136,8 +136,8 @@ TEST_CASE("child: exit with owners in static variables", "[.child]") {
 TEST_CASE("owners in static variables let the process exit cleanly and silently") {
   require_device();
   Child child{"child: exit with owners in static variables"};
-  CHECK(child.finish() == "");
-  CHECK(child.output() == "");
+  CHECK_BLANK(child.finish());
+  CHECK_BLANK(child.output());
 }
 
 }  // namespace

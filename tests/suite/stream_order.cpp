@@ -235,7 +235,7 @@ TEST_CASE("child: allocate behind a fault", "[.child]") {
 TEST_CASE("a faulted stream gives an error and not a hang") {
   require_device();
   Child child{"child: allocate behind a fault"};
-  CHECK(child.finish() == "");
+  CHECK_BLANK(child.finish());
 }
 
 }  // namespace

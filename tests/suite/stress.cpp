@@ -91,7 +91,7 @@ class Churn {
   void replace_stream() {
     const std::size_t index = pick(streams_.size());
     Stream fresh{allocator_.device()};
-    if (std::any_of(live_.begin(), live_.end(), [&](const Live& l) { return l.stream == index; })) {
+    if (std::ranges::any_of(live_, [&](const Live& l) { return l.stream == index; })) {
       order(streams_[index], fresh);
     }
     streams_[index] = std::move(fresh);

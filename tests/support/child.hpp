@@ -27,7 +27,7 @@ class Child {
   /// With SIGKILL. Returns once the process is gone.
   void kill();
   /// Waits for the end, for a minute at most. Empty if the case passed and the exit code was 0, and
-  /// otherwise what went wrong: so `CHECK(child.finish() == "")`.
+  /// otherwise what went wrong: so `CHECK_BLANK(child.finish())`.
   [[nodiscard]] std::string finish();
   /// What the child printed, apart from Catch2's report.
   [[nodiscard]] std::string output() const;

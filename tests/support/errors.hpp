@@ -2,6 +2,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -18,6 +19,9 @@
 
 /// `CHECK_OUT_OF(call, Resource::quota)`, with part of the message if wanted.
 #define CHECK_OUT_OF(call, ...) CHECK_REFUSED(call, __VA_ARGS__)
+
+/// For text that must be empty, and is worth reading if it is not.
+#define CHECK_BLANK(text) CHECK_THAT(text, ::Catch::Matchers::Equals(""))
 
 template <>
 struct Catch::StringMaker<vmm::Error> {

@@ -40,8 +40,8 @@ Faults::Faults(Machine machine) : machine_(machine) {
 
 Faults::~Faults() {
   faults_in_force = nullptr;
-  for (auto entry = records_.rbegin(); entry != records_.rend(); ++entry) {
-    if (entry->second.clean_up) entry->second.clean_up();
+  for (const auto& entry : records_) {
+    if (entry.second.clean_up) entry.second.clean_up();
   }
 }
 

@@ -9,6 +9,7 @@
 
 #include "small.hpp"
 #include "support/bytes.hpp"
+#include "support/errors.hpp"
 #include "vmm/stream.hpp"
 #include "vmm/vmm_allocator.hpp"
 
@@ -63,7 +64,7 @@ TEST_CASE("a request that fits the quota beside the pages in use always succeeds
     allocator.trim();
     CHECK(allocator.stats().resident_bytes == pages_touched(live) * page);
   }
-  CHECK(faults.leaks() == "");
+  CHECK_BLANK(faults.leaks());
 }
 
 }  // namespace

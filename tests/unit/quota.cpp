@@ -103,7 +103,7 @@ TEST_CASE("processes that race for a named quota get exactly its limit") {
   mine += take_all_of(quota);  // A byte that both tried for may have been refused to both.
   CHECK(mine + theirs == 5000);
   send_number(child.socket(), 0);
-  CHECK(child.finish() == "");
+  CHECK_BLANK(child.finish());
   CHECK(quota.used() == mine);
 }
 

@@ -22,36 +22,36 @@ class Process {
   /// driver's own exit handlers run.
   static void watch_exit() {
     static_cast<void>(std::atexit([] {
-      exiting_ = true;
+      exit_begun = true;
       // Bounded, because an errand may be waiting for a kernel that never ends.
-      for (int ms = 0; errands_ != 0 && ms < 5000; ++ms) ::usleep(1000);
+      for (int ms = 0; errands != 0 && ms < 5000; ++ms) ::usleep(1000);
     }));
   }
 
-  [[nodiscard]] static bool exiting() noexcept { return exiting_; }
+  [[nodiscard]] static bool exiting() noexcept { return exit_begun; }
 
   /// Differs between a process and its forked child.
   [[nodiscard]] static unsigned generation() noexcept {
     [[maybe_unused]] static const int watching = ::pthread_atfork(nullptr, nullptr, [] {
-      ++generation_;
-      errands_ = 0;
+      ++forks;
+      errands = 0;
     });
-    return generation_.load(std::memory_order_relaxed);
+    return forks.load(std::memory_order_relaxed);
   }
 
   /// Held by a background thread while it may be inside the driver. Exit waits for it.
   class Errand {
    public:
-    Errand() noexcept { ++errands_; }
+    Errand() noexcept { ++errands; }
     Errand(const Errand&) = delete;
     Errand& operator=(const Errand&) = delete;
-    ~Errand() { --errands_; }
+    ~Errand() { --errands; }
   };
 
  private:
-  static inline std::atomic<bool> exiting_{false};
-  static inline std::atomic<unsigned> generation_{0};
-  static inline std::atomic<int> errands_{0};
+  static inline std::atomic<bool> exit_begun{false};
+  static inline std::atomic<unsigned> forks{0};
+  static inline std::atomic<int> errands{0};
 };
 
 /// `make_shared` for an object with threads or locks. A forked child has neither the threads nor

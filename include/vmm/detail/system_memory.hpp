@@ -63,7 +63,7 @@ inline std::size_t available_host_memory(const std::string& root = "") {
                          const char* usage_file, const std::string& stat_prefix) {
     for (std::string group{field_of(groups, key)}; !group.empty();) {
       group.erase(group.find_last_not_of('/') + 1);
-      const std::string folder = root + mount + group + "/memory.";
+      const std::string folder = (root + mount).append(group).append("/memory.");
       if (const auto limit = number_in(read_kernel_file(folder + limit_file))) {
         const std::string stat = read_kernel_file(folder + "stat");
         const std::size_t page_cache =  // The kernel drops this before it kills.

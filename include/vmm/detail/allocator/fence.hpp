@@ -25,7 +25,7 @@ struct Progress {
   }
 
   [[nodiscard]] bool has_passed(Fence fence) const noexcept {
-    return fence.tick <= horizon && std::none_of(busy.begin(), busy.end(), [&](Fence last) {
+    return fence.tick <= horizon && std::ranges::none_of(busy, [&](Fence last) {
              return last.stream == fence.stream && last.tick < fence.tick;
            });
   }
@@ -43,7 +43,7 @@ class FenceSet {
 
   /// Whether work that waits for this set has waited for `fence` too.
   [[nodiscard]] bool covers(Fence fence) const noexcept {
-    return !fence.is_pending() || std::any_of(begin(), end(), [&](Fence known) {
+    return !fence.is_pending() || std::ranges::any_of(fences_, [&](Fence known) {
       return known.stream == fence.stream && known.tick >= fence.tick;
     });
   }
