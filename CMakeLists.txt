@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(vmm VERSION 0.1.0 DESCRIPTION "GPU virtual memory for inference engines" LANGUAGES CXX)
 
 option(VMM_INSTALL "Install the headers and the CMake package" ${PROJECT_IS_TOP_LEVEL})
+option(VMM_BUILD_C "Build the C library, libvmm.so" OFF)
 
 include(cmake/vmm-backend.cmake)
 vmm_find_backends(vmm_backends)
@@ -30,4 +31,8 @@ endif()
 
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/development.cmake)
+endif()
+
+if(VMM_BUILD_C)
+  add_subdirectory(bindings/c)
 endif()

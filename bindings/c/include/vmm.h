@@ -1,0 +1,309 @@
+/* vmm for C. Names follow the C++ headers, whose contracts hold here too.
+ *
+ * Every call is thread-safe, and one that fails has changed nothing unless it says so.
+ * Set `struct_size` in each struct, so that a program goes on working with a later library.
+ * A `stream` is the backend's own handle; null is the default stream, and the only one on the host.
+ * A null `tag` is "default". `tags` is a null-terminated array of names, or null for all tags. */
+#ifndef VMM_H
+#define VMM_H
+
+/* NOLINTBEGIN(modernize-*, readability-identifier-naming) */
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+#define VMM_UNLIMITED SIZE_MAX
+#define VMM_ALL_TAGS NULL
+/* C only: vmm_pause(arena, VMM_TAGS("weights", "kv"), NULL). */
+#define VMM_TAGS(...) ((const char* const[]){__VA_ARGS__, NULL})
+
+typedef struct vmm_arena vmm_arena;
+typedef struct vmm_buffer vmm_buffer;
+typedef struct vmm_host_registration vmm_host_registration;
+typedef struct vmm_quota vmm_quota;
+typedef struct vmm_transfer vmm_transfer;
+typedef const char* const* vmm_tags;
+
+/* Errors */
+
+typedef enum vmm_status {
+  VMM_OK,
+  VMM_INVALID_ARGUMENT,
+  VMM_INVALID_STATE, /* Not now: the tag is paused or frozen, a stream is capturing, ... */
+  VMM_OUT_OF_MEMORY,
+  VMM_UNAVAILABLE, /* There is no such driver, device or feature. */
+  VMM_DAMAGED,
+  VMM_DRIVER,
+  VMM_SYSTEM,
+  VMM_CANCELLED /* A callback did not return 0. */
+} vmm_status;
+
+typedef enum vmm_resource {
+  VMM_RESOURCE_DEVICE,
+  VMM_RESOURCE_HOST,
+  VMM_RESOURCE_ADDRESS_SPACE,
+  VMM_RESOURCE_QUOTA,
+  VMM_RESOURCE_FILE_DESCRIPTORS,
+  VMM_RESOURCE_DISK
+} vmm_resource;
+
+typedef struct vmm_error {
+  vmm_status status;
+  int code; /* The vendor's code, `errno`, or what the callback returned. */
+  const char* message;
+  vmm_resource resource; /* This and the next two are for VMM_OUT_OF_MEMORY. */
+  size_t requested;
+  size_t available;
+} vmm_error;
+
+/* This thread's latest failure. Never null; the next failure overwrites it. */
+const vmm_error* vmm_last_error(void);
+
+/* The library */
+
+/* "cuda" or "hip"; "host" in a build for no GPU. */
+const char* vmm_built_backend(void);
+/* 0 without a driver. */
+vmm_status vmm_gpu_count(int* count);
+vmm_status vmm_parse_size(const char* text, size_t* bytes);
+
+/* Quotas. Arenas and child quotas keep the account alive after its handle is destroyed. */
+
+vmm_status vmm_quota_create(size_t limit, const vmm_quota* parent_or_null, vmm_quota** quota);
+/* Shared by this user's processes on this machine. */
+vmm_status vmm_quota_named(const char* name, size_t limit, vmm_quota** quota);
+void vmm_quota_destroy(vmm_quota* quota);
+vmm_status vmm_quota_set_limit(vmm_quota* quota, size_t bytes);
+vmm_status vmm_quota_limit(const vmm_quota* quota, size_t* bytes);
+vmm_status vmm_quota_used(const vmm_quota* quota, size_t* bytes);
+vmm_status vmm_quota_available(const vmm_quota* quota, size_t* bytes);
+
+/* Arenas */
+
+typedef enum vmm_backend {
+  VMM_AUTO, /* The GPU if there is one, and else the host. */
+  VMM_GPU,
+  VMM_HOST
+} vmm_backend;
+
+typedef struct vmm_arena_options {
+  size_t struct_size;
+  size_t max_cached_bytes;
+  size_t max_host_bytes;
+  bool huge_pages;
+  bool renew_addresses;
+  vmm_backend backend;
+  unsigned threads;
+  size_t margin;
+  const vmm_quota* quota;
+  int (*on_progress)(size_t done, size_t total, void* user);
+  /* For failures that no call can return. It must not call the library. */
+  void (*on_error)(const char* message, void* user);
+  void* user;
+  void (*trace_begin)(const char* name);
+  void (*trace_end)(void);
+} vmm_arena_options;
+
+#define VMM_ARENA_OPTIONS_INIT \
+  {sizeof(vmm_arena_options),  \
+   VMM_UNLIMITED,              \
+   VMM_UNLIMITED,              \
+   true,                       \
+   false,                      \
+   VMM_AUTO,                   \
+   0,                          \
+   0,                          \
+   0,                          \
+   0,                          \
+   0,                          \
+   0,                          \
+   0,                          \
+   0}
+
+/* Null `options` are the defaults, here and below. */
+vmm_status vmm_arena_create(int device, const vmm_arena_options* options, vmm_arena** arena);
+/* Its memory goes too, once its buffer handles and transfers are gone. */
+void vmm_arena_destroy(vmm_arena* arena);
+
+typedef struct vmm_device_info {
+  size_t struct_size;
+  const char* backend; /* "cuda", "hip" or "host". */
+  int ordinal;
+  bool has_kernels; /* Whether `detect_changes`, `pack` and `verify` can be used. */
+  size_t granularity;
+} vmm_device_info;
+
+vmm_status vmm_device(const vmm_arena* arena, vmm_device_info* info);
+/* As the driver sees it, so other processes change it. */
+vmm_status vmm_memory_info(const vmm_arena* arena, size_t* free_bytes, size_t* total_bytes);
+/* These three block. */
+vmm_status vmm_copy(const vmm_arena* arena, void* to, const void* from, size_t size);
+vmm_status vmm_fill(const vmm_arena* arena, void* to, uint8_t value, size_t size);
+vmm_status vmm_synchronize(const vmm_arena* arena);
+
+/* Pins memory that must outlive the registration. */
+vmm_status vmm_host_register(const vmm_arena* arena, void* data, size_t size, void** device_data,
+                             vmm_host_registration** registration);
+void vmm_host_unregister(vmm_host_registration* registration);
+
+vmm_status vmm_set_margin(vmm_arena* arena, size_t bytes);
+vmm_status vmm_set_max_cached_bytes(vmm_arena* arena, size_t bytes);
+vmm_status vmm_set_max_host_bytes(vmm_arena* arena, size_t bytes);
+
+/* Allocation */
+
+vmm_status vmm_allocate(vmm_arena* arena, size_t size, const char* tag, void** data);
+vmm_status vmm_allocate_async(vmm_arena* arena, size_t size, void* stream, const char* tag,
+                              void** data);
+/* Waits for the device. */
+vmm_status vmm_deallocate(vmm_arena* arena, void* data);
+vmm_status vmm_deallocate_async(vmm_arena* arena, void* data, void* stream);
+vmm_status vmm_record_use(vmm_arena* arena, const void* data, void* stream);
+vmm_status vmm_release_held(vmm_arena* arena, vmm_tags tags);
+vmm_status vmm_trim(vmm_arena* arena, size_t keep, size_t* released_or_null);
+
+typedef struct vmm_buffer_info {
+  size_t struct_size;
+  void* data; /* Null if the pointer is in no live buffer. */
+  size_t size;
+  const char* tag; /* Lasts as long as the process. */
+} vmm_buffer_info;
+
+vmm_status vmm_find(const vmm_arena* arena, const void* pointer, vmm_buffer_info* info);
+
+/* Memory with shared ownership: it is freed when the handle and all its exports are gone. */
+
+vmm_status vmm_buffer_create(vmm_arena* arena, size_t size, const char* tag, vmm_buffer** buffer);
+vmm_status vmm_buffer_create_async(vmm_arena* arena, size_t size, void* stream, const char* tag,
+                                   vmm_buffer** buffer);
+void* vmm_buffer_data(const vmm_buffer* buffer);
+void vmm_buffer_destroy(vmm_buffer* buffer);
+/* Frees in stream order, unless an export is left. After a failure the handle is still valid. */
+vmm_status vmm_buffer_destroy_async(vmm_arena* arena, vmm_buffer* buffer, void* stream);
+/* Makes a one-dimensional tensor of bytes: a `DLManagedTensor` if `major_version` is 0, and else a
+ * `DLManagedTensorVersioned`. */
+vmm_status vmm_buffer_to_dlpack(const vmm_buffer* buffer, int major_version, void** tensor);
+/* The destructor for a Python capsule that holds such a tensor. */
+void vmm_dlpack_capsule_destructor(void* capsule);
+
+/* Tags */
+
+typedef enum vmm_contents {
+  VMM_CONTENTS_KEEP,
+  VMM_CONTENTS_FROZEN,
+  VMM_CONTENTS_DISCARD,
+  VMM_CONTENTS_ZERO,
+  VMM_CONTENTS_POISON
+} vmm_contents;
+typedef enum vmm_storage { VMM_STORAGE_HOST, VMM_STORAGE_DISK, VMM_STORAGE_SPILL } vmm_storage;
+typedef enum vmm_marking { VMM_MARK_INHERIT, VMM_MARK_KEEP, VMM_MARK_SKIP } vmm_marking;
+typedef enum vmm_access { VMM_ACCESS_NONE, VMM_ACCESS_READ, VMM_ACCESS_READ_WRITE } vmm_access;
+typedef enum vmm_property { VMM_PROPERTY_SHAREABLE = 1, VMM_PROPERTY_RDMA = 2 } vmm_property;
+
+/* Zero is the default for each member. */
+typedef struct vmm_tag_options {
+  size_t struct_size;
+  vmm_contents contents;
+  vmm_storage storage;
+  bool retain;
+  bool detect_changes;
+  bool pack;
+  bool verify;
+  const char* directory;
+  int (*before_unmap)(void* user);
+  int (*after_remap)(void* user);
+  void* user;
+} vmm_tag_options;
+
+vmm_status vmm_configure(vmm_arena* arena, const char* tag, const vmm_tag_options* options);
+vmm_status vmm_mark(vmm_arena* arena, const void* data, size_t size, vmm_marking mark);
+vmm_status vmm_freeze(vmm_arena* arena, const char* tag);
+vmm_status vmm_unfreeze(vmm_arena* arena, const char* tag);
+vmm_status vmm_set_limit(vmm_arena* arena, const char* tag, size_t bytes);
+/* `properties` is a sum of `vmm_property` values. */
+vmm_status vmm_set_properties(vmm_arena* arena, const char* tag, unsigned properties);
+vmm_status vmm_set_access(vmm_arena* arena, const char* tag, int peer, vmm_access access);
+vmm_status vmm_is_paused(const vmm_arena* arena, const char* tag, bool* paused);
+vmm_status vmm_is_frozen(const vmm_arena* arena, const char* tag, bool* frozen);
+vmm_status vmm_generation(const vmm_arena* arena, const char* tag, uint64_t* generation);
+
+/* Pausing. A `report` may be null. */
+
+typedef struct vmm_report {
+  size_t struct_size;
+  size_t released_bytes, restored_bytes, kept_bytes, saved_bytes, loaded_bytes, hoarded_bytes;
+  double wait_seconds, scan_seconds, pin_seconds, copy_seconds, map_seconds, total_seconds;
+} vmm_report;
+
+vmm_status vmm_prepare(vmm_arena* arena, vmm_tags tags, vmm_report* report);
+vmm_status vmm_pause(vmm_arena* arena, vmm_tags tags, vmm_report* report);
+vmm_status vmm_resume(vmm_arena* arena, vmm_tags tags, vmm_report* report);
+/* After a failure `in` is still paused, and each tag of `out` is resident or paused. */
+vmm_status vmm_swap(vmm_arena* arena, vmm_tags out, vmm_tags in, vmm_report* report);
+
+/* `order` is null, or a null-terminated array of pointers into the buffers to load first. */
+vmm_status vmm_pause_async(vmm_arena* arena, vmm_tags tags, vmm_transfer** transfer);
+vmm_status vmm_resume_async(vmm_arena* arena, vmm_tags tags, const void* const* order,
+                            vmm_transfer** transfer);
+vmm_status vmm_swap_async(vmm_arena* arena, vmm_tags out, vmm_tags in, const void* const* order,
+                          vmm_transfer** transfer);
+/* Holds back later work on `stream` until the buffer around `data` has arrived. */
+vmm_status vmm_transfer_block(vmm_transfer* transfer, void* stream, const void* data);
+vmm_status vmm_transfer_is_done(const vmm_transfer* transfer, bool* done);
+vmm_status vmm_transfer_wait(vmm_transfer* transfer, vmm_report* report);
+/* Waits for the end. */
+void vmm_transfer_destroy(vmm_transfer* transfer);
+
+vmm_status vmm_read_backup(const vmm_arena* arena, void* to, const void* data, size_t size);
+/* `*view` is null unless the bytes lie plain and in one run. It lasts until the tag is resumed. */
+vmm_status vmm_view_backup(const vmm_arena* arena, const void* data, size_t size,
+                           const void** view);
+vmm_status vmm_drop_backups(vmm_arena* arena, vmm_tags tags);
+
+/* Statistics */
+
+typedef struct vmm_statistics {
+  size_t struct_size;
+  size_t live_buffers, live_bytes, resident_bytes, paused_bytes, cached_bytes, pending_bytes;
+  size_t held_bytes, reserved_bytes, backup_bytes, disk_bytes;
+} vmm_statistics;
+
+vmm_status vmm_stats(const vmm_arena* arena, vmm_tags tags, vmm_statistics* stats);
+vmm_status vmm_host_bytes(const vmm_arena* arena, size_t* bytes);
+vmm_status vmm_to_json(const vmm_arena* arena, char** text);
+void vmm_text_destroy(char* text);
+
+/* Allocator hooks */
+
+/* The arena that the hooks use for `device`. It is made at first use and never destroyed, so
+ * `options` are refused later. VMM_AUTO means VMM_GPU here. */
+vmm_status vmm_process_arena(int device, const vmm_arena_options* options, vmm_arena** arena);
+/* The tag that hooks use on this thread and device. Null, as at first, means the process's. */
+vmm_status vmm_set_thread_tag(int device, const char* tag);
+const char* vmm_thread_tag(int device);
+vmm_status vmm_set_process_tag(const char* tag);
+
+/* For torch.cuda.memory.CUDAPluggableAllocator. Out of memory gives null. PyTorch would take any
+ * null for that, so other failures end in `vmm_throw_last_error`. */
+void* vmm_torch_malloc(size_t size, int device, void* stream);
+void vmm_torch_free(void* data, size_t size, int device, void* stream);
+/* Throws `std::runtime_error`, for a hook in C that a C++ framework calls. */
+void vmm_throw_last_error(void);
+/* For cupy.cuda.CFunctionAllocator. `tag` is a string, or null for the thread's. */
+void* vmm_cupy_malloc(void* tag, size_t size, int device);
+void vmm_cupy_free(void* tag, void* data, int device);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+
+/* NOLINTEND(modernize-*, readability-identifier-naming) */
+
+#endif

@@ -1,0 +1,68 @@
+#include "boundary.hpp"
+
+#include <cstdio>
+#include <mutex>
+#include <new>
+#include <set>
+
+namespace vmm::c {
+namespace {
+
+// Nothing here has a destructor, because hooks are called while threads and the process end.
+thread_local char last_message[1024];
+thread_local vmm_error last_error{VMM_OK, 0, "", VMM_RESOURCE_DEVICE, 0, 0};
+
+vmm_status record(vmm_status status, const char* message, int code = 0) noexcept {
+  std::snprintf(last_message, sizeof last_message, "%s", message);
+  last_error = {status, code, last_message, VMM_RESOURCE_HOST, 0, 0};
+  return status;
+}
+
+vmm_status status_of(Cause cause) noexcept {
+  switch (cause) {
+    case Cause::invalid_argument: return VMM_INVALID_ARGUMENT;
+    case Cause::invalid_state: return VMM_INVALID_STATE;
+    case Cause::out_of_memory: return VMM_OUT_OF_MEMORY;
+    case Cause::unavailable: return VMM_UNAVAILABLE;
+    case Cause::damaged: return VMM_DAMAGED;
+    case Cause::driver: return VMM_DRIVER;
+    case Cause::system: break;
+  }
+  return VMM_SYSTEM;
+}
+
+}  // namespace
+
+vmm_status record_failure() noexcept {
+  static_assert(static_cast<int>(Resource::disk) == VMM_RESOURCE_DISK);
+  try {
+    throw;
+  } catch (const OutOfMemory& error) {
+    record(VMM_OUT_OF_MEMORY, error.what(), error.code());
+    last_error.resource = static_cast<vmm_resource>(error.resource());
+    last_error.requested = error.requested();
+    last_error.available = error.available();
+    return VMM_OUT_OF_MEMORY;
+  } catch (const Error& error) {
+    return record(status_of(error.cause()), error.what(), error.code());
+  } catch (const Refusal& error) {
+    return record(error.status, error.what(), error.code);
+  } catch (const std::bad_alloc&) {
+    return record(VMM_OUT_OF_MEMORY, "out of host memory");
+  } catch (const std::exception& error) {
+    return record(VMM_SYSTEM, error.what());
+  } catch (...) {
+    return record(VMM_SYSTEM, "a callback threw");
+  }
+}
+
+const char* intern(std::string_view text) {
+  static std::mutex mutex;
+  static auto* texts = new std::set<std::string, std::less<>>;
+  const std::lock_guard lock{mutex};
+  return texts->emplace(text).first->c_str();
+}
+
+}  // namespace vmm::c
+
+const vmm_error* vmm_last_error() { return &vmm::c::last_error; }

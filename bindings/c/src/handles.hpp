@@ -1,0 +1,85 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <type_traits>
+#include <variant>
+
+#include "boundary.hpp"
+#include "vmm/backend/host.hpp"
+#include "vmm/vmm.hpp"
+
+namespace vmm::c {
+
+inline constexpr bool built_for_gpu = !std::is_same_v<DefaultBackend, Host>;
+
+/// A GPU build has `Host` as well, so that it is of use on a machine with no GPU.
+template <template <class> class Of>
+using OnAnyBackend = std::conditional_t<built_for_gpu, std::variant<Of<Host>, Of<DefaultBackend>>,
+                                        std::variant<Of<Host>>>;
+
+/// Defined in kernels.cu, if the build has a GPU compiler.
+Kernels built_in_kernels();
+
+template <template <class> class Of, class B>
+typename B::Stream stream_for(const Of<B>& /*owner*/, void* stream) {
+  if (std::is_same_v<B, Host> && stream != nullptr) {
+    throw Refusal{VMM_INVALID_ARGUMENT, "the host backend has only the null stream"};
+  }
+  return static_cast<typename B::Stream>(stream);
+}
+
+/// Calls `use` with the C++ object behind a handle.
+template <class Handle, class Use>
+auto with(Handle* handle, Use use) {
+  return std::visit(use, required(handle, "the handle").object);
+}
+
+template <class Handle, class Use>
+vmm_status run(Handle* handle, Use use) noexcept {
+  return guarded([&] { with(handle, use); });
+}
+
+template <class Handle, class T, class Use>
+vmm_status ask(Handle* handle, T* result, Use use) noexcept {
+  return produce(result, [&] { return with(handle, use); });
+}
+
+}  // namespace vmm::c
+
+// NOLINTBEGIN(readability-identifier-naming)
+
+struct vmm_arena {
+  vmm::c::OnAnyBackend<vmm::PausableArena> object;
+  const char* backend;
+  std::string why_no_kernels = {};  ///< Empty if there are kernels.
+  bool lasts = false;               ///< It belongs to the process.
+};
+
+struct vmm_transfer {
+  vmm::c::OnAnyBackend<vmm::Transfer> object;
+};
+
+struct vmm_host_registration {
+  vmm::c::OnAnyBackend<vmm::HostRegistration> object;
+};
+
+struct vmm_quota {
+  vmm::Quota object;
+};
+
+struct vmm_buffer {
+  std::shared_ptr<vmm::Buffer> memory;
+  std::string_view backend;
+  int device;
+};
+
+// NOLINTEND(readability-identifier-naming)
+
+namespace vmm::c {
+
+/// `automatic` is what VMM_AUTO stands for.
+std::unique_ptr<vmm_arena> make_arena(int device, const vmm_arena_options* given,
+                                      vmm_backend automatic);
+
+}  // namespace vmm::c

@@ -1,0 +1,86 @@
+// The options and the state of one tag.
+
+#include "handles.hpp"
+
+using namespace vmm::c;
+
+namespace {
+
+static_assert(static_cast<int>(vmm::Contents::poison) == VMM_CONTENTS_POISON);
+static_assert(static_cast<int>(vmm::Storage::spill) == VMM_STORAGE_SPILL);
+static_assert(static_cast<int>(vmm::Mark::skip) == VMM_MARK_SKIP);
+static_assert(static_cast<int>(vmm::Access::read_write) == VMM_ACCESS_READ_WRITE);
+
+std::function<void()> hook_of(int (*callback)(void*), void* user, const char* name) {
+  if (callback == nullptr) return {};
+  return [=] { check_callback(callback(user), name); };
+}
+
+vmm::TagOptions options_of(const vmm_tag_options& given) {
+  vmm::TagOptions options{.contents = enum_of(given.contents, vmm::Contents::poison, "contents"),
+                          .retain = given.retain,
+                          .detect_changes = given.detect_changes,
+                          .pack = given.pack,
+                          .verify = given.verify,
+                          .storage = enum_of(given.storage, vmm::Storage::spill, "storage"),
+                          .before_unmap = hook_of(given.before_unmap, given.user, "before_unmap"),
+                          .after_remap = hook_of(given.after_remap, given.user, "after_remap")};
+  if (given.directory != nullptr) options.directory = given.directory;
+  return options;
+}
+
+}  // namespace
+
+vmm_status vmm_configure(vmm_arena* arena, const char* tag, const vmm_tag_options* options) {
+  return run(arena, [&](auto& a) {
+    const vmm_tag_options given = read_struct(options, {});
+    if ((given.detect_changes || given.pack || given.verify) && !arena->why_no_kernels.empty()) {
+      throw Refusal{VMM_UNAVAILABLE,
+                    "detect_changes, pack and verify need kernels: " + arena->why_no_kernels};
+    }
+    a.configure(tag_of(tag), options_of(given));
+  });
+}
+
+vmm_status vmm_mark(vmm_arena* arena, const void* data, size_t size, vmm_marking mark) {
+  return run(arena, [&](auto& a) { a.mark(data, size, enum_of(mark, vmm::Mark::skip, "mark")); });
+}
+
+vmm_status vmm_freeze(vmm_arena* arena, const char* tag) {
+  return run(arena, [&](auto& a) { a.freeze(tag_of(tag)); });
+}
+
+vmm_status vmm_unfreeze(vmm_arena* arena, const char* tag) {
+  return run(arena, [&](auto& a) { a.unfreeze(tag_of(tag)); });
+}
+
+vmm_status vmm_set_limit(vmm_arena* arena, const char* tag, size_t bytes) {
+  return run(arena, [&](auto& a) { a.set_limit(tag_of(tag), bytes); });
+}
+
+vmm_status vmm_set_properties(vmm_arena* arena, const char* tag, unsigned properties) {
+  return run(arena, [&](auto& a) {
+    enum_of<unsigned>(properties, VMM_PROPERTY_SHAREABLE | VMM_PROPERTY_RDMA, "properties");
+    a.set_properties(tag_of(tag), {.shareable = (properties & VMM_PROPERTY_SHAREABLE) != 0,
+                                   .rdma = (properties & VMM_PROPERTY_RDMA) != 0});
+  });
+}
+
+vmm_status vmm_set_access(vmm_arena* arena, const char* tag, int peer, vmm_access access) {
+  return run(arena, [&]<class B>(vmm::PausableArena<B>& a) {
+    a.set_access(tag_of(tag), vmm::Device<B>{peer},
+                 enum_of(access, vmm::Access::read_write, "access"));
+  });
+}
+
+vmm_status vmm_is_paused(const vmm_arena* arena, const char* tag, bool* paused) {
+  return ask(arena, paused, [&](auto& a) { return a.is_paused(tag_of(tag)); });
+}
+
+vmm_status vmm_is_frozen(const vmm_arena* arena, const char* tag, bool* frozen) {
+  return ask(arena, frozen, [&](auto& a) { return a.is_frozen(tag_of(tag)); });
+}
+
+vmm_status vmm_generation(const vmm_arena* arena, const char* tag, uint64_t* generation) {
+  return ask(arena, generation, [&](auto& a) { return a.generation(tag_of(tag)); });
+}

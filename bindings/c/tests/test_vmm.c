@@ -1,0 +1,208 @@
+/* Runs on the host, and again on the GPU if there is one. */
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <vmm.h>
+
+#define MIB ((size_t)1 << 20)
+#define CHECK(condition) check(condition, #condition, __LINE__)
+#define OK(call) CHECK((call) == VMM_OK)
+
+static vmm_backend backend;
+
+static void check(bool holds, const char* text, int line) {
+  if (holds) return;
+  fprintf(stderr, "line %d, backend %d: %s\nlast error: %s\n", line, (int)backend, text,
+          vmm_last_error()->message);
+  _Exit(1);
+}
+
+static vmm_arena* open_arena(const vmm_quota* quota) {
+  vmm_arena_options options = VMM_ARENA_OPTIONS_INIT;
+  options.backend = backend;
+  options.quota = quota;
+  vmm_arena* arena = NULL;
+  OK(vmm_arena_create(0, &options, &arena));
+  return arena;
+}
+
+static void* filled(vmm_arena* arena, const char* tag, size_t size, uint8_t value) {
+  void* data = NULL;
+  OK(vmm_allocate(arena, size, tag, &data));
+  OK(vmm_fill(arena, data, value, size));
+  return data;
+}
+
+static uint8_t byte_at(vmm_arena* arena, const void* data, size_t offset) {
+  uint8_t value = 0;
+  OK(vmm_copy(arena, &value, (const char*)data + offset, 1));
+  return value;
+}
+
+static vmm_statistics stats_of(vmm_arena* arena, vmm_tags tags) {
+  vmm_statistics stats = {.struct_size = sizeof stats};
+  OK(vmm_stats(arena, tags, &stats));
+  return stats;
+}
+
+static void each_kind_of_contents_comes_back(vmm_arena* arena) {
+  const vmm_tag_options poison = {.struct_size = sizeof poison, .contents = VMM_CONTENTS_POISON};
+  OK(vmm_configure(arena, "kv", &poison));
+  void* weights = filled(arena, "weights", 8 * MIB, 1);
+  void* kv = filled(arena, "kv", 4 * MIB, 2);
+  OK(vmm_mark(arena, kv, 4, VMM_MARK_KEEP));
+
+  vmm_report report = {.struct_size = sizeof report};
+  OK(vmm_pause(arena, VMM_ALL_TAGS, &report));
+  CHECK(report.released_bytes == 12 * MIB && report.kept_bytes == 8 * MIB + 4);
+  CHECK(stats_of(arena, VMM_TAGS("kv")).paused_bytes == 4 * MIB);
+  const void* view = NULL;
+  OK(vmm_view_backup(arena, weights, 8 * MIB, &view));
+  CHECK(view != NULL && *(const uint8_t*)view == 1);
+  void* refused = NULL;
+  CHECK(vmm_allocate(arena, 1, "kv", &refused) == VMM_INVALID_STATE);
+  CHECK(strstr(vmm_last_error()->message, "\"kv\" is paused") != NULL);
+
+  OK(vmm_resume(arena, VMM_TAGS("weights", "kv"), NULL));
+  CHECK(byte_at(arena, weights, 8 * MIB - 1) == 1);
+  CHECK(byte_at(arena, kv, 3) == 2 && byte_at(arena, kv, 4) == 0xff);
+}
+
+static void the_kernels_are_built_in(vmm_arena* arena) {
+  vmm_device_info device = {.struct_size = sizeof device};
+  OK(vmm_device(arena, &device));
+  const vmm_tag_options options = {
+      .struct_size = sizeof options, .detect_changes = true, .pack = true, .verify = true};
+  if (!device.has_kernels) {
+    CHECK(vmm_configure(arena, NULL, &options) == VMM_UNAVAILABLE);
+    return;
+  }
+  OK(vmm_configure(arena, NULL, &options));
+  void* data = filled(arena, NULL, 4 * MIB, 3);
+  OK(vmm_fill(arena, data, 4, 1000));
+  vmm_report report = {.struct_size = sizeof report};
+  for (int cycle = 0; cycle < 2; ++cycle) {
+    OK(vmm_pause(arena, VMM_ALL_TAGS, &report));
+    CHECK(cycle == 0 ? report.saved_bytes < 3 * MIB : report.saved_bytes == 0);
+    OK(vmm_resume(arena, VMM_ALL_TAGS, NULL));
+  }
+  CHECK(byte_at(arena, data, 999) == 4 && byte_at(arena, data, 1000) == 3);
+}
+
+static void stream_ordered_memory_is_cached_until_trimmed(vmm_arena* arena) {
+  void* data = NULL;
+  OK(vmm_allocate_async(arena, 4 * MIB, NULL, NULL, &data));
+  OK(vmm_deallocate_async(arena, data, NULL));
+  CHECK(stats_of(arena, VMM_ALL_TAGS).cached_bytes >= 4 * MIB);
+  OK(vmm_synchronize(arena));
+  OK(vmm_trim(arena, 0, NULL));
+  CHECK(stats_of(arena, VMM_ALL_TAGS).resident_bytes == 0);
+}
+
+static int refuse(void* calls) { return ++*(int*)calls == 1 ? 42 : 0; }
+
+static void a_callback_can_cancel_a_pause(vmm_arena* arena) {
+  int calls = 0;
+  const vmm_tag_options options = {
+      .struct_size = sizeof options, .before_unmap = refuse, .user = &calls};
+  OK(vmm_configure(arena, NULL, &options));
+  void* data = filled(arena, NULL, MIB, 5);
+  CHECK(vmm_pause(arena, VMM_ALL_TAGS, NULL) == VMM_CANCELLED && vmm_last_error()->code == 42);
+  CHECK(byte_at(arena, data, 0) == 5);
+  vmm_transfer* transfer = NULL;
+  OK(vmm_pause_async(arena, VMM_ALL_TAGS, &transfer));
+  OK(vmm_transfer_wait(transfer, NULL));
+  vmm_transfer_destroy(transfer);
+  CHECK(calls == 2 && stats_of(arena, VMM_ALL_TAGS).resident_bytes == 0);
+}
+
+static void structs_can_be_older_or_newer(vmm_arena* arena) {
+  filled(arena, NULL, MIB, 6);
+  vmm_statistics older = {.struct_size = offsetof(vmm_statistics, live_bytes), .live_bytes = 77};
+  OK(vmm_stats(arena, VMM_ALL_TAGS, &older));
+  CHECK(older.live_buffers == 1 && older.live_bytes == 77);
+
+  struct {
+    vmm_tag_options known;
+    size_t unknown;
+  } newer = {.known.struct_size = sizeof newer};
+  OK(vmm_configure(arena, NULL, &newer.known));
+  newer.unknown = 1;
+  CHECK(vmm_configure(arena, NULL, &newer.known) == VMM_UNAVAILABLE);
+}
+
+static void bad_arguments_are_refused(vmm_arena* arena) {
+  void* data = NULL;
+  vmm_report unsized = {0};
+  vmm_tag_options options = {.struct_size = sizeof options};
+  memset(&options.contents, 0x7f, sizeof options.contents);
+  CHECK(vmm_allocate(NULL, 1, NULL, &data) == VMM_INVALID_ARGUMENT);
+  CHECK(vmm_allocate(arena, 1, NULL, NULL) == VMM_INVALID_ARGUMENT);
+  CHECK(vmm_allocate(arena, SIZE_MAX, NULL, &data) != VMM_OK);
+  CHECK(vmm_deallocate(arena, &data) == VMM_INVALID_ARGUMENT);
+  CHECK(vmm_pause(arena, VMM_ALL_TAGS, &unsized) == VMM_INVALID_ARGUMENT);
+  CHECK(vmm_configure(arena, NULL, &options) == VMM_INVALID_ARGUMENT);
+  CHECK(stats_of(arena, VMM_ALL_TAGS).live_buffers == 0);
+}
+
+static void a_swap_fits_a_quota_that_a_resume_does_not(void) {
+  vmm_quota* quota = NULL;
+  OK(vmm_quota_create(8 * MIB, NULL, &quota));
+  vmm_arena* arena = open_arena(quota);
+  vmm_quota_destroy(quota);
+  void* first = filled(arena, "first", 8 * MIB, 7);
+  OK(vmm_pause(arena, VMM_TAGS("first"), NULL));
+  filled(arena, "second", 8 * MIB, 8);
+  CHECK(vmm_resume(arena, VMM_TAGS("first"), NULL) == VMM_OUT_OF_MEMORY);
+  CHECK(vmm_last_error()->resource == VMM_RESOURCE_QUOTA);
+  OK(vmm_swap(arena, VMM_TAGS("second"), VMM_TAGS("first"), NULL));
+  CHECK(byte_at(arena, first, 0) == 7);
+  vmm_arena_destroy(arena);
+}
+
+static void hooks_allocate_in_the_arena_of_the_process(void) {
+  vmm_arena_options options = VMM_ARENA_OPTIONS_INIT;
+  options.backend = backend;
+  vmm_arena* arena = NULL;
+  OK(vmm_process_arena(0, &options, &arena));
+  CHECK(vmm_process_arena(0, &options, &arena) == VMM_INVALID_STATE);
+  OK(vmm_set_thread_tag(0, "torch"));
+  OK(vmm_set_limit(arena, "torch", 2 * MIB));
+  void* tensor = vmm_torch_malloc(2 * MIB, 0, NULL);
+  void* array = vmm_cupy_malloc("cupy", 2 * MIB, 0);
+  CHECK(tensor != NULL && vmm_torch_malloc(2 * MIB, 0, NULL) == NULL);
+  vmm_buffer_info info = {.struct_size = sizeof info};
+  OK(vmm_find(arena, array, &info));
+  CHECK(strcmp(info.tag, "cupy") == 0);
+  vmm_cupy_free(NULL, array, 0);
+  OK(vmm_pause(arena, VMM_ALL_TAGS, NULL));
+  vmm_torch_free(tensor, 2 * MIB, 0, NULL);
+  CHECK(stats_of(arena, VMM_ALL_TAGS).live_buffers == 0);
+}
+
+static void test_on(vmm_backend chosen) {
+  void (*const tests[])(vmm_arena*) = {each_kind_of_contents_comes_back,
+                                       the_kernels_are_built_in,
+                                       stream_ordered_memory_is_cached_until_trimmed,
+                                       a_callback_can_cancel_a_pause,
+                                       structs_can_be_older_or_newer,
+                                       bad_arguments_are_refused};
+  backend = chosen;
+  for (size_t i = 0; i < sizeof tests / sizeof *tests; ++i) {
+    vmm_arena* arena = open_arena(NULL);
+    tests[i](arena);
+    vmm_arena_destroy(arena);
+  }
+  a_swap_fits_a_quota_that_a_resume_does_not();
+}
+
+int main(void) {
+  int gpus = 0;
+  OK(vmm_gpu_count(&gpus));
+  test_on(VMM_HOST);
+  if (gpus > 0) test_on(VMM_GPU);
+  hooks_allocate_in_the_arena_of_the_process();
+  printf("passed on host%s%s\n", gpus > 0 ? " and " : "", gpus > 0 ? vmm_built_backend() : "");
+  return 0;
+}
