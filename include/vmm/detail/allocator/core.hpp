@@ -50,7 +50,11 @@ class Core final : public BufferSource {
       if (size == 0) return {};
       request.alone = tag.properties.shareable || (!stream && size >= device().granularity());
       books_.prepare_to_open();
-      Block* block = request.alone ? nullptr : tag.heap.take(request.size, request.stream_id);
+      // Before a large block is cut up, it pays to learn what other streams have passed.
+      const std::size_t page = device().granularity();
+      const std::size_t slack = size < page ? 8 * page : size / 32;
+      Block* block =
+          request.alone ? nullptr : tag.heap.take(request.size, request.stream_id, slack);
       if (block == nullptr) block = &Placement<B>{books_, cache_, tag, lock, request}.run();
       books_.open(*block, size);
       if (in_graph) notes->in_graph = true;

@@ -55,14 +55,15 @@ class Heap {
     return true;
   }
 
-  /// The quick way: the closest fit that is settled, or was freed on `stream`.
-  Block* take(std::size_t size, std::optional<std::uint64_t> stream) {
+  /// The closest fit that is settled, or was freed on `stream`, unless over `slack` would be left.
+  Block* take(std::size_t size, std::optional<std::uint64_t> stream,
+              std::size_t slack = unlimited) {
     Block* best = settled_.fit(size);
     if (const auto own = stream ? pending_.find(*stream) : pending_.end(); own != pending_.end()) {
       Block* block = own->second.fit(size);
       if (block != nullptr && (best == nullptr || block->size <= best->size)) best = block;
     }
-    return best != nullptr ? &take_run(*best, size) : nullptr;
+    return best != nullptr && best->size - size <= slack ? &take_run(*best, size) : nullptr;
   }
 
   /// The start of the shortest run of free neighbours that holds `size` bytes, has a pending block

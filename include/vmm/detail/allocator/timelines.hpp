@@ -34,7 +34,10 @@ class Timelines {
       if (!line.relay) line.relay = std::make_unique<Relay>(device_);
       line.relay->event.record(stream);
       line.relay->event.block(line.relay->stream);
-      stream = line.relay->stream;
+      const Fence fence = record(line, line.relay->stream);
+      // Or the fence could still be pending after the user has waited for their stream.
+      line.at(line.count - 1).event->block(stream);
+      return fence;
     }
     return record(line, stream);
   }
