@@ -1,31 +1,33 @@
 // Times each kernel beside a plain pinned copy, launched as the arena launches them, and checks the
 // round trip.
 //
-//   bench_kernels [file]    The file's bytes, repeated, are timed as a further kind of data.
+//   bench_kernels [file]...    Up to 16 MiB of each file, repeated, is a further kind of data.
 
 #include <cuda_runtime.h>
-#include <sys/mman.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
 #include <cstring>
 #include <exception>
 #include <fstream>
-#include <limits>
 #include <memory>
 #include <random>
 #include <span>
 #include <stdexcept>
+#include <string>
 #include <vector>
 
+#include "support/cuda_machine.hpp"
+#include "support/cuda_pinned.hpp"
+#include "support/harness.hpp"
 #include "vmm/coding/gpu_kernels.cuh"
 
 namespace {
 
 using namespace vmm::literals;
+using bench::check;
 using vmm::detail::Frame;
 using vmm::detail::frame_bytes;
 using Bytes = std::vector<std::byte>;
@@ -36,51 +38,18 @@ constexpr std::size_t frame_count = total_bytes / frame_bytes;
 constexpr std::size_t piece_frames = 64_MiB / frame_bytes;
 constexpr int repetitions = 3;
 
-void check(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
-}
-
-/// Registered host memory on huge pages, as backups use.
-class Pinned {
- public:
-  explicit Pinned(std::size_t size)
-      : data_(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)),
-        size_(size) {
-    if (data_ == MAP_FAILED) throw std::bad_alloc();
-    madvise(data_, size, MADV_HUGEPAGE);
-    std::memset(data_, 0, size);
-    check(cudaHostRegister(data_, size, cudaHostRegisterMapped));
-  }
-  Pinned(const Pinned&) = delete;
-  Pinned& operator=(const Pinned&) = delete;
-  ~Pinned() {
-    cudaHostUnregister(data_);
-    munmap(data_, size_);
-  }
-
-  template <class T>
-  T* as() const {
-    return static_cast<T*>(data_);
-  }
-
- private:
-  void* data_;
-  std::size_t size_;
-};
-
 /// The best time of `work` and all that it launches, in milliseconds.
 template <class Work>
 double best_ms(Work work) {
-  using Clock = std::chrono::steady_clock;
-  std::chrono::duration<double, std::milli> best{std::numeric_limits<double>::infinity()};
+  bench::Samples samples;
+  check(cudaDeviceSynchronize());
   for (int i = 0; i < repetitions; ++i) {
-    check(cudaDeviceSynchronize());
-    const Clock::time_point start = Clock::now();
-    work();
-    check(cudaDeviceSynchronize());
-    best = std::min<decltype(best)>(best, Clock::now() - start);
+    samples.time([&] {
+      work();
+      check(cudaDeviceSynchronize());
+    });
   }
-  return best.count();
+  return samples.least() / bench::ms.size;
 }
 
 void print_row(const char* name, double ms, std::size_t bytes_moved, double copy_ms) {
@@ -182,10 +151,11 @@ class Bench {
 
   vmm::Kernels kernels_ = vmm::gpu_kernels();
   vmm::detail::DigestKey key_ = vmm::detail::random_digest_key();
-  Pinned backup_{total_bytes};
-  Pinned table_{frame_count * sizeof(Frame)};
-  std::byte* host_ = backup_.as<std::byte>();
-  Frame* frames_ = table_.as<Frame>();
+  bench::Device gpu_{0};
+  bench::Pinned backup_{gpu_, total_bytes};
+  bench::Pinned table_{gpu_, frame_count * sizeof(Frame)};
+  std::byte* host_ = backup_.data();
+  Frame* frames_ = reinterpret_cast<Frame*>(table_.data());
   std::byte* device_ = nullptr;
   cudaStream_t streams_[2] = {};
 };
@@ -214,20 +184,21 @@ Bytes normal_bf16() {
 Bytes read_sample(const char* path) {
   Bytes bytes(sample_bytes);
   std::ifstream file{path, std::ios::binary};
-  if (!file.read(reinterpret_cast<char*>(bytes.data()), sample_bytes)) {
-    throw std::runtime_error("cannot read " + vmm::format_size(sample_bytes) + " from " + path);
-  }
+  const auto size = static_cast<std::size_t>(
+      file.read(reinterpret_cast<char*>(bytes.data()), sample_bytes).gcount());
+  if (size == 0) throw std::runtime_error(std::string("cannot read ") + path);
+  for (std::size_t at = size; at < sample_bytes; ++at) bytes[at] = bytes[at - size];
   return bytes;
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  Bench bench;
+  Bench kernels;
   std::puts("L is the plain copy in the same direction. Pack and unpack count packed bytes.");
-  bench.run("bf16 N(0, 0.02)", normal_bf16());
-  bench.run("random bytes", generate(std::mt19937_64{}));
-  if (argc > 1) bench.run(argv[1], read_sample(argv[1]));
+  kernels.run("bf16 N(0, 0.02)", normal_bf16());
+  kernels.run("random bytes", generate(std::mt19937_64{}));
+  for (int i = 1; i < argc; ++i) kernels.run(argv[i], read_sample(argv[i]));
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

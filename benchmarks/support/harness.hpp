@@ -1,0 +1,160 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdio>
+#include <exception>
+#include <fstream>
+#include <functional>
+#include <map>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "vmm/detail/json.hpp"
+
+namespace bench {
+
+template <class Work>
+double seconds_of(Work work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>{std::chrono::steady_clock::now() - start}.count();
+}
+
+class Samples {
+ public:
+  Samples() = default;
+  explicit Samples(double value) : values_{value} {}
+
+  void add(double value) {
+    values_.insert(std::upper_bound(values_.begin(), values_.end(), value), value);
+  }
+  template <class Work>
+  void time(Work work) {
+    add(seconds_of(work));
+  }
+
+  [[nodiscard]] std::size_t count() const { return values_.size(); }
+  [[nodiscard]] double least() const { return values_.at(0); }
+  [[nodiscard]] double most() const { return values_.at(count() - 1); }
+  [[nodiscard]] double median() const {
+    return (values_.at((count() - 1) / 2) + values_.at(count() / 2)) / 2;
+  }
+
+ private:
+  std::vector<double> values_;
+};
+
+/// What figures are divided by.
+struct Unit {
+  const char* name;
+  double size;
+};
+
+inline constexpr Unit ms{"ms", 1e-3};
+inline constexpr Unit us{"us", 1e-6};
+inline constexpr Unit mib{"MiB", 1 << 20};
+
+/// A benchmark program: `name [--json file] [--option value]... [section]...`. It prints each row
+/// as it comes. A missed target is shown, and is not a failure.
+class Harness {
+ public:
+  using Section = std::pair<std::string, std::function<void()>>;
+
+  /// `options` holds the defaults.
+  Harness(int argc, char** argv, std::map<std::string, std::string> options)
+      : options_(std::move(options)) {
+    options_.insert({{"--json", ""}, {"--repeats", "5"}});
+    for (int i = 1; i < argc; ++i) {
+      if (argv[i][0] != '-') {
+        chosen_.emplace_back(argv[i]);
+      } else if (options_.contains(argv[i]) && i + 1 < argc) {
+        options_[argv[i]] = argv[i + 1];
+        ++i;
+      } else {
+        throw std::invalid_argument(std::string(argv[i]) + " is no option, or lacks its value");
+      }
+    }
+  }
+
+  [[nodiscard]] const std::string& option(const std::string& name) const {
+    return options_.at(name);
+  }
+  [[nodiscard]] int repeats() const { return std::max(std::stoi(option("--repeats")), 1); }
+
+  /// Runs the sections that were named, or else all.
+  void run(const std::string& hardware, const std::vector<Section>& sections) {
+    for (const std::string& name : chosen_) {
+      if (std::none_of(sections.begin(), sections.end(),
+                       [&](const Section& section) { return section.first == name; })) {
+        throw std::invalid_argument("there is no section \"" + name + '"');
+      }
+    }
+    std::printf("%s\nmedian (least to most, runs)\n", hardware.c_str());
+    for (const auto& [name, body] : sections) {
+      if (!chosen_.empty() && std::count(chosen_.begin(), chosen_.end(), name) == 0) continue;
+      section_ = name;
+      std::printf("\n%s\n", name.c_str());
+      body();
+      save(hardware);
+    }
+  }
+
+  /// `at_most` is a target in `unit`s.
+  void row(const std::string& name, const Samples& samples, Unit unit,
+           std::optional<double> at_most = {}) {
+    const double median = samples.median() / unit.size;
+    std::printf("  %-52s %9.3f %-4s (%.3f to %.3f, %zu)", name.c_str(), median, unit.name,
+                samples.least() / unit.size, samples.most() / unit.size, samples.count());
+    if (at_most) std::printf("  target %g %s", *at_most, median <= *at_most ? "met" : "MISSED");
+    std::printf("\n");
+    std::fflush(stdout);
+
+    using vmm::detail::json_string;
+    rows_.add(vmm::detail::JsonList{}
+                  .add("section", json_string(section_))
+                  .add("name", json_string(name))
+                  .add("unit", json_string(unit.name))
+                  .add("median", std::to_string(median))
+                  .add("least", std::to_string(samples.least() / unit.size))
+                  .add("most", std::to_string(samples.most() / unit.size))
+                  .add("runs", samples.count())
+                  .add("at_most", at_most ? std::to_string(*at_most) : "null")
+                  .object());
+  }
+
+ private:
+  void save(const std::string& hardware) const {
+    if (option("--json").empty()) return;
+    std::ofstream file{option("--json")};
+    file << vmm::detail::JsonList{}
+                .add("hardware", vmm::detail::json_string(hardware))
+                .add("rows", rows_.array())
+                .object()
+         << '\n';
+    if (!file.flush()) throw std::runtime_error("cannot write " + option("--json"));
+  }
+
+  std::map<std::string, std::string> options_;
+  std::vector<std::string> chosen_;
+  std::string section_;
+  vmm::detail::JsonList rows_;
+};
+
+/// The body of `main`, for a class that is made from the arguments and then run.
+template <class Benchmark>
+int run_main(int argc, char** argv) {
+  try {
+    Benchmark{argc, argv}.run();
+    return 0;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return 1;
+  }
+}
+
+}  // namespace bench
