@@ -1,0 +1,42 @@
+#!/usr/bin/env python3
+"""Fails if a C++ block in the docs is not quoted from an example, or a link leads nowhere."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def squeezed(code: str) -> str:
+    return " ".join(code.split())
+
+
+def faults(page: Path, sources: list[str]) -> Iterator[str]:
+    text = page.read_text()
+    for block in re.findall(r"^```cpp\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        if not any(squeezed(block) in source for source in sources):
+            yield f"this is in no example:\n{block}"
+    for target in re.findall(r"\]\(([^):#]+)(?:#[^)]*)?\)", text):
+        if not (page.parent / target).exists():
+            yield f"there is no {target}"
+
+
+def main() -> int:
+    sources = [
+        squeezed(path.read_text())
+        for folder in ("examples", "tests")
+        for path in (ROOT / folder).rglob("*.c[pu]*")
+    ]
+    found = [
+        f"{page.relative_to(ROOT)}: {fault}"
+        for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+        for fault in faults(page, sources)
+    ]
+    print(*found, sep="\n", end="")
+    return 1 if found else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
