@@ -6,8 +6,7 @@
 #include <catch2/generators/catch_generators_range.hpp>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
-#include <string>
+#include <optional>
 
 #include "unit/arena_small.hpp"
 
@@ -179,6 +178,34 @@ TEST_CASE("an arena loses nothing when its rollback fails too") {
   for (const SweptCall call : swept_calls) {
     sweep_arena(SweptKind::plain, call, SweptForm::blocking, call == SweptCall::swap ? 3 : 6);
   }
+}
+
+TEST_CASE("a pause saves pages that a failed rollback had left unmapped") {
+  SmallRig rig;
+  GrowableBuffer growable = rig.arena.allocate_growable(2 * rig.page);
+  growable.resize(2 * rig.page);
+  upload(rig.gpu, growable, 1);
+  rig.faults.fail_nth(Call::unmap, 2);
+  rig.faults.fail_nth(Call::map, 1);
+  CHECK_THROWS_AS(growable.resize(0), Error);
+  REQUIRE_FALSE(rig.faults.access(growable.data()));
+  rig.arena.pause();
+  rig.arena.resume();
+  CHECK(holds(rig.gpu, growable, 1));
+}
+
+TEST_CASE("a tag can be resumed after a freeze that could neither finish nor go back") {
+  SmallRig rig;
+  const Buffer a = rig.filled(rig.page, "w", 1);
+  const Buffer b = rig.filled(rig.page, "w", 2);
+  rig.faults.fail_nth(Call::set_access, 2);
+  rig.faults.fail_nth(Call::set_access, 4);
+  CHECK_THROWS_AS(rig.arena.freeze("w"), Error);
+  REQUIRE(rig.faults.access(a.data()) != rig.faults.access(b.data()));
+  rig.arena.pause();
+  rig.arena.resume();
+  CHECK(holds(rig.gpu, a, 1));
+  CHECK(holds(rig.gpu, b, 2));
 }
 
 TEST_CASE("an arena loses nothing whichever two driver calls fail", "[.long]") {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "vmm/backup/arrivals.hpp"
@@ -41,13 +42,13 @@ class Loader {
 
   /// Ends the adding. Windows go in the order of the addresses in `first`, and then as added.
   void plan(const std::vector<Range>& first) {
-    for (std::size_t rank = 0; rank < first.size(); ++rank) {
-      for (Job& job : jobs_) {
-        if (!overlap(addresses_of(job), first[rank]).empty()) job.rank = std::min(job.rank, rank);
-      }
+    std::size_t added = 0;
+    for (Job& job : jobs_) {
+      const auto asked = std::ranges::find_if(
+          first, [&](Range range) { return !overlap(addresses_of(job), range).empty(); });
+      job.rank = {asked - first.begin(), added++};
     }
-    std::stable_sort(jobs_.begin(), jobs_.end(),
-                     [](const Job& a, const Job& b) { return a.rank < b.rank; });
+    std::ranges::sort(jobs_, {}, &Job::rank);
     std::size_t pieces = 0;
     for (Job& job : jobs_) {
       arrivals_.expect(addresses_of(job));
@@ -134,7 +135,7 @@ class Loader {
     Span<B>* span;
     const TagOptions* options;
     Range window;
-    std::size_t rank = unlimited;
+    std::pair<std::ptrdiff_t, std::size_t> rank = {};
     std::size_t event = 0;
     std::vector<Range> blank = {};  ///< New memory to fill, which a second `map` would not see.
   };

@@ -27,8 +27,8 @@ struct Member {
   [[nodiscard]] std::vector<Span<B>*> spans() const {
     std::vector<Span<B>*> all;
     for (const auto& entry : tag->spans) all.push_back(entry.second.get());
-    std::stable_sort(all.begin(), all.end(), [](const Span<B>* a, const Span<B>* b) {
-      return a->single.serial < b->single.serial;
+    std::ranges::sort(all, {}, [](const Span<B>* span) {
+      return std::pair{span->single.serial, address_of(span->data)};
     });
     return all;
   }

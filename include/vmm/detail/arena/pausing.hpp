@@ -143,6 +143,8 @@ class Pausing {
     for (const Member<B>& member : members_) {
       for (Span<B>* span : member.spans()) {
         Backup<B>& backup = arena_.backup_of(*span);
+        // A rollback that failed can have left chunks unmapped, and reading those would fault.
+        span->chunks.restore({backup.released(), span->chunks.size()});
         if (!member.tag->paused) backup.set_contents(member.options->contents);
         Lock lock = arena_.books().lock();
         const std::vector<Range> kept = kept_ranges(*span, backup.contents());
@@ -211,7 +213,8 @@ class Pausing {
     };
     measure();
     if (report.hoarded_bytes == 0 || !arena_.options().renew_addresses) return;
-    for (Span<B>* span : spans_) span->chunks.renew_addresses();
+    // A lost address does not undo the pause either. It fails a resume, if it is still taken then.
+    for (Span<B>* span : spans_) arena_.device().quietly([&] { span->chunks.renew_addresses(); });
     measure();
   }
 
