@@ -1,0 +1,49 @@
+"""What calls return. The fields of `Report` and `Stats` are in the order of vmm.h."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a pause, a resume or a swap did."""
+
+    released_bytes: int
+    restored_bytes: int
+    kept_bytes: int
+    saved_bytes: int
+    loaded_bytes: int
+    hoarded_bytes: int
+    wait_seconds: float
+    scan_seconds: float
+    pin_seconds: float
+    copy_seconds: float
+    map_seconds: float
+    total_seconds: float
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Exact counters, from the library's own books."""
+
+    live_buffers: int
+    live_bytes: int
+    resident_bytes: int
+    paused_bytes: int
+    cached_bytes: int
+    pending_bytes: int
+    held_bytes: int
+    reserved_bytes: int
+    backup_bytes: int
+    disk_bytes: int
+
+
+class MemoryInfo(NamedTuple):
+    free: int
+    total: int
+
+
+class BufferInfo(NamedTuple):
+    data: int
+    size: int
+    tag: str
