@@ -1,0 +1,164 @@
+"""The preload library, on the host backend and a stand-in for each vendor's runtime."""
+
+import ctypes
+import os
+import subprocess
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+import vmm
+from torch_memory_saver import configure_subprocess, torch_memory_saver, utils
+from torch_memory_saver._binary import BinaryWrapper
+
+MIB = 1 << 20
+OUT_OF_MEMORY, ILLEGAL_STATE = 2, 401
+
+STAND_IN = """
+#include <stdlib.h>
+int live;
+int NAMEMalloc(void** data, size_t size) { *data = malloc(size); ++live; return 0; }
+int NAMEFree(void* data) { free(data); --live; return 0; }
+int NAMEGetDevice(int* device) { *device = 0; return 0; }
+"""
+
+
+def start(folder, vendor="cuda", mode=ctypes.RTLD_GLOBAL):
+    path = folder / {"cuda": "libcudart.so", "hip": "libamdhip64.so"}[vendor]
+    source = STAND_IN.replace("NAME", vendor).encode()
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", path], input=source, check=True)
+    runtime = ctypes.CDLL(path, mode)
+    binary = BinaryWrapper()
+
+    def malloc(size, value=None, expect=0):
+        data = ctypes.c_void_p()
+        function = getattr(binary.cdll, f"{vendor}Malloc")
+        assert function(ctypes.byref(data), ctypes.c_size_t(size)) == expect
+        if value is not None:
+            ctypes.memset(data, value, size)
+        return data
+
+    return SimpleNamespace(
+        arena=vmm.Arena.of_process(backend="host"),
+        cdll=binary.cdll,
+        region=lambda **settings: binary.settings(interesting_region=True, **settings),
+        malloc=malloc,
+        free=getattr(binary.cdll, f"{vendor}Free"),
+        passed_on=ctypes.c_int.in_dll(runtime, "live"),
+    )
+
+
+@pytest.mark.parametrize("variant", ["", "_cu12", "_cu13"])
+def test_the_library_loads_into_any_program(variant):
+    path = utils.get_binary_path_from_package(utils.PRELOAD_STEM + variant)
+    environment = {"LD_PRELOAD": str(path), "TMS_INIT_ENABLE": "1"}
+    done = subprocess.run(["/bin/true"], env=environment, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert b"TMS_INIT_ENABLE_DISK_BACKUP" in path.read_bytes()
+
+
+@pytest.mark.parametrize("before", [None, "other.so"])
+def test_configure_subprocess_restores_the_variable(monkeypatch, before):
+    monkeypatch.delenv("LD_PRELOAD", raising=False)
+    if before:
+        monkeypatch.setenv("LD_PRELOAD", before)
+    with configure_subprocess():
+        first, *rest = os.environ["LD_PRELOAD"].split(":")
+    assert first.endswith("torch_memory_saver_hook_mode_preload.abi3.so")
+    assert rest == ([before] if before else [])
+    assert os.environ.get("LD_PRELOAD") == before
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"cpu_backup_backend": "mmap"},
+        {"enable_cpu_backup": True, "cpu_backup_backend": "tape"},
+        {"enable_cpu_backup": True, "enable_disk_backup": True},
+    ],
+)
+def test_contradictory_arguments_raise(arguments):
+    with pytest.raises(ValueError, match="backup"), torch_memory_saver.region(**arguments):
+        pass
+
+
+@pytest.mark.preload
+def test_without_a_runtime_calls_fail_and_pauses_do_nothing():
+    process = ctypes.CDLL(None)
+    if not hasattr(process, "cudaGetDevice"):
+        assert process.cudaMalloc(ctypes.byref(ctypes.c_void_p()), 8) != 0
+    assert process.tms_pause(None) == process.tms_resume(b"unused") == 0
+
+
+@pytest.mark.preload
+@pytest.mark.parametrize(("vendor", "mode"), [("cuda", os.RTLD_GLOBAL), ("hip", os.RTLD_LOCAL)])
+def test_only_calls_inside_a_region_are_taken(tmp_path, vendor, mode):
+    p = start(tmp_path, vendor, mode)
+    outside = p.malloc(MIB)
+    with p.region():
+        inside = p.malloc(4 * MIB)
+        thread = threading.Thread(target=p.malloc, args=(MIB,))
+        thread.start()
+        thread.join()
+        assert p.free(outside) == 0
+    assert (p.passed_on.value, p.arena.stats().live_bytes) == (1, 4 * MIB)
+    assert p.cdll.tms_pause(b"") == p.cdll.tms_pause(None) == p.free(inside) == 0
+    assert (p.passed_on.value, p.arena.stats().live_bytes) == (1, 0)
+
+
+@pytest.mark.preload
+def test_one_tag_holds_every_kind_of_backup(tmp_path):
+    p = start(tmp_path)
+    p.cdll.tms_set_disk_backup_dir(bytes(tmp_path / "made" / "later"))
+    with p.region(current_tag=b"a"):
+        discarded = p.malloc(2 * MIB, 1)
+    with p.region(current_tag=b"a", enable_cpu_backup=True):
+        on_host = p.malloc(2 * MIB, 2)
+    with p.region(current_tag=b"a", enable_disk_backup=True):
+        on_disk = p.malloc(2 * MIB, 3)
+    with p.region(current_tag=b"b"):
+        p.malloc(2 * MIB)
+    assert not p.cdll.tms_get_cpu_backup_pointer(on_host, 8)
+    assert p.cdll.tms_pause(b"a") == 0
+    stats = p.arena.stats()
+    assert (stats.resident_bytes, stats.backup_bytes, stats.disk_bytes) == (2 * MIB,) * 3
+    assert p.cdll.tms_get_cpu_backup_pointer(on_host.value + 5, 8)[7] == 2
+    assert not p.cdll.tms_get_cpu_backup_pointer(discarded, 8)
+    with p.region(current_tag=b"a"):
+        p.malloc(MIB, expect=ILLEGAL_STATE)
+    p.cdll.tms_set_retain_cpu_backup(True)
+    assert p.cdll.tms_resume(b"a") == 0
+    assert ctypes.string_at(on_host, 1) + ctypes.string_at(on_disk, 1) == b"\2\3"
+    assert p.arena.stats().backup_bytes == 2 * MIB
+
+
+@pytest.mark.preload
+def test_the_margin_refuses_allocations_but_no_resume(tmp_path):
+    p = start(tmp_path)
+    with p.region():
+        p.malloc(2 * MIB)
+        p.cdll.set_memory_margin_bytes(p.arena.device.memory_info().total)
+        p.malloc(2 * MIB, expect=OUT_OF_MEMORY)
+    assert p.cdll.tms_pause(None) == p.cdll.tms_resume(None) == 0
+
+
+@pytest.mark.preload
+@pytest.mark.isolated(
+    TMS_INIT_ENABLE="yes", TMS_INIT_ENABLE_CPU_BACKUP="True", VMM_DETECT_AND_PACK="1"
+)
+def test_the_environment_makes_a_whole_process_pausable_and_packed(tmp_path):
+    p = start(tmp_path)
+    data = p.malloc(8 * MIB, 4)
+    assert p.cdll.tms_pause(None) == 0
+    assert p.arena.stats().backup_bytes < MIB
+    p.malloc(MIB, 5)
+    assert p.passed_on.value == 1
+    assert p.cdll.tms_resume(None) == 0
+    assert ctypes.string_at(data, 8 * MIB) == b"\4" * 8 * MIB
+
+
+@pytest.mark.isolated(TMS_INIT_ENABLE="maybe")
+def test_a_flag_that_means_nothing_raises():
+    with pytest.raises(ValueError, match="TMS_INIT_ENABLE"):
+        BinaryWrapper()
