@@ -27,8 +27,10 @@ struct Part {
 
   [[nodiscard]] Range range() const noexcept { return {offset, offset + size}; }
 
+  /// `storage` is null for a kernel that only reads the device.
   [[nodiscard]] Frame frame(std::byte* data, std::byte* storage) const noexcept {
-    return {data, stored != 0 ? storage + at : nullptr, size, stored, pattern, {}};
+    return {data, storage != nullptr && stored != 0 ? storage + at : nullptr, size, stored, pattern,
+            {}};
   }
 };
 
