@@ -12,6 +12,7 @@
 
 #include "vmm/backend/backend.hpp"
 #include "vmm/backend/driver_error.hpp"
+#include "vmm/backend/hip_access.hpp"
 #include "vmm/detail/arithmetic.hpp"
 #include "vmm/detail/file_descriptor.hpp"
 #include "vmm/detail/process.hpp"
@@ -97,7 +98,7 @@ struct Hip {
     std::size_t size = 0;
     call(c, "hipMemGetAllocationGranularity", hipMemGetAllocationGranularity, &size, &properties,
          hipMemAllocationGranularityRecommended);
-    return std::max(size, 2_MiB);
+    return std::max(size, detail::hip_smallest_page);
   }
 
   /// The runtime never reads the RDMA flag, so none is offered.
@@ -180,17 +181,17 @@ struct Hip {
     const Scope scope{c};
     check(hipMemMap(address, size, 0, handle, 0), "hipMemMap", size);
     // Up to 7.2 a failed map reports success, and on 6.4 unmapping it would crash.
-    const hipMemLocation location = location_of(c);
-    unsigned long long flags = 0;
-    check(hipMemGetAccess(&flags, &location, address),
-          "hipMemMap reported success but mapped nothing: hipMemGetAccess", size);
+    if (!detail::hip_access_at(c.device, address)) {
+      detail::fail(Cause::driver,
+                   "hipMemMap reported success but mapped nothing for " + format_size(size));
+    }
   }
 
   static void set_access(const Context& c, std::byte* address, std::size_t size,
                          const Context& user, Access access) {
     const Scope scope{c};
     hipMemAccessDesc rights{};
-    rights.location = location_of(user);
+    rights.location = detail::hip_location(user.device);
     rights.flags = access == Access::read_write ? hipMemAccessFlagsProtReadWrite
                    : access == Access::read     ? hipMemAccessFlagsProtRead
                                                 : hipMemAccessFlagsProtNone;
@@ -203,8 +204,13 @@ struct Hip {
 
   static std::byte* register_host(const Context& c, std::byte* data, std::size_t size) {
     const Scope scope{c};
-    check(hipHostRegister(data, size, hipHostRegisterPortable | hipHostRegisterMapped),
-          "hipHostRegister", size, Resource::host);
+    const hipError_t pinned =
+        hipHostRegister(data, size, hipHostRegisterPortable | hipHostRegisterMapped);
+    if (pinned == hipErrorInvalidValue && c.version < 700) {  // 6.4's word for every failure.
+      throw OutOfMemory(Resource::host, "hipHostRegister gave hipErrorInvalidValue", size, 0,
+                        pinned);
+    }
+    check(pinned, "hipHostRegister", size, Resource::host);
     void* view = nullptr;
     const hipError_t result = hipHostGetDevicePointer(&view, data, 0);
     if (result != hipSuccess) static_cast<void>(hipHostUnregister(data));
@@ -243,11 +249,14 @@ struct Hip {
 
   static void copy(const Context& c, void* to, const void* from, std::size_t size, Stream stream) {
     const Scope scope{c};
+    detail::check_hip_access(c.device, from, size, Access::read);
+    detail::check_hip_access(c.device, to, size, Access::read_write);
     check(hipMemcpyAsync(to, from, size, hipMemcpyDefault, stream), "hipMemcpyAsync", size);
   }
 
   static void fill(const Context& c, void* to, std::byte value, std::size_t size, Stream stream) {
     const Scope scope{c};
+    detail::check_hip_access(c.device, to, size, Access::read_write);
     check(hipMemsetAsync(to, static_cast<int>(value), size, stream), "hipMemsetAsync", size);
   }
 
@@ -296,17 +305,10 @@ struct Hip {
     check(function(args...), what);
   }
 
-  static hipMemLocation location_of(const Context& c) {
-    hipMemLocation location{};
-    location.type = hipMemLocationTypeDevice;
-    location.id = c.device;
-    return location;
-  }
-
   static hipMemAllocationProp describe(const Context& c, MemoryProperties wanted) {
     hipMemAllocationProp properties{};
     properties.type = hipMemAllocationTypePinned;
-    properties.location = location_of(c);
+    properties.location = detail::hip_location(c.device);
     properties.requestedHandleType =
         wanted.shareable ? hipMemHandleTypePosixFileDescriptor : hipMemHandleTypeNone;
     return properties;
