@@ -17,7 +17,11 @@ inline constexpr std::uint32_t groups = columns / lanes;
 
 /// The occupancy that kernels are compiled for. Left to aim higher, the compiler spills registers
 /// to local memory, which a launch may have to allocate.
+#if defined(__HIP__)
+inline constexpr std::uint32_t resident_blocks = 3;  // All that fit the shared memory of a gfx942.
+#else
 inline constexpr std::uint32_t resident_blocks = 4;
+#endif
 
 /// Reads an entry of the frame table, in one request over the link. It is also a barrier, so what
 /// a block kept in shared memory for the previous frame can be overwritten afterwards.
