@@ -34,3 +34,8 @@ foreach(backend IN LISTS vmm_backends)
                          SKIP_REGULAR_EXPRESSION "message:\n  no device.*${skipped}")
   endif()
 endforeach()
+
+if("hip" IN_LIST vmm_backends)
+  include(support/hip/device_jobs.cmake)
+  add_subdirectory(hip_stand_in)
+endif()

@@ -35,7 +35,7 @@ namespace vmm::test {
 
 inline constexpr bool device_is_host = std::string_view{DefaultBackend::name} == "host";
 /// Whether `backend_kernels` lets an arena pack and digest.
-inline constexpr bool arena_has_kernels = std::string_view{DefaultBackend::name} != "hip";
+inline constexpr bool arena_has_kernels = true;
 
 /// An arena with the backend's kernels, on a device whose quiet failures are collected.
 template <Backend B>

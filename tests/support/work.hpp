@@ -66,7 +66,7 @@ using Replay = std::function<void(NativeStream)>;
 /// Captures what `record` gives to `stream`, in global mode. Throws if the capture was broken.
 Replay capture(NativeStream stream, const std::function<void()>& record);
 
-/// `gpu_kernels()` on CUDA, and empty elsewhere.
+/// `gpu_kernels()` on a GPU, and the CPU's on the HIP stand-in. Empty on `Host`, which has its own.
 Kernels backend_kernels();
 
 /// Loads the kernels, which may wait for the device. All the above do so at first use.
