@@ -1,4 +1,4 @@
-#include <cuda_runtime.h>
+#include <cuda_runtime_api.h>
 
 #include <algorithm>
 #include <catch2/catch_test_macros.hpp>
@@ -10,10 +10,10 @@
 #include <utility>
 #include <vector>
 
-#include "samples.hpp"
+#include "coding/samples.hpp"
 #include "support/device.hpp"
+#include "support/work.hpp"
 #include "vmm/coding/digest.hpp"
-#include "vmm/coding/gpu_kernels.cuh"
 
 namespace vmm::test::samples {
 namespace {
@@ -139,7 +139,7 @@ TEST_CASE("the digest kernel agrees with the CPU", "[kernels]") {
   require_device();
   const Rig rig{assortment(1)};
   const detail::DigestKey key = detail::random_digest_key();
-  gpu_kernels().digest(rig.frames(), rig.count(), key, nullptr);
+  backend_kernels().digest(rig.frames(), rig.count(), key, nullptr);
   wait_for_kernels();
   for (std::size_t i = 0; i < rig.count(); ++i) {
     INFO(rig.sample(i).name);
@@ -151,7 +151,7 @@ TEST_CASE("the measure kernel agrees with the CPU", "[kernels]") {
   require_device();
   const Rig rig{assortment(2)};
   for (Frame& frame : std::span{rig.frames(), rig.count()}) frame.pattern = frame.packed_size = 1;
-  gpu_kernels().measure(rig.frames(), rig.count(), nullptr);
+  backend_kernels().measure(rig.frames(), rig.count(), nullptr);
   wait_for_kernels();
   for (std::size_t i = 0; i < rig.count(); ++i) {
     INFO(rig.sample(i).name);
@@ -164,7 +164,7 @@ TEST_CASE("the pack kernel writes the CPU's bytes and no others", "[kernels]") {
   require_device();
   Rig rig{assortment(3)};
   rig.erase_packed();
-  gpu_kernels().pack(rig.frames(), rig.count(), nullptr);
+  backend_kernels().pack(rig.frames(), rig.count(), nullptr);
   wait_for_kernels();
   rig.check_packed();
 }
@@ -173,7 +173,7 @@ TEST_CASE("the unpack kernel restores what the CPU packed, and writes nothing el
   require_device();
   Rig rig{assortment(4)};
   rig.erase_data();
-  gpu_kernels().unpack(rig.frames(), rig.count(), nullptr);
+  backend_kernels().unpack(rig.frames(), rig.count(), nullptr);
   wait_for_kernels();
   rig.check_data();
 }
@@ -185,7 +185,7 @@ TEST_CASE("the pack kernel stays inside a packed size that is too small", "[kern
   Frame& frame = *rig.frames();
   const std::span<const std::byte> room{frame.packed, frame.packed_size};
   frame.packed_size -= 64;
-  gpu_kernels().pack(&frame, 1, nullptr);
+  backend_kernels().pack(&frame, 1, nullptr);
   wait_for_kernels();
   CHECK(std::count(room.end() - 64, room.end(), Rig::guard) == 64);
 }
@@ -201,7 +201,7 @@ TEST_CASE("the unpack kernel leaves a malformed frame alone", "[kernels]") {
   SECTION("codes that all escape") {
     std::memset(frame.packed + directory_bytes, 0xff, frame.packed_size - directory_bytes);
   }
-  gpu_kernels().unpack(&frame, 1, nullptr);
+  backend_kernels().unpack(&frame, 1, nullptr);
   wait_for_kernels();
   CHECK(rig.data_is_erased());
 }
@@ -209,7 +209,7 @@ TEST_CASE("the unpack kernel leaves a malformed frame alone", "[kernels]") {
 TEST_CASE("kernels leave the caller's last error alone, and accept no frames", "[kernels]") {
   require_device();
   const Rig rig{only_weights(tile)};
-  const Kernels kernels = gpu_kernels();
+  const Kernels kernels = backend_kernels();
   const cudaError_t callers = cudaSetDevice(-1);
   REQUIRE(callers != cudaSuccess);
   kernels.load();
