@@ -42,8 +42,8 @@ const struct Library* library(void) {
   struct Library found;
 #define X(name)                             \
   found.name = dlsym(handle, "vmm_" #name); \
-  if (found.name == NULL) return NULL;
-  VMM_FUNCTIONS(X)
+  if (found.name == NULL) return NULL
+  VMM_FUNCTIONS(X);
 #undef X
   return publish(&known, &found, sizeof found);
 }

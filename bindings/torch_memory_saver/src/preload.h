@@ -7,14 +7,22 @@
 
 /* libraries.c */
 
-#define VMM_FUNCTIONS(X)                                                                       \
-  X(process_arena)                                                                             \
-  X(allocate) X(deallocate) X(find) X(configure) X(set_margin) X(pause) X(resume) X(is_paused) \
-      X(view_backup) X(throw_last_error)
+#define VMM_FUNCTIONS(X) \
+  X(process_arena);      \
+  X(allocate);           \
+  X(deallocate);         \
+  X(find);               \
+  X(configure);          \
+  X(set_margin);         \
+  X(pause);              \
+  X(resume);             \
+  X(is_paused);          \
+  X(view_backup);        \
+  X(throw_last_error)
 
 struct Library {
-#define X(name) __typeof__(vmm_##name)* name; /* NOLINT(bugprone-macro-parentheses) */
-  VMM_FUNCTIONS(X)
+#define X(name) __typeof__(vmm_##name)* name /* NOLINT(bugprone-macro-parentheses) */
+  VMM_FUNCTIONS(X);
 #undef X
 };
 
