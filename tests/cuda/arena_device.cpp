@@ -73,7 +73,7 @@ TEST_CASE("child: write to a frozen tag from a kernel", "[.child]") {
 
 TEST_CASE("a kernel that writes to a frozen tag faults and the backup is unharmed") {
   require_device();
-  CHECK(Child{"child: write to a frozen tag from a kernel"}.finish() == "");
+  CHECK_BLANK(Child{"child: write to a frozen tag from a kernel"}.finish());
 }
 
 }  // namespace

@@ -116,25 +116,7 @@ class Subject {
   /// All that is resident, and a sample of what is paused.
   void check_bytes(const Tag& tag) {
     for (const Item& item : tag.items) {
-      for (const Probe& probe : item.probes) {
-        const std::byte* data = item.data + probe.offset;
-        if (!tag.stranded) {
-          const auto access = rig.faults.access(data);
-          expect(tag.paused || !probe.committed
-                     ? !access
-                     : access == (tag.frozen ? Access::read : Access::read_write),
-                 "the driver has the right mappings");
-        }
-        const bool sampled = one_in(8);
-        if (probe.bytes.empty()) continue;
-        if (!tag.paused) {
-          compare(
-              device_is_host ? Bytes(data, data + probe.size) : download(rig.gpu, data, probe.size),
-              probe);
-        } else if (sampled && probe.saved && !tag.stranded) {
-          compare(rig.backup_of(data, probe.size), probe);
-        }
-      }
+      for (const Probe& probe : item.probes) check_probe(tag, item.data + probe.offset, probe);
     }
   }
 
@@ -176,6 +158,23 @@ class Subject {
 
   [[nodiscard]] bool any_stranded() const {
     return tags[0].stranded || tags[1].stranded || tags[2].stranded;
+  }
+
+  void check_probe(const Tag& tag, const std::byte* data, const Probe& probe) {
+    const bool sampled = one_in(8);
+    if (tag.stranded) return;
+    const auto access = rig.faults.access(data);
+    expect(tag.paused || !probe.committed
+               ? !access
+               : access == (tag.frozen ? Access::read : Access::read_write),
+           "the driver has the right mappings");
+    if (probe.bytes.empty()) return;
+    if (!tag.paused) {
+      compare(device_is_host ? Bytes(data, data + probe.size) : download(rig.gpu, data, probe.size),
+              probe);
+    } else if (sampled && probe.saved) {
+      compare(rig.backup_of(data, probe.size), probe);
+    }
   }
 
   static void compare(const Bytes& got, const Probe& probe) {

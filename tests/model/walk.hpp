@@ -176,8 +176,8 @@ class Walk : public Subject {
   }
 
   void grow(Tag& tag) {
-    const auto item = std::find_if(tag.items.begin(), tag.items.end(),
-                                   [](const Item& other) { return other.size == 0; });
+    const auto item =
+        std::ranges::find_if(tag.items, [](const Item& other) { return other.size == 0; });
     if (item == tag.items.end()) return;
     Probe& probe = item->probes.at(pick(item->probes.size()));
     GrowableBuffer<Fake>& growable = growables_.at(item->data);
@@ -221,9 +221,9 @@ class Walk : public Subject {
     const TagOptions options{
         .contents = one_in(2) ? Contents::keep : static_cast<Contents>(pick(5)),
         .retain = one_in(3),
-        .detect_changes = one_in(4) && arena_has_kernels,
-        .pack = one_in(3) && arena_has_kernels,
-        .verify = one_in(4) && arena_has_kernels,
+        .detect_changes = one_in(4),
+        .pack = one_in(3),
+        .verify = one_in(4),
         .storage = one_in(8) ? static_cast<Storage>(pick(3)) : Storage::host};
     if (!attempt([&] { rig.arena.configure(tag.name, options); })) return;
     tag.contents = options.contents;

@@ -11,11 +11,6 @@
 namespace vmm::test {
 namespace {
 
-void require_arena_kernels() {
-  require_device();
-  if (!arena_has_kernels) SKIP("the tests have no kernels for this backend");
-}
-
 TEST_CASE("a frozen tag is saved once and is read-only from its first pause on") {
   RealRig rig;
   rig.arena.configure("w", {.contents = Contents::frozen});
@@ -59,7 +54,6 @@ TEST_CASE("an update between unfreeze and freeze is saved") {
 }
 
 TEST_CASE("change detection copies only the frames that changed") {
-  require_arena_kernels();
   RealRig rig;
   rig.arena.configure("w", {.detect_changes = true});
   Bytes bytes = pattern(rig.page + 3, 1);
@@ -83,7 +77,6 @@ TEST_CASE("change detection copies only the frames that changed") {
 }
 
 TEST_CASE("verify catches a damaged backup and leaves the tag paused") {
-  require_arena_kernels();
   RealRig rig;
   rig.arena.configure("w", {.verify = true});
   const Buffer buffer = rig.filled(300_KiB, "w", 1);
@@ -99,7 +92,6 @@ TEST_CASE("verify catches a damaged backup and leaves the tag paused") {
 }
 
 TEST_CASE("packing is lossless at odd sizes and offsets") {
-  require_arena_kernels();
   RealRig rig;
   rig.arena.configure("w", {.contents = Contents::poison,
                             .pack = true,
@@ -127,7 +119,6 @@ TEST_CASE("packing is lossless at odd sizes and offsets") {
 }
 
 TEST_CASE("a packed tag follows its data from weights to one value to noise and back") {
-  require_arena_kernels();
   constexpr std::size_t size = 512_KiB;
   RealRig rig;
   rig.arena.configure("w", {.retain = true, .detect_changes = GENERATE(false, true), .pack = true});
@@ -148,7 +139,6 @@ TEST_CASE("a packed tag follows its data from weights to one value to noise and 
 }
 
 TEST_CASE("data that does not shrink is stored plain") {
-  require_arena_kernels();
   RealRig rig;
   rig.arena.configure("w", {.pack = true});
   const Buffer buffer = rig.filled(256_KiB, "w", 1);
@@ -157,7 +147,6 @@ TEST_CASE("data that does not shrink is stored plain") {
 }
 
 TEST_CASE("two frozen and packed models that do not fit together take turns") {
-  require_arena_kernels();
   const Quota quota;
   RealRig rig{{.quota = quota}};
   quota.set_limit(rig.page);

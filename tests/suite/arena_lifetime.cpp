@@ -46,7 +46,7 @@ TEST_CASE("an arena and its buffer and transfer can go in any order on any threa
         [&] { arena.reset(); }, [&] { buffer.reset(); }, [&] { transfer.reset(); }};
     for (const std::size_t index : order) std::thread{destroy.at(index)}.join();
     CHECK(quota.used() == 0);
-  } while (std::next_permutation(order.begin(), order.end()));
+  } while (std::ranges::next_permutation(order).found);
   CHECK(reports.messages().empty());
 }
 
@@ -113,8 +113,8 @@ TEST_CASE("threads can pause and resume one tag while others allocate and read s
 TEST_CASE("a stream that a transfer holds back sees each buffer whole") {
   RealRig rig;
   rig.arena.configure("w", {.contents = GENERATE(Contents::keep, Contents::frozen)});
-  std::vector<Buffer> layers;
-  for (std::size_t i = 0; i < 4; ++i) layers.push_back(rig.filled(rig.page, "w", i));
+  std::vector<Buffer> layers(4);
+  for (std::size_t i = 0; i < layers.size(); ++i) layers[i] = rig.filled(rig.page, "w", i);
   const Stream stream{rig.gpu};
   const Checker checker;
   rig.arena.pause_async().wait();
@@ -201,14 +201,14 @@ TEST_CASE("paused tags and transfers in flight let the process exit cleanly and 
   // A transfer that is never destroyed never joins its thread.
   Child child{"child: exit with paused tags and transfers in flight",
               {"TSAN_OPTIONS=report_thread_leaks=0"}};
-  CHECK(child.finish() == "");
-  CHECK(child.output() == "");
+  CHECK_BLANK(child.finish());
+  CHECK_BLANK(child.output());
 }
 
 TEST_CASE("child: use an arena after a kernel fault", "[.child]") {
   parent_socket();
   RealRig rig;
-  rig.arena.configure("packed", {.pack = arena_has_kernels});
+  rig.arena.configure("packed", {.pack = true});
   rig.arena.configure("disk", {.storage = Storage::disk});
   const Bytes weights = weight_bytes(100_KiB, 1);
   const Buffer packed = rig.filled(weights, "packed");
@@ -224,7 +224,7 @@ TEST_CASE("child: use an arena after a kernel fault", "[.child]") {
   CHECK_THROWS_AS(rig.arena.pause_async().wait(), Error);
   CHECK_THROWS_AS(rig.arena.swap("awake", "plain"), Error);
   CHECK_THROWS_AS(rig.arena.freeze("awake"), Error);
-  if (!device_is_host) {  // There a fault ruins one stream only.
+  if (device_is_cuda) {  // Elsewhere a fault may ruin one stream only.
     CHECK_THROWS_AS(rig.arena.resume(), Error);
     CHECK_THROWS_AS(rig.arena.resume_async("plain").block(stream, plain), Error);
   }
@@ -237,7 +237,7 @@ TEST_CASE("child: use an arena after a kernel fault", "[.child]") {
 
 TEST_CASE("after a kernel fault calls fail without hanging and backups can be read") {
   require_device();
-  CHECK(Child{"child: use an arena after a kernel fault"}.finish() == "");
+  CHECK_BLANK(Child{"child: use an arena after a kernel fault"}.finish());
 }
 
 }  // namespace

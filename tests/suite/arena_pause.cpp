@@ -15,8 +15,7 @@ namespace {
 
 TEST_CASE("the core names work together") {
   require_device();
-  // HIP may be the stand-in, whose memory is the host's too.
-  const std::size_t shrink = std::string_view{DefaultBackend::name} == "cuda" ? 1 : 1024;
+  const std::size_t shrink = device_is_cuda ? 1 : 1024;
   vmm::Device<vmm::DefaultBackend> gpu{0};
 
   vmm::RawAllocation page{gpu, 2_MiB};

@@ -34,8 +34,9 @@ struct Catch::StringMaker<vmm::Stats> {
 namespace vmm::test {
 
 inline constexpr bool device_is_host = std::string_view{DefaultBackend::name} == "host";
-/// Whether `backend_kernels` lets an arena pack and digest.
-inline constexpr bool arena_has_kernels = true;
+/// The one backend whose device is sure to be a real GPU.
+inline constexpr bool device_is_cuda = std::string_view{DefaultBackend::name} == "cuda";
+
 
 /// An arena with the backend's kernels, on a device whose quiet failures are collected.
 template <Backend B>

@@ -39,7 +39,7 @@ TEST_CASE("child: keep taking and returning memory", "[.child]") {
     try {
       taken.emplace_back(gpu, 8_MiB);
       // Now and then nearly all of a GPU, so that the parent runs short.
-      while (!device_is_host && rounds % 200 == 100) taken.emplace_back(gpu, 256_MiB);
+      while (device_is_cuda && rounds % 200 == 100) taken.emplace_back(gpu, 256_MiB);
     } catch (const OutOfMemory&) {
       std::this_thread::sleep_for(std::chrono::milliseconds{10});
     }
@@ -55,11 +55,11 @@ TEST_CASE("a thousand pause cycles beside threads and another process lose and l
   const Checker checker;
   {
     Rig<Faulty<DefaultBackend>> rig;
-    rig.arena.configure("frozen", {.contents = Contents::frozen, .pack = arena_has_kernels});
+    rig.arena.configure("frozen", {.contents = Contents::frozen, .pack = true});
     const Bytes weights = weight_bytes(100_KiB, 1);
     const Buffer frozen = rig.filled(weights, "frozen");
     const Buffer plain = rig.filled(rig.page + 5, "plain", 2);
-    const Buffer ballast = rig.arena.allocate(device_is_host ? rig.page : 512_MiB, "plain");
+    const Buffer ballast = rig.arena.allocate(device_is_cuda ? 512_MiB : rig.page, "plain");
     rig.arena.mark(ballast.data(), ballast.size(), Mark::skip);
     receive_number(rival.socket());
 
@@ -100,8 +100,8 @@ TEST_CASE("a thousand pause cycles beside threads and another process lose and l
   }
   CHECK(checker.finished() != 0);
   CHECK(checker.mismatches() == 0);
-  CHECK(faults.leaks() == "");
-  CHECK(rival.finish() == "");
+  CHECK_BLANK(faults.leaks());
+  CHECK_BLANK(rival.finish());
 }
 
 }  // namespace

@@ -95,7 +95,7 @@ TEST_CASE("progress rises to the bytes that a call copies") {
   }}};
   const auto check_steps = [&](std::size_t count, std::size_t total) {
     REQUIRE(seen.size() == count);
-    CHECK(std::is_sorted(seen.begin(), seen.end()));
+    CHECK(std::ranges::is_sorted(seen));
     CHECK(seen.front().second == total);
     CHECK(seen.back() == std::pair{total, total});
     seen.clear();

@@ -167,7 +167,7 @@ TEST_CASE("child: pause to a disk that is too small", "[.child]") {
 }
 
 TEST_CASE("a full disk fails the pause with everything resident and raises no signal") {
-  CHECK(Child{"child: pause to a disk that is too small"}.finish() == "");
+  CHECK_BLANK(Child{"child: pause to a disk that is too small"}.finish());
 }
 
 TEST_CASE("child: pause to disk and wait", "[.child]") {

@@ -86,8 +86,8 @@ TEST_CASE("a swap that waits for room still fills the memory that it had got") {
 
 TEST_CASE("the buffer that is asked for first can be used before the others are on their way") {
   SmallRig rig;
-  std::vector<Buffer> layers;
-  for (std::size_t i = 0; i < 3; ++i) layers.push_back(rig.filled(rig.page, "w", i));
+  std::vector<Buffer> layers(3);
+  for (std::size_t i = 0; i < layers.size(); ++i) layers[i] = rig.filled(rig.page, "w", i);
   const Buffer other = rig.arena.allocate(1, "other");
   const Stream stream{rig.gpu};
   const Checker checker;

@@ -63,8 +63,7 @@ class Backup final : public Attachment {
             static_cast<std::uint32_t>(excess(part.live, overlap(part.range(), range).size()));
       }
       const auto is_live = [](const Part& part) { return part.live != 0; };
-      entry = std::any_of(piece.parts.begin(), piece.parts.end(), is_live) ? std::next(entry)
-                                                                           : drop(entry);
+      entry = std::ranges::any_of(piece.parts, is_live) ? std::next(entry) : drop(entry);
     }
   }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "vmm/backup/conveyor.hpp"
@@ -30,7 +31,7 @@ class Saver {
   void prepare() {
     std::erase_if(jobs_, [](const Job& job) { return job.cargo.piece->digested; });
     enrol();
-    house();
+    house(jobs_);
     const auto watch = meter_.pinning();
     Pinner<B> pinner{store_, unpinned()};
     for (const Job& job : jobs_) {
@@ -42,7 +43,16 @@ class Saver {
   void scan() {
     enrol();
     find_changes();
-    house();
+    // Measuring would leave the link idle for 2% of the time, so the first pieces go ahead.
+    const std::span<Job> jobs{jobs_};
+    std::size_t head = 0;
+    while (head < std::min<std::size_t>(jobs.size(), 8) && wants_packing(jobs[head]) &&
+           jobs[head].cargo.piece->slab) {
+      ++head;
+    }
+    house(jobs.first(head));
+    while (started_ < head && !needs_pinning(jobs[started_])) start_next();
+    house(jobs.subspan(head));
     for (const Job& job : jobs_) meter_.expect(stale_bytes(job));
   }
 
@@ -57,18 +67,11 @@ class Saver {
                      [this](std::size_t n, std::size_t dock) { write(jobs_[on_disk_[n]], dock); });
     Pinner<B> pinner{store_, unpinned()};
     while (started_ < jobs_.size()) {
-      const Job& job = jobs_[started_];
-      if (needs_pinning(job)) {
+      if (needs_pinning(jobs_[started_])) {
         const auto watch = meter_.pinning();
         pinner.pin_next();
       }
-      const auto watch = meter_.copying();
-      if (const Piece<B>& piece = *job.cargo.piece; piece.slab) {
-        const Stream<B>& stream = conveyor_.stream_for(piece);
-        conveyor_.save(job.cargo, *piece.slab, stream);
-        conveyor_.event(started_).record(stream);
-      }
-      ++started_;
+      start_next();
       while (done_ + 1 < started_ && is_next_done()) finish_next();
     }
   }
@@ -135,9 +138,9 @@ class Saver {
 
   /// Runs a kernel over the jobs that `want` it, in as few launches as their rows allow.
   template <class Launch>
-  void inspect(bool (*want)(const Job&), Launch launch) {
+  void inspect(std::span<Job> jobs, bool (*want)(const Job&), Launch launch) {
     std::vector<Range> rows;
-    for (const Job& job : jobs_) {
+    for (const Job& job : jobs) {
       if (!want(job)) continue;
       conveyor_.describe(job.cargo);
       append(rows, job.cargo.frames);
@@ -149,7 +152,7 @@ class Saver {
   /// Drops the jobs that have nothing to copy.
   void find_changes() {
     const auto watch = meter_.scanning();
-    inspect(wants_digests, &Conveyor<B>::digest);
+    inspect(jobs_, wants_digests, &Conveyor<B>::digest);
     for (const Job& job : jobs_) {
       Piece<B>& piece = *job.cargo.piece;
       const bool comparable = job.options->detect_changes && piece.digested;
@@ -166,14 +169,14 @@ class Saver {
     std::erase_if(jobs_, [](const Job& job) { return job.cargo.piece->current; });
   }
 
-  void house() {
+  void house(std::span<Job> jobs) {
     {
       const auto watch = meter_.scanning();
-      inspect(wants_packing, &Conveyor<B>::measure);
+      inspect(jobs, wants_packing, &Conveyor<B>::measure);
     }
     const auto watch = meter_.pinning();
     Housing<B> housing{store_};
-    for (const Job& job : jobs_) {
+    for (const Job& job : jobs) {
       Piece<B>& piece = *job.cargo.piece;
       if (wants_packing(job)) {
         conveyor_.for_each_row(job.cargo, [](Part& part, const Frame& frame) {
@@ -189,6 +192,17 @@ class Saver {
       if (!housed || was_packed || piece.packed || piece.extent) make_all_stale(job);
     }
     housing.take();
+  }
+
+  void start_next() {
+    const auto watch = meter_.copying();
+    const Job& job = jobs_[started_];
+    if (const Piece<B>& piece = *job.cargo.piece; piece.slab) {
+      const Stream<B>& stream = conveyor_.stream_for(piece);
+      conveyor_.save(job.cargo, *piece.slab, stream);
+      conveyor_.event(started_).record(stream);
+    }
+    ++started_;
   }
 
   void write(const Job& job, std::size_t dock) {

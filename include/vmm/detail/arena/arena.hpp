@@ -26,6 +26,7 @@ struct Member {
   /// is sealed.
   [[nodiscard]] std::vector<Span<B>*> spans() const {
     std::vector<Span<B>*> all;
+    all.reserve(tag->spans.size());
     for (const auto& entry : tag->spans) all.push_back(entry.second.get());
     std::ranges::sort(all, {}, [](const Span<B>* span) {
       return std::pair{span->single.serial, address_of(span->data)};

@@ -86,7 +86,7 @@ class Operation {
     }
     const Lock lock = arena_->books().lock();
     const auto is_it = [own = tag](const Member<B>& member) { return member.tag == own; };
-    if (tag->paused || std::any_of(out_.begin(), out_.end(), is_it)) {
+    if (tag->paused || std::ranges::any_of(out_, is_it)) {
       fail(Cause::invalid_state, "block: this transfer does not resume " + quoted_tag(tag->name));
     }
   }

@@ -101,17 +101,13 @@ class Pausing {
     if (disturbed_) arena_.device().quietly([&] { saver_->finish(); });
     saver_.reset();
     for (const Member<B>& member : members_) {
-      if (disturbed_ && is_saved(member) && has_lost_memory(member)) {
-        put_to_sleep(member);
-      } else if (member.tag->paused) {
-        end_trial(member);
-      } else if (!disturbed_ || arena_.device().quietly([&] { bring_back(member); })) {
+      if (can_stay(member)) {
         arena_.mark_resident(member);
         member.for_each_backup([](Span<B>&, Backup<B>& backup) {
           backup.drop_if([](std::size_t, const Piece<B>& piece) { return piece.on_trial; });
           backup.recount();
         });
-      } else if (is_saved(member)) {
+      } else if (disturbed_ && is_saved(member)) {
         put_to_sleep(member);
       } else {
         // What is not saved is still on the device. Another pause or a resume goes on from here.
@@ -190,6 +186,14 @@ class Pausing {
     if (member.options->contents != Contents::frozen) return;
     // If this fails the tag stays writable, and is saved again by the next pause.
     arena_.device().quietly([&] { set_access_limit(arena_.books(), member, Access::read); });
+  }
+
+  /// Tries to make a tag whole on the device again, unless it is better off asleep.
+  bool can_stay(const Member<B>& member) noexcept {
+    if (member.tag->paused) return false;
+    if (!disturbed_) return true;
+    if (is_saved(member) && has_lost_memory(member)) return false;
+    return arena_.device().quietly([&] { bring_back(member); });
   }
 
   void bring_back(const Member<B>& member) {
