@@ -39,3 +39,5 @@ if("hip" IN_LIST vmm_backends)
   include(support/hip/device_jobs.cmake)
   add_subdirectory(hip_stand_in)
 endif()
+
+add_subdirectory(system_faults)

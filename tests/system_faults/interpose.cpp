@@ -1,0 +1,98 @@
+#include "system_faults/interpose.hpp"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <sys/types.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstdlib>
+#include <new>
+#include <string_view>
+
+namespace vmm::test {
+namespace {
+
+std::atomic<Service> doomed_service{Service::heap};
+std::atomic<std::size_t> uses_left{0};
+
+bool is_doomed(Service service, int code) {
+  if (service != doomed_service) return false;
+  std::size_t left = uses_left;
+  while (left != 0 && !uses_left.compare_exchange_weak(left, left - 1)) {
+  }
+  if (left == 1) errno = code;
+  return left == 1;
+}
+
+template <class Result, class... Args>
+Result call_libc(const char* name, Args... args) {
+  return reinterpret_cast<Result (*)(Args...)>(::dlsym(RTLD_NEXT, name))(args...);
+}
+
+}  // namespace
+
+void fail_nth_use(Service service, std::size_t n) {
+  doomed_service = service;
+  uses_left = n;
+}
+
+bool stop_failing() { return uses_left.exchange(0) == 0; }
+
+// Each takes the symbol of a function of libc's, whose own declaration then cannot get in the way.
+int start_or_fail(pthread_t* thread, const pthread_attr_t* attributes, void* (*body)(void*),
+                  void* argument) __asm__("pthread_create");
+void* map_or_fail(void* hint, std::size_t size, int protection, int flags, int fd,
+                  off_t offset) __asm__("mmap");
+int open_or_fail(const char* path, int flags, mode_t mode) __asm__("open");
+int pipe_or_fail(int* ends, int flags) __asm__("pipe2");
+int allocate_or_fail(int fd, off_t offset, off_t size) __asm__("posix_fallocate");
+ssize_t read_or_fail(int fd, void* data, std::size_t size, off_t offset) __asm__("pread");
+ssize_t write_or_fail(int fd, const void* data, std::size_t size, off_t offset) __asm__("pwrite");
+
+int start_or_fail(pthread_t* thread, const pthread_attr_t* attributes, void* (*body)(void*),
+                  void* argument) {
+  if (is_doomed(Service::thread, EAGAIN)) return EAGAIN;
+  return call_libc<int>("pthread_create", thread, attributes, body, argument);
+}
+
+void* map_or_fail(void* hint, std::size_t size, int protection, int flags, int fd, off_t offset) {
+  if (is_doomed(Service::mmap, ENOMEM)) return reinterpret_cast<void*>(-1);
+  return call_libc<void*>("mmap", hint, size, protection, flags, fd, offset);
+}
+
+int open_or_fail(const char* path, int flags, mode_t mode) {
+  // Reading the limits of cgroups would make up most of every sweep.
+  if (std::string_view{path} == "/proc/self/cgroup") return -1;
+  return is_doomed(Service::file, EMFILE) ? -1 : call_libc<int>("open", path, flags, mode);
+}
+
+int pipe_or_fail(int* ends, int flags) {
+  return is_doomed(Service::file, EMFILE) ? -1 : call_libc<int>("pipe2", ends, flags);
+}
+
+int allocate_or_fail(int fd, off_t offset, off_t size) {
+  if (is_doomed(Service::file, ENOSPC)) return ENOSPC;
+  return call_libc<int>("posix_fallocate", fd, offset, size);
+}
+
+ssize_t read_or_fail(int fd, void* data, std::size_t size, off_t offset) {
+  return is_doomed(Service::file, EIO) ? -1 : call_libc<ssize_t>("pread", fd, data, size, offset);
+}
+
+ssize_t write_or_fail(int fd, const void* data, std::size_t size, off_t offset) {
+  if (is_doomed(Service::file, ENOSPC)) return -1;
+  return call_libc<ssize_t>("pwrite", fd, data, size, offset);
+}
+
+}  // namespace vmm::test
+
+void* operator new(std::size_t size) {
+  using vmm::test::Service;
+  void* memory = vmm::test::is_doomed(Service::heap, ENOMEM) ? nullptr : std::malloc(size + 1);
+  if (memory == nullptr) throw std::bad_alloc{};
+  return memory;
+}
+
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, std::size_t /*size*/) noexcept { std::free(memory); }
