@@ -50,7 +50,7 @@ bindings_for_hip() {
   cmake -B "$build" "${cmake_flags[@]}" "${hip_cmake_flags[@]}" -DVMM_BUILD_C=ON \
     -DVMM_BUILD_TESTS=OFF -DVMM_BUILD_EXAMPLES=OFF
   cmake --build "$build" --target vmm_c
-  test_c_library "$build/bindings/c" "-Wl,-rpath,$hip_runtime/lib"
+  test_c_library "$build/bindings/c" "-Wl,--disable-new-dtags,-rpath,$hip_runtime/lib"
 }
 
 bindings_lint() {
