@@ -85,6 +85,11 @@ hipError_t hipGraphInstantiate(hipGraphExec_t* exec, hipGraph_t graph, hipGraphN
   });
 }
 
+hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* exec, hipGraph_t graph,
+                                        unsigned long long /*flags*/) {
+  return hipGraphInstantiate(exec, graph, nullptr, nullptr, 0);
+}
+
 hipError_t hipGraphExecDestroy(hipGraphExec_t exec) {
   return serve(__func__, [&](RuntimeLock&) {
     require(exec != nullptr);
