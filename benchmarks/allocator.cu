@@ -21,8 +21,7 @@ using namespace vmm::literals;
 using Stream = vmm::Stream<vmm::Cuda>;
 
 struct Ours {
-  explicit Ours(const Device& device, std::size_t limit = vmm::unlimited)
-      : allocator(device, {.quota = vmm::Quota{limit}}) {}
+  explicit Ours(const Device& device) : allocator(device) {}
 
   void* allocate(std::size_t size, cudaStream_t stream) {
     return allocator.allocate_async(size, stream).release();
@@ -86,7 +85,7 @@ class AllocatorBenchmark {
   }
 
   void compare(const std::string& name, const Samples& ours, const Samples& theirs, Unit unit,
-               std::optional<double> at_most) {
+               double at_most) {
     harness_.row(name + ": cudaMallocAsync", theirs, unit);
     harness_.row(name + ": vmm", ours, unit);
     harness_.row(name + ": ratio", ours, {"x", theirs.median()}, at_most);
@@ -116,12 +115,14 @@ class AllocatorBenchmark {
     }
     const Stream& stream = streams_[0];
     vmm::Event event{device_};
-    harness_.row("an event record alone",
-                 each_of(20'000,
-                         [&] {
-                           for (int i = 0; i < 20'000; ++i) event.record(stream);
-                         }),
-                 us);
+    // Each call must learn which stream it has, and whether that is capturing.
+    const auto driver_calls = [&] {
+      for (int i = 0; i < 20'000; ++i) {
+        for (int call = 0; call < 2; ++call) vmm::Cuda::identify(device_.context(), stream);
+        event.record(stream);
+      }
+    };
+    harness_.row("vmm's driver calls alone", each_of(20'000, driver_calls), us);
   }
 
   void threads() { compare("8 threads", pairs<Ours>(1_MiB, 8), pairs<Theirs>(1_MiB, 8), us, 0.5); }
@@ -153,14 +154,11 @@ class AllocatorBenchmark {
     const Trace trace{5000, 1};
     const Replay ours = replay(trace, Ours{device_});
     const Replay theirs = replay(trace, Theirs{device_});
-    compare("trace, from empty", ours.first, theirs.first, ms, std::nullopt);
+    compare("trace, from empty", ours.first, theirs.first, ms, 1);
     compare("trace, again", ours.later, theirs.later, ms, 1);
     compare("trace, peak resident", ours.peak, theirs.peak, mib, 1);
     harness_.row("trace, peak resident by peak live", ours.peak,
                  {"x", static_cast<double>(trace.peak_live())}, 1.1);
-    harness_.row("trace, again, under a quota of 1.1 x peak live",
-                 replay(trace, Ours{device_, trace.peak_live() / 10 * 11}).later,
-                 {"x", theirs.later.median()});
   }
 
   /// Frees a block at random and allocates another, among `count`.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstddef>
@@ -121,6 +122,7 @@ class Books {
     tag.used = true;
     tag.counters.live_bytes += requested;
     ++tag.counters.live_buffers;
+    tag.peak_live_bytes = std::max(tag.peak_live_bytes, tag.counters.live_bytes);
   }
 
   void close(Block& block) noexcept {

@@ -91,6 +91,14 @@ class Cache {
     return drop(nullptr, keep == 0 ? unlimited : excess(cached_bytes(), keep), lock);
   }
 
+  /// Before a tag grows by `growth` for a request of `size`: gives back idle pages, so that holes
+  /// between its buffers never hold much more than it has ever had live.
+  void offset_growth(Tag<B>& tag, std::size_t growth, std::size_t size, Lock& lock) {
+    const std::size_t peak = std::max(tag.peak_live_bytes, tag.counters.live_bytes + size);
+    const std::size_t spare = std::max(peak / 32 * 3, 128 * books_.device().granularity());
+    drop(&tag, excess(tag.resident_bytes() + growth, peak + spare), lock);
+  }
+
   /// Gives back all the cache of a tag that the caller has sealed, on an idle device.
   void drain(Tag<B>& tag, Lock& lock) {
     retire(tag, Progress::everything());

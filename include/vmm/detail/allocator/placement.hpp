@@ -158,11 +158,14 @@ class Placement {
 
   /// Commits pages for `reuse` to find.
   Block* grow_heap() {
-    // Each page costs a pause some 50 microseconds, more than copying it does. So a tag with many
-    // small buffers gets larger pages, unless a limit makes every page count.
-    const bool coarse = !request_.stream_id && tag_.counters.live_bytes >= 16 * page() &&
-                        tag_.counters.live_buffers >= 16 && request_.size < page() &&
-                        tag_.funding.resident->available() == unlimited;
+    // The driver's time goes by the page, and a pause spends more on one than on copying it. So a
+    // large heap gets larger pages, unless a limit makes every page count.
+    const Stats& counters = tag_.counters;
+    const bool large = request_.stream_id
+                           ? counters.live_bytes + request_.size >= 64 * page()
+                           : counters.live_bytes >= 16 * page() && counters.live_buffers >= 16 &&
+                                 request_.size < page();
+    const bool coarse = large && tag_.funding.resident->available() == unlimited;
     try {
       commit_pages(coarse ? 4 * page() : page());
     } catch (const OutOfMemory&) {
@@ -186,6 +189,8 @@ class Placement {
     Span<B>& span = span_of<B>(*pages);
     try {
       const Range range = pages->range();
+      // Twice at most, since what is given back may be what the new pages were to join.
+      if (growths_++ < 2) cache_.offset_growth(tag_, range.size(), request_.size, lock_);
       const Unlocked unlocked{lock_};
       span.chunks.commit(range);
     } catch (...) {
@@ -202,6 +207,7 @@ class Placement {
   Lock& lock_;
   const Request request_;
   Taker taker_;
+  int growths_ = 0;
 };
 
 }  // namespace vmm::detail

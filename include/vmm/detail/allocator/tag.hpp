@@ -146,6 +146,7 @@ struct Tag {
   Rights<B> rights;
 
   Stats counters;  ///< Those that `stats` does not work out.
+  std::size_t peak_live_bytes = 0;
   std::atomic<std::size_t> backup_bytes{0};
   std::atomic<std::size_t> disk_bytes{0};
 
