@@ -19,7 +19,8 @@ class PausableArena;
 
 /// A pause, resume or swap that runs on a thread of its own, as do its hooks and callbacks. It may
 /// outlive the arena, and all its calls are thread-safe. Destroying it waits for the end; a failure
-/// that `wait` never threw then goes to the device's handler. Its own callbacks must not destroy it.
+/// that `wait` never threw then goes to the device's handler. Its own callbacks must not destroy
+/// it.
 template <Backend B>
 class Transfer {
  public:

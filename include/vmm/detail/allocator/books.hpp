@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
@@ -45,9 +46,12 @@ class Books {
 
   [[nodiscard]] Lock lock() {
     static_cast<void>(device_.context());  // In a forked child the mutex may never be unlocked.
-    // The holder is mostly done within a microsecond, and sleeping costs several.
-    for (int spin = 0; spin < 200; ++spin) {
+    // Sleeping costs more than the holder needs. Eager spinning is no better: it moves the books to
+    // another core's cache for every call. So each attempt waits twice as long as the last.
+    using Clock = std::chrono::steady_clock;
+    for (std::chrono::microseconds delay{1}; delay.count() <= 64; delay *= 2) {
       if (mutex_.try_lock()) return {mutex_, std::adopt_lock};
+      for (const Clock::time_point until = Clock::now() + delay; Clock::now() < until;) continue;
     }
     return Lock{mutex_};
   }
