@@ -173,6 +173,7 @@ class OptionsBenchmark {
     Samples all;
     for (int i = 0; i < harness_.repeats(); ++i) {
       warm.arena.pause();
+      stay_paused();
       std::optional<vmm::Transfer<vmm::Cuda>> transfer;
       all.time([&] {
         first.time([&] {

@@ -47,6 +47,7 @@ class PauseBenchmark {
       const double before = process_bytes();
       pause.time([&] { reports[0] = arena.pause(); });
       held.add(process_bytes() - before);
+      stay_paused();
       resume.time([&] { reports[1] = arena.resume(); });
       returned.time([&] {
         while (arena.host_bytes() != 0) std::this_thread::sleep_for(std::chrono::milliseconds{1});
@@ -78,6 +79,13 @@ class PauseBenchmark {
     print_phases(retained.paused);
     harness_.row("resume, backup retained", retained.resume, l.in, 1.08);
     print_phases(retained.resumed);
+    Samples at_once;
+    for (int i = 0; i < harness_.repeats(); ++i) {
+      arena.pause();
+      at_once.time([&] { arena.resume(); });
+      model.verify();
+    }
+    harness_.row("the same, the instant that the pause ends", at_once, l.in);
   }
 
   void discard() {

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <functional>
 #include <string>
+#include <thread>
 
 #include "cuda_pinned.hpp"
 #include "harness.hpp"
@@ -59,6 +60,9 @@ inline void print_phases(const vmm::Report& report) {
               1e3 * report.copy_seconds, 1e3 * report.map_seconds, 1e3 * report.total_seconds);
 }
 
+/// For some 10 ms after a pause the driver is still clearing the freed memory, which slows a copy.
+inline void stay_paused() { std::this_thread::sleep_for(std::chrono::milliseconds{50}); }
+
 /// Timed pauses and resumes of everything in an arena, with every byte checked after each.
 struct Cycles {
   /// `before` runs ahead of each pause, untimed.
@@ -66,6 +70,7 @@ struct Cycles {
     for (int i = 0; i < count; ++i) {
       before();
       pause.time([&] { paused = arena.pause(); });
+      stay_paused();
       resume.time([&] { resumed = arena.resume(); });
       model.verify();
     }
