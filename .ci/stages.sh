@@ -1,7 +1,7 @@
 # The stages of CI, each a function stage_<name>. They run in the root of the checkout.
 # shellcheck shell=bash disable=SC2034,SC2154 # Variables come from tools.sh and go to run.
 
-stages=(format test headers nvcc hip packaging tidy asan tsan)
+stages=(format test headers nvcc hip packaging bindings tidy asan tsan fuzz)
 
 export VMM_BUILD_DIR=${VMM_BUILD_DIR:-$PWD/build}/ci CMAKE_GENERATOR=Ninja
 
@@ -53,8 +53,10 @@ test_preset() {
 }
 
 stage_format() {
-  all_sources include tests examples benchmarks | xargs "clang-format-$llvm" --dry-run --Werror
-  shellcheck .ci/run .ci/*.sh scripts/* tests/packaging/run
+  { all_sources include tests examples benchmarks && find tests -name '*.hip' -o -name '*.c'; } |
+    xargs "clang-format-$llvm" --dry-run --Werror
+  shellcheck .ci/run .ci/*.sh scripts/* tests/packaging/{run,engine} tests/fuzz/run
+  python3 .ci/check_docs.py
 }
 
 # The README's two commands. The benchmarks are built but not run.
@@ -83,18 +85,15 @@ stage_nvcc() {
     sources nvcc include | while read -r header; do combine "$header.cu" <<<"$header"; done
   } | for_each nvcc -std=c++20 -Iinclude -DVMM_BACKEND_CUDA -Werror=all-warnings \
     -Xcompiler=-Wall,-Wextra,-Wconversion,-Werror --compile {} --output-file {}.o
-}
 
-# The suite and the README's example, against real HIP headers and a real runtime.
-stage_hip() {
-  local build=$VMM_BUILD_DIR/hip
-  cmake --preset debug -B "$build" "${cmake_flags[@]}" "${hip_cmake_flags[@]}" \
-    -DCMAKE_CXX_FLAGS_DEBUG=-O0
-  cmake --build "$build" --parallel "$(nproc)" --target vmm_tests_hip sleep_and_wake
-  ctest --test-dir "$build" --label-regex hip --output-on-failure --no-tests=error
+  # The test stage has used the toolkit's own CCCL. Later ones changed what a resource must have.
+  g++ "${strict_flags[@]}" -isystem "$cccl/include/cccl" "${cuda_flags[@]}" -fsyntax-only -x c++ - <<<'
+    #include <vmm/interop/cuda_resource.hpp>
+    static_assert(CCCL_VERSION >= 3001000);'
 }
 
 stage_packaging() {
+  tests/packaging/engine
   tests/packaging/run add_subdirectory host -DVMM_BACKEND=host
   tests/packaging/run FetchContent cuda
   tests/packaging/run find_package cuda

@@ -8,6 +8,7 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/vmm
 triton=$cache/triton-3.6.0
 hip_runtime=$cache/hip-runtime-amd-6.3.3
 
+cccl=$cache/cccl-3.2
 catch2=$cache/catch2-3.6.0 # For clang-tidy. A build gets its own.
 
 # Creates the conda environment `prefix`, unless an earlier run finished doing so.
@@ -27,6 +28,7 @@ install_tools() {
     DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${packages[@]}"
   fi
   install_conda "$catch2" --no-deps catch2=3.6.0
+  install_conda "$cccl" --no-deps cccl=3.2
   install_conda "$hip_runtime" hip-runtime-amd=6.3.3
   install_conda "$triton" --no-deps triton=3.6.0
   ln -sfn "$triton"/lib/python3*/site-packages/triton/backends/amd/include "$triton/hip-include"

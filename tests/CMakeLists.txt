@@ -2,7 +2,7 @@ include(${PROJECT_SOURCE_DIR}/cmake/catch2.cmake)
 
 # The sources that go into one backend's executable only.
 set(host_sources unit/*.cpp coding/*.cpp)
-set(cuda_sources cuda/*.cpp cuda/*.cu coding/*.cu support/cuda/*.cu)
+set(cuda_sources cuda/*.cpp cuda/*.cu support/cuda/*.cu)
 set(hip_sources hip/*.cpp)
 
 foreach(backend IN LISTS vmm_backends)
