@@ -29,9 +29,9 @@ class Mapping {
   }
 
   /// Waits for the device, then unmaps. If the wait is refused, as during a graph capture, the
-  /// memory stays mapped until the reservation goes.
+  /// memory stays mapped until something else is mapped there, or the reservation goes.
   ~Mapping() {
-    if (range_) range_->device().quietly([&] { range_->unmap(offset_, Wait::device); });
+    if (range_) range_->device().quietly([&] { range_->disown(offset_); });
   }
 
   [[nodiscard]] void* data() const noexcept { return range_ ? range_->data() + offset_ : nullptr; }

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "vmm/detail/arithmetic.hpp"
+#include "vmm/detail/chunk_size.hpp"
 #include "vmm/detail/chunk_table.hpp"
 #include "vmm/device.hpp"
 #include "vmm/quota.hpp"

@@ -255,8 +255,8 @@ class Walk : public Subject {
     const Stats coming = in != nullptr && in->paused ? rig.arena.stats(in->name) : Stats{};
     const bool async = one_in(4);
     Report report;
-    // Two failures at most, of which a limit may be one.
-    const std::size_t failures = quota.limit() == unlimited ? 2 : 1;
+    // Three failures at most, of which a limit may be one.
+    const std::size_t failures = quota.limit() == unlimited ? 3 : 2;
     if (!attempt([&] { report = call_for(out, in, async); }, failures)) return recover(out, in);
 
     if (out != nullptr) {

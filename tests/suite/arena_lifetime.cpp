@@ -94,7 +94,8 @@ TEST_CASE("threads can pause and resume one tag while others allocate and read s
       } catch (const Error& error) {
         sound = sound && error.cause() == Cause::invalid_state;
       }
-      sound = sound && rig.arena.stats("weights").live_bytes >= 100_KiB && holds(rig.gpu, own, seed);
+      sound =
+          sound && rig.arena.stats("weights").live_bytes >= 100_KiB && holds(rig.gpu, own, seed);
     } while (!stop);
     return sound;
   };

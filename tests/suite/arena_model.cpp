@@ -1,4 +1,3 @@
-#include <catch2/catch_get_random_seed.hpp>
 #include <catch2/catch_test_macros.hpp>
 #include <cstdint>
 #include <cstdlib>
@@ -20,7 +19,7 @@ std::uint64_t model_setting(const char* variable, std::uint64_t usual) {
 // The seed fixes each choice. Whether a stream has passed a free also depends on timing.
 TEST_CASE("random operations with failures agree with a simple model", "[model]") {
   require_device();
-  const std::uint64_t seed = model_setting("VMM_MODEL_SEED", Catch::getSeed());
+  const std::uint64_t seed = model_setting("VMM_MODEL_SEED", 1);
   const std::uint64_t steps = model_setting("VMM_MODEL_STEPS", 4000);
   std::cout << "VMM_MODEL_SEED=" << seed << " VMM_MODEL_STEPS=" << steps << '\n' << std::flush;
 

@@ -103,8 +103,8 @@ TEST_CASE("a pause waits for work on any stream and keeps its result") {
 }
 
 TEST_CASE("zero and poison fill all but the bytes that are marked to keep") {
-  const auto [contents, filler] = GENERATE(std::pair{Contents::zero, std::byte{0}},
-                                           std::pair{Contents::poison, poison_byte});
+  const auto [contents, filler] =
+      GENERATE(std::pair{Contents::zero, std::byte{0}}, std::pair{Contents::poison, poison_byte});
   RealRig rig;
   rig.arena.configure("kv", {.contents = contents});
   for (const std::size_t size : {std::size_t{2000}, rig.page + 3}) {

@@ -37,7 +37,6 @@ inline constexpr bool device_is_host = std::string_view{DefaultBackend::name} ==
 /// The one backend whose device is sure to be a real GPU.
 inline constexpr bool device_is_cuda = std::string_view{DefaultBackend::name} == "cuda";
 
-
 /// An arena with the backend's kernels, on a device whose quiet failures are collected.
 template <Backend B>
 struct Rig {

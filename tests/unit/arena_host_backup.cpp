@@ -24,7 +24,8 @@ std::size_t bytes_in_core(const std::byte* data, std::size_t size) {
   std::size_t bytes = 0;
   for (std::size_t at = 0; at < size; at += page) {
     unsigned char state = 0;
-    if (::mincore(const_cast<std::byte*>(data + at), page, &state) == 0) bytes += (state & 1U) * page;
+    if (::mincore(const_cast<std::byte*>(data + at), page, &state) == 0)
+      bytes += (state & 1U) * page;
   }
   return bytes;
 }

@@ -149,7 +149,8 @@ void run_trial(Trial& trial, SweptKind kind, SweptCall call, SweptForm form) {
   a.check_access(trial.faults);
   if (b) b->check();
   rig.arena.drop_backups();
-  CHECK(rig.arena.host_bytes() + rig.arena.stats().backup_bytes + rig.arena.stats().disk_bytes == 0);
+  CHECK(rig.arena.host_bytes() + rig.arena.stats().backup_bytes + rig.arena.stats().disk_bytes ==
+        0);
   CHECK(trial.faults.bytes(Object::mapping) == quota.used());
 }
 
@@ -206,6 +207,52 @@ TEST_CASE("a tag can be resumed after a freeze that could neither finish nor go 
   rig.arena.resume();
   CHECK(holds(rig.gpu, a, 1));
   CHECK(holds(rig.gpu, b, 2));
+}
+
+TEST_CASE("a mapping that no rollback could remove does not stand in the way of a later resume") {
+  SmallRig rig;
+  const Buffer buffer = rig.arena.allocate(small::page, "weights");
+  upload(rig.arena.device(), buffer, 1);
+  rig.arena.pause();
+  rig.faults.fail_all(Call::set_access);
+  rig.faults.fail_all(Call::unmap);
+  CHECK_REFUSED(rig.arena.resume(), Cause::driver, "injected");
+  REQUIRE(rig.faults.live(Object::mapping) == 1);
+  CHECK(rig.arena.stats().resident_bytes == small::page);
+  rig.faults.heal();
+  rig.arena.resume();
+  CHECK(holds(rig.arena.device(), buffer, 1));
+  CHECK(rig.faults.live(Object::handle) == 1);
+}
+
+TEST_CASE("a page that a failed commit could not unmap can be committed later") {
+  SmallRig rig;
+  GrowableBuffer buffer = rig.arena.allocate_growable(small::page, "kv");
+  rig.faults.fail_all(Call::set_access);
+  rig.faults.fail_all(Call::unmap);
+  CHECK_REFUSED(buffer.resize(small::page), Cause::driver, "injected");
+  REQUIRE(rig.faults.live(Object::mapping) == 1);
+  rig.faults.heal();
+  buffer.resize(small::page);
+  upload(rig.arena.device(), buffer, 1);
+  CHECK(holds(rig.arena.device(), buffer, 1));
+  CHECK(rig.faults.live(Object::handle) == 1);
+}
+
+TEST_CASE("a page that a rollback left mapped with no access is usable after a pause and resume") {
+  SmallRig rig;
+  GrowableBuffer buffer = rig.arena.allocate_growable(2 * small::page, "kv");
+  buffer.resize(buffer.capacity());
+  upload(rig.arena.device(), buffer, 1);
+  rig.faults.fail_nth(Call::unmap, 2);
+  rig.faults.fail_nth(Call::unmap, 3);
+  rig.faults.fail_all(Call::set_access);
+  CHECK_REFUSED(buffer.resize(0), Cause::driver, "injected");
+  REQUIRE(rig.faults.access(buffer.data()) == Access::none);
+  rig.faults.heal();
+  rig.arena.pause();
+  rig.arena.resume();
+  CHECK(holds(rig.arena.device(), buffer, 1));
 }
 
 TEST_CASE("an arena loses nothing whichever two driver calls fail", "[.long]") {

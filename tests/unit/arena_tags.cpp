@@ -122,7 +122,8 @@ TEST_CASE("a resume that finds the memory taken leaves the backup whole and can 
   const Resource short_of = GENERATE(Resource::device, Resource::quota);
   const Quota quota;
   SmallRig rig{{.quota = quota}};
-  short_of == Resource::device ? rig.faults.set_memory(4 * rig.page) : quota.set_limit(4 * rig.page);
+  short_of == Resource::device ? rig.faults.set_memory(4 * rig.page)
+                               : quota.set_limit(4 * rig.page);
   const Buffer a = rig.filled(2 * rig.page, "a", 1);
   const Buffer b = rig.filled(2 * rig.page, "b", 2);
   rig.arena.pause();

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -43,6 +44,7 @@ class AddressRange {
     const auto& context = device_.context();
     check_aligned(offset, device_.granularity(), "map");
     check_within(offset, size, size_, "map");
+    while (const auto orphan = adopt_orphan(offset, size)) disown(*orphan);
     const std::lock_guard lock{mutex_};
     check_vacant(offset, size);
     if (lost_) reclaim();
@@ -86,6 +88,17 @@ class AddressRange {
     mappings_.erase(entry);
   }
 
+  /// Unmaps for an owner that is going. If that fails, a `map` over it tries again.
+  void disown(std::size_t offset) {
+    try {
+      unmap(offset, Wait::device);
+    } catch (...) {
+      const std::lock_guard lock{mutex_};
+      mappings_.find(offset)->second.orphaned = true;
+      throw;
+    }
+  }
+
   /// Frees the empty range and reserves it again, for a driver that hoards released memory until
   /// then. Another thread's `mmap` can take the addresses in between: that throws, and so does each
   /// `map` until they are vacant again.
@@ -103,7 +116,19 @@ class AddressRange {
     std::size_t size;
     std::shared_ptr<void> memory;
     std::vector<Device<B>> peers;
+    bool orphaned = false;
   };
+
+  /// Takes over a mapping that has no owner and overlaps the bytes, if there is one.
+  std::optional<std::size_t> adopt_orphan(std::size_t offset, std::size_t size) {
+    const std::lock_guard lock{mutex_};
+    const auto after = mappings_.lower_bound(offset + size);
+    if (after == mappings_.begin()) return std::nullopt;
+    auto& [start, mapped] = *std::prev(after);
+    if (start + mapped.size <= offset || !std::exchange(mapped.orphaned, false))
+      return std::nullopt;
+    return start;
+  }
 
   void check_vacant(std::size_t offset, std::size_t size) const {
     const auto after = mappings_.lower_bound(offset + size);

@@ -138,22 +138,32 @@ class ChunkTable {
     const std::lock_guard lock{changing_};
     std::vector<Range> renewed;
     Slots fresh;
-    const Undo undo{*this, fresh};
-    visit(slots_, range, [&](Range chunk, const Slot& old) {
-      if (old.mapping) return;
-      Slot& slot = fresh[chunk.begin];
-      slot.memory = old.page->memory.lock();
-      if (!slot.memory) {
-        append(renewed, chunk);
-        Charge charge = fund(device_, funding_, chunk.size());
-        slot.memory = create(*old.page, chunk.size(), charge);
+    const auto publish = [&](bool stranded) {
+      for (auto& [offset, slot] : fresh) {
+        if (!slot.mapping) continue;
+        slots_.at(offset).memory = std::move(slot.memory);
+        slots_.at(offset).mapping = std::move(slot.mapping);
+        set_stranded(slots_.at(offset), stranded);
       }
-      map(chunk.begin, slot);
-    });
-    for (auto& [offset, slot] : fresh) {
-      slots_.at(offset).memory = std::move(slot.memory);
-      slots_.at(offset).mapping = std::move(slot.mapping);
-      set_stranded(slots_.at(offset), false);
+    };
+    try {
+      const Undo undo{*this, fresh};
+      visit(slots_, range, [&](Range chunk, Slot& old) {
+        if (old.stranded) old.mapping.unmap(Wait::none);  // It may have been left with no access.
+        if (old.mapping) return;
+        Slot& slot = fresh[chunk.begin];
+        slot.memory = old.page->memory.lock();
+        if (!slot.memory) {
+          append(renewed, chunk);
+          Charge charge = fund(device_, funding_, chunk.size());
+          slot.memory = create(*old.page, chunk.size(), charge);
+        }
+        map(chunk.begin, slot);
+      });
+      publish(false);
+    } catch (...) {
+      publish(true);  // What could not be undone stays in the books.
+      throw;
     }
     return renewed;
   }
@@ -334,15 +344,5 @@ class ChunkTable {
   Rights<B> rights_;
   Slots slots_;
 };
-
-/// The chunk size for a range that is committed whole. Large chunks cost the driver 40 times less
-/// than pages, and on ROCm they must be equal.
-template <Backend B>
-std::size_t chunk_size_for(const Device<B>& device, std::size_t size) {
-  const std::size_t page = device.granularity();
-  const std::size_t largest = 128 * page;
-  if (!B::needs_equal_chunks) return std::min(round_up(size, page), largest);
-  return round_up(divide_up(size, divide_up(size, largest)), page);
-}
 
 }  // namespace vmm::detail

@@ -8,6 +8,7 @@
 
 #include "vmm/detail/allocator/books.hpp"
 #include "vmm/detail/allocator/cache.hpp"
+#include "vmm/detail/chunk_size.hpp"
 
 namespace vmm::detail {
 
