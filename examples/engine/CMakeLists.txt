@@ -10,7 +10,7 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2) # The first version that knows this flag o
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
+set(CMAKE_CUDA_STANDARD 20)
 
 add_executable(engine engine.cu)
-target_compile_features(engine PRIVATE cuda_std_20)
 target_link_libraries(engine PRIVATE vmm::vmm CUDA::cublas)
