@@ -14,6 +14,7 @@ namespace vmm {
 
 struct DeviceOptions {
   /// For everything made from this handle and its copies. By default such failures are dropped.
+  /// It may run under the library's locks: see `ErrorHandler`.
   ErrorHandler on_error = {};
 };
 

@@ -25,6 +25,13 @@ enum class Cause {
   system,            ///< `Error::code()` is an `errno`.
 };
 
+class Error;
+
+namespace detail {
+/// Puts `context` before the message, for a caller that rethrows.
+inline void add_context(Error& error, const std::string& context);
+}  // namespace detail
+
 /// Catches every failure of the library. The message names the operation, the vendor's code and
 /// the sizes.
 ///
@@ -37,11 +44,6 @@ class Error {
   /// The vendor's code or `errno`; 0 if the library itself refused.
   [[nodiscard]] int code() const noexcept { return code_; }
 
-  /// Puts `context` before the message, for a caller that rethrows.
-  void add_context(const std::string& context) {
-    message_ = std::make_shared<const std::string>(context + ": " + *message_);
-  }
-
   Error(const Error&) = default;
   Error& operator=(const Error&) = default;
   virtual ~Error() = default;
@@ -53,6 +55,8 @@ class Error {
         code_(code) {}
 
  private:
+  friend void detail::add_context(Error& error, const std::string& context);
+
   std::shared_ptr<const std::string> message_;  // Shared, so that copies cannot throw.
   Cause cause_;
   int code_;
@@ -99,10 +103,15 @@ class OutOfMemory : public std::bad_alloc, public Error {
 };
 
 /// Receives the failures of destructors and background work, which cannot throw. It runs on the
-/// thread that met the failure, and must not call the library.
+/// thread that met the failure. Unlike every other callback it may run under the library's locks,
+/// so it must not call the library, or wait for a thread that does.
 using ErrorHandler = std::function<void(const std::exception&)>;
 
 namespace detail {
+
+inline void add_context(Error& error, const std::string& context) {
+  error.message_ = std::make_shared<const std::string>(context + ": " + *error.message_);
+}
 
 class Failure final : public std::exception, public Error {
  public:

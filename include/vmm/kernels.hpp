@@ -4,22 +4,17 @@
 
 namespace vmm {
 namespace detail {
+
 struct DigestKey;
 struct Frame;
-}  // namespace detail
 
-/// The device code behind packing, change detection and verification. It is a plain value, so one
-/// file built by a GPU compiler can hand it to the rest of a program: see `vmm::gpu_kernels()` in
-/// <vmm/coding/gpu_kernels.cuh>. The members are for the library alone.
-struct Kernels {
-  // Each is called with the device current, and throws `vmm::Error` if the launch fails. Frames
-  // lie in registered host memory, and `stream` is the backend's native handle.
-  using Frame = detail::Frame;
-
+/// Each is called with the device current, and throws `vmm::Error` if the launch fails. Frames lie
+/// in registered host memory, and `stream` is the backend's native handle.
+struct KernelTable {
   /// Loads the code, so that later launches need no device memory.
   void (*load)() = nullptr;
   /// Sets `digest`. The key is copied before the call returns.
-  void (*digest)(Frame*, std::size_t count, const detail::DigestKey&, void* stream) = nullptr;
+  void (*digest)(Frame*, std::size_t count, const DigestKey&, void* stream) = nullptr;
   /// Sets `packed_size` and `pattern`.
   void (*measure)(Frame*, std::size_t count, void* stream) = nullptr;
   /// Writes the `packed_size` bytes at `packed`.
@@ -27,5 +22,12 @@ struct Kernels {
   /// Writes the `size` bytes at `data`.
   void (*unpack)(const Frame*, std::size_t count, void* stream) = nullptr;
 };
+
+}  // namespace detail
+
+/// The device code behind packing, change detection and verification. It is a plain value, so one
+/// file built by a GPU compiler can hand it to the rest of a program: see `vmm::gpu_kernels()` in
+/// <vmm/coding/gpu_kernels.cuh>. It can be made empty and copied; its members are not public.
+using Kernels = detail::KernelTable;
 
 }  // namespace vmm

@@ -12,6 +12,7 @@
 #include "vmm/arena_options.hpp"
 #include "vmm/backup/reading.hpp"
 #include "vmm/detail/arena/operation.hpp"
+#include "vmm/mark.hpp"
 #include "vmm/report.hpp"
 #include "vmm/tag_options.hpp"
 #include "vmm/transfer.hpp"
@@ -29,25 +30,11 @@ class PausableArena : public VmmAllocator<B> {
   /// small buffers and then large ones as they were allocated.
   using Order = std::vector<const void*>;
 
-  explicit PausableArena(const Device<B>& device, const ArenaOptions& options = {})
-      : VmmAllocator<B>(device, {options.quota, options.margin, options.max_cached_bytes}),
-        arena_(detail::make_process_local<detail::Arena<B>>(this->core(), options)) {}
+  explicit PausableArena(const Device<B>& device, const ArenaOptions& options = {});
 
   /// Replaces a tag's options, at any time. What is paused already comes back as it was saved.
   /// `Contents` other than `frozen` unfreeze the tag.
-  void configure(std::string_view tag, TagOptions options) {
-    if ((options.detect_changes || options.pack || options.verify) &&
-        !arena()->store().has_kernels()) {
-      detail::fail(Cause::unavailable, "configure " + detail::quoted_tag(tag) +
-                                           ": detect_changes, pack and verify need the arena to be "
-                                           "made with {.kernels = vmm::gpu_kernels()}");
-    }
-    this->known(tag);
-    change(tag, [&](const detail::Member<B>& member) {
-      const bool stays_frozen = member.tag->frozen && options.contents == Contents::frozen;
-      set_options(member, std::move(options), stays_frozen ? Access::read : Access::read_write);
-    });
-  }
+  void configure(std::string_view tag, TagOptions options);
 
   [[nodiscard]] TagOptions options(std::string_view tag) const {
     const auto options = entry_of(tag).options;
@@ -68,43 +55,30 @@ class PausableArena : public VmmAllocator<B> {
 
   /// Gets the backup memory now, so that the next pause runs at link speed. The device can work
   /// meanwhile. With `pack`, call it once the buffers hold their data.
-  Report prepare(const Tags& tags = Tags::all()) {
-    detail::Claim<B> claim{this->core(), tags};
-    detail::Meter meter{arena()->options()};
-    const auto awake = [](const detail::Tag<B>& tag) { return !tag.paused; };
-    detail::Pausing<B> pausing{*arena_, claim, meter, arena_->members(claim, awake)};
-    try {
-      const auto watch = meter.all("prepare");
-      pausing.prepare();
-    } catch (...) {
-      pausing.undo();
-      throw;
-    }
-    return meter.report();
-  }
+  Report prepare(const Tags& tags = Tags::all());
 
   /// Waits for the device, saves what is to be kept, and gives the memory back. No work may be
   /// queued on the tags until they are resumed. After a failure they are all still resident.
-  Report pause(const Tags& tags = Tags::all()) { return begin(tags, std::nullopt, {})->run(); }
+  Report pause(const Tags& tags = Tags::all()) { return run(tags, std::nullopt); }
 
   /// Returns once the contents are on the device; it does not wait for other work there. After a
   /// failure the tags are all still paused, and their backups whole.
-  Report resume(const Tags& tags = Tags::all()) { return begin(std::nullopt, tags, {})->run(); }
+  Report resume(const Tags& tags = Tags::all()) { return run(std::nullopt, tags); }
 
   /// Pauses `out` and resumes `in` at the same time, even if they do not fit together. As `out`,
   /// `Tags::all()` means all the others. After a failure `in` is still paused, and each tag of
   /// `out` is resident, or paused if it had begun to make room.
-  Report swap(const Tags& out, const Tags& in) { return begin(out, in, {})->run(); }
+  Report swap(const Tags& out, const Tags& in) { return run(out, in); }
 
   // These return at once, unless another call is changing one of the tags.
   [[nodiscard]] Transfer<B> pause_async(const Tags& tags = Tags::all()) {
-    return Transfer<B>{begin(tags, std::nullopt, {})};
+    return start(tags, std::nullopt, {});
   }
   [[nodiscard]] Transfer<B> resume_async(const Tags& tags = Tags::all(), const Order& order = {}) {
-    return Transfer<B>{begin(std::nullopt, tags, order)};
+    return start(std::nullopt, tags, order);
   }
   [[nodiscard]] Transfer<B> swap_async(const Tags& out, const Tags& in, const Order& order = {}) {
-    return Transfer<B>{begin(out, in, order)};
+    return start(out, in, order);
   }
 
   /// Waits for the device, then makes a tag that keeps its contents `frozen`, and read-only at
@@ -186,10 +160,9 @@ class PausableArena : public VmmAllocator<B> {
     return arena_;
   }
 
-  std::unique_ptr<detail::Operation<B>> begin(const std::optional<Tags>& out,
-                                              const std::optional<Tags>& in, const Order& order) {
-    return std::make_unique<detail::Operation<B>>(arena(), out, in, order);
-  }
+  Report run(const std::optional<Tags>& out, const std::optional<Tags>& in);
+  Transfer<B> start(const std::optional<Tags>& out, const std::optional<Tags>& in,
+                    const Order& order);
 
   /// Calls `step` for each of the tags, while they are sealed.
   template <class Step>
@@ -240,5 +213,54 @@ class PausableArena : public VmmAllocator<B> {
 
   std::shared_ptr<detail::Arena<B>> arena_;
 };
+
+// Compilers instantiate inline members in spite of `extern template`, so these are not inline.
+
+template <Backend B>
+PausableArena<B>::PausableArena(const Device<B>& device, const ArenaOptions& options)
+    : VmmAllocator<B>(device, {options.quota, options.margin, options.max_cached_bytes}),
+      arena_(detail::make_process_local<detail::Arena<B>>(this->core(), options)) {}
+
+template <Backend B>
+void PausableArena<B>::configure(std::string_view tag, TagOptions options) {
+  if ((options.detect_changes || options.pack || options.verify) &&
+      !arena()->store().has_kernels()) {
+    detail::fail(Cause::unavailable, "configure " + detail::quoted_tag(tag) +
+                                         ": detect_changes, pack and verify need the arena to be "
+                                         "made with {.kernels = vmm::gpu_kernels()}");
+  }
+  this->known(tag);
+  change(tag, [&](const detail::Member<B>& member) {
+    const bool stays_frozen = member.tag->frozen && options.contents == Contents::frozen;
+    set_options(member, std::move(options), stays_frozen ? Access::read : Access::read_write);
+  });
+}
+
+template <Backend B>
+Report PausableArena<B>::prepare(const Tags& tags) {
+  detail::Claim<B> claim{this->core(), tags};
+  detail::Meter meter{arena()->options()};
+  const auto awake = [](const detail::Tag<B>& tag) { return !tag.paused; };
+  detail::Pausing<B> pausing{*arena_, claim, meter, arena_->members(claim, awake)};
+  try {
+    const auto watch = meter.all("prepare");
+    pausing.prepare();
+  } catch (...) {
+    pausing.undo();
+    throw;
+  }
+  return meter.report();
+}
+
+template <Backend B>
+Report PausableArena<B>::run(const std::optional<Tags>& out, const std::optional<Tags>& in) {
+  return std::make_unique<detail::Operation<B>>(arena(), out, in, Order{})->run();
+}
+
+template <Backend B>
+Transfer<B> PausableArena<B>::start(const std::optional<Tags>& out, const std::optional<Tags>& in,
+                                    const Order& order) {
+  return Transfer<B>{std::make_unique<detail::Operation<B>>(arena(), out, in, order)};
+}
 
 }  // namespace vmm

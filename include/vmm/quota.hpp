@@ -11,6 +11,12 @@
 
 namespace vmm {
 
+class Quota;
+
+namespace detail {
+inline std::shared_ptr<Account> account_of(const Quota& quota);
+}
+
 /// A limit on resident device memory. Copies share one account, and all calls are thread-safe.
 /// Whole pages are charged, from when they are created until they are given back, so paused memory
 /// is not.
@@ -46,9 +52,13 @@ class Quota {
 
  private:
   explicit Quota(std::shared_ptr<detail::Account> account) : account_(std::move(account)) {}
-  friend std::shared_ptr<detail::Account> account_of(const Quota& quota) { return quota.account_; }
+  friend std::shared_ptr<detail::Account> detail::account_of(const Quota& quota);
 
   std::shared_ptr<detail::Account> account_;
 };
+
+inline std::shared_ptr<detail::Account> detail::account_of(const Quota& quota) {
+  return quota.account_;
+}
 
 }  // namespace vmm

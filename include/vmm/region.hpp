@@ -63,7 +63,7 @@ class Region {
     table_ = std::make_unique<detail::ChunkTable<B>>(
         device, size,
         options.chunk_size != 0 ? options.chunk_size : detail::chunk_size_for(device, size),
-        options.properties, detail::Funding{.resident = account_of(options.quota)},
+        options.properties, detail::Funding{.resident = detail::account_of(options.quota)},
         detail::Rights<B>{device});
   }
 

@@ -20,6 +20,9 @@
 
 namespace vmm {
 
+template <Backend B>
+class PausableArena;
+
 struct AllocatorOptions {
   Quota quota = {};
   /// Device memory to leave free for others.
@@ -48,9 +51,7 @@ struct BufferInfo {
 template <Backend B>
 class VmmAllocator {
  public:
-  explicit VmmAllocator(const Device<B>& device, const AllocatorOptions& options = {})
-      : core_(detail::make_process_local<detail::Core<B>>(
-            device, account_of(options.quota), options.margin, options.max_cached_bytes)) {}
+  explicit VmmAllocator(const Device<B>& device, const AllocatorOptions& options = {});
   VmmAllocator(VmmAllocator&&) noexcept = default;
   VmmAllocator& operator=(VmmAllocator&&) noexcept = default;
   ~VmmAllocator() = default;
@@ -58,9 +59,7 @@ class VmmAllocator {
   [[nodiscard]] const Device<B>& device() const { return core()->device(); }
 
   /// The memory can be used at once, on any stream.
-  [[nodiscard]] Buffer allocate(std::size_t size, std::string_view tag = default_tag) {
-    return wrap(core()->allocate(size, tag, std::nullopt), size);
-  }
+  [[nodiscard]] Buffer allocate(std::size_t size, std::string_view tag = default_tag);
 
   /// The memory can be used by work that is ordered after what `stream` holds now. Under pressure
   /// it waits for earlier frees, but only until they make up the shortfall.
@@ -213,7 +212,9 @@ class VmmAllocator {
     return exported;
   }
 
- protected:
+ private:
+  friend class PausableArena<B>;
+
   [[nodiscard]] const std::shared_ptr<detail::Core<B>>& core() const {
     if (!core_) detail::fail(Cause::invalid_state, "this allocator was moved from");
     return core_;
@@ -225,12 +226,23 @@ class VmmAllocator {
     return books().tag(tag);
   }
 
- private:
   [[nodiscard]] Buffer wrap(detail::Ticket ticket, std::size_t size) const {
     return size != 0 ? detail::BufferSource::wrap(core_, ticket, size) : Buffer{};
   }
 
   std::shared_ptr<detail::Core<B>> core_;
 };
+
+// Compilers instantiate inline members in spite of `extern template`, so these are not inline.
+
+template <Backend B>
+VmmAllocator<B>::VmmAllocator(const Device<B>& device, const AllocatorOptions& options)
+    : core_(detail::make_process_local<detail::Core<B>>(
+          device, detail::account_of(options.quota), options.margin, options.max_cached_bytes)) {}
+
+template <Backend B>
+Buffer VmmAllocator<B>::allocate(std::size_t size, std::string_view tag) {
+  return wrap(core()->allocate(size, tag, std::nullopt), size);
+}
 
 }  // namespace vmm

@@ -13,6 +13,7 @@
 namespace vmm::test {
 namespace {
 
+using detail::account_of;
 using detail::Charge;
 
 std::string quota_name_of(pid_t process) { return "vmm tests/../" + std::to_string(process); }

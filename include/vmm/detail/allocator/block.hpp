@@ -6,17 +6,9 @@
 
 #include "vmm/detail/allocator/fence.hpp"
 #include "vmm/detail/range.hpp"
+#include "vmm/mark.hpp"
 
-namespace vmm {
-
-/// What a pause does with some bytes of a buffer.
-enum class Mark {
-  inherit,  ///< What the tag's `Contents` say.
-  keep,
-  skip,
-};
-
-namespace detail {
+namespace vmm::detail {
 
 inline constexpr std::size_t block_alignment = 256;
 
@@ -104,5 +96,4 @@ class BlockList {
   Block* front_ = nullptr;
 };
 
-}  // namespace detail
-}  // namespace vmm
+}  // namespace vmm::detail

@@ -61,7 +61,7 @@ class Core final : public BufferSource {
       block->notes = std::move(notes);
       return {block->data, block->serial};
     } catch (Error& error) {
-      error.add_context("allocate " + format_size(size) + " in " + quoted_tag(name));
+      add_context(error, "allocate " + format_size(size) + " in " + quoted_tag(name));
       throw;
     }
   }

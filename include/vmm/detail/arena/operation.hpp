@@ -147,7 +147,7 @@ class Operation {
           resume(in);
         }
       } catch (Error& error) {
-        error.add_context(title_);
+        add_context(error, title_);
         throw;
       }
     } catch (...) {

@@ -1,0 +1,12 @@
+#pragma once
+
+namespace vmm {
+
+/// What a pause does with some bytes of a buffer.
+enum class Mark {
+  inherit,  ///< What the tag's `Contents` say.
+  keep,
+  skip,
+};
+
+}  // namespace vmm
