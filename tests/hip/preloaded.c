@@ -61,7 +61,8 @@ int main(void) {
   CHECK(free_bytes() == at_first - 2 * size);
 
   CHECK(tms_pause(NULL) == 0);
-  const bool hoards = version / 100000 == 702;
+  const bool renews = getenv("VMM_RENEW_ADDRESSES") != NULL; /* NOLINT(concurrency-mt-unsafe) */
+  const bool hoards = version / 100000 == 702 && !renews;
   CHECK(free_bytes() == at_first - (hoards ? 2 : 1) * size);
   CHECK(last_byte(outside) == 1);
   CHECK(tms_resume(NULL) == 0);

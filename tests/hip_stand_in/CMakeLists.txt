@@ -44,6 +44,8 @@ if(VMM_BUILD_C)
   add_executable(vmm_tests_preloaded ../hip/preloaded.c)
   target_link_libraries(vmm_tests_preloaded PRIVATE vmm_hip)
   add_dependencies(vmm_tests_preloaded preload vmm_c)
-  vmm_test_on_stand_in(preload vmm_tests_preloaded LD_PRELOAD=set:$<TARGET_FILE:preload>
-                       LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:vmm_c>)
+  set(preloading LD_PRELOAD=set:$<TARGET_FILE:preload>
+                 LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:vmm_c>)
+  vmm_test_on_stand_in(preload vmm_tests_preloaded ${preloading})
+  vmm_test_on_stand_in(preload-renewing vmm_tests_preloaded ${preloading} VMM_RENEW_ADDRESSES=set:1)
 endif()

@@ -54,6 +54,7 @@ struct Region current_region(void);
 /* Whether every thread starts inside a region. */
 bool is_whole_process(void);
 size_t margin_bytes(void);
+bool renews_addresses(void);
 vmm_tag_options options_for(enum Backup backup);
 
 /* tags.c */

@@ -46,6 +46,7 @@ static bool flag(const char* name) {
 static struct Process {
   bool whole;
   bool detect_and_pack;
+  bool renew_addresses;
   atomic_bool retain;
   atomic_size_t margin;
   _Atomic(const char*) directory;
@@ -54,6 +55,7 @@ static struct Process {
 static void read_process(void) {
   process_settings.whole = flag("TMS_INIT_ENABLE");
   process_settings.detect_and_pack = flag("VMM_DETECT_AND_PACK");
+  process_settings.renew_addresses = flag("VMM_RENEW_ADDRESSES");
   process_settings.retain = flag("TMS_RETAIN_CPU_BACKUP");
   process_settings.directory = intern(variable("TMS_DISK_BACKUP_DIR"), NULL);
 }
@@ -93,6 +95,8 @@ struct Region current_region(void) {
 bool is_whole_process(void) { return process()->whole; }
 
 size_t margin_bytes(void) { return process()->margin; }
+
+bool renews_addresses(void) { return process()->renew_addresses; }
 
 vmm_tag_options options_for(enum Backup backup) {
   const bool compact = backup != no_backup && process()->detect_and_pack;

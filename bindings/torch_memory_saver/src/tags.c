@@ -38,6 +38,17 @@ static vmm_status configure(const struct Part* part) {
   return library()->configure(part->arena, part->name, &options);
 }
 
+/* An arena that is open already stays as it is. */
+static vmm_status open_arena(int device, vmm_arena** arena) {
+  if (renews_addresses()) {
+    vmm_arena_options options = VMM_ARENA_OPTIONS_INIT;
+    options.renew_addresses = true;
+    const vmm_status status = library()->process_arena(device, &options, arena);
+    if (status != VMM_INVALID_STATE) return status;
+  }
+  return library()->process_arena(device, NULL, arena);
+}
+
 static vmm_status find_part(struct Region region, int device, const struct Part** found) {
   for (const struct Part* part = parts; part != NULL; part = part->next) {
     *found = part;
@@ -53,7 +64,7 @@ static vmm_status find_part(struct Region region, int device, const struct Part*
   *part =
       (struct Part){.next = parts, .tag = region.tag, .backup = region.backup, .device = device};
   snprintf(part->name, length, "%s/%s", region.tag, suffixes[region.backup]);
-  vmm_status status = library()->process_arena(device, NULL, &part->arena);
+  vmm_status status = open_arena(device, &part->arena);
   if (status == VMM_OK) status = configure(part);
   if (status != VMM_OK) {
     free(part);

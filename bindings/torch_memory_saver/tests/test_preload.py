@@ -158,6 +158,15 @@ def test_the_environment_makes_a_whole_process_pausable_and_packed(tmp_path):
     assert ctypes.string_at(data, 8 * MIB) == b"\4" * 8 * MIB
 
 
+@pytest.mark.preload
+@pytest.mark.isolated(VMM_RENEW_ADDRESSES="1")
+def test_renewing_addresses_accepts_an_arena_that_is_open(tmp_path):
+    p = start(tmp_path)
+    with p.region():
+        p.malloc(2 * MIB)
+    assert p.arena.stats().live_bytes == 2 * MIB
+
+
 @pytest.mark.isolated(TMS_INIT_ENABLE="maybe")
 def test_a_flag_that_means_nothing_raises():
     with pytest.raises(ValueError, match="TMS_INIT_ENABLE"):
