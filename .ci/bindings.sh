@@ -11,23 +11,33 @@ pip_build() {
     --config-settings=cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
 }
 
+# Fails unless a library exports just the symbols that a file lists.
+check_exports() {
+  nm --dynamic --defined-only --just-symbols "$1" | LC_ALL=C sort | diff --unified "$2" -
+}
+
 # Checks the libvmm.so in a folder from plain C. Further arguments go to the linker.
 test_c_library() {
   local folder=$1
   shift
-  if nm --dynamic --defined-only "$folder/libvmm.so" | grep -v ' vmm_' ||
-    readelf --dynamic "$folder/libvmm.so" | grep 'NEEDED.*libcuda'; then
-    echo "$folder/libvmm.so must not export or link the above" >&2
+  check_exports "$folder/libvmm.so" bindings/c/exported_symbols.txt
+  if readelf --dynamic "$folder/libvmm.so" | grep 'NEEDED.*libcuda'; then
+    echo "$folder/libvmm.so must not link the above" >&2
     return 1
   fi
-  cc -std=c99 -Wall -Wextra -Wpedantic -Wconversion -Werror -Ibindings/c/include \
-    bindings/c/tests/test_vmm.c "-L$folder" "-Wl,-rpath,$folder" -lvmm "$@" -o "$folder/test_vmm"
+  local flags=(-Wall -Wextra -Wpedantic -Wconversion -Werror -Ibindings/c/include
+    "-L$folder" "-Wl,-rpath,$folder" -lvmm "$@")
+  cc -std=c99 bindings/c/tests/test_vmm.c "${flags[@]}" -o "$folder/test_vmm"
   "$folder/test_vmm"
+  cc -std=c11 bindings/c/tests/compatibility.c "${flags[@]}" -o "$folder/compatibility"
+  "$folder/compatibility"
 }
 
 # Tests both packages as they are installed in a folder. Those tests that need a GPU are skipped.
 test_installed() {
   test_c_library "$1/vmm"
+  check_exports "$1/torch_memory_saver_hook_mode_preload.abi3.so" \
+    bindings/torch_memory_saver/exported_symbols.txt
   PYTHONPATH=$1 PYTHONDONTWRITEBYTECODE=1 "$python" -m pytest --quiet -p no:cacheprovider
 }
 
@@ -68,7 +78,7 @@ bindings_lint() {
   # Combined, the sources look like headers.
   "${tidy[@]}" --header-filter=bindings/ --checks=-google-global-names-in-headers \
     "$(sources host bindings | combine bindings.cpp)" -- \
-    "${strict_flags[@]}" "${host_flags[@]}" -Ibindings/c/include
+    "${strict_flags[@]}" "${host_flags[@]}" -Ibindings/c/include '-DVMM_VERSION=""'
 }
 
 stage_bindings() {

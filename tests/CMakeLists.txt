@@ -40,4 +40,5 @@ if("hip" IN_LIST vmm_backends)
   add_subdirectory(hip_stand_in)
 endif()
 
+add_subdirectory(compatibility)
 add_subdirectory(system_faults)

@@ -7,6 +7,7 @@ add_library(vmm_c SHARED src/allocation.cpp src/arena.cpp src/boundary.cpp src/d
             src/hooks.cpp src/pausing.cpp src/tags.cpp)
 add_library(vmm::c ALIAS vmm_c)
 target_include_directories(vmm_c PUBLIC include)
+target_compile_definitions(vmm_c PRIVATE VMM_VERSION="${PROJECT_VERSION}")
 target_link_libraries(vmm_c PRIVATE vmm::vmm ${CMAKE_DL_LIBS})
 target_link_options(vmm_c PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map

@@ -67,6 +67,8 @@ const vmm_error* vmm_last_error(void);
 
 /* The library */
 
+/* Such as "0.1.0". */
+const char* vmm_version(void);
 /* "cuda" or "hip"; "host" in a build for no GPU. */
 const char* vmm_built_backend(void);
 /* 0 without a driver. */
@@ -103,7 +105,8 @@ typedef struct vmm_arena_options {
   size_t margin;
   const vmm_quota* quota;
   int (*on_progress)(size_t done, size_t total, void* user);
-  /* For failures that no call can return. It must not call the library. */
+  /* For failures that no call can return. It may run under the library's locks, so it must not call
+   * the library, or wait for a thread that does. */
   void (*on_error)(const char* message, void* user);
   void* user;
   void (*trace_begin)(const char* name);

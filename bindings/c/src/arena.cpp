@@ -69,6 +69,8 @@ std::unique_ptr<vmm_arena> vmm::c::make_arena(int device, const vmm_arena_option
   return open_arena<DefaultBackend>(device, options);
 }
 
+const char* vmm_version() { return VMM_VERSION; }
+
 const char* vmm_built_backend() { return vmm::DefaultBackend::name; }
 
 vmm_status vmm_gpu_count(int* count) { return produce(count, gpu_count); }

@@ -8,6 +8,8 @@ import cupy
 
 from ._native import last_error, lib, text
 
+__all__ = ["allocator"]
+
 
 def allocator(tag: str = "default") -> Callable[[int], Any]:
     """For `cupy.cuda.using_allocator`. It caches nothing, and each free waits for the device."""

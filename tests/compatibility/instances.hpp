@@ -1,0 +1,6 @@
+#pragma once
+
+#include <vmm/vmm.hpp>
+
+extern template class vmm::VmmAllocator<vmm::DefaultBackend>;
+extern template class vmm::PausableArena<vmm::DefaultBackend>;
