@@ -47,7 +47,8 @@ combine() {
 # Builds and tests a preset with Clang.
 test_preset() {
   local build=$VMM_BUILD_DIR/$1
-  cmake --preset "$1" -B "$build" "${cmake_flags[@]}" "-DCMAKE_CXX_COMPILER=clang++-$llvm"
+  cmake --preset "$1" -B "$build" "${cmake_flags[@]}" "-DCMAKE_CXX_COMPILER=clang++-$llvm" \
+    -DVMM_BUILD_EXAMPLES=OFF
   cmake --build "$build" --parallel "$(nproc)"
   ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure --no-tests=error
 }
@@ -59,10 +60,11 @@ stage_format() {
   python3 .ci/check_docs.py
 }
 
-# The README's two commands. The benchmarks are built but not run.
+# The README's two commands, unoptimised to save time. The benchmarks are built but not run.
 stage_test() {
-  scripts/test "${cmake_flags[@]}" -DVMM_BUILD_BENCHMARKS=ON
-  scripts/example -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
+  scripts/test "${cmake_flags[@]}" -DVMM_BUILD_BENCHMARKS=ON -DCMAKE_CXX_FLAGS_DEBUG=-O0 \
+    -DCMAKE_CUDA_FLAGS=-O0 -DCMAKE_CUDA_FLAGS_DEBUG=
+  scripts/example -DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DCMAKE_CXX_FLAGS_RELEASE=-O0
 }
 
 # Each header compiles alone, and sees a vendor's headers only if its name says that it needs them.
@@ -93,31 +95,45 @@ stage_nvcc() {
 }
 
 stage_packaging() {
-  tests/packaging/engine
-  tests/packaging/run add_subdirectory host -DVMM_BACKEND=host
+  (
+    tests/packaging/engine
+    tests/packaging/run add_subdirectory host -DVMM_BACKEND=host
+  ) &
   tests/packaging/run FetchContent cuda
   tests/packaging/run find_package cuda
   tests/packaging/run find_package hip "${hip_cmake_flags[@]}"
+  wait $!
+}
+
+# Like combine, for programs: each one's main gets another name.
+combine_programs() {
+  local unit
+  unit=$(combine "$1")
+  awk '{ print "#define main main_" NR " // NOLINT"; print; print "#undef main" }' "$unit" >"$unit.new"
+  mv "$unit.new" "$unit"
+  echo "--checks=-google-global-names-in-headers $unit"
 }
 
 stage_tidy() {
-  local tidy=("clang-tidy-$llvm" --quiet --config-file=.clang-tidy '{}' --
-    "${strict_flags[@]}" -Itests -isystem "$catch2/include")
-
   # Clang includes this header, which CUDA 13 has dropped.
   local missing_header
   missing_header=$(combine compatibility/texture_fetch_functions.h </dev/null)
 
-  {
-    sources host include tests | grep -v ^tests/packaging/ | combine host.cpp
-    sources host examples tests/packaging
-  } | for_each "${tidy[@]}" "${host_flags[@]}"
-  sources hip include tests | combine hip.cpp | for_each "${tidy[@]}" "${hip_flags[@]}"
-  {
-    { sources cuda include tests && sources nvcc include tests; } | combine cuda.cu
-    all_sources benchmarks | sed -n '/\.cu$/p'
-  } | for_each "${tidy[@]}" "${cuda_flags[@]}" --cuda-host-only \
-    "--cuda-path=$cuda_root" -Wno-unknown-cuda-version -isystem "$(dirname "$missing_header")"
+  local common="-- ${strict_flags[*]} -Itests -isystem $catch2/include"
+  local host="$common ${host_flags[*]}"
+  local cuda="$common ${cuda_flags[*]} --cuda-host-only --cuda-path=$cuda_root"
+  cuda+=" -Wno-unknown-cuda-version -isystem $(dirname "$missing_header")"
+
+  # The static analyser starts only from a unit's own functions. So one small program is checked
+  # alone, which takes it through a pause and a resume.
+  xargs --max-procs="$(nproc)" --max-lines=1 "clang-tidy-$llvm" --quiet --config-file=.clang-tidy <<EOF
+$({ sources cuda include tests && sources nvcc include tests; } | combine cuda.cu) $cuda
+$(sources host include tests | grep -v ^tests/packaging/ | combine host.cpp) $host
+$(sources host tests/packaging) $host
+$(sources hip include tests | combine hip.cpp) $common ${hip_flags[*]}
+$(all_sources benchmarks examples | sed -n '/\.cu$/p' | combine_programs programs.cu) $cuda
+$(sources host examples | combine_programs examples.cpp) $host
+EOF
 }
 
 stage_asan() { test_preset asan; }

@@ -33,7 +33,7 @@ std::optional<Bytes> unpack(Packed packed, std::size_t size, std::size_t offset 
   } catch (const Error& error) {
     CHECK(error.cause() == Cause::damaged);
   }
-  std::fill(data.begin(), data.end(), packing_guard);
+  std::ranges::fill(data, packing_guard);
   CHECK((memory == Bytes(memory.size(), packing_guard)));
   return result;
 }

@@ -25,6 +25,7 @@ inline std::string read_kernel_file(const std::string& path) {
   std::array<char, 8192> text{};
   const int fd = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (fd < 0) return {};
+  // NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): these files never block.
   const ssize_t size = ::read(fd, text.data(), text.size());
   ::close(fd);
   return {text.data(), static_cast<std::size_t>(std::max<ssize_t>(size, 0))};
