@@ -75,8 +75,7 @@ bindings_lint() {
   find bindings -name '*.c' -print0 | xargs -0 --replace={} "${tidy[@]}" \
     --checks=-*.DeprecatedOrUnsafeBufferHandling,-modernize-macro-to-enum {} -- \
     -std=c11 -D_GNU_SOURCE -Ibindings/c/include
-  # Combined, the sources look like headers.
-  "${tidy[@]}" --header-filter=bindings/ --checks=-google-global-names-in-headers \
+  "${tidy[@]}" --header-filter=bindings/ \
     "$(sources host bindings | combine bindings.cpp)" -- \
     "${strict_flags[@]}" "${host_flags[@]}" -Ibindings/c/include '-DVMM_VERSION=""'
 }

@@ -37,20 +37,22 @@ for_each() {
 }
 
 # Writes a translation unit that includes each file named in the input, and prints its path.
+# Each file's main gets another name.
 combine() {
   local unit=$VMM_BUILD_DIR/combined/$1
   mkdir -p "$(dirname "$unit")"
-  sed "s|.*|#include \"$PWD/&\"|" >"$unit"
+  awk -v root="$PWD" '{ print "#define main main_" NR " // NOLINT"
+    print "#include \"" root "/" $0 "\""; print "#undef main" }' >"$unit"
   echo "$unit"
 }
 
 # Builds and tests a preset with Clang.
 test_preset() {
   local build=$VMM_BUILD_DIR/$1
-  cmake --preset "$1" -B "$build" "${cmake_flags[@]}" "-DCMAKE_CXX_COMPILER=clang++-$llvm" \
-    -DVMM_BUILD_EXAMPLES=OFF
-  cmake --build "$build" --parallel "$(nproc)"
-  ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure --no-tests=error
+  cmake --preset "$1" -B "$build" "${cmake_flags[@]}" "-DCMAKE_CXX_COMPILER=clang++-$llvm"
+  cmake --build "$build" --parallel "$(nproc)" --target vmm_tests_host
+  # Not through CTest, since a sanitised process for each case would take most of the time.
+  seq 0 7 | for_each "$build/tests/vmm_tests_host" --shard-count 8 --shard-index {}
 }
 
 stage_format() {
@@ -105,15 +107,6 @@ stage_packaging() {
   wait $!
 }
 
-# Like combine, for programs: each one's main gets another name.
-combine_programs() {
-  local unit
-  unit=$(combine "$1")
-  awk '{ print "#define main main_" NR " // NOLINT"; print; print "#undef main" }' "$unit" >"$unit.new"
-  mv "$unit.new" "$unit"
-  echo "--checks=-google-global-names-in-headers $unit"
-}
-
 stage_tidy() {
   # Clang includes this header, which CUDA 13 has dropped.
   local missing_header
@@ -127,12 +120,12 @@ stage_tidy() {
   # The static analyser starts only from a unit's own functions. So one small program is checked
   # alone, which takes it through a pause and a resume.
   xargs --max-procs="$(nproc)" --max-lines=1 "clang-tidy-$llvm" --quiet --config-file=.clang-tidy <<EOF
-$({ sources cuda include tests && sources nvcc include tests; } | combine cuda.cu) $cuda
-$(sources host include tests | grep -v ^tests/packaging/ | combine host.cpp) $host
+$({ sources cuda include tests && sources nvcc include tests && sources nvcc benchmarks examples; } |
+    combine cuda.cu) $cuda
+$({ sources host include tests && sources host examples; } |
+    grep -v ^tests/packaging/ | combine host.cpp) $host
 $(sources host tests/packaging) $host
 $(sources hip include tests | combine hip.cpp) $common ${hip_flags[*]}
-$(all_sources benchmarks examples | sed -n '/\.cu$/p' | combine_programs programs.cu) $cuda
-$(sources host examples | combine_programs examples.cpp) $host
 EOF
 }
 

@@ -199,6 +199,7 @@ int main(int argc, char** argv) try {
   kernels.run("bf16 N(0, 0.02)", normal_bf16());
   kernels.run("random bytes", generate(std::mt19937_64{}));
   for (int i = 1; i < argc; ++i) kernels.run(argv[i], read_sample(argv[i]));
+  return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

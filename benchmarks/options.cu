@@ -21,7 +21,7 @@ namespace {
 void run_dd(std::vector<std::string> words) {
   words.insert(words.begin(), {"dd", "bs=64M", "status=none"});
   std::vector<char*> arguments(words.size() + 1);
-  std::transform(words.begin(), words.end(), arguments.begin(), [](auto& w) { return w.data(); });
+  std::ranges::transform(words, arguments.begin(), [](auto& w) { return w.data(); });
   pid_t child = 0;
   int status = 0;
   if (posix_spawnp(&child, "dd", nullptr, nullptr, arguments.data(), environ) != 0 ||

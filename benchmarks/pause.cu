@@ -52,7 +52,7 @@ class PauseBenchmark {
       returned.time([&] {
         while (arena.host_bytes() != 0) std::this_thread::sleep_for(std::chrono::milliseconds{1});
       });
-      if (process_bytes() - before > size / 50) throw std::runtime_error("host memory was kept");
+      if (process_bytes() - before > 0.02 * size) throw std::runtime_error("host memory was kept");
       model.verify();
     }
     harness_.row("first pause, nothing prepared", pause, l.out, 2.5);

@@ -30,9 +30,7 @@ class Samples {
   Samples() = default;
   explicit Samples(double value) : values_{value} {}
 
-  void add(double value) {
-    values_.insert(std::upper_bound(values_.begin(), values_.end(), value), value);
-  }
+  void add(double value) { values_.insert(std::ranges::upper_bound(values_, value), value); }
   template <class Work>
   void time(Work work) {
     add(seconds_of(work));
@@ -89,8 +87,8 @@ class Harness {
   /// Runs the sections that were named, or else all.
   void run(const std::string& hardware, const std::vector<Section>& sections) {
     for (const std::string& name : chosen_) {
-      if (std::none_of(sections.begin(), sections.end(),
-                       [&](const Section& section) { return section.first == name; })) {
+      if (std::ranges::none_of(sections,
+                               [&](const Section& section) { return section.first == name; })) {
         throw std::invalid_argument("there is no section \"" + name + '"');
       }
     }

@@ -52,7 +52,8 @@ static __global__ void generate(Half* weights, std::size_t count, std::uint64_t 
     std::uint64_t bits = (seed << 32) + i;
     for (int round = 0; round < 3; ++round) bits = (bits ^ (bits >> 32)) * 0xd6e8feb86659fd93;
     float sum = -2;
-    for (int part = 0; part < 4; ++part) sum += (bits >> 16 * part & 0xffff) * 0x1p-16F;
+    for (int part = 0; part < 4; ++part, bits >>= 16)
+      sum += 0x1p-16F * static_cast<float>(bits & 0xffff);
     weights[i] = 0.0346F * sum;
   }
 }
@@ -68,20 +69,22 @@ static __device__ float block_sum(float value) {
 }
 
 static __global__ void embed(Activations* a, const Embedding* embedding, int token, int position) {
-  for (int i = threadIdx.x; i < width; i += head_width) a->residual[i] = embedding->rows[token][i];
+  for (unsigned i = threadIdx.x; i < width; i += head_width)
+    a->residual[i] = embedding->rows[token][i];
   a->position = position;
 }
 
 static __global__ void normalise(Activations* a) {
   float squares = 0;
-  for (int i = threadIdx.x; i < width; i += head_width) squares += a->residual[i] * a->residual[i];
+  for (unsigned i = threadIdx.x; i < width; i += head_width)
+    squares += a->residual[i] * a->residual[i];
   const float scale = rsqrtf(block_sum(squares) / width);
-  for (int i = threadIdx.x; i < width; i += head_width) a->input[i] = a->residual[i] * scale;
+  for (unsigned i = threadIdx.x; i < width; i += head_width) a->input[i] = a->residual[i] * scale;
 }
 
 /// A block for each head.
 static __global__ void attend(Activations* a, KvRow* cache, int layer) {
-  const int i = blockIdx.x * head_width + threadIdx.x;
+  const unsigned i = blockIdx.x * head_width + threadIdx.x;
   cache[a->position].key[layer][i] = a->product[width + i];
   cache[a->position].value[layer][i] = a->product[2 * width + i];
   float total = 0;
@@ -96,7 +99,7 @@ static __global__ void attend(Activations* a, KvRow* cache, int layer) {
 }
 
 static __global__ void activate(Activations* a) {
-  const int i = blockIdx.x * head_width + threadIdx.x;
+  const unsigned i = blockIdx.x * head_width + threadIdx.x;
   a->input[i] = a->product[i] / (1 + expf(-a->product[i]));
 }
 

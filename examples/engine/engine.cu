@@ -28,8 +28,8 @@ std::size_t size_of(int tensor) { return tensor == 0 ? sizeof(Embedding) : sizeo
 
 struct Model {
   std::string tag;
-  std::vector<void*> tensors;
-  std::vector<Graph> graphs;
+  void* tensors[1 + layers] = {};
+  Graph graphs[layers];
 };
 
 /// Decodes with whichever model is asked for, and puts out the least recently used to make room.
@@ -63,13 +63,12 @@ class Engine {
 
   static void create(void* data, int index, int tensor) {
     generate<<<1024, 256>>>(static_cast<Half*>(data), size_of(tensor) / sizeof(Half),
-                            100 * index + tensor);
+                            static_cast<unsigned>(100 * index + tensor));
     check(cudaDeviceSynchronize());
   }
 
   void capture(Model& model) const {
-    for (int i = 0; i < layers; ++i)
-      model.graphs.push_back(decoder_.capture(model.tensors[i + 1], i));
+    for (int i = 0; i < layers; ++i) model.graphs[i] = decoder_.capture(model.tensors[i + 1], i);
   }
 
   std::size_t slots_;
@@ -88,7 +87,7 @@ class Engine {
   }
 
   int step(const Model& model, int token, int position) {
-    cache_.resize((position + 1) * sizeof(KvRow));
+    cache_.resize(static_cast<std::size_t>(position + 1) * sizeof(KvRow));
     for (int tensor = 0; tensor <= layers; ++tensor) {
       // Each layer runs as soon as its own weights are there.
       if (waking_) waking_->block(stream_, model.tensors[tensor]);
@@ -115,7 +114,7 @@ class Swapping final : public Engine {
  private:
   void bring_in(int index, Model* old) override {
     Model& model = models_[index];
-    if (!model.tensors.empty()) {
+    if (!model.tag.empty()) {
       waking_ = old ? arena_.swap_async(old->tag, model.tag) : arena_.resume_async(model.tag);
       return;
     }
@@ -123,8 +122,8 @@ class Swapping final : public Engine {
     model.tag = "model " + std::to_string(index);
     arena_.configure(model.tag, {.contents = vmm::Contents::frozen, .pack = true});
     for (int tensor = 0; tensor <= layers; ++tensor) {
-      model.tensors.push_back(arena_.allocate(size_of(tensor), model.tag).release());
-      create(model.tensors.back(), index, tensor);
+      model.tensors[tensor] = arena_.allocate(size_of(tensor), model.tag).release();
+      create(model.tensors[tensor], index, tensor);
     }
     capture(model);
   }
@@ -145,7 +144,7 @@ class Reloading final : public Engine {
     check(cudaMalloc(&data, model_bytes));
     on_device_[index].reset(data, cudaFree);
     Model& model = models_[index];
-    for (int tensor = 0; tensor <= layers; data += size_of(tensor++)) model.tensors.push_back(data);
+    for (int tensor = 0; tensor <= layers; data += size_of(tensor++)) model.tensors[tensor] = data;
     if (!pinned_[index]) {
       for (int tensor = 0; tensor <= layers; ++tensor) create(model.tensors[tensor], index, tensor);
       check(cudaMallocHost(&data, model_bytes));
@@ -173,7 +172,7 @@ Result run(Engine&& engine) {
     const std::optional<double> seconds = engine.serve(model, ++request, result.tokens);
     if (seconds && request > 5) times.push_back(1e3 * *seconds);
   }
-  std::sort(times.begin(), times.end());
+  std::ranges::sort(times);
   if (!times.empty()) result.first_token_ms = times[times.size() / 2];
   return result;
 }

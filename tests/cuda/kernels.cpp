@@ -97,7 +97,7 @@ class Rig {
   static std::size_t append(Bytes& image, const Bytes& run, std::size_t offset) {
     const std::size_t start = (image.size() / 256 + 1) * 256 + offset;
     image.resize(start + run.size() + 256, guard);
-    std::copy(run.begin(), run.end(), image.data() + start);
+    std::ranges::copy(run, image.data() + start);
     return start;
   }
 
