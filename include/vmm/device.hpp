@@ -118,7 +118,7 @@ class Device {
   };
 
   [[nodiscard]] bool is_usable() const noexcept {
-    return state_->generation == detail::Process::generation() && !detail::Process::exiting();
+    return detail::Process::is(state_->generation) && !detail::Process::exiting();
   }
 
   void report(const std::exception& error) const noexcept {

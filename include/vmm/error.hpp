@@ -123,6 +123,11 @@ class Failure final : public std::exception, public Error {
   throw Failure(cause, std::move(message), code);
 }
 
+/// Builds no string in the caller, so that a check stays small enough to be inlined.
+[[noreturn, gnu::noinline]] inline void fail(Cause cause, const char* message) {
+  fail(cause, std::string(message));
+}
+
 /// Throws for a failed system call that was about `bytes` bytes. `memory` is what ENOMEM means.
 [[noreturn]] inline void fail_system(int code, const std::string& operation, std::size_t bytes = 0,
                                      Resource memory = Resource::host) {

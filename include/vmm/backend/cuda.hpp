@@ -199,15 +199,18 @@ struct Cuda {
     call(c, "cuStreamSynchronize", api().synchronize_stream, stream);
   }
 
-  static std::optional<std::uint64_t> identify(const Context& c, Stream stream) {
+  // Inlined, because GCC returns the optional through memory in a way that stalls the CPU.
+  [[gnu::always_inline]] static std::optional<std::uint64_t> identify(const Context& c,
+                                                                      Stream stream) {
     // In this order: asking a capturing stream for its id cancels the capture.
+    const detail::CudaDriver& driver = api();
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    const CUresult result = on_stream(c, stream, api().is_capturing, stream, &status);
+    const CUresult result = on_stream(c, stream, driver.is_capturing, stream, &status);
     if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return std::nullopt;
-    api().check(result, "cuStreamIsCapturing");
+    driver.check(result, "cuStreamIsCapturing");
     if (status != CU_STREAM_CAPTURE_STATUS_NONE) return std::nullopt;
     unsigned long long id = 0;
-    api().check(on_stream(c, stream, api().stream_id, stream, &id), "cuStreamGetId");
+    driver.check(on_stream(c, stream, driver.stream_id, stream, &id), "cuStreamGetId");
     return id;
   }
 
@@ -257,8 +260,7 @@ struct Cuda {
 
   template <class Function, class... Args>
   static void call(const Context& c, const char* what, Function function, Args... args) {
-    const Scope scope{c};
-    api().check(function(args...), what);
+    api().check(in_scope(c, function, args...), what);
   }
 
   /// For the calls behind every stream-ordered allocation. A stream that was created carries its
@@ -269,6 +271,11 @@ struct Cuda {
       const CUresult result = function(args...);
       if (result != CUDA_ERROR_INVALID_CONTEXT) return result;
     }
+    return in_scope(c, function, args...);
+  }
+
+  template <class Function, class... Args>
+  [[gnu::noinline]] static CUresult in_scope(const Context& c, Function function, Args... args) {
     const Scope scope{c};
     return function(args...);
   }

@@ -42,9 +42,15 @@ class CudaDriver {
     return reinterpret_cast<Function>(address);
   }
 
-  CudaDriver() {
+  [[gnu::cold, gnu::noinline]] CudaDriver() {
     check(init(0), "cuInit");
     Process::watch_exit();
+  }
+
+  [[nodiscard]] const char* name_of(CUresult result) const {
+    const char* name = nullptr;
+    error_name(result, &name);
+    return name;
   }
 
   Lookup lookup_ = open();
@@ -57,10 +63,8 @@ class CudaDriver {
 
   void check(CUresult result, const char* call, std::size_t bytes = 0,
              Resource memory = Resource::device, std::size_t available = 0) const {
-    if (result == CUDA_SUCCESS) return;
-    const char* name = nullptr;
-    error_name(result, &name);
-    fail_driver(result, name, call, bytes, memory, available);
+    if (result != CUDA_SUCCESS)
+      fail_driver(result, name_of(result), call, bytes, memory, available);
   }
 
 #define VMM_ENTRY(member, symbol, version) \

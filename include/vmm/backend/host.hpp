@@ -144,7 +144,7 @@ struct Host {
   static Driver& driver() {
     static std::atomic<Driver*> current{nullptr};
     Driver* known = current;
-    if (known != nullptr && known->generation == detail::Process::generation()) return *known;
+    if (known != nullptr && detail::Process::is(known->generation)) return *known;
     auto fresh = std::make_unique<Driver>();
     if (!current.compare_exchange_strong(known, fresh.get())) return *known;
     detail::Process::watch_exit();

@@ -60,7 +60,7 @@ class Account {
 
  private:
   [[nodiscard]] SharedLedger& ledger() const {
-    if (generation_ != Process::generation()) {
+    if (!Process::is(generation_)) {
       fail(Cause::invalid_state, "a forked child must open " + label_ + " for itself");
     }
     return *ledger_;
@@ -78,7 +78,7 @@ class Account {
   void refund_here(std::size_t bytes) noexcept {
     if (!ledger_) {
       used_ -= bytes;
-    } else if (generation_ == Process::generation()) {
+    } else if (Process::is(generation_)) {
       ledger_->refund(bytes);
     }
   }

@@ -23,12 +23,14 @@ constexpr std::size_t round_up(std::size_t size, std::size_t unit) {
 /// `a - b`, or zero if that is negative.
 constexpr std::size_t excess(std::size_t a, std::size_t b) { return a > b ? a - b : 0; }
 
+[[noreturn, gnu::noinline]] inline void fail_overflow(std::size_t size, const char* operation) {
+  throw OutOfMemory(Resource::address_space, operation + std::string(": the size overflows"), size,
+                    0);
+}
+
 /// `round_up` for a size that comes from the user.
 inline std::size_t checked_round_up(std::size_t size, std::size_t unit, const char* operation) {
-  if (size > largest_size) {
-    throw OutOfMemory(Resource::address_space, operation + std::string(": the size overflows"),
-                      size, 0);
-  }
+  if (size > largest_size) fail_overflow(size, operation);
   return round_up(size, unit);
 }
 

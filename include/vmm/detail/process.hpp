@@ -39,6 +39,11 @@ class Process {
     return forks.load(std::memory_order_relaxed);
   }
 
+  /// Whether `earlier`, which `generation` gave, is this process's.
+  [[nodiscard]] static bool is(unsigned earlier) noexcept {
+    return earlier == forks.load(std::memory_order_relaxed);
+  }
+
   /// Held by a background thread while it may be inside the driver. Exit waits for it.
   class Errand {
    public:
@@ -59,7 +64,7 @@ class Process {
 template <class T, class... Args>
 std::shared_ptr<T> make_process_local(Args&&... args) {
   return {new T(std::forward<Args>(args)...), [home = Process::generation()](T* object) {
-            if (home == Process::generation()) delete object;
+            if (Process::is(home)) delete object;
           }};
 }
 

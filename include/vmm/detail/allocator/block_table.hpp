@@ -18,12 +18,7 @@ class BlockTable {
 
   /// Makes room, so that the next `insert` cannot fail.
   void reserve_one() {
-    if (2 * (count_ + 1) <= slots_.size()) return;
-    std::vector<Slot> old(2 * slots_.size());
-    old.swap(slots_);
-    for (const Slot& slot : old) {
-      if (slot.block != nullptr) slots_[slot_of(slot.data)] = slot;
-    }
+    if (2 * (count_ + 1) > slots_.size()) grow();
   }
 
   void insert(Block& block) noexcept {
@@ -48,6 +43,14 @@ class BlockTable {
     const void* data = nullptr;
     Block* block = nullptr;
   };
+
+  [[gnu::noinline]] void grow() {
+    std::vector<Slot> old(2 * slots_.size());
+    old.swap(slots_);
+    for (const Slot& slot : old) {
+      if (slot.block != nullptr) slots_[slot_of(slot.data)] = slot;
+    }
+  }
 
   [[nodiscard]] std::size_t home_of(const void* data) const noexcept {
     constexpr std::uint64_t golden_ratio = 0x9e3779b97f4a7c15;

@@ -46,14 +46,8 @@ class Books {
 
   [[nodiscard]] Lock lock() {
     static_cast<void>(device_.context());  // In a forked child the mutex may never be unlocked.
-    // Sleeping costs more than the holder needs. Eager spinning is no better: it moves the books to
-    // another core's cache for every call. So each attempt waits twice as long as the last.
-    using Clock = std::chrono::steady_clock;
-    for (std::chrono::microseconds delay{1}; delay.count() <= 64; delay *= 2) {
-      if (mutex_.try_lock()) return {mutex_, std::adopt_lock};
-      for (const Clock::time_point until = Clock::now() + delay; Clock::now() < until;) continue;
-    }
-    return Lock{mutex_};
+    if (!mutex_.try_lock()) contend();
+    return {mutex_, std::adopt_lock};
   }
 
   /// For ending what this process has begun, which must work during exit too.
@@ -74,8 +68,8 @@ class Books {
   }
 
   Tag<B>& tag(std::string_view name) {
-    if (Tag<B>* known = find_tag(name)) return *known;
-    return tags_.try_emplace(std::string(name), name, device_, funding_).first->second;
+    if (last_tag_ == nullptr || last_tag_->name != name) last_tag_ = &find_or_add(name);
+    return *last_tag_;
   }
 
   /// Waits until the tag is not sealed.
@@ -88,8 +82,7 @@ class Books {
   /// The same, and then throws unless the tag can take more memory.
   void admit(Tag<B>& tag, Lock& lock) {
     await(tag, lock);
-    if (tag.paused) fail(Cause::invalid_state, quoted_tag(tag.name) + " is paused");
-    if (tag.frozen) fail(Cause::invalid_state, quoted_tag(tag.name) + " is frozen");
+    if (tag.paused || tag.frozen) refuse_memory(tag);
   }
 
   /// A thread must not wait for itself.
@@ -144,11 +137,7 @@ class Books {
         (serial == 0 || serial == block->serial)) {
       return *block;
     }
-    const bool inside = block == nullptr && buffer_around(data) != nullptr;
-    fail(Cause::invalid_argument,
-         operation + (": " + format_address(data)) +
-             (inside ? " lies inside a buffer, not at its start"
-                     : " is not a live buffer: it was freed already, or is not this allocator's"));
+    refuse_pointer(data, operation);
   }
 
   /// The buffer that holds all `size` bytes at `data`.
@@ -183,6 +172,34 @@ class Books {
   }
 
  private:
+  /// Sleeping costs more than the holder needs. Eager spinning is no better: it moves the books to
+  /// another core's cache for every call. So each attempt waits twice as long as the last.
+  [[gnu::noinline]] void contend() {
+    using Clock = std::chrono::steady_clock;
+    for (std::chrono::microseconds delay{1}; delay.count() <= 64; delay *= 2) {
+      for (const Clock::time_point until = Clock::now() + delay; Clock::now() < until;) continue;
+      if (mutex_.try_lock()) return;
+    }
+    mutex_.lock();
+  }
+
+  [[gnu::noinline]] Tag<B>& find_or_add(std::string_view name) {
+    if (Tag<B>* known = find_tag(name)) return *known;
+    return tags_.try_emplace(std::string(name), name, device_, funding_).first->second;
+  }
+
+  [[noreturn]] static void refuse_memory(const Tag<B>& tag) {
+    fail(Cause::invalid_state, quoted_tag(tag.name) + (tag.paused ? " is paused" : " is frozen"));
+  }
+
+  [[noreturn]] void refuse_pointer(const void* data, const char* operation) {
+    const bool inside = live_.find(data) == nullptr && buffer_around(data) != nullptr;
+    fail(Cause::invalid_argument,
+         operation + (": " + format_address(data)) +
+             (inside ? " lies inside a buffer, not at its start"
+                     : " is not a live buffer: it was freed already, or is not this allocator's"));
+  }
+
   /// A block at or before `offset`. Only segments of small blocks have long lists, and in those a
   /// live block starts within a page.
   Block* block_near(const Span<B>& span, std::size_t offset) const noexcept {
@@ -199,6 +216,7 @@ class Books {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<std::string, Tag<B>, std::less<>> tags_;
+  Tag<B>* last_tag_ = nullptr;
   BlockTable live_;
   std::uint64_t last_serial_ = 0;
 };

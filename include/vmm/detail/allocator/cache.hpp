@@ -23,30 +23,26 @@ class Cache {
   [[nodiscard]] Timelines<B>& timelines() noexcept { return timelines_; }
   void set_cap(std::size_t bytes) noexcept { cap_ = bytes; }
 
-  /// Takes a closed block, whose memory is idle after `fence`. Without a fence its whole pages go
+  /// Takes a closed block, whose memory is idle after its fence. Without a fence its whole pages go
   /// back at once. The heap must `expect` the fence.
-  void accept(Block& block, Fence fence, Lock& lock) noexcept {
+  void accept(Block& block, Lock& lock) noexcept {
     Span<B>& span = span_of<B>(block);
     Tag<B>& tag = span.tag;
-    if (tag.sealed) {
-      block.fence = fence;
-      tag.deferred.push(block);
-      return;
-    }
-    if (tag.paused && tag.resident_bytes() == 0) fence = {};
+    if (tag.sealed) return tag.deferred.push(block);
+    if (tag.paused && tag.resident_bytes() == 0) block.fence = {};
     if (span.backup && (tag.paused || tag.frozen)) span.backup->forget(block.range());
     block.notes.reset();
 
+    const bool pending = block.fence.is_pending();
     Block* freed = &block;
     if (span.kind == Span<B>::Kind::heap) {
-      freed = &tag.heap.put(block, fence);
+      freed = &tag.heap.put(block, block.fence);
     } else {
-      block.fence = fence;
       shelve(block);
     }
-    if (fence.is_pending() && cap_ == unlimited) return;
+    if (pending && cap_ == unlimited) return;
     books_.device().quietly([&] {
-      if (!fence.is_pending()) {
+      if (!pending) {
         decommit(span.kind == Span<B>::Kind::heap ? tag.heap.claim_pages(*freed, unlimited)
                                                   : unshelve(*freed),
                  lock);

@@ -76,8 +76,9 @@ class Core final : public BufferSource {
       const Rights<B> rights = tag.rights;
       while_leaving(block, lock, [&] { rights.settle(); });
     }
+    block.fence = {};
     books_.close(block);
-    cache_.accept(block, {}, lock);
+    cache_.accept(block, lock);
   }
 
   void free(Ticket ticket, NativeStream stream) {
@@ -86,13 +87,12 @@ class Core final : public BufferSource {
     Block& block = books_.buffer_at(ticket.data, ticket.serial, "deallocate");
     if (!fence.is_pending() || (block.notes && block.notes->in_graph)) return hold(block);
     if (block.notes && !block.notes->uses.empty()) {
-      FenceSet uses = block.notes->uses;
-      uses.add(fence);
-      while_leaving(block, lock, [&] { fence = cache_.timelines().join(uses); });
+      fence = fence_after_uses(block, fence, lock);
     }
     span_of<B>(block).tag.heap.expect(fence.stream);
+    block.fence = fence;
     books_.close(block);
-    cache_.accept(block, fence, lock);
+    cache_.accept(block, lock);
   }
 
   void abandon(Ticket ticket) noexcept override {
@@ -128,7 +128,8 @@ class Core final : public BufferSource {
       }
       while (Block* block = pop(blocks)) {
         tag.counters.held_bytes -= block->requested;
-        cache_.accept(*block, {}, lock);
+        block->fence = {};
+        cache_.accept(*block, lock);
       }
     }
   }
@@ -143,7 +144,7 @@ class Core final : public BufferSource {
         tag.hold(*block);
         continue;
       }
-      cache_.accept(*block, block->fence, lock);
+      cache_.accept(*block, lock);
     }
   }
 
@@ -170,6 +171,13 @@ class Core final : public BufferSource {
   Fence fence_after(NativeStream stream) {
     const std::optional<std::uint64_t> id = B::identify(device().context(), stream);
     return id ? cache_.timelines().signal(stream, *id) : Fence{};
+  }
+
+  [[gnu::noinline]] Fence fence_after_uses(Block& block, Fence fence, Lock& lock) {
+    FenceSet uses = block.notes->uses;
+    uses.add(fence);
+    while_leaving(block, lock, [&] { fence = cache_.timelines().join(uses); });
+    return fence;
   }
 
   /// Runs `step` unlocked, while a second free of the block is refused.

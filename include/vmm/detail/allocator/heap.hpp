@@ -59,8 +59,8 @@ class Heap {
   Block* take(std::size_t size, std::optional<std::uint64_t> stream,
               std::size_t slack = unlimited) {
     Block* best = settled_.fit(size);
-    if (const auto own = stream ? pending_.find(*stream) : pending_.end(); own != pending_.end()) {
-      Block* block = own->second.fit(size);
+    if (const SizeBins* own = stream ? lane_of(*stream) : nullptr) {
+      Block* block = own->fit(size);
       if (block != nullptr && (best == nullptr || block->size <= best->size)) best = block;
     }
     return best != nullptr && best->size - size <= slack ? &take_run(*best, size) : nullptr;
@@ -107,12 +107,17 @@ class Heap {
   }
 
   /// Makes sure that `put` cannot fail for a fence on `stream`.
-  void expect(std::uint64_t stream) { pending_.try_emplace(stream); }
+  void expect(std::uint64_t stream) {
+    if (lane_of(stream) == nullptr) pending_.try_emplace(stream);
+  }
 
   /// Takes back a live or busy block as free. Returns the block that it became part of.
   Block& put(Block& block, Fence fence) noexcept {
     block.fence = fence;
-    return settle(block, State::free);
+    if (!fence.is_pending()) return settle(block, State::free);
+    block.state = State::free;
+    list(block);
+    return block;
   }
 
   /// Takes back a busy block whose pages are not committed.
@@ -132,6 +137,7 @@ class Heap {
     constexpr std::size_t lanes_worth_keeping = 16;
     if (pending_.size() > lanes_worth_keeping) {
       std::erase_if(pending_, [](const auto& lane) { return lane.second.empty(); });
+      last_lane_ = nullptr;
     }
   }
 
@@ -196,9 +202,18 @@ class Heap {
     return block = Block{};
   }
 
+  SizeBins* lane_of(std::uint64_t stream) noexcept {
+    if (last_lane_ == nullptr || last_lane_->first != stream) {
+      const auto found = pending_.find(stream);
+      if (found == pending_.end()) return nullptr;
+      last_lane_ = &*found;
+    }
+    return &last_lane_->second;
+  }
+
   SizeBins& bins_of(const Block& block) noexcept {
     if (block.state == State::hole) return holes_;
-    return block.fence.is_pending() ? pending_.find(block.fence.stream)->second : settled_;
+    return block.fence.is_pending() ? *lane_of(block.fence.stream) : settled_;
   }
 
   void list(Block& block) noexcept {
@@ -246,22 +261,21 @@ class Heap {
     return busy;
   }
 
+  /// Lists a block that has no fence, joined to the neighbours that are like it.
   Block& settle(Block& block, State state) noexcept {
     const auto joins = [&](const Block* other) {
       return other != nullptr && other->state == state && !other->fence.is_pending();
     };
     Block* whole = &block;
     block.state = state;
-    if (!block.fence.is_pending()) {
-      if (joins(block.after)) {
-        unlist(*block.after);
-        absorb(block, *block.after);
-      }
-      if (joins(block.before)) {
-        whole = block.before;
-        unlist(*whole);
-        absorb(*whole, block);
-      }
+    if (joins(block.after)) {
+      unlist(*block.after);
+      absorb(block, *block.after);
+    }
+    if (joins(block.before)) {
+      whole = block.before;
+      unlist(*whole);
+      absorb(*whole, block);
     }
     list(*whole);
     return *whole;
@@ -270,6 +284,7 @@ class Heap {
   SizeBins settled_;
   SizeBins holes_;
   std::map<std::uint64_t, SizeBins> pending_;  // By stream.
+  decltype(pending_)::value_type* last_lane_ = nullptr;
   std::size_t free_bytes_ = 0;
   std::size_t pending_bytes_ = 0;
   std::vector<std::vector<Block>> storage_;

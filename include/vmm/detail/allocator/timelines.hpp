@@ -26,8 +26,8 @@ class Timelines {
 
   /// A fence after the work now on `stream`, whose id is `id`.
   Fence signal(typename B::Stream stream, std::uint64_t id) {
-    std::unique_lock<std::mutex> lock;
-    Line& line = bind(id, lock);
+    Line& line = bind(id);
+    const std::lock_guard lock{line.mutex, std::adopt_lock};
     if constexpr (!B::tracks_streams) {
       // The fence goes on a stream of our own, which outlives the user's and keeps its order when
       // the handle comes to mean another stream.
@@ -115,21 +115,21 @@ class Timelines {
 
   /// Finds and locks the line of a stream. Lines are never freed, only given to another stream
   /// once idle, so the usual case needs no lock but the line's own.
-  Line& bind(std::uint64_t id, std::unique_lock<std::mutex>& lock) {
+  Line& bind(std::uint64_t id) {
     std::atomic<Line*>& hint = hints_[id % hints_.size()];
     if (Line* line = hint.load(std::memory_order_acquire)) {
-      lock = std::unique_lock{line->mutex};
+      line->mutex.lock();
       if (line->id == id) return *line;
-      lock.unlock();
+      line->mutex.unlock();
     }
     const std::lock_guard guard{mutex_};
     Line& line = find_or_assign(id);
-    lock = std::unique_lock{line.mutex};
+    line.mutex.lock();
     hint = &line;
     return line;
   }
 
-  Line& find_or_assign(std::uint64_t id) {
+  [[gnu::noinline]] Line& find_or_assign(std::uint64_t id) {
     for (const auto& line : lines_) {
       if (line->id == id) return *line;
     }
