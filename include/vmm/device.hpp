@@ -3,10 +3,12 @@
 #include <cstddef>
 #include <exception>
 #include <memory>
+#include <new>
 #include <string>
 #include <utility>
 
 #include "vmm/backend/backend.hpp"
+#include "vmm/detail/mutex.hpp"
 #include "vmm/detail/process.hpp"
 #include "vmm/error.hpp"
 
@@ -14,7 +16,6 @@ namespace vmm {
 
 struct DeviceOptions {
   /// For everything made from this handle and its copies. By default such failures are dropped.
-  /// It may run under the library's locks: see `ErrorHandler`.
   ErrorHandler on_error = {};
 };
 
@@ -95,10 +96,10 @@ class Device {
     try {
       std::forward<Function>(function)();
       return true;
-    } catch (const std::exception& error) {
-      report(error);
+    } catch (const std::exception&) {
+      report(std::current_exception());
     } catch (...) {
-      report(std::bad_exception{});
+      report(std::make_exception_ptr(std::bad_exception{}));
     }
     return false;
   }
@@ -121,12 +122,22 @@ class Device {
     return detail::Process::is(state_->generation) && !detail::Process::exiting();
   }
 
-  void report(const std::exception& error) const noexcept {
-    try {
-      if (state_->on_error) state_->on_error(error);
-    } catch (...) {  // NOLINT(bugprone-empty-catch): nobody is left to tell.
-    }
+  // NOLINTBEGIN(bugprone-empty-catch): nobody is left to tell.
+  void report(const std::exception_ptr& failure) const noexcept try {
+    if (!state_->on_error) return;
+    detail::Mutex::when_unlocked([state = state_, failure] {
+      try {
+        std::rethrow_exception(failure);
+      } catch (const std::exception& error) {
+        try {
+          state->on_error(error);
+        } catch (...) {
+        }
+      }
+    });
+  } catch (const std::bad_alloc&) {
   }
+  // NOLINTEND(bugprone-empty-catch)
 
   /// Uses the default stream, unless that would break a capture.
   template <class Enqueue>

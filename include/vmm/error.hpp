@@ -103,8 +103,8 @@ class OutOfMemory : public std::bad_alloc, public Error {
 };
 
 /// Receives the failures of destructors and background work, which cannot throw. It runs on the
-/// thread that met the failure. Unlike every other callback it may run under the library's locks,
-/// so it must not call the library, or wait for a thread that does.
+/// thread that met the failure, under no lock, but perhaps in the middle of a call. So it can read
+/// counters, but must not allocate, free, pause or resume in what that call is changing.
 using ErrorHandler = std::function<void(const std::exception&)>;
 
 namespace detail {

@@ -1,7 +1,11 @@
 #include <catch2/catch_test_macros.hpp>
 #include <cstddef>
+#include <exception>
+#include <functional>
 #include <optional>
+#include <stdexcept>
 #include <utility>
+#include <vector>
 
 #include "small.hpp"
 #include "support/bytes.hpp"
@@ -168,6 +172,44 @@ TEST_CASE("a destructor reports a failure and the memory can be had back") {
     allocator.trim();
     CHECK(allocator.stats() == Stats{});
   });
+}
+
+TEST_CASE("the error handler runs under no lock of an allocator") {
+  sweep(two_failures, [](Trial& trial) {
+    std::optional<VmmAllocator<Fake>> allocator;
+    std::vector<Stats> seen;
+    const auto on_error = [&](const std::exception&) { seen.push_back(allocator->stats()); };
+    const Device<Fake> gpu{0, {.on_error = on_error}};
+    allocator.emplace(gpu);
+    Buffer small = allocator->allocate(1000);
+    Buffer large = allocator->allocate(page);
+    CHECK(trial.attempt([&] {
+      small.reset();
+      large.reset();
+    }));
+    CHECK(seen.size() == trial.faults.injected());
+    allocator->release_held();
+  });
+}
+
+TEST_CASE("the error handler runs under no lock of a region and may throw") {
+  Faults faults{small_machine};
+  std::function<void()> commit_again;
+  std::size_t reports = 0;
+  const Device<Fake> gpu{0, {.on_error = [&](const std::exception& error) {
+                           CHECK(dynamic_cast<const Error*>(&error) != nullptr);
+                           ++reports;
+                           commit_again();
+                           throw std::runtime_error("from the handler");
+                         }}};
+  Region region{gpu, 3 * page, {.chunk_size = page}};
+  commit_again = [&] { region.commit(2 * page, page); };
+  region.commit(0, 2 * page);
+  faults.fail_nth(Call::release, 1);
+  faults.fail_nth(Call::release, 2);
+  region.decommit(0, 2 * page);
+  CHECK(reports == 2);
+  CHECK(region.committed_bytes() == page);
 }
 
 TEST_CASE("an allocator's destructor leaks nothing that it can try again for") {

@@ -105,8 +105,8 @@ typedef struct vmm_arena_options {
   size_t margin;
   const vmm_quota* quota;
   int (*on_progress)(size_t done, size_t total, void* user);
-  /* For failures that no call can return. It may run under the library's locks, so it must not call
-   * the library, or wait for a thread that does. */
+  /* For failures that no call can return. It may run in the middle of a call, so it can read
+   * counters, but must not allocate, free, pause or resume. */
   void (*on_error)(const char* message, void* user);
   void* user;
   void (*trace_begin)(const char* name);

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "vmm/detail/arithmetic.hpp"
+#include "vmm/detail/mutex.hpp"
 #include "vmm/device.hpp"
 
 namespace vmm::detail {
@@ -166,7 +167,7 @@ class AddressRange {
   const Device<B> device_;
   const std::size_t size_;
   std::byte* const data_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::map<std::size_t, Mapped> mappings_;
   bool lost_ = false;
 };

@@ -10,6 +10,7 @@
 
 #include "vmm/detail/account.hpp"
 #include "vmm/detail/funding.hpp"
+#include "vmm/detail/mutex.hpp"
 #include "vmm/detail/range.hpp"
 #include "vmm/detail/rights.hpp"
 #include "vmm/reservation.hpp"
@@ -339,8 +340,8 @@ class ChunkTable {
   const std::size_t chunk_size_;
   const MemoryProperties properties_;
   const Funding funding_;
-  mutable std::mutex changing_;  // Held across driver calls.
-  mutable std::mutex reading_;   // Held briefly. The keys of `slots_` and `rights_` need both.
+  mutable Mutex changing_;  // Held across driver calls.
+  mutable Mutex reading_;   // Held briefly. The keys of `slots_` and `rights_` need both.
   Rights<B> rights_;
   Slots slots_;
 };

@@ -18,10 +18,11 @@
 
 #include "vmm/detail/allocator/block_table.hpp"
 #include "vmm/detail/allocator/tag.hpp"
+#include "vmm/detail/mutex.hpp"
 
 namespace vmm::detail {
 
-using Lock = std::unique_lock<std::mutex>;
+using Lock = std::unique_lock<Mutex>;
 
 /// Gives up a lock for a scope: for driver calls, waits and users' code.
 class Unlocked {
@@ -55,7 +56,7 @@ class Books {
 
   template <class Predicate>
   void wait(Lock& lock, Predicate until) {
-    changed_.wait(lock, until);
+    lock.mutex()->wait(changed_, until);
   }
   void notify() noexcept { changed_.notify_all(); }
 
@@ -213,7 +214,7 @@ class Books {
 
   const Device<B> device_;
   const Funding funding_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable changed_;
   std::map<std::string, Tag<B>, std::less<>> tags_;
   Tag<B>* last_tag_ = nullptr;

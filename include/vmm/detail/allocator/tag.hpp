@@ -10,7 +10,6 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -21,6 +20,7 @@
 #include "vmm/detail/allocator/heap.hpp"
 #include "vmm/detail/chunk_table.hpp"
 #include "vmm/detail/file_descriptor.hpp"
+#include "vmm/detail/mutex.hpp"
 #include "vmm/stats.hpp"
 
 namespace vmm::detail {
@@ -85,8 +85,8 @@ struct Span : Segment, std::enable_shared_from_this<Span<B>> {
   /// Read ends of pipes whose write ends travel with each export, and hang up when all are closed.
   std::vector<FileDescriptor> leases;
   std::unique_ptr<Attachment> backup;
-  std::mutex resizing;  ///< Orders a growable buffer's decommits with its background commits.
-  Range ahead;          ///< What is left to commit in the background. Under the books' lock.
+  Mutex resizing;  ///< Orders a growable buffer's decommits with its background commits.
+  Range ahead;     ///< What is left to commit in the background. Under the books' lock.
 };
 
 template <Backend B>

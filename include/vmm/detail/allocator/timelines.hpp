@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "vmm/detail/allocator/fence.hpp"
+#include "vmm/detail/mutex.hpp"
 #include "vmm/event.hpp"
 #include "vmm/stream.hpp"
 
@@ -94,7 +95,7 @@ class Timelines {
   /// The points of one stream that are not known to be passed. When the ring is full the oldest is
   /// overwritten, and the next stands in for it. So a free needs no query and no allocation.
   struct Line {
-    std::mutex mutex;
+    Mutex mutex;
     std::optional<std::uint64_t> id;
     std::uint64_t passed = 0;
     std::array<Point, depth> ring;
@@ -177,9 +178,9 @@ class Timelines {
   const Device<B> device_;
   std::atomic<std::uint64_t> clock_{0};
   std::array<std::atomic<Line*>, 251> hints_{};
-  std::mutex mutex_;  // For `lines_`. Changing a line's id takes this and the line's own.
+  Mutex mutex_;  // For `lines_`. Changing a line's id takes this and the line's own.
   std::vector<std::unique_ptr<Line>> lines_;
-  std::mutex joining_;
+  Mutex joining_;
   std::unique_ptr<Stream<B>> joiner_;
 };
 
