@@ -66,6 +66,8 @@ stage_format() {
 stage_test() {
   scripts/test "${cmake_flags[@]}" -DVMM_BUILD_BENCHMARKS=ON -DCMAKE_CXX_FLAGS_DEBUG=-O0 \
     -DCMAKE_CUDA_FLAGS=-O0 -DCMAKE_CUDA_FLAGS_DEBUG=
+  # Without a device the GPU suite must show as skipped, and not as passed.
+  CUDA_VISIBLE_DEVICES='' ctest --test-dir "$VMM_BUILD_DIR/test" -R cuda/all | grep '(Skipped)'
   scripts/example -DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DCMAKE_CXX_FLAGS_RELEASE=-O0
 }
 

@@ -20,7 +20,8 @@ endforeach()
 
 # A skip is read from a closing summary that has no failures. The exit status will not do: Catch2
 # before 3.7 gives 4 both for a skip and for four failed assertions.
-set(skipped "test cases: [0-9 |]+(passed[0-9 |]+)?skipped.assertions: [-0-9 |]+(passed|none -)..$")
+set(skipped "test cases: [0-9 |]+(passed[0-9 |]+)?skipped.")
+string(APPEND skipped "assertions: [-0-9 |]+(passed([0-9 |]+skipped)?|none -)..$")
 
 catch_discover_tests(vmm_tests_host TEST_PREFIX host/
                      PROPERTIES LABELS host TIMEOUT 300 SKIP_REGULAR_EXPRESSION "${skipped}")
