@@ -13,6 +13,7 @@
 #include "vmm/backup/reading.hpp"
 #include "vmm/detail/arena/operation.hpp"
 #include "vmm/mark.hpp"
+#include "vmm/pause_options.hpp"
 #include "vmm/report.hpp"
 #include "vmm/tag_options.hpp"
 #include "vmm/transfer.hpp"
@@ -55,20 +56,27 @@ class PausableArena : public VmmAllocator<B> {
 
   /// Gets the backup memory now, so that the next pause runs at link speed. The device can work
   /// meanwhile. With `pack`, call it once the buffers hold their data.
-  Report prepare(const Tags& tags = Tags::all());
+  Report prepare(const Tags& tags = Tags::all()) { return prepare(tags, {}); }
+  Report prepare(const Tags& tags, const PauseOptions& options);
 
   /// Waits for the device, saves what is to be kept, and gives the memory back. No work may be
   /// queued on the tags until they are resumed. After a failure they are all still resident.
-  Report pause(const Tags& tags = Tags::all()) { return run(tags, std::nullopt); }
+  Report pause(const Tags& tags = Tags::all()) { return pause(tags, {}); }
+  Report pause(const Tags& tags, const PauseOptions& options) {
+    return run(tags, std::nullopt, options);
+  }
 
   /// Returns once the contents are on the device; it does not wait for other work there. After a
   /// failure the tags are all still paused, and their backups whole.
-  Report resume(const Tags& tags = Tags::all()) { return run(std::nullopt, tags); }
+  Report resume(const Tags& tags = Tags::all()) { return run(std::nullopt, tags, {}); }
 
   /// Pauses `out` and resumes `in` at the same time, even if they do not fit together. As `out`,
   /// `Tags::all()` means all the others. After a failure `in` is still paused, and each tag of
   /// `out` is resident, or paused if it had begun to make room.
-  Report swap(const Tags& out, const Tags& in) { return run(out, in); }
+  Report swap(const Tags& out, const Tags& in) { return swap(out, in, {}); }
+  Report swap(const Tags& out, const Tags& in, const PauseOptions& options) {
+    return run(out, in, options);
+  }
 
   // These return at once, unless another call is changing one of the tags.
   [[nodiscard]] Transfer<B> pause_async(const Tags& tags = Tags::all()) {
@@ -119,11 +127,24 @@ class PausableArena : public VmmAllocator<B> {
   /// The same bytes where they lie, until the tag is resumed or the buffer freed. Empty unless they
   /// are stored plain and in one run in host memory.
   [[nodiscard]] std::span<const std::byte> view_backup(const void* data, std::size_t size) const {
-    if (size == 0) return {};
-    return inspect(data, size, "view_backup",
-                   [&](const detail::Span<B>& span, detail::Range range) {
-                     return detail::view_backup(arena_->store(), span, range);
-                   });
+    return view(data, size, "view_backup", detail::Saved::current);
+  }
+
+  /// As `view_backup`, but also for a resident tag that retains its backup: the bytes that its last
+  /// pause saved. They last until it is paused or prepared again, or its backup is dropped.
+  [[nodiscard]] std::span<const std::byte> view_retained_backup(const void* data,
+                                                                std::size_t size) const {
+    return view(data, size, "view_retained_backup", detail::Saved::current_or_retained);
+  }
+
+  /// False if `pointer` is in a buffer of a tag that is paused or frozen, or that a call is
+  /// changing. It does not wait; allocating zero bytes in the tag does. True for other memory.
+  [[nodiscard]] bool is_writable(const void* pointer) const {
+    const detail::Lock lock = this->books().lock();
+    const detail::Block* block = this->books().buffer_around(pointer);
+    if (block == nullptr) return true;
+    const detail::Tag<B>& tag = detail::span_of<B>(*block).tag;
+    return !tag.sealed && !tag.paused && !tag.frozen;
   }
 
   [[nodiscard]] bool is_paused(std::string_view tag) const {
@@ -160,7 +181,8 @@ class PausableArena : public VmmAllocator<B> {
     return arena_;
   }
 
-  Report run(const std::optional<Tags>& out, const std::optional<Tags>& in);
+  Report run(const std::optional<Tags>& out, const std::optional<Tags>& in,
+             const PauseOptions& options);
   Transfer<B> start(const std::optional<Tags>& out, const std::optional<Tags>& in,
                     const Order& order);
 
@@ -197,6 +219,14 @@ class PausableArena : public VmmAllocator<B> {
     }
     const std::size_t offset = detail::address_of(data) - detail::address_of(span->data);
     return look(*span, detail::Range{offset, offset + size});
+  }
+
+  [[nodiscard]] std::span<const std::byte> view(const void* data, std::size_t size,
+                                                const char* operation, detail::Saved saved) const {
+    if (size == 0) return {};
+    return inspect(data, size, operation, [&](const detail::Span<B>& span, detail::Range range) {
+      return detail::view_backup(arena_->store(), span, range, saved);
+    });
   }
 
   [[nodiscard]] bool has(std::string_view name, bool detail::Tag<B>::* flag) const {
@@ -237,11 +267,11 @@ void PausableArena<B>::configure(std::string_view tag, TagOptions options) {
 }
 
 template <Backend B>
-Report PausableArena<B>::prepare(const Tags& tags) {
+Report PausableArena<B>::prepare(const Tags& tags, const PauseOptions& options) {
   detail::Claim<B> claim{this->core(), tags};
   detail::Meter meter{arena()->options()};
   const auto awake = [](const detail::Tag<B>& tag) { return !tag.paused; };
-  detail::Pausing<B> pausing{*arena_, claim, meter, arena_->members(claim, awake)};
+  detail::Pausing<B> pausing{*arena_, claim, meter, arena_->members(claim, awake), options};
   try {
     const auto watch = meter.all("prepare");
     pausing.prepare();
@@ -253,8 +283,9 @@ Report PausableArena<B>::prepare(const Tags& tags) {
 }
 
 template <Backend B>
-Report PausableArena<B>::run(const std::optional<Tags>& out, const std::optional<Tags>& in) {
-  return std::make_unique<detail::Operation<B>>(arena(), out, in, Order{})->run();
+Report PausableArena<B>::run(const std::optional<Tags>& out, const std::optional<Tags>& in,
+                             const PauseOptions& options) {
+  return std::make_unique<detail::Operation<B>>(arena(), out, in, Order{})->run(options);
 }
 
 template <Backend B>

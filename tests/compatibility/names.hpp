@@ -241,6 +241,12 @@ struct Names {
   VMM_PIN(Report, arena.resume());
   VMM_PIN(Report, arena.resume(tags));
   VMM_PIN(Report, arena.swap(tags, tags));
+  VMM_PIN(Report, arena.prepare(tags, PauseOptions{}));
+  VMM_PIN(Report, arena.pause(tags, PauseOptions{}));
+  VMM_PIN(Report, arena.swap(tags, tags, PauseOptions{}));
+  VMM_PIN(std::function<std::vector<ByteRange>()>, PauseOptions{}.find_unused);
+  VMM_PIN(const void*, ByteRange{view, size}.data);
+  VMM_PIN(Size, ByteRange{view, size}.size);
   VMM_PIN(Transfer<B>, arena.pause_async());
   VMM_PIN(Transfer<B>, arena.pause_async(tags));
   VMM_PIN(Transfer<B>, arena.resume_async());
@@ -256,6 +262,8 @@ struct Names {
   VMM_PIN(TagOptions, const_arena.options(tag));
   VMM_PIN(void, const_arena.read_backup(data, view, size));
   VMM_PIN(std::span<const std::byte>, const_arena.view_backup(view, size));
+  VMM_PIN(std::span<const std::byte>, const_arena.view_retained_backup(view, size));
+  VMM_PIN(bool, const_arena.is_writable(view));
   VMM_PIN(bool, const_arena.is_paused(tag));
   VMM_PIN(bool, const_arena.is_frozen(tag));
   VMM_PIN(std::uint64_t, const_arena.generation(tag));

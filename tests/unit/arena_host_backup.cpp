@@ -79,6 +79,26 @@ TEST_CASE("a backup can be read and viewed from any offset with no driver call")
   CHECK(rig.faults.calls() == calls);
 }
 
+TEST_CASE("a retained backup stays where it was and holds what the last pause saved") {
+  SmallRig rig;
+  const bool retain = GENERATE(true, false);
+  const Buffer buffer = rig.filled(rig.window / 2, "a", 1);
+  const auto view = [&] { return rig.arena.view_retained_backup(buffer.data(), buffer.size()); };
+  rig.arena.prepare();
+  CHECK(view().empty());
+  rig.arena.pause();
+  const std::span paused = view();
+  rig.arena.configure("a", {.retain = retain});
+  rig.arena.resume();
+  upload(rig.gpu, buffer, 2);
+
+  CHECK(rig.arena.view_backup(buffer.data(), 1).empty());
+  CHECK(view().data() == (retain ? paused.data() : nullptr));
+  if (retain) CHECK(same_bytes(view(), pattern(buffer.size(), 1)));
+  rig.arena.pause();
+  CHECK(same_bytes(view(), pattern(buffer.size(), 2)));
+}
+
 TEST_CASE("a pause after prepare pins nothing and saves what was written since") {
   SmallRig rig;
   const Buffer buffer = rig.filled(rig.window + rig.page, "a", 1);

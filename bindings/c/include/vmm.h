@@ -231,9 +231,12 @@ vmm_status vmm_unfreeze(vmm_arena* arena, const char* tag);
 vmm_status vmm_set_limit(vmm_arena* arena, const char* tag, size_t bytes);
 /* `properties` is a sum of `vmm_property` values. */
 vmm_status vmm_set_properties(vmm_arena* arena, const char* tag, unsigned properties);
+vmm_status vmm_supported_properties(const vmm_arena* arena, unsigned* properties);
 vmm_status vmm_set_access(vmm_arena* arena, const char* tag, int peer, vmm_access access);
 vmm_status vmm_is_paused(const vmm_arena* arena, const char* tag, bool* paused);
 vmm_status vmm_is_frozen(const vmm_arena* arena, const char* tag, bool* frozen);
+/* False if `pointer` is in a tag that is paused or frozen, or that a call is changing. */
+vmm_status vmm_is_writable(const vmm_arena* arena, const void* pointer, bool* writable);
 vmm_status vmm_generation(const vmm_arena* arena, const char* tag, uint64_t* generation);
 
 /* Pausing. A `report` may be null. */
@@ -249,6 +252,26 @@ vmm_status vmm_pause(vmm_arena* arena, vmm_tags tags, vmm_report* report);
 vmm_status vmm_resume(vmm_arena* arena, vmm_tags tags, vmm_report* report);
 /* After a failure `in` is still paused, and each tag of `out` is resident or paused. */
 vmm_status vmm_swap(vmm_arena* arena, vmm_tags out, vmm_tags in, vmm_report* report);
+
+typedef struct vmm_range {
+  const void* data;
+  size_t size;
+} vmm_range;
+
+/* For one call. Zero is the default for each member. */
+typedef struct vmm_pause_options {
+  size_t struct_size;
+  /* Lists bytes that need not be saved. The array must last until the call returns. */
+  int (*find_unused)(const vmm_range** ranges, size_t* count, void* user);
+  void* user;
+} vmm_pause_options;
+
+vmm_status vmm_prepare_with(vmm_arena* arena, vmm_tags tags, const vmm_pause_options* options,
+                            vmm_report* report);
+vmm_status vmm_pause_with(vmm_arena* arena, vmm_tags tags, const vmm_pause_options* options,
+                          vmm_report* report);
+vmm_status vmm_swap_with(vmm_arena* arena, vmm_tags out, vmm_tags in,
+                         const vmm_pause_options* options, vmm_report* report);
 
 /* `order` is null, or a null-terminated array of pointers into the buffers to load first. */
 vmm_status vmm_pause_async(vmm_arena* arena, vmm_tags tags, vmm_transfer** transfer);
@@ -267,6 +290,9 @@ vmm_status vmm_read_backup(const vmm_arena* arena, void* to, const void* data, s
 /* `*view` is null unless the bytes lie plain and in one run. It lasts until the tag is resumed. */
 vmm_status vmm_view_backup(const vmm_arena* arena, const void* data, size_t size,
                            const void** view);
+/* The same, also for a resident tag that retains its backup: what its last pause saved. */
+vmm_status vmm_view_retained_backup(const vmm_arena* arena, const void* data, size_t size,
+                                    const void** view);
 vmm_status vmm_drop_backups(vmm_arena* arena, vmm_tags tags);
 
 /* Statistics */
@@ -287,6 +313,8 @@ void vmm_text_destroy(char* text);
 /* The arena that the hooks use for `device`. It is made at first use and never destroyed, so
  * `options` are refused later. VMM_AUTO means VMM_GPU here. */
 vmm_status vmm_process_arena(int device, const vmm_arena_options* options, vmm_arena** arena);
+/* The same arena, or null if it has not been made. */
+vmm_arena* vmm_process_arena_if_open(int device);
 /* The tag that hooks use on this thread and device. Null, as at first, means the process's. */
 vmm_status vmm_set_thread_tag(int device, const char* tag);
 const char* vmm_thread_tag(int device);

@@ -59,6 +59,11 @@ vmm_status vmm_process_arena(int device, const vmm_arena_options* options, vmm_a
   return produce(arena, [&] { return process_arena(device, options); });
 }
 
+vmm_arena* vmm_process_arena_if_open(int device) {
+  const auto index = static_cast<std::size_t>(device);
+  return index < most_devices ? process_arenas[index].load() : nullptr;
+}
+
 vmm_status vmm_set_thread_tag(int device, const char* tag) {
   return guarded([&] { thread_tags[index_of(device)] = tag != nullptr ? intern(tag) : nullptr; });
 }

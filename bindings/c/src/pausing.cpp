@@ -1,5 +1,7 @@
 // Pauses, resumes, swaps and the backups that they leave.
 
+#include <span>
+
 #include "handles.hpp"
 
 using namespace vmm::c;
@@ -33,14 +35,41 @@ std::vector<const void*> order_of(const void* const* order) {
   return pointers;
 }
 
+vmm::PauseOptions pause_options_of(const vmm_pause_options* options) {
+  const vmm_pause_options given = read_struct(options, {});
+  if (given.find_unused == nullptr) return {};
+  return {.find_unused = [given] {
+    const vmm_range* ranges = nullptr;
+    std::size_t count = 0;
+    check_callback(given.find_unused(&ranges, &count, given.user), "find_unused");
+    if (count != 0) required(ranges, "find_unused's array");
+    std::vector<vmm::ByteRange> unused;
+    for (const vmm_range& range : std::span{ranges, count})
+      unused.push_back({range.data, range.size});
+    return unused;
+  }};
+}
+
 }  // namespace
 
 vmm_status vmm_prepare(vmm_arena* arena, vmm_tags tags, vmm_report* report) {
-  return run_reporting(arena, report, [&](auto& a) { return a.prepare(tags_of(tags)); });
+  return vmm_prepare_with(arena, tags, nullptr, report);
+}
+
+vmm_status vmm_prepare_with(vmm_arena* arena, vmm_tags tags, const vmm_pause_options* options,
+                            vmm_report* report) {
+  return run_reporting(
+      arena, report, [&](auto& a) { return a.prepare(tags_of(tags), pause_options_of(options)); });
 }
 
 vmm_status vmm_pause(vmm_arena* arena, vmm_tags tags, vmm_report* report) {
-  return run_reporting(arena, report, [&](auto& a) { return a.pause(tags_of(tags)); });
+  return vmm_pause_with(arena, tags, nullptr, report);
+}
+
+vmm_status vmm_pause_with(vmm_arena* arena, vmm_tags tags, const vmm_pause_options* options,
+                          vmm_report* report) {
+  return run_reporting(arena, report,
+                       [&](auto& a) { return a.pause(tags_of(tags), pause_options_of(options)); });
 }
 
 vmm_status vmm_resume(vmm_arena* arena, vmm_tags tags, vmm_report* report) {
@@ -48,7 +77,14 @@ vmm_status vmm_resume(vmm_arena* arena, vmm_tags tags, vmm_report* report) {
 }
 
 vmm_status vmm_swap(vmm_arena* arena, vmm_tags out, vmm_tags in, vmm_report* report) {
-  return run_reporting(arena, report, [&](auto& a) { return a.swap(tags_of(out), tags_of(in)); });
+  return vmm_swap_with(arena, out, in, nullptr, report);
+}
+
+vmm_status vmm_swap_with(vmm_arena* arena, vmm_tags out, vmm_tags in,
+                         const vmm_pause_options* options, vmm_report* report) {
+  return run_reporting(arena, report, [&](auto& a) {
+    return a.swap(tags_of(out), tags_of(in), pause_options_of(options));
+  });
 }
 
 vmm_status vmm_pause_async(vmm_arena* arena, vmm_tags tags, vmm_transfer** transfer) {
@@ -91,6 +127,11 @@ vmm_status vmm_read_backup(const vmm_arena* arena, void* to, const void* data, s
 vmm_status vmm_view_backup(const vmm_arena* arena, const void* data, size_t size,
                            const void** view) {
   return ask(arena, view, [&](auto& a) { return a.view_backup(data, size).data(); });
+}
+
+vmm_status vmm_view_retained_backup(const vmm_arena* arena, const void* data, size_t size,
+                                    const void** view) {
+  return ask(arena, view, [&](auto& a) { return a.view_retained_backup(data, size).data(); });
 }
 
 vmm_status vmm_drop_backups(vmm_arena* arena, vmm_tags tags) {

@@ -66,6 +66,14 @@ vmm_status vmm_set_properties(vmm_arena* arena, const char* tag, unsigned proper
   });
 }
 
+vmm_status vmm_supported_properties(const vmm_arena* arena, unsigned* properties) {
+  return ask(arena, properties, [](auto& a) {
+    const vmm::Capabilities can = a.device().capabilities();
+    return static_cast<unsigned>((can.shareable ? VMM_PROPERTY_SHAREABLE : 0) |
+                                 (can.rdma ? VMM_PROPERTY_RDMA : 0));
+  });
+}
+
 vmm_status vmm_set_access(vmm_arena* arena, const char* tag, int peer, vmm_access access) {
   return run(arena, [&]<class B>(vmm::PausableArena<B>& a) {
     a.set_access(tag_of(tag), vmm::Device<B>{peer},
@@ -79,6 +87,10 @@ vmm_status vmm_is_paused(const vmm_arena* arena, const char* tag, bool* paused) 
 
 vmm_status vmm_is_frozen(const vmm_arena* arena, const char* tag, bool* frozen) {
   return ask(arena, frozen, [&](auto& a) { return a.is_frozen(tag_of(tag)); });
+}
+
+vmm_status vmm_is_writable(const vmm_arena* arena, const void* pointer, bool* writable) {
+  return ask(arena, writable, [&](auto& a) { return a.is_writable(pointer); });
 }
 
 vmm_status vmm_generation(const vmm_arena* arena, const char* tag, uint64_t* generation) {

@@ -99,6 +99,15 @@ FIELD(vmm_device_info, ordinal, 16, int);
 FIELD(vmm_device_info, has_kernels, 20, bool);
 FIELD(vmm_device_info, granularity, 24, size_t);
 
+SIZE(vmm_range, 16);
+FIELD(vmm_range, data, 0, const void*);
+FIELD(vmm_range, size, 8, size_t);
+
+SIZE(vmm_pause_options, 24);
+FIELD(vmm_pause_options, struct_size, 0, size_t);
+FIELD(vmm_pause_options, find_unused, 8, int (*)(const vmm_range**, size_t*, void*));
+FIELD(vmm_pause_options, user, 16, void*);
+
 SIZE(vmm_buffer_info, 32);
 FIELD(vmm_buffer_info, struct_size, 0, size_t);
 FIELD(vmm_buffer_info, data, 8, void*);
@@ -195,11 +204,17 @@ FUNCTION(vmm_set_properties, vmm_status(vmm_arena*, const char*, unsigned));
 FUNCTION(vmm_set_access, vmm_status(vmm_arena*, const char*, int, vmm_access));
 FUNCTION(vmm_is_paused, vmm_status(const vmm_arena*, const char*, bool*));
 FUNCTION(vmm_is_frozen, vmm_status(const vmm_arena*, const char*, bool*));
+FUNCTION(vmm_is_writable, vmm_status(const vmm_arena*, const void*, bool*));
+FUNCTION(vmm_supported_properties, vmm_status(const vmm_arena*, unsigned*));
 FUNCTION(vmm_generation, vmm_status(const vmm_arena*, const char*, uint64_t*));
 FUNCTION(vmm_prepare, vmm_status(vmm_arena*, vmm_tags, vmm_report*));
 FUNCTION(vmm_pause, vmm_status(vmm_arena*, vmm_tags, vmm_report*));
 FUNCTION(vmm_resume, vmm_status(vmm_arena*, vmm_tags, vmm_report*));
 FUNCTION(vmm_swap, vmm_status(vmm_arena*, vmm_tags, vmm_tags, vmm_report*));
+FUNCTION(vmm_prepare_with, vmm_status(vmm_arena*, vmm_tags, const vmm_pause_options*, vmm_report*));
+FUNCTION(vmm_pause_with, vmm_status(vmm_arena*, vmm_tags, const vmm_pause_options*, vmm_report*));
+FUNCTION(vmm_swap_with,
+         vmm_status(vmm_arena*, vmm_tags, vmm_tags, const vmm_pause_options*, vmm_report*));
 FUNCTION(vmm_pause_async, vmm_status(vmm_arena*, vmm_tags, vmm_transfer**));
 FUNCTION(vmm_resume_async, vmm_status(vmm_arena*, vmm_tags, const void* const*, vmm_transfer**));
 FUNCTION(vmm_swap_async,
@@ -210,12 +225,14 @@ FUNCTION(vmm_transfer_wait, vmm_status(vmm_transfer*, vmm_report*));
 FUNCTION(vmm_transfer_destroy, void(vmm_transfer*));
 FUNCTION(vmm_read_backup, vmm_status(const vmm_arena*, void*, const void*, size_t));
 FUNCTION(vmm_view_backup, vmm_status(const vmm_arena*, const void*, size_t, const void**));
+FUNCTION(vmm_view_retained_backup, vmm_status(const vmm_arena*, const void*, size_t, const void**));
 FUNCTION(vmm_drop_backups, vmm_status(vmm_arena*, vmm_tags));
 FUNCTION(vmm_stats, vmm_status(const vmm_arena*, vmm_tags, vmm_statistics*));
 FUNCTION(vmm_host_bytes, vmm_status(const vmm_arena*, size_t*));
 FUNCTION(vmm_to_json, vmm_status(const vmm_arena*, char**));
 FUNCTION(vmm_text_destroy, void(char*));
 FUNCTION(vmm_process_arena, vmm_status(int, const vmm_arena_options*, vmm_arena**));
+FUNCTION(vmm_process_arena_if_open, vmm_arena*(int));
 FUNCTION(vmm_set_thread_tag, vmm_status(int, const char*));
 FUNCTION(vmm_thread_tag, const char*(int));
 FUNCTION(vmm_set_process_tag, vmm_status(const char*));

@@ -46,6 +46,7 @@ struct Piece {
   std::unique_ptr<DiskExtent> extent;
 
   bool current = false;   ///< Storage holds the buffers' contents.
+  bool retained = false;  ///< Storage holds what the buffers held at the last pause.
   bool digested = false;  ///< Storage holds what the parts' digests describe.
   bool on_trial = false;  ///< The storage goes again if the call that got it fails.
 

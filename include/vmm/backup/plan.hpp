@@ -14,16 +14,22 @@
 
 namespace vmm::detail {
 
-/// The books are locked.
+/// `unused` is by address. The books are locked.
 template <Backend B>
-std::vector<Range> kept_ranges(const Span<B>& span, Contents contents) {
+std::vector<Range> kept_ranges(const Span<B>& span, Contents contents,
+                               const RangeMap<bool>& unused) {
   using Kind = typename Span<B>::Kind;
   const bool keeps = is_kept(contents);
   std::vector<Range> kept;
+  const auto keep_used = [&, base = address_of(span.data)](Range range) {
+    unused.for_each({base + range.begin, base + range.end}, [&](Range part, bool is_unused) {
+      if (!is_unused) append(kept, {part.begin - base, part.end - base});
+    });
+  };
   const auto keep = [&](Range range) {
-    if (span.kind != Kind::growable) return append(kept, range);
+    if (span.kind != Kind::growable) return keep_used(range);
     for (const Range committed : span.chunks.committed(range)) {
-      append(kept, overlap(range, committed));
+      keep_used(overlap(range, committed));
     }
   };
   for (const Block* block = span.first; block != nullptr; block = block->after) {
@@ -73,6 +79,7 @@ void plan_pieces(const Store<B>& store, Backup<B>& backup, const std::vector<Ran
   });
   for (auto& [start, parts] : wanted) {
     Piece<B>& piece = backup.pieces()[start];
+    piece.retained = false;
     if (std::equal(parts.begin(), parts.end(), piece.parts.begin(), piece.parts.end(),
                    [](const Part& a, const Part& b) { return a.range() == b.range(); })) {
       for (Part& part : piece.parts) part.live = part.size;

@@ -14,11 +14,15 @@
 
 namespace vmm::detail {
 
+/// Which saved bytes a reader accepts.
+enum class Saved { current, current_or_retained };
+
 /// The piece that holds the whole of `range`, which lies in one window; null if there is none.
 template <Backend B>
-Piece<B>* piece_holding(const Span<B>& span, Range range) noexcept {
+Piece<B>* piece_holding(const Span<B>& span, Range range, Saved saved) noexcept {
   Piece<B>* piece = span.backup ? Backup<B>::of(span)->piece_at(range.begin) : nullptr;
-  if (piece == nullptr || !piece->current) return nullptr;
+  if (piece == nullptr) return nullptr;
+  if (!piece->current && !(piece->retained && saved == Saved::current_or_retained)) return nullptr;
   std::size_t bytes = 0;
   for (const Part& part : piece->parts_in(range)) {
     if (part.live != 0) bytes += overlap(part.range(), range).size();
@@ -47,7 +51,7 @@ void read_piece(const Store<B>& store, Piece<B>& piece, Range range, std::byte* 
 template <Backend B>
 void read_backup(const Store<B>& store, const Span<B>& span, Range range, std::byte* to) {
   cut_at(store.window_size(), range, [&](Range run) {
-    Piece<B>* piece = piece_holding(span, run);
+    Piece<B>* piece = piece_holding(span, run, Saved::current);
     if (piece == nullptr) {
       fail(Cause::invalid_state,
            "read_backup: " + quoted_tag(span.tag.name) +
@@ -59,11 +63,12 @@ void read_backup(const Store<B>& store, const Span<B>& span, Range range, std::b
 
 /// Empty unless the bytes lie plain and in one run in host memory.
 template <Backend B>
-std::span<const std::byte> view_backup(const Store<B>& store, const Span<B>& span, Range range) {
+std::span<const std::byte> view_backup(const Store<B>& store, const Span<B>& span, Range range,
+                                       Saved saved) {
   const std::byte* start = nullptr;
   bool whole = true;
   cut_at(store.window_size(), range, [&](Range run) {
-    Piece<B>* piece = piece_holding(span, run);
+    Piece<B>* piece = piece_holding(span, run, saved);
     whole = whole && piece != nullptr && piece->slab && !piece->packed;
     if (!whole) return;
     const Part& first = piece->parts_in(run).front();

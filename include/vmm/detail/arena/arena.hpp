@@ -102,7 +102,10 @@ class Arena {
       backup.set_released(0);
       // A tag that was frozen in its sleep may have bytes that the backup left out.
       const bool stays_whole = member.tag->frozen && is_kept(backup.contents());
-      for (auto& [start, piece] : backup.pieces()) piece.current &= stays_whole;
+      for (auto& [start, piece] : backup.pieces()) {
+        piece.retained |= piece.current;
+        piece.current &= stays_whole;
+      }
     });
     const Lock lock = books().lock_to_clean_up();
     if (std::exchange(member.tag->paused, false) || has_new_memory) {

@@ -65,11 +65,11 @@ class Operation {
   void hand_to(std::thread::id thread) { claim_->hand_to(thread); }
 
   /// Runs once, and gives up the claim.
-  Report run() {
+  Report run(const PauseOptions& options = {}) {
     try {
       hand_to(std::this_thread::get_id());
       const auto watch = meter_.all(title_.c_str());
-      switch_over();
+      switch_over(options);
     } catch (...) {
       end(std::current_exception());
       throw;
@@ -134,8 +134,8 @@ class Operation {
     claim_.reset();
   }
 
-  void switch_over() {
-    Pausing<B> out{*arena_, *claim_, meter_, out_};
+  void switch_over(const PauseOptions& options) {
+    Pausing<B> out{*arena_, *claim_, meter_, out_, options};
     Resuming<B> in{*arena_, meter_, arrivals_, in_};
     try {
       try {

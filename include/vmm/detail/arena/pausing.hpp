@@ -11,6 +11,7 @@
 #include "vmm/backup/saver.hpp"
 #include "vmm/detail/arena/arena.hpp"
 #include "vmm/detail/arena/freezing.hpp"
+#include "vmm/pause_options.hpp"
 
 namespace vmm::detail {
 
@@ -18,8 +19,13 @@ namespace vmm::detail {
 template <Backend B>
 class Pausing {
  public:
-  Pausing(Arena<B>& arena, Claim<B>& claim, Meter& meter, std::vector<Member<B>> members)
-      : arena_(arena), claim_(claim), meter_(meter), members_(std::move(members)) {}
+  Pausing(Arena<B>& arena, Claim<B>& claim, Meter& meter, std::vector<Member<B>> members,
+          const PauseOptions& options)
+      : arena_(arena),
+        claim_(claim),
+        meter_(meter),
+        members_(std::move(members)),
+        options_(options) {}
 
   /// Tells the tags' users, stops the tags from changing, and waits until no work uses them.
   void halt() {
@@ -133,8 +139,21 @@ class Pausing {
     }
   }
 
+  /// By address.
+  [[nodiscard]] RangeMap<bool> find_unused() const {
+    RangeMap<bool> unused;
+    if (!options_.find_unused || members_.empty()) return unused;
+    for (const ByteRange& range : options_.find_unused()) {
+      const std::size_t begin = address_of(range.data);
+      check_within(begin, range.size, unlimited, "find_unused");
+      unused.assign({begin, begin + range.size}, true);
+    }
+    return unused;
+  }
+
   void plan() {
     const auto watch = meter_.scanning();
+    const RangeMap<bool> unused = find_unused();
     saver_.emplace(arena_.store(), meter_);
     for (const Member<B>& member : members_) {
       for (Span<B>* span : member.spans()) {
@@ -143,7 +162,7 @@ class Pausing {
         span->chunks.restore({backup.released(), span->chunks.size()});
         if (!member.tag->paused) backup.set_contents(member.options->contents);
         Lock lock = arena_.books().lock();
-        const std::vector<Range> kept = kept_ranges(*span, backup.contents());
+        const std::vector<Range> kept = kept_ranges(*span, backup.contents(), unused);
         lock.unlock();
         for (const Range range : kept) meter_.report().kept_bytes += range.size();
         backup.reprieve();
@@ -226,6 +245,7 @@ class Pausing {
   Claim<B>& claim_;
   Meter& meter_;
   const std::vector<Member<B>> members_;
+  const PauseOptions& options_;
   std::vector<Span<B>*> spans_;
   std::optional<Saver<B>> saver_;
   std::size_t told_ = 0;

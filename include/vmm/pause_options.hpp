@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <vector>
+
+namespace vmm {
+
+/// Some bytes of device memory.
+struct ByteRange {
+  const void* data = nullptr;
+  std::size_t size = 0;
+};
+
+/// For one call of `pause`, `swap` or `prepare`. Nothing of it is remembered.
+struct PauseOptions {
+  /// For an allocator that is built on the arena's buffers. It lists the bytes that hold nothing,
+  /// in any order; they are not saved, and come back unspecified. It runs after `before_unmap`,
+  /// while `is_writable` is false for the tags, so an allocator that asks that after each
+  /// allocation never hands out what it has listed. If it throws, the call fails.
+  std::function<std::vector<ByteRange>()> find_unused = {};
+};
+
+}  // namespace vmm
