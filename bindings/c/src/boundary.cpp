@@ -1,6 +1,9 @@
 #include "boundary.hpp"
 
+#include <pthread.h>
+
 #include <cstdio>
+#include <cstdlib>
 #include <mutex>
 #include <new>
 #include <set>
@@ -9,12 +12,41 @@ namespace vmm::c {
 namespace {
 
 // Nothing here has a destructor, because hooks are called while threads and the process end.
-thread_local char last_message[1024];
+thread_local char short_message[1024];
 thread_local vmm_error last_error{VMM_OK, 0, "", VMM_RESOURCE_DEVICE, 0, 0};
 
+/// Keeps the two ends of a message that does not fit: the operation and the cause.
+void keep_short_message(const char* message) noexcept {
+  constexpr int end_size = (sizeof short_message - sizeof " ... ") / 2;
+  const std::size_t size = std::strlen(message);
+  if (size < sizeof short_message) {
+    std::memmove(short_message, message, size + 1);
+  } else {
+    std::snprintf(short_message, sizeof short_message, "%.*s ... %s", end_size, message,
+                  message + size - end_size);
+  }
+}
+
+/// A copy that lasts until this thread makes the next, or ends. Null if there is no memory for it.
+const char* keep_long_message(const char* message) noexcept {
+  static pthread_key_t key;
+  static const bool has_key = ::pthread_key_create(&key, [](void* copy) {
+                                if (last_error.message == copy) last_error.message = short_message;
+                                std::free(copy);
+                              }) == 0;
+  if (!has_key) return nullptr;
+  void* earlier = ::pthread_getspecific(key);
+  char* copy = ::strdup(message);
+  const bool is_kept = ::pthread_setspecific(key, copy) == 0;
+  std::free(is_kept ? earlier : copy);
+  return is_kept ? copy : nullptr;
+}
+
 vmm_status record(vmm_status status, const char* message, int code = 0) noexcept {
-  std::snprintf(last_message, sizeof last_message, "%s", message);
-  last_error = {status, code, last_message, VMM_RESOURCE_HOST, 0, 0};
+  keep_short_message(message);
+  const bool fits = std::strlen(message) < sizeof short_message;
+  const char* whole = fits ? nullptr : keep_long_message(message);
+  last_error = {status, code, whole != nullptr ? whole : short_message, VMM_RESOURCE_HOST, 0, 0};
   return status;
 }
 
