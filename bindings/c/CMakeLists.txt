@@ -14,6 +14,7 @@ target_link_options(vmm_c PRIVATE
   LINKER:-z,nodelete) # Its threads and exit handlers outlive a dlclose.
 set_target_properties(vmm_c PROPERTIES
   OUTPUT_NAME vmm
+  SOVERSION 0
   CXX_VISIBILITY_PRESET hidden
   VISIBILITY_INLINES_HIDDEN ON
   INSTALL_RPATH_USE_LINK_PATH ON
@@ -48,10 +49,7 @@ elseif(NOT vmm_default_backend STREQUAL "host")
   message(STATUS "vmm: no GPU compiler, so libvmm.so has no detect_changes, pack or verify")
 endif()
 
-if(SKBUILD)
-  install(TARGETS vmm_c LIBRARY DESTINATION vmm)
-  install(FILES include/vmm.h DESTINATION vmm)
-elseif(VMM_INSTALL)
+if(VMM_INSTALL)
   install(TARGETS vmm_c LIBRARY)
   install(FILES include/vmm.h TYPE INCLUDE)
 endif()

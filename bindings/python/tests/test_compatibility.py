@@ -97,9 +97,13 @@ def test_every_version_is_the_one_in_cmake():
     library = ctypes.CDLL(Path(vmm.__file__).with_name("libvmm.so"))
     library.vmm_version.restype = ctypes.c_char_p
     assert library.vmm_version().decode() == version
-    assert importlib.metadata.version("vmm") == version
+    assert importlib.metadata.version("gpu-vmm") == version
     assert importlib.metadata.version("vmm-torch-memory-saver") == version
-    assert importlib.metadata.requires("vmm-torch-memory-saver") == [f"vmm=={version}"]
+
+
+def test_no_install_fetches_a_package_by_one_of_our_names():
+    assert not importlib.metadata.requires("vmm-torch-memory-saver")
+    assert importlib.metadata.requires("gpu-vmm") == ['torch>=2.10; extra == "torch"']
 
 
 if __name__ == "__main__":

@@ -1,3 +1,6 @@
+from ._library import native
+
+
 class Error(RuntimeError):
     """Any failure of the library."""
 
@@ -28,3 +31,12 @@ class OutOfMemory(Error, MemoryError):
     """One of device, host, address_space, quota, file_descriptors and disk."""
     requested: int = 0
     available: int = 0
+
+
+def check(status: int) -> None:
+    """Follows a call that reached libvmm by another way, such as ctypes, on this thread.
+
+    It raises libvmm's last error, or the exception of a callback. Call it after a success too,
+    since a Ctrl-C during a hook is raised here.
+    """
+    native.check(status)

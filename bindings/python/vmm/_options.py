@@ -1,14 +1,14 @@
 """Keyword options, and their translation for C."""
 
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Mapping
-from ctypes import Array, c_char_p
 from typing import Any, Literal, TypedDict, get_args
 
-from . import _native
 from ._errors import InvalidArgument
 from ._quota import Quota
 from ._sizes import UNLIMITED, parse_size
+from ._text import text
 
 Size = int | str
 Tags = str | Iterable[str] | None
@@ -57,54 +57,65 @@ def names(tags: Tags) -> list[str] | None:
     return None if tags is None else [tags] if isinstance(tags, str) else list(tags)
 
 
-def native_tags(tags: Tags) -> "Array[c_char_p] | None":
+def native_tags(tags: Tags) -> list[bytes] | None:
     listed = names(tags)
-    return None if listed is None else (c_char_p * (len(listed) + 1))(*map(_native.text, listed))
+    return None if listed is None else [text(name) for name in listed]
 
 
-def native_arena_options(options: ArenaOptions) -> _native.ArenaOptions:
-    """The result keeps the callbacks alive."""
+def native_arena_options(options: ArenaOptions) -> dict[str, object]:
     _refuse_unknown(options, ArenaOptions)
-    native = _native.ArenaOptions(
-        backend=choice(options.get("backend", "auto"), Backend),
-        margin=parse_size(options.get("margin", 0)),
-        max_cached_bytes=parse_size(options.get("max_cached_bytes", UNLIMITED)),
-        max_host_bytes=parse_size(options.get("max_host_bytes", UNLIMITED)),
-        threads=options.get("threads", 0),
-        huge_pages=options.get("huge_pages", True),
-        renew_addresses=options.get("renew_addresses", False),
-    )
-    if native.threads != options.get("threads", 0):
-        raise InvalidArgument(f"{options['threads']} is not a number of threads")
-    if quota := options.get("quota"):
-        native.quota = quota._handle.address
-    if on_progress := options.get("on_progress"):
-        native.on_progress = _native.OnProgress(_native.cancelling(on_progress))
-    if tracer := options.get("tracer"):
-        begin, end = tracer
-        native.trace_begin = _native.TraceBegin(lambda name: begin(name.decode(errors="replace")))
-        native.trace_end = _native.TraceEnd(end)
-    return native
+    quota = options.get("quota")
+    begin, end = options.get("tracer") or (None, None)
+    return {
+        "backend": choice(options.get("backend", "auto"), Backend),
+        "quota": None if quota is None else quota._handle,
+        "margin": parse_size(options.get("margin", 0)),
+        "max_cached_bytes": parse_size(options.get("max_cached_bytes", UNLIMITED)),
+        "max_host_bytes": parse_size(options.get("max_host_bytes", UNLIMITED)),
+        "threads": options.get("threads", 0),
+        "huge_pages": options.get("huge_pages", True),
+        "renew_addresses": options.get("renew_addresses", False),
+        "on_progress": callback("on_progress", options.get("on_progress")),
+        "trace_begin": callback("tracer", begin),
+        "trace_end": callback("tracer", end),
+    }
 
 
-def native_tag_options(options: TagOptions) -> _native.TagOptions:
-    """The result keeps the callbacks alive."""
+def native_tag_options(options: TagOptions) -> dict[str, object]:
     _refuse_unknown(options, TagOptions)
-    native = _native.TagOptions(
-        contents=choice(options.get("contents", "keep"), Contents),
-        storage=choice(options.get("storage", "host"), Storage),
-        retain=options.get("retain", False),
-        detect_changes=options.get("detect_changes", False),
-        pack=options.get("pack", False),
-        verify=options.get("verify", False),
-    )
-    if directory := options.get("directory"):
-        native.directory = os.fsencode(directory)
-    if before_unmap := options.get("before_unmap"):
-        native.before_unmap = _native.Hook(_native.cancelling(before_unmap))
-    if after_remap := options.get("after_remap"):
-        native.after_remap = _native.Hook(_native.cancelling(after_remap))
-    return native
+    directory = options.get("directory")
+    return {
+        "contents": choice(options.get("contents", "keep"), Contents),
+        "storage": choice(options.get("storage", "host"), Storage),
+        "retain": options.get("retain", False),
+        "detect_changes": options.get("detect_changes", False),
+        "pack": options.get("pack", False),
+        "verify": options.get("verify", False),
+        "directory": os.fsencode(backup_directory(directory)) if directory else None,
+        "before_unmap": callback("before_unmap", options.get("before_unmap")),
+        "after_remap": callback("after_remap", options.get("after_remap")),
+    }
+
+
+def callback(name: str, function: object) -> object:
+    if function is not None and not callable(function):
+        raise TypeError(f"{name} must be callable, and {function!r} is not")
+    return function
+
+
+def backup_directory(directory: str | os.PathLike[str]) -> str:
+    """The absolute path, with `~` and links resolved, of a directory in which files can be made."""
+    given = os.fsdecode(directory)
+    if "\0" in given:
+        raise InvalidArgument(f"{given!r} holds a null character")
+    path = os.path.realpath(os.path.expanduser(given))
+    try:
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as cause:
+        error = InvalidArgument(f"{path!r} cannot be the directory for backups: {cause.strerror}")
+        error.code = cause.errno or 0
+        raise error from None
+    return path
 
 
 def _refuse_unknown(options: Mapping[str, object], kind: type) -> None:

@@ -1,4 +1,4 @@
-"""What calls return. The fields of `Report` and `Stats` are in the order of vmm.h."""
+"""What calls return."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,8 +1,8 @@
 import operator
-from ctypes import c_size_t
 
 from ._errors import InvalidArgument
-from ._native import ask, lib, text
+from ._library import native
+from ._text import text
 
 UNLIMITED = 2**64 - 1
 
@@ -10,7 +10,7 @@ UNLIMITED = 2**64 - 1
 def parse_size(size: int | str) -> int:
     """Reads a size such as 4096, "8g", "512MiB" or "1.5 GB". Every size parameter takes these."""
     if isinstance(size, str):
-        return int(ask(c_size_t, lib().vmm_parse_size, text(size)))
+        return native.parse_size(text(size))
     if not 0 <= operator.index(size) <= UNLIMITED:
         raise InvalidArgument(f"{size} is not a size")
     return operator.index(size)

@@ -1,27 +1,25 @@
 """Pausable CuPy arrays. `vmm.Arena.of_process(device)` pauses and resumes them."""
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import cupy
 
-from ._native import last_error, lib, text
+from ._arena import Arena
+from ._text import text
 
 __all__ = ["allocator"]
 
 
 def allocator(tag: str = "default") -> Callable[[int], Any]:
     """For `cupy.cuda.using_allocator`. It caches nothing, and each free waits for the device."""
-    name = ctypes.create_string_buffer(text(tag))
-    hooks = lib().vmm_cupy_malloc, lib().vmm_cupy_free
-    addresses = (ctypes.cast(hook, ctypes.c_void_p).value for hook in hooks)
-    native = cupy.cuda.memory.CFunctionAllocator(ctypes.addressof(name), *addresses, name)
+    text(tag)
 
+    # Not CuPy's CFunctionAllocator, which holds the GIL while an allocation waits for its tag.
     def allocate(size: int) -> Any:
-        pointer = native.malloc(size)
-        if size and not pointer.ptr:  # CuPy would go on to use it.
-            raise last_error()
-        return pointer
+        device = cupy.cuda.runtime.getDevice()
+        buffer = Arena.of_process(device).allocate(size, tag)
+        memory = cupy.cuda.UnownedMemory(buffer.data, size, buffer, device)
+        return cupy.cuda.MemoryPointer(memory, 0)
 
     return allocate

@@ -11,7 +11,7 @@
 #include "preload.h"
 
 static void* open_library(void) {
-  void* handle = dlopen("libvmm.so", RTLD_NOW | RTLD_NOLOAD); /* Python's, if it came first. */
+  void* handle = dlopen("libvmm.so.0", RTLD_NOW | RTLD_NOLOAD); /* Python's, if it came first. */
   Dl_info self;
   if (handle == NULL && dladdr((void*)open_library, &self) != 0) {
     const char* slash = strrchr(self.dli_fname, '/');
@@ -20,7 +20,7 @@ static void* open_library(void) {
              slash != NULL ? (int)(slash + 1 - self.dli_fname) : 0, self.dli_fname);
     handle = dlopen(path, RTLD_NOW);
   }
-  return handle != NULL ? handle : dlopen("libvmm.so", RTLD_NOW);
+  return handle != NULL ? handle : dlopen("libvmm.so.0", RTLD_NOW);
 }
 
 /* Threads race to fill each table, and hold no lock: the loader may be what called us. */

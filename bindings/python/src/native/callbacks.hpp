@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "python.hpp"
+#include "tracer.hpp"
+#include "vmm.h"
+
+namespace vmm::python {
+
+/// The Python functions that one arena calls, kept for as long as libvmm may call them.
+class Callbacks {
+ public:
+  /// Puts C functions in `options` that call these. Each may be null.
+  void attach(vmm_arena_options& options, Ref on_progress, Ref trace_begin, Ref trace_end);
+
+  /// `vmm_configure`, with hooks that may be null.
+  void configure(vmm_arena* arena, const std::string& tag, vmm_tag_options options,
+                 Ref before_unmap, Ref after_remap);
+
+  /// Each transfer is counted from before it starts until its outcome is known.
+  void transfer_begins() noexcept { ++transfers_; }
+  void transfer_ends() noexcept;
+  /// The exception for which a callback on a transfer's thread returned `code`, or null.
+  Ref take_failure(int code);
+
+  void traverse(Visitor& visit) const;
+
+ private:
+  friend class UnusedRanges;
+
+  struct Hooks {
+    Callbacks& owner;
+    std::string tag;
+    Ref before_unmap;
+    Ref after_remap;
+  };
+
+  /// Runs `body` with the GIL, and returns what a C callback must.
+  template <class Body>
+  int call_back(const std::string* hook_tag, Body body) noexcept;
+
+  template <Ref Hooks::* Hook>
+  static int run_hook(void* user) noexcept;
+  static int report_progress(std::size_t done, std::size_t total, void* user) noexcept;
+
+  Ref on_progress_;
+  std::optional<Tracer> tracer_;
+  /// A tag has several after calls of `configure` overlapped, since either may have come last.
+  std::map<std::string, std::vector<std::shared_ptr<Hooks>>> hooks_;
+  std::map<int, Ref> transfer_failures_;
+  int transfers_ = 0;
+};
+
+/// The `unused` function of one call.
+class UnusedRanges {
+ public:
+  UnusedRanges(Callbacks& owner, Ref function_or_null);
+  UnusedRanges(const UnusedRanges&) = delete;
+  UnusedRanges& operator=(const UnusedRanges&) = delete;
+
+  [[nodiscard]] const vmm_pause_options* options() const { return function_ ? &options_ : nullptr; }
+
+ private:
+  static int find(const vmm_range** ranges, std::size_t* count, void* user) noexcept;
+
+  Callbacks& owner_;
+  Ref function_;
+  vmm_pause_options options_;
+  std::vector<vmm_range> ranges_;
+};
+
+}  // namespace vmm::python

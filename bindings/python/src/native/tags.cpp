@@ -1,0 +1,79 @@
+// The options and the state of tags.
+
+#include "tags.hpp"
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "arena.hpp"
+
+namespace vmm::python {
+namespace {
+
+void configure(const Held<Arena>& arena, const std::string& tag, const Ref& given) {
+  auto options = sized<vmm_tag_options>();
+  read_item(given, "contents", options.contents);
+  read_item(given, "storage", options.storage);
+  read_item(given, "retain", options.retain);
+  read_item(given, "detect_changes", options.detect_changes);
+  read_item(given, "pack", options.pack);
+  read_item(given, "verify", options.verify);
+  const auto directory = item_of<std::optional<std::string>>(given, "directory");
+  if (directory) options.directory = directory->c_str();
+  arena->callbacks.configure(arena->get(), tag, options, item_of<Ref>(given, "before_unmap"),
+                             item_of<Ref>(given, "after_remap"));
+}
+
+void mark(const Held<Arena>& arena, const void* data, std::size_t size, vmm_marking marking) {
+  run([&] { return vmm_mark(arena->get(), data, size, marking); });
+}
+
+void freeze(const Held<Arena>& arena, const std::string& tag) {
+  const auto change = arena->copies.begin(CopyGuard::Kind::freeze, std::vector{tag});
+  run([&] { return vmm_freeze(arena->get(), tag.c_str()); });
+}
+
+void set_properties(const Held<Arena>& arena, const std::string& tag, bool shareable, bool rdma) {
+  const unsigned properties =
+      (shareable ? unsigned{VMM_PROPERTY_SHAREABLE} : 0) | (rdma ? unsigned{VMM_PROPERTY_RDMA} : 0);
+  run([&] { return vmm_set_properties(arena->get(), tag.c_str(), properties); });
+}
+
+template <auto Function, class... Values>
+void change_tag(const Held<Arena>& arena, const std::string& tag, Values... values) {
+  run([&] { return Function(arena->get(), tag.c_str(), values...); });
+}
+
+template <auto Function>
+void change_tags(const Held<Arena>& arena, const Tags& tags) {
+  const TagArray names{tags};
+  run([&] { return Function(arena->get(), names.get()); });
+}
+
+template <auto Function, class T>
+T ask_tag(const Held<Arena>& arena, const std::string& tag) {
+  return ask<T>(Function, arena->get(), tag.c_str());
+}
+
+}  // namespace
+
+void define_tags(PyObject* module) {
+  static PyMethodDef functions[] = {
+      bind<configure>("configure"),
+      bind<mark>("mark"),
+      bind<freeze>("freeze"),
+      bind<set_properties>("set_properties"),
+      bind<&change_tag<vmm_unfreeze>>("unfreeze"),
+      bind<&change_tag<vmm_set_limit, std::size_t>>("set_limit"),
+      bind<&change_tag<vmm_set_access, int, vmm_access>>("set_access"),
+      bind<change_tags<vmm_release_held>>("release_held"),
+      bind<change_tags<vmm_drop_backups>>("drop_backups"),
+      bind<ask_tag<vmm_is_paused, bool>>("is_paused"),
+      bind<ask_tag<vmm_is_frozen, bool>>("is_frozen"),
+      bind<ask_tag<vmm_generation, std::uint64_t>>("generation"),
+      {}};
+  add_functions(module, functions);
+}
+
+}  // namespace vmm::python

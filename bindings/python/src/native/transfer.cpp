@@ -1,0 +1,201 @@
+#include "transfer.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <memory>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "callback_scope.hpp"
+#include "report.hpp"
+
+namespace vmm::python {
+namespace {
+
+using TransferHandle = Handle<vmm_transfer, vmm_transfer_destroy>;
+
+PyObject* start_python_thread = nullptr;
+
+/// Those that exit has to wait for.
+std::vector<std::weak_ptr<TransferHandle>>& started_transfers() {
+  static auto* list = new std::vector<std::weak_ptr<TransferHandle>>;
+  return *list;
+}
+
+/// Also true where there is nothing to wait for, as in a forked child.
+bool is_over(const vmm_transfer* transfer) {
+  bool done = false;
+  return vmm_transfer_is_done(transfer, &done) != VMM_OK || done;
+}
+
+/// Lets signal handlers run meanwhile, which a wait in libvmm would not. It asks less often the
+/// longer it has waited, and so adds at most 2% to that time.
+void wait_interruptibly(const vmm_transfer* transfer) {
+  using Clock = std::chrono::steady_clock;
+  constexpr Clock::duration signal_interval = std::chrono::milliseconds{20};
+  const auto start = Clock::now();
+  while (!is_over(transfer)) {
+    refuse_if_threads_were_stopped();
+    if (PyErr_CheckSignals() != 0) throw PythonError{};
+    without_gil([&] {
+      const auto until = Clock::now() + signal_interval;
+      while (!is_over(transfer) && Clock::now() < until) {
+        std::this_thread::sleep_for(std::min((Clock::now() - start) / 50, signal_interval));
+      }
+    });
+  }
+}
+
+class Transfer {
+ public:
+  Transfer(Held<Arena> arena, const Tags& out)
+      : arena_(std::move(arena)), change_(arena_->copies.begin(CopyGuard::Kind::pause, out)) {
+    arena_->callbacks.transfer_begins();
+  }
+  Transfer(const Transfer&) = delete;
+  Transfer& operator=(const Transfer&) = delete;
+
+  /// Waits for the end.
+  ~Transfer() {
+    if (has_ended_) return;
+    if (get() != nullptr) {
+      const vmm_status status = without_gil([&] { return vmm_transfer_wait(get(), nullptr); });
+      if (status == VMM_CANCELLED) take_callback_failure();
+    }
+    end();
+  }
+
+  void start(const std::function<vmm_status(vmm_transfer**)>& call) {
+    std::erase_if(started_transfers(), [](const auto& one) { return one.expired(); });
+    handle_->reset(ask<vmm_transfer*>(call));
+    change_->transfer = get();
+    started_transfers().push_back(handle_);
+  }
+
+  void block(void* stream, const void* data) {
+    refuse_if_threads_were_stopped();
+    const vmm_status status = without_gil([&] { return vmm_transfer_block(get(), stream, data); });
+    if (status == VMM_CANCELLED && take_callback_failure()) throw_exception(failure_);
+    check(status);
+  }
+
+  /// Every failed call raises the same exception object.
+  Ref wait() {
+    // libvmm refuses a callback's wait for its own transfer, which here would never end.
+    if (CallbackScope::depth() == 0) wait_interruptibly(get());
+    auto report = sized<vmm_report>();
+    const vmm_status status = without_gil([&] { return vmm_transfer_wait(get(), &report); });
+    if (status == VMM_OK) {
+      end();
+      return dictionary_of(report);
+    }
+    if (status != VMM_CANCELLED || !take_callback_failure()) {
+      const Ref error = last_error();
+      if (!is_over(get())) throw_exception(error);
+      if (!failure_) failure_ = error;
+    }
+    end();
+    throw_exception(failure_);
+  }
+
+  [[nodiscard]] vmm_transfer* get() const { return handle_->get(); }
+
+  void traverse(Visitor& visit) const {
+    visit(arena_.object());
+    visit(failure_);
+  }
+
+  /// The collector runs anywhere, such as under a lock that a hook needs, so it must not wait. The
+  /// new reference also keeps it from clearing the callbacks.
+  void collected(PyObject* object) const noexcept {
+    if (!is_over(get())) finish_on_new_thread([&] { return Ref::share(object); });
+  }
+
+  static void dropped(std::unique_ptr<Transfer> transfer) noexcept {
+    if (is_over(transfer->get())) return;
+    if (CallbackScope::depth() == 0 && Py_IsInitialized() != 0) return;
+    finish_on_new_thread([&] { return Object<Transfer>::wrap(std::move(transfer)); });
+    [[maybe_unused]] const Transfer* kept_for_good = transfer.release();
+  }
+
+ private:
+  /// Hands the object that `make` returns to a thread that waits. Without one, it is kept for good.
+  template <class Make>
+  static void finish_on_new_thread(Make make) noexcept {
+    const Ref pending = take_exception();
+    Ref object;
+    const bool started = Py_IsInitialized() != 0 && attempt([&] {
+                           object = make();
+                           const Ref finish =
+                               checked(PyObject_GetAttrString(object.get(), "finish"));
+                           checked(PyObject_CallFunction(start_python_thread, "O()", finish.get()));
+                         });
+    if (!started) {
+      PyErr_Clear();
+      object.release();
+    }
+    if (pending) set_exception(pending);
+  }
+
+  bool take_callback_failure() {
+    if (!failure_) failure_ = arena_->callbacks.take_failure(vmm_last_error()->code);
+    return static_cast<bool>(failure_);
+  }
+
+  void end() noexcept {
+    if (std::exchange(has_ended_, true)) return;
+    change_.reset();
+    arena_->callbacks.transfer_ends();
+  }
+
+  Held<Arena> arena_;
+  std::shared_ptr<TransferHandle> handle_ = std::make_shared<TransferHandle>();
+  std::shared_ptr<CopyGuard::Change> change_;
+  Ref failure_;
+  bool has_ended_ = false;
+};
+
+void block_stream(const Held<Transfer>& transfer, void* stream, const void* data) {
+  transfer->block(stream, data);
+}
+
+bool is_done(const Held<Transfer>& transfer) {
+  return ask<bool>(vmm_transfer_is_done, transfer->get());
+}
+
+Ref wait_for_report(const Held<Transfer>& transfer) { return transfer->wait(); }
+
+void finish(const Held<Transfer>& transfer) {
+  without_gil([&] { return vmm_transfer_wait(transfer->get(), nullptr); });
+}
+
+/// Transfers end while their callbacks can still run.
+void at_exit() {
+  CallbackScope::exit_begins();
+  for (const auto& one : std::vector{started_transfers()}) {
+    if (const auto handle = one.lock()) wait_interruptibly(handle->get());
+  }
+}
+
+}  // namespace
+
+Ref start_transfer(const Held<Arena>& arena, const Tags& out,
+                   const std::function<vmm_status(vmm_transfer**)>& start) {
+  Ref object = Object<Transfer>::wrap(std::make_unique<Transfer>(arena, out));
+  Object<Transfer>::of(object.get()).start(start);
+  return object;
+}
+
+void define_transfer(PyObject* module) {
+  Object<Transfer>::define(module, "vmm._native.Transfer",
+                           {bind<block_stream>("block"), bind<is_done>("is_done"),
+                            bind<wait_for_report>("wait"), bind<finish>("finish")});
+  start_python_thread = attribute_of("_thread", "start_new_thread").release();
+  static PyMethodDef handler = bind<at_exit>("at_exit");
+  const Ref function = checked(PyCFunction_NewEx(&handler, module, nullptr));
+  checked(PyObject_CallFunctionObjArgs(attribute_of("atexit", "register").get(), function.get(),
+                                       nullptr));
+}
+
+}  // namespace vmm::python
