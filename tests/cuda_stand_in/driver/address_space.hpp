@@ -1,0 +1,96 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <cstddef>
+#include <functional>
+#include <initializer_list>
+#include <map>
+#include <memory>
+#include <shared_mutex>
+
+#include "cuda_stand_in/driver/call.hpp"
+#include "cuda_stand_in/driver/physical_memory.hpp"
+#include "cuda_stand_in/driver/settings.hpp"
+#include "vmm/backend/host_memory.hpp"
+
+namespace vmm::cuda_stand_in {
+
+inline std::byte* pointer_to(CUdeviceptr address) { return reinterpret_cast<std::byte*>(address); }
+
+/// The entry of a table by address whose `size` bytes hold `address`, or the table's end.
+template <class Table>
+auto find_containing(Table& table, CUdeviceptr address) {
+  auto found = table.upper_bound(address);
+  if (found == table.begin()) return table.end();
+  --found;
+  return address - found->first < found->second.size ? found : table.end();
+}
+
+/// Whether any entry of such a table lies in a range.
+template <class Table>
+bool overlaps(const Table& table, CUdeviceptr address, std::size_t size) {
+  return find_containing(table, address) != table.end() ||
+         table.lower_bound(address) != table.lower_bound(address + size);
+}
+
+/// The device addresses of all devices. They lie in one range that is never given back, so a
+/// stale address cannot come to mean host memory. All but `access` need the driver's lock.
+class AddressSpace {
+ public:
+  /// The call that made a mapping, which decides the call that ends it.
+  enum class Origin { map, allocation, ipc };
+
+  struct Mapping {
+    std::size_t size = 0;
+    std::shared_ptr<PhysicalMemory> memory;
+    Origin origin = Origin::map;
+    std::array<Access, max_devices> access{};
+  };
+
+  using Mappings = std::map<CUdeviceptr, Mapping>;
+
+  struct Use {
+    CUdeviceptr address;
+    std::size_t size;
+    Access access;
+  };
+
+  CUdeviceptr reserve(std::size_t size, std::size_t alignment, CUdeviceptr hint);
+  void unreserve(CUdeviceptr address, std::size_t size);
+  void map(CUdeviceptr address, std::shared_ptr<PhysicalMemory> memory, Origin origin);
+  void set_access(CUdeviceptr address, std::size_t size, int device, Access access);
+  void unmap(CUdeviceptr address, std::size_t size);
+
+  [[nodiscard]] bool contains(CUdeviceptr address) const { return address - begin_ < extent; }
+
+  /// Null where nothing is mapped.
+  [[nodiscard]] const Mappings::value_type* mapping_at(CUdeviceptr address) const;
+
+  /// Runs `work` while no mapping can change. Throws `Error` if a use is not allowed.
+  void access(std::initializer_list<Use> uses, const std::function<void()>& work = [] {}) const;
+
+ private:
+  static constexpr std::size_t extent = std::size_t{32} << 40;
+
+  struct Reserved {
+    std::size_t size = 0;
+  };
+
+  [[nodiscard]] bool is_free(CUdeviceptr address, std::size_t size) const;
+  [[nodiscard]] CUdeviceptr first_free(CUdeviceptr from, std::size_t size,
+                                       std::size_t alignment) const;
+  void require_no_partial_mapping(CUdeviceptr address, std::size_t size) const;
+
+  detail::HostMemory pages_;
+  CUdeviceptr begin_ = detail::address_of(pages_.reserve(extent, nullptr));
+  CUdeviceptr next_ = begin_;
+  std::map<CUdeviceptr, Reserved> reservations_;
+  Mappings mappings_;
+  mutable std::shared_mutex in_use_;
+};
+
+inline AddressSpace& address_space() { return immortal<AddressSpace>(); }
+
+}  // namespace vmm::cuda_stand_in

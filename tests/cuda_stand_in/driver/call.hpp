@@ -1,0 +1,51 @@
+#pragma once
+
+// What every entry point of the driver shares: the lock, errors and the calling thread's state.
+
+#include <cuda.h>
+
+#include <functional>
+#include <mutex>
+#include <string>
+#include <vector>
+
+namespace vmm::cuda_stand_in {
+
+struct ThreadState {
+  std::vector<CUcontext> contexts;  ///< The last is current.
+  CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+};
+
+ThreadState& this_thread();
+
+/// Guards all of the driver's tables. It is unlocked for every wait.
+using DriverLock = std::unique_lock<std::mutex>;
+
+/// Marks the driver as initialised. In a child forked after this, every call is refused.
+CUresult initialize();
+
+/// Runs the body of an entry point under the lock.
+CUresult serve(const std::function<void(DriverLock&)>& body);
+CUresult serve(const std::function<void()>& body);
+
+/// Ends the entry point with `code`.
+[[noreturn]] void refuse(CUresult code);
+
+inline void require(bool condition, CUresult otherwise = CUDA_ERROR_INVALID_VALUE) {
+  if (!condition) refuse(otherwise);
+}
+
+/// Records an illegal access, which lasts until the process ends, and prints the first one.
+void record_fault(const std::string& reason);
+bool has_faulted();
+
+inline void require_no_fault() { require(!has_faulted(), CUDA_ERROR_ILLEGAL_ADDRESS); }
+
+/// An object that is never destroyed, since programs call the driver while they exit.
+template <class T>
+T& immortal() {
+  static T* const object = new T;
+  return *object;
+}
+
+}  // namespace vmm::cuda_stand_in

@@ -1,0 +1,168 @@
+#include "cuda_stand_in/driver/streams.hpp"
+
+#include <array>
+#include <atomic>
+#include <exception>
+#include <utility>
+
+#include "cuda_stand_in/controls.hpp"
+#include "cuda_stand_in/driver/captures.hpp"
+#include "cuda_stand_in/driver/devices.hpp"
+#include "cuda_stand_in/driver/settings.hpp"
+
+namespace vmm::cuda_stand_in {
+namespace {
+
+std::atomic<unsigned> stream_releases{0};
+
+CUstream add_stream(Stream::Kind kind, int priority) {
+  static unsigned long long last_id = 0;
+  std::erase_if(all_streams(), [](const auto& entry) { return entry.second->queue->is_over(); });
+  auto stream = std::make_unique<Stream>(Stream{current_device(), kind, priority, ++last_id});
+  auto* handle = reinterpret_cast<CUstream>(stream.get());
+  all_streams()[handle] = std::move(stream);
+  return handle;
+}
+
+CUstream default_stream(std::array<CUstream, max_devices>& by_device, Stream::Kind kind) {
+  CUstream& handle = by_device.at(static_cast<std::size_t>(current_device()));
+  if (handle == nullptr) handle = add_stream(kind, 0);
+  return handle;
+}
+
+void order_with_legacy_stream(Stream& stream) {
+  if (stream.kind == Stream::Kind::non_blocking) return;
+  const auto awaited =
+      stream.kind == Stream::Kind::legacy ? Stream::Kind::blocking : Stream::Kind::legacy;
+  for (const auto& [handle, other] : all_streams()) {
+    if (other->device != stream.device || other->kind != awaited) continue;
+    if (other->capture) other->capture->invalidate(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+    stream.queue->push([point = other->end()] { point.wait(); });
+  }
+}
+
+Point mark_for_host(CUstream handle) {
+  Stream& stream = stream_of(handle);
+  if (stream.capture) stream.capture->invalidate();
+  require_capture_mode_allows();
+  return mark(stream);
+}
+
+}  // namespace
+
+Stream& stream_of(CUstream handle) {
+  static std::array<CUstream, max_devices> legacy;
+  thread_local std::array<CUstream, max_devices> per_thread;
+  if (handle == nullptr || handle == CU_STREAM_LEGACY) {
+    handle = default_stream(legacy, Stream::Kind::legacy);
+  } else if (handle == CU_STREAM_PER_THREAD) {
+    handle = default_stream(per_thread, Stream::Kind::blocking);
+  }
+  const auto found = all_streams().find(handle);
+  require(found != all_streams().end() && !found->second->destroyed, CUDA_ERROR_INVALID_HANDLE);
+  return *found->second;
+}
+
+void submit(Stream& stream, Work work) {
+  require_no_fault();
+  if (stream.capture) {
+    stream.capture->require_valid();
+    stream.capture->graph->nodes.push_back(std::move(work));
+    return;
+  }
+  order_with_legacy_stream(stream);
+  stream.queue->push([work = std::move(work)] {
+    try {
+      if (!has_faulted()) work();
+    } catch (const std::exception& error) {
+      record_fault(error.what());
+    }
+  });
+}
+
+Point mark(Stream& stream) {
+  require_no_fault();
+  order_with_legacy_stream(stream);
+  return stream.end();
+}
+
+void wait_for(const std::vector<Point>& points, DriverLock& lock) {
+  lock.unlock();
+  for (const Point& point : points) point.wait();
+  lock.lock();
+  require_no_fault();
+}
+
+void wait_for_device(int device, DriverLock& lock) {
+  std::vector<Point> ends;
+  for (const auto& [handle, stream] : all_streams()) {
+    if (stream->device == device) ends.push_back(stream->end());
+  }
+  wait_for(ends, lock);
+}
+
+extern "C" {
+
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priority) {
+  const auto kind =
+      (flags & CU_STREAM_NON_BLOCKING) != 0 ? Stream::Kind::non_blocking : Stream::Kind::blocking;
+  return serve([&] { *stream = add_stream(kind, priority); });
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+  return cuStreamCreateWithPriority(stream, flags, 0);
+}
+
+CUresult cuStreamDestroy(CUstream handle) {
+  return serve([&] {
+    require(all_streams().contains(handle), CUDA_ERROR_INVALID_HANDLE);
+    Stream& stream = stream_of(handle);
+    stream.destroyed = true;
+    stream.capture.reset();
+    stream.queue->close();
+  });
+}
+
+CUresult cuStreamGetPriority(CUstream handle, int* priority) {
+  return serve([&] { *priority = stream_of(handle).priority; });
+}
+
+CUresult cuStreamGetId(CUstream handle, unsigned long long* id) {
+  return serve([&] {
+    const Stream& stream = stream_of(handle);
+    if (stream.capture) stream.capture->invalidate();
+    *id = stream.id;
+  });
+}
+
+CUresult cuStreamQuery(CUstream handle) {
+  return serve([&] {
+    require(mark_for_host(handle).is_reached(), CUDA_ERROR_NOT_READY);
+    require_no_fault();
+  });
+}
+
+CUresult cuStreamSynchronize(CUstream handle) {
+  return serve([&](DriverLock& lock) { wait_for({mark_for_host(handle)}, lock); });
+}
+
+CUresult cuCtxSynchronize() {
+  return serve([&](DriverLock& lock) {
+    require_no_capture_on(current_device());
+    wait_for_device(current_device(), lock);
+  });
+}
+
+CUresult cuda_stand_in_hold_stream(CUstream handle) {
+  return serve([&] {
+    submit(stream_of(handle), [seen = stream_releases.load()] { stream_releases.wait(seen); });
+  });
+}
+
+void cuda_stand_in_release_streams() {
+  ++stream_releases;
+  stream_releases.notify_all();
+}
+
+}  // extern "C"
+}  // namespace vmm::cuda_stand_in

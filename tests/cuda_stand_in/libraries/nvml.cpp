@@ -1,0 +1,38 @@
+// NVML, as far as PyTorch needs it to count devices and to word an out-of-memory error. It does
+// not initialise the driver.
+
+#include "cuda_stand_in/driver/settings.hpp"
+
+namespace vmm::cuda_stand_in {
+
+enum class NvmlResult : int { success = 0, not_supported = 3 };
+
+extern "C" {
+
+NvmlResult nvmlInit() { return NvmlResult::success; }
+NvmlResult nvmlInit_v2() { return NvmlResult::success; }
+
+NvmlResult nvmlDeviceGetCount_v2(unsigned* count) {
+  *count = static_cast<unsigned>(configured_device_count());
+  return NvmlResult::success;
+}
+
+NvmlResult nvmlDeviceGetHandleByPciBusId_v2(const char* /*bus*/, void** device) {
+  *device = nullptr;
+  return NvmlResult::success;
+}
+
+NvmlResult nvmlDeviceGetComputeRunningProcesses(void* /*device*/, unsigned* count,
+                                                void* /*processes*/) {
+  *count = 0;
+  return NvmlResult::success;
+}
+
+// PyTorch asserts that these exist.
+NvmlResult nvmlDeviceGetNvLinkRemoteDeviceType() { return NvmlResult::not_supported; }
+NvmlResult nvmlDeviceGetNvLinkRemotePciInfo_v2() { return NvmlResult::not_supported; }
+NvmlResult nvmlDeviceGetGpuFabricInfoV() { return NvmlResult::not_supported; }
+NvmlResult nvmlSystemGetCudaDriverVersion_v2() { return NvmlResult::not_supported; }
+
+}  // extern "C"
+}  // namespace vmm::cuda_stand_in
