@@ -16,6 +16,7 @@ import vmm
 INSIDE = "VMM_TEST_IS_ISOLATED"
 ON_STAND_IN = "VMM_CUDA_STAND_IN" in os.environ
 MAX_SERVERS = 4
+MAX_OUTPUT_LINES = 250
 DEFAULT_SECONDS = 180
 
 # Without PyTorch, `import torch` would find the folder of tests with that name.
@@ -101,7 +102,7 @@ def pytest_pyfunc_call(pyfuncitem):
             log=log,
             seconds=seconds,
         )
-        output = log.read_text(errors="replace")
+        output = "".join(log.read_text(errors="replace").splitlines(True)[-MAX_OUTPUT_LINES:])
         if code != 0:
             ending = f"no end after {seconds} s" if code is None else f"exit code {code}"
             pytest.fail(f"{ending}\n{output}", pytrace=False)
