@@ -1,7 +1,7 @@
 # The stages of CI, each a function stage_<name>. They run in the root of the checkout.
 # shellcheck shell=bash disable=SC2034,SC2154 # Variables come from tools.sh and go to run.
 
-stages=(format test headers nvcc hip packaging bindings tidy asan tsan fuzz)
+stages=(format test headers nvcc hip packaging bindings torch tidy asan tsan fuzz)
 
 export VMM_BUILD_DIR=${VMM_BUILD_DIR:-$PWD/build}/ci CMAKE_GENERATOR=Ninja
 
@@ -118,16 +118,19 @@ stage_tidy() {
   local host="$common ${host_flags[*]}"
   local cuda="$common ${cuda_flags[*]} --cuda-host-only --cuda-path=$cuda_root"
   cuda+=" -Wno-unknown-cuda-version -isystem $(dirname "$missing_header")"
+  # It defines the runtime's functions, so it cannot share a unit with CUDA code.
+  local stand_in="$common ${cuda_flags[*]} -DVMM_RUNTIME_VERSION=CUDART_VERSION"
 
   # The static analyser starts only from a unit's own functions. So one small program is checked
   # alone, which takes it through a pause and a resume.
   xargs --max-procs="$(nproc)" --max-lines=1 "clang-tidy-$llvm" --quiet --config-file=.clang-tidy <<EOF
 $({ sources cuda include tests && sources nvcc include tests && sources nvcc benchmarks examples; } |
-    combine cuda.cu) $cuda
+    grep -v ^tests/cuda_stand_in/ | combine cuda.cu) $cuda
 $({ sources host include tests && sources host examples; } |
     grep -v ^tests/packaging/ | combine host.cpp) $host
 $(sources host tests/packaging) $host
 $(sources hip include tests | combine hip.cpp) $common ${hip_flags[*]}
+$(all_sources tests/cuda_stand_in | combine cuda_stand_in.cpp) $stand_in
 EOF
 }
 

@@ -9,6 +9,7 @@ import contextlib
 import gc
 import itertools
 import json
+import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -401,7 +402,9 @@ class Walk:
 
     @step(8)
     def replay(self):
-        graph = self.any_of([g for g in self.graphs if self.is_awake(*(t.place for t in g.tensors))])
+        graph = self.any_of(
+            [g for g in self.graphs if self.is_awake(*(t.place for t in g.tensors))]
+        )
         if graph is None:
             return False
         self.say(f"replay {graph}")
@@ -576,6 +579,7 @@ def main():
     walk.run(steps=arguments.steps)
     result = {"steps": walk.taken, "peak": driver().cuda_stand_in_take_peak_bytes()}
     arguments.result.write_text(json.dumps(result))
+    os._exit(0)  # In torch mode the original fails when its pools are destroyed.
 
 
 if __name__ == "__main__":
