@@ -1,15 +1,14 @@
 # The stage for bindings/. It uses the variables and functions of stages.sh.
 # shellcheck shell=bash disable=SC2154
 
-python_tools=(mypy==2.5.0 numpy==2.4.6 pytest==9.2.0 ruff==0.17.8)
+python_tools=(auditwheel==6.8.2 mypy==2.5.0 numpy==2.4.6 patchelf==0.19.3.0 pytest==9.2.0
+  ruff==0.17.8)
 
-# Runs pip unoptimised, since compiling the library is most of this stage's time.
-pip_build() {
-  "$python" -m pip --quiet --disable-pip-version-check "$@" --no-deps \
-    --config-settings=cmake.build-type=Debug \
-    --config-settings=cmake.define.CMAKE_CXX_FLAGS_DEBUG=-O0 \
-    --config-settings=cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
-}
+# Unoptimised, since compiling the library is most of this stage's time.
+pip_flags=(--quiet --disable-pip-version-check --no-deps
+  --config-settings=cmake.build-type=Debug
+  --config-settings=cmake.define.CMAKE_CXX_FLAGS_DEBUG=-O0
+  --config-settings=cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON)
 
 # Fails unless a library exports just the symbols that a file lists.
 check_exports() {
@@ -31,6 +30,22 @@ test_c_library() {
   "$folder/test_vmm"
   cc -std=c11 bindings/c/tests/compatibility.c "${flags[@]}" -o "$folder/compatibility"
   "$folder/compatibility"
+  readelf --dynamic "$folder/compatibility" | grep --fixed-strings '[libvmm.so.0]' >/dev/null
+
+  # A program that was linked before the library had a versioned soname asks for libvmm.so.
+  "$tools/patchelf" --replace-needed libvmm.so.0 libvmm.so "$folder/compatibility"
+  "$folder/compatibility"
+}
+
+# Fails unless a wheel has the manylinux tag that its contents allow, and bundles no library.
+check_wheel() {
+  local tag
+  tag=$("$python" -m auditwheel show "$1" | grep --only-matching '"manylinux_[a-z0-9_]*"' |
+    sed --quiet '1s/"//gp')
+  if [[ $1 != *[-.]"$tag".* ]] || "$python" -m zipfile --list "$1" | grep '\.libs/'; then
+    echo "$1 must have the tag $tag, and no library of others" >&2
+    return 1
+  fi
 }
 
 # Tests both packages as they are installed in a folder. Those tests that need a GPU are skipped.
@@ -41,16 +56,19 @@ test_installed() {
   PYTHONPATH=$1 PYTHONDONTWRITEBYTECODE=1 "$python" -m pytest --quiet -p no:cacheprovider
 }
 
+# The wheels stay, for later stages.
 bindings_from_wheels() {
-  VMM_BACKEND=cuda CUDAARCHS=90 pip_build wheel --wheel-dir "$outside/wheels" \
-    . bindings/torch_memory_saver
-  pip_build install --target "$outside/cuda" "$outside"/wheels/*.whl
+  local wheels=$VMM_BUILD_DIR/wheels wheel
+  rm -rf "$wheels"
+  PATH=$tools:$PATH VMM_BACKEND=cuda CUDAARCHS=90 scripts/wheels "$wheels" "${pip_flags[@]}"
+  for wheel in "$wheels"/*.whl; do check_wheel "$wheel"; done
+  "$python" -m pip install "${pip_flags[@]}" --target "$outside/cuda" "$wheels"/*.whl
   test_installed "$outside/cuda"
 }
 
 # This one sees only what is committed.
 bindings_from_git() {
-  VMM_BACKEND=host pip_build install --target "$outside/host" \
+  VMM_BACKEND=host "$python" -m pip install "${pip_flags[@]}" --target "$outside/host" \
     "git+file://$PWD" "git+file://$PWD#subdirectory=bindings/torch_memory_saver"
   test_installed "$outside/host"
 }
@@ -58,9 +76,10 @@ bindings_from_git() {
 bindings_for_hip() {
   local build=$VMM_BUILD_DIR/bindings-hip
   cmake -B "$build" "${cmake_flags[@]}" "${hip_cmake_flags[@]}" -DVMM_BUILD_C=ON \
-    -DVMM_BUILD_TESTS=OFF -DVMM_BUILD_EXAMPLES=OFF
+    -DVMM_BUILD_TESTS=OFF -DVMM_BUILD_EXAMPLES=OFF -DCMAKE_INSTALL_LIBDIR=lib
   cmake --build "$build" --target vmm_c
-  test_c_library "$build/bindings/c" "-Wl,--disable-new-dtags,-rpath,$hip_runtime/lib"
+  cmake --install "$build" --prefix "$outside/hip" >/dev/null
+  test_c_library "$outside/hip/lib" "-Wl,--disable-new-dtags,-rpath,$hip_runtime/lib"
 }
 
 bindings_lint() {
@@ -76,12 +95,20 @@ bindings_lint() {
     --checks=-*.DeprecatedOrUnsafeBufferHandling,-modernize-macro-to-enum {} -- \
     -std=c11 -D_GNU_SOURCE -Ibindings/c/include
   "${tidy[@]}" --header-filter=bindings/ \
-    "$(sources host bindings | combine bindings.cpp)" -- \
+    "$(sources host bindings/c | combine bindings.cpp)" -- \
     "${strict_flags[@]}" "${host_flags[@]}" -Ibindings/c/include '-DVMM_VERSION=""'
+
+  local headers extension
+  headers=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
+  for extension in bindings/python/src/*; do
+    "${tidy[@]}" --header-filter=bindings/ \
+      "$(find "$extension" -name '*.cpp' | sort | combine "python_${extension##*/}.cpp")" -- \
+      "${strict_flags[@]}" -Ibindings/c/include -isystem "$headers" -DPy_LIMITED_API=0x030A0000
+  done
 }
 
 stage_bindings() {
-  local python=$cache/python/bin/python outside first second failed=0
+  local tools=$cache/python/bin python=$cache/python/bin/python outside first second failed=0
   [[ -x $python ]] || python3 -m venv "$cache/python"
   "$python" -m pip --quiet --disable-pip-version-check install "${python_tools[@]}"
   outside=$(mktemp --directory)
