@@ -8,6 +8,9 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
@@ -67,6 +70,93 @@ def test_a_backup_can_lie_on_disk(arena, tmp_path):
     assert np.array_equal(array, expected)
 
 
+@pytest.mark.parametrize("given", ["~/backups", "backups", "backups/../backups"])
+def test_a_directory_is_resolved_when_it_is_given(
+    arena: vmm.Arena, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, given: str
+) -> None:
+    (tmp_path / "backups").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    arena.configure("default", storage="disk", directory=given)
+    monkeypatch.chdir("/")
+    buffer = arena.allocate(MIB)
+    arena.pause(buffer.tag)
+    files = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    assert any(file.startswith(f"{tmp_path.resolve()}/backups/") for file in files)
+
+
+@pytest.mark.parametrize("name", ["missing", "file", "null\0"])
+def test_a_bad_directory_is_refused_when_it_is_given(
+    arena: vmm.Arena, tmp_path: Path, name: str
+) -> None:
+    (tmp_path / "file").touch()
+    with pytest.raises(vmm.InvalidArgument, match=name[:4]):
+        arena.configure("default", storage="disk", directory=tmp_path / name)
+
+
+@pytest.mark.parametrize("call", ["prepare", "pause", "swap"])
+def test_unused_bytes_are_left_out_of_one_call(arena: vmm.Arena, call: str) -> None:
+    buffer = arena.allocate(4 * MIB)
+    tags = ("default", "other") if call == "swap" else ()
+    report = getattr(arena, call)(*tags, unused=lambda: iter([(buffer.data + MIB, 3 * MIB)]))
+    assert report.kept_bytes == MIB
+    arena.resume()
+    assert arena.pause().kept_bytes == 4 * MIB
+
+
+@pytest.mark.parametrize(
+    ("error", "unused"),
+    [
+        (ZeroDivisionError, lambda: 1 / 0),
+        (ZeroDivisionError, lambda: (1 / 0 for _ in "a")),
+        (TypeError, lambda: None),
+        (ValueError, lambda: [(1, 2, 3)]),
+        (ValueError, lambda: [(1, -2)]),
+    ],
+)
+def test_a_failure_of_unused_fails_the_pause(
+    arena: vmm.Arena, error: type[Exception], unused: Callable[[], Any]
+) -> None:
+    buffer = arena.allocate(8)
+    with pytest.raises(error):
+        arena.pause(unused=unused)
+    assert not arena.is_paused(buffer.tag)
+
+
+@pytest.mark.parametrize("count", [48, 1000])
+def test_an_error_names_every_tag_and_the_cause(arena: vmm.Arena, count: int) -> None:
+    tags = [f"model/layer-{number}/attention" for number in range(count)]
+    buffer = arena.allocate(8, tags[-1])
+    arena.set_max_host_bytes(0)
+    with pytest.raises(vmm.OutOfMemory, match="out of host memory") as caught:
+        arena.pause(tags)
+    assert all(tag in str(caught.value) for tag in tags)
+    assert not arena.is_paused(buffer.tag)
+
+
+def test_a_frozen_buffer_is_read_only(arena: vmm.Arena) -> None:
+    buffer = arena.allocate(8)
+    buffer.fill(3)
+    arena.freeze(buffer.tag)
+    array = np.from_dlpack(buffer)
+    assert (array.flags.writeable, array[0], buffer.read(7)) == (False, 3, b"\3")
+    for version in (None, (0, 8)):
+        with pytest.raises(BufferError, match="frozen"):
+            buffer.__dlpack__(max_version=version)
+    for write in (lambda: buffer.write(b"1"), lambda: buffer.fill(1)):
+        with pytest.raises(vmm.InvalidState, match="frozen"):
+            write()
+    arena.unfreeze(buffer.tag)
+    assert np.from_dlpack(buffer).flags.writeable
+
+
+def test_any_buffer_on_the_host_can_be_written(arena: vmm.Arena) -> None:
+    buffer, square = arena.allocate(16), np.arange(4, dtype=np.float32).reshape(2, 2)
+    for source in (square, square.T, square[:, 0], square.tobytes(), b""):
+        buffer.write(source)
+        assert buffer.read().startswith(memoryview(source).tobytes())
+
+
 def test_marked_bytes_outlast_poison(arena):
     arena.configure("kv", contents="poison")
     buffer = arena.allocate("2MiB", "kv")
@@ -119,6 +209,9 @@ def test_a_named_quota_is_shared():
         (ValueError, lambda a: a.configure("t", contents="kept")),
         (TypeError, lambda a: a.configure("t", packed=True)),
         (TypeError, lambda a: a.pause([1])),
+        (TypeError, lambda a: a.configure("t", after_remap="later")),
+        (ValueError, lambda a: a.allocate(4).write(b"1", -1)),
+        (ValueError, lambda a: a.find(2**64)),
         (TypeError, copy.deepcopy),
         (ValueError, lambda a: vmm.Arena(threads=-1)),
         (vmm.Unavailable, lambda a: vmm.Arena(99)),

@@ -25,7 +25,7 @@ template <class T>
 class Object {
  public:
   static void define(PyObject* module, const char* name, std::vector<PyMethodDef> methods) {
-    static auto* table = new std::vector<PyMethodDef>{std::move(methods)};
+    auto* table = new std::vector<PyMethodDef>{std::move(methods)};  // The type lasts for good.
     table->push_back({"__reduce__", refuse_to_copy, METH_NOARGS, nullptr});
     table->emplace_back();
     std::array<PyType_Slot, 5> slots{{{Py_tp_dealloc, reinterpret_cast<void*>(&destroy)},
