@@ -49,11 +49,13 @@ check_wheel() {
 }
 
 # Tests both packages as they are installed in a folder. Those tests that need a GPU are skipped.
+# Further arguments go to pytest.
 test_installed() {
   test_c_library "$1/vmm"
   check_exports "$1/torch_memory_saver_hook_mode_preload.abi3.so" \
     bindings/torch_memory_saver/exported_symbols.txt
-  PYTHONPATH=$1 PYTHONDONTWRITEBYTECODE=1 "$python" -m pytest --quiet -p no:cacheprovider
+  PYTHONPATH=$1 PYTHONDONTWRITEBYTECODE=1 "$python" -m pytest --quiet -p no:cacheprovider \
+    "${@:2}"
 }
 
 # The wheels stay, for later stages.
@@ -70,7 +72,7 @@ bindings_from_wheels() {
 bindings_from_git() {
   VMM_BACKEND=host "$python" -m pip install "${pip_flags[@]}" --target "$outside/host" \
     "git+file://$PWD" "git+file://$PWD#subdirectory=bindings/torch_memory_saver"
-  test_installed "$outside/host"
+  test_installed "$outside/host" -k 'not in_turn' # The sweeps use the host backend in any build.
 }
 
 bindings_for_hip() {
