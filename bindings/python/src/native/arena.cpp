@@ -3,7 +3,9 @@
 #include "arena.hpp"
 
 #include <cstddef>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include "quota.hpp"
@@ -31,14 +33,19 @@ Ref open_arena(int device, const Ref& given) {
     arena.callbacks.attach(options, item_of<Ref>(given, "on_progress"),
                            item_of<Ref>(given, "trace_begin"), item_of<Ref>(given, "trace_end"));
   }
-  arena.handle.reset(ask<vmm_arena*>(Open, device, given ? &options : nullptr));
+  acquire(arena.handle, Open, device, given ? &options : nullptr);
   return object;
 }
 
+/// Each device has one object, which lasts for good as the arena does, and has all its callbacks.
 Ref process_arena(int device, const Ref& options) {
+  static auto* objects = new std::map<int, Ref>;
+  static std::recursive_mutex opening;  // A collection in here can run any code.
+  const auto lock = without_gil([] { return std::unique_lock{opening}; });
+  check(
+      VMM_OK);  // Raises an earlier interrupt now, and not with the arena open but not yet listed.
   Ref object = open_arena<vmm_process_arena>(device, options);
-  if (options) Py_IncRef(object.get());  // libvmm keeps the callbacks for good.
-  return object;
+  return objects->try_emplace(device, std::move(object)).first->second;
 }
 
 template <auto Function>
@@ -71,7 +78,8 @@ Ref stats(const Held<Arena>& arena, const Tags& tags) {
 }
 
 Ref to_json(const Held<Arena>& arena) {
-  const Handle<char, vmm_text_destroy> text{ask<char*>(vmm_to_json, arena->get())};
+  Handle<char, vmm_text_destroy> text;
+  acquire(text, vmm_to_json, arena->get());
   return to_python<const char*>(text.get());
 }
 

@@ -44,9 +44,11 @@ struct TensorHeader {
 Ref allocate(const Held<Arena>& arena, std::size_t size, const std::string& tag,
              std::optional<void*> stream) {
   auto buffer = std::make_unique<Buffer>(Buffer{arena, tag, size});
-  buffer->handle->reset(
-      stream ? ask<vmm_buffer*>(vmm_buffer_create_async, arena->get(), size, *stream, tag.c_str())
-             : ask<vmm_buffer*>(vmm_buffer_create, arena->get(), size, tag.c_str()));
+  if (stream) {
+    acquire(*buffer->handle, vmm_buffer_create_async, arena->get(), size, *stream, tag.c_str());
+  } else {
+    acquire(*buffer->handle, vmm_buffer_create, arena->get(), size, tag.c_str());
+  }
   return Object<Buffer>::wrap(std::move(buffer));
 }
 
@@ -128,7 +130,9 @@ Ref to_dlpack(const Held<Buffer>& buffer, bool versioned) {
   // its destructor leaves it alone.
   Ref capsule = checked(PyCapsule_New(handle.get(), nullptr,
                                       [](PyObject* self) { vmm_dlpack_capsule_destructor(self); }));
-  void* tensor = ask<void*>(vmm_buffer_to_dlpack, handle->get(), versioned ? 1 : 0);
+  void* tensor = nullptr;
+  const vmm_status status = vmm_buffer_to_dlpack(handle->get(), versioned ? 1 : 0, &tensor);
+  if (status != VMM_OK) throw_exception(last_error());
   if (frozen) static_cast<TensorHeader*>(tensor)->flags |= TensorHeader::read_only;
   PyCapsule_SetPointer(capsule.get(), tensor);
   PyCapsule_SetName(capsule.get(), versioned ? "dltensor_versioned" : "dltensor");

@@ -107,7 +107,7 @@ Ref to_python(const T& value) {
     const auto size = static_cast<Py_ssize_t>(std::strlen(value));
     return checked(PyUnicode_DecodeUTF8(value, size, "replace"));
   } else {
-    return to_python(reinterpret_cast<std::uintptr_t>(static_cast<const void*>(value)));
+    return to_python(reinterpret_cast<std::uintptr_t>(value));
   }
 }
 

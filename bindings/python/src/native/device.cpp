@@ -39,9 +39,8 @@ void synchronize(const Held<Arena>& arena) {
 
 Ref register_host(const Held<Arena>& arena, const Ref& memory) {
   auto registration = std::make_unique<Registration>(Registration{writable(memory)});
-  registration->handle.reset(
-      ask<vmm_host_registration*>(vmm_host_register, arena->get(), registration->memory.data,
-                                  registration->memory.size, &registration->device_data));
+  acquire(registration->handle, vmm_host_register, arena->get(), registration->memory.data,
+          registration->memory.size, &registration->device_data);
   return Object<Registration>::wrap(std::move(registration));
 }
 

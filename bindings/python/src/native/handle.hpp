@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "errors.hpp"
 #include "python.hpp"
 
 namespace vmm::python {
@@ -16,5 +17,16 @@ struct DestroyWithoutGil {
 /// Owns a handle of vmm.h.
 template <class T, void (*Destroy)(T*)>
 using Handle = std::unique_ptr<T, DestroyWithoutGil<Destroy>>;
+
+/// Like `ask`, but `handle` owns the result even if an interrupt is raised after a success.
+template <class T, class Destroy, class Function, class... Arguments>
+void acquire(std::unique_ptr<T, Destroy>& handle, Function function, Arguments... arguments) {
+  run([&] {
+    T* result = nullptr;
+    const vmm_status status = function(arguments..., &result);
+    handle.reset(result);
+    return status;
+  });
+}
 
 }  // namespace vmm::python

@@ -10,7 +10,7 @@ namespace {
 template <auto Make, class... Arguments>
 Ref make_quota(Arguments... arguments) {
   auto quota = std::make_unique<Quota>();
-  quota->handle.reset(ask<vmm_quota*>(Make, arguments...));
+  acquire(quota->handle, Make, arguments...);
   return Object<Quota>::wrap(std::move(quota));
 }
 

@@ -68,7 +68,7 @@ class Transfer {
 
   void start(const std::function<vmm_status(vmm_transfer**)>& call) {
     std::erase_if(started_transfers(), [](const auto& one) { return one.expired(); });
-    handle_->reset(ask<vmm_transfer*>(call));
+    acquire(*handle_, call);
     change_->transfer = get();
     started_transfers().push_back(handle_);
   }
