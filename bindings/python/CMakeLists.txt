@@ -28,6 +28,7 @@ function(vmm_add_extension name folder)
 endfunction()
 
 vmm_add_extension(vmm._native src/native)
+vmm_add_extension(vmm.torch._allocator src/torch)
 
 # A wheel cannot hold a symbolic link, and two copies of the library would each have their own
 # arenas. So vmm/libvmm.so is the library, for linkers and for programs that name that file, and

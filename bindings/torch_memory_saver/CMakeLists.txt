@@ -3,11 +3,11 @@ project(vmm_torch_memory_saver LANGUAGES C)
 
 # It links only the C library, because every process that inherits LD_PRELOAD loads it.
 find_package(Threads REQUIRED)
-add_library(preload MODULE src/interpose.c src/libraries.c src/settings.c src/tags.c)
+add_library(preload MODULE src/environment.c src/interpose.c src/libraries.c src/parts.c
+            src/paths.c src/pausing.c src/settings.c)
 target_include_directories(preload PRIVATE ../c/include)
 target_compile_definitions(preload PRIVATE _GNU_SOURCE)
-target_compile_options(preload PRIVATE -Wall -Wextra -Wconversion
-  -fexceptions) # PyTorch's hook lets an exception through.
+target_compile_options(preload PRIVATE -Wall -Wextra -Wconversion)
 target_link_libraries(preload PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(preload PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
 

@@ -22,11 +22,14 @@ Results = dict[str, Any]
 CONFIGURATIONS = {
     "published": ["saver"],
     "published, retaining": ["saver", "--retain"],
+    "published, mmap": ["saver", "--backend=mmap"],
     "drop-in": ["saver"],
+    "drop-in, mmap": ["saver", "--backend=mmap"],
     "drop-in, retaining": ["saver", "--retain"],
     "vmm.torch, detect and pack": ["vmm"],
     "vmm.torch, detect and pack, all rewritten": ["vmm", "--rewrite"],
     "generation": ["generation"],
+    "allocation": ["allocation"],
 }
 
 
@@ -90,6 +93,8 @@ def row(name: str, result: Results) -> str:
     if name == "generation":
         outside, inside = (statistics.median(result[side]) * 1e3 for side in ("outside", "inside"))
         return f"generation: {outside:.1f} ms outside a region, {inside:.1f} ms inside (medians)"
+    if name == "allocation":
+        return "one tensor: " + ", ".join(f"{t * 1e6:.2f} us {side}" for side, t in result.items())
     times = (when(result, (phase,)) for when in (first, later) for phase in ("pause", "resume"))
     return (
         f"{name:42}" + "".join(f"{t * 1e3:13.0f}" for t in times) + f"{host(result) / 2**30:10.2f}"
@@ -100,6 +105,8 @@ def compare(results: Results) -> dict[str, float]:
     ratios = {}
     for ours, theirs, figures in (
         ("drop-in", "published", (first, later)),
+        ("drop-in, mmap", "published", (first, later)),
+        ("drop-in, mmap", "published, mmap", (first, later)),
         ("drop-in, retaining", "published, retaining", (first, later)),
         ("vmm.torch, detect and pack", "published, retaining", (later, host)),
         ("vmm.torch, detect and pack, all rewritten", "published, retaining", (later,)),

@@ -6,6 +6,7 @@ import gc
 import json
 import os
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ def time_cycles(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.kind == "saver":
         saver = torch_memory_saver.torch_memory_saver
         saver.retain_cpu_backup = arguments.retain
-        region = saver.region(enable_cpu_backup=True)
+        region = saver.region(enable_cpu_backup=True, cpu_backup_backend=arguments.backend)
     else:
         saver = vmm.torch
         region = vmm.torch.region(detect_changes=True, pack=True)
@@ -55,7 +56,7 @@ def time_cycles(arguments: argparse.Namespace) -> dict[str, Any]:
             torch.equal(weights[0], expected[0])  # Loads its kernels, which takes host memory.
             host_before = resident_host_bytes()
         torch.cuda.empty_cache()
-        time.sleep(0.7)  # So that no pause finds the last backup still on its way out.
+        time.sleep(1)  # So that no pause finds the last backup still on its way out.
         free_before = torch.cuda.mem_get_info()[0]
         pause = timed(saver.pause)
         host_bytes = resident_host_bytes() - host_before
@@ -98,10 +99,34 @@ def time_generation(arguments: argparse.Namespace) -> dict[str, list[float]]:
     return {side: each[2:] for side, each in times.items()}
 
 
+def time_allocation(arguments: argparse.Namespace) -> dict[str, float]:
+    """Seconds to make and drop one small tensor. The first region wraps PyTorch's allocator."""
+    device = torch.device("cuda", 0)
+
+    def fastest() -> float:
+        return (
+            min(timeit.repeat(lambda: torch.empty(8, device=device), number=5000, repeat=40)) / 5000
+        )
+
+    times = {"plain PyTorch": fastest()}
+    with vmm.torch.region():
+        times["inside a region"] = fastest()
+    return times | {"outside": fastest()}
+
+
+KINDS = {
+    "saver": time_cycles,
+    "vmm": time_cycles,
+    "generation": time_generation,
+    "allocation": time_allocation,
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("kind", choices=["saver", "vmm", "generation"])
+    parser.add_argument("kind", choices=KINDS)
     parser.add_argument("--retain", action="store_true")
+    parser.add_argument("--backend", choices=["pinned", "mmap"])
     parser.add_argument("--rewrite", action="store_true")
     parser.add_argument("--layers", type=int, required=True)
     parser.add_argument("--cycles", type=int, required=True)
@@ -111,9 +136,7 @@ def main() -> None:
     print(torch_memory_saver.__file__, flush=True)
     input()
     torch.manual_seed(0)
-    print(
-        json.dumps((time_generation if arguments.kind == "generation" else time_cycles)(arguments))
-    )
+    print(json.dumps(KINDS[arguments.kind](arguments)))
 
 
 if __name__ == "__main__":

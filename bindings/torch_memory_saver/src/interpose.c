@@ -1,4 +1,4 @@
-/* The allocation calls: the runtimes' own when this library is preloaded, and PyTorch's hooks. */
+/* The runtimes' allocation calls, which come here when this library is preloaded. */
 
 #include "preload.h"
 
@@ -25,21 +25,28 @@ static int code_of(vmm_status status) {
 
 static int allocate(const struct Runtime* real, void** data, size_t size) {
   if (real == NULL) return not_initialized;
-  const struct Region region = current_region();
-  if (!region.inside || data == NULL || size == 0) return real->malloc(data, size);
+  const struct Region* region = current_region();
+  if (!region->inside || data == NULL || size == 0) return real->malloc(data, size);
   int device = 0;
   const int code = real->get_device(&device);
   if (code != success) return code;
   *data = NULL;
-  const vmm_status status = allocate_in(region, device, size, data);
-  /* Code that knows nothing of regions must be able to go on while the process's tag is paused. */
-  if (status == VMM_INVALID_STATE && is_whole_process()) return real->malloc(data, size);
-  return code_of(status);
+  struct Part* part = NULL;
+  vmm_status status = find_part(region, device, &part);
+  if (status != VMM_OK) return code_of(status);
+
+  /* Code that knows nothing of regions must be able to go on while the process's tag is paused. It
+   * may hold a lock that the pause needs, such as that of PyTorch's allocator, so it does not wait.
+   */
+  const bool may_be_plain = environment()->whole_process;
+  if (may_be_plain && part->changes != 0) return real->malloc(data, size);
+  status = library()->allocate(part->arena, size, part->name, data);
+  return may_be_plain && status == VMM_INVALID_STATE ? real->malloc(data, size) : code_of(status);
 }
 
 static int deallocate(const struct Runtime* real, void* data) {
-  vmm_arena* arena = owner_of(data);
-  if (arena != NULL) return code_of(library()->deallocate(arena, data));
+  const struct Part* part = part_around(data);
+  if (part != NULL) return code_of(library()->deallocate(part->arena, data));
   return real != NULL ? real->free(data) : not_initialized;
 }
 
@@ -49,24 +56,3 @@ EXPORT int cudaFree(void* data) { return deallocate(runtime(cuda), data); }
 EXPORT int hipMalloc(void** data, size_t size) { return allocate(runtime(hip), data, size); }
 EXPORT int hipFree(void* data) { return deallocate(runtime(hip), data); }
 /* NOLINTEND(readability-identifier-naming) */
-
-static const struct Runtime* any_runtime(void) {
-  return runtime(cuda) != NULL ? runtime(cuda) : runtime(hip);
-}
-
-EXPORT void* tms_vmm_torch_malloc(size_t size, int device, void* stream) {
-  (void)stream;
-  void* data = NULL;
-  const struct Region region = current_region();
-  if (!region.inside) return allocate(any_runtime(), &data, size) == success ? data : NULL;
-  const vmm_status status = allocate_in(region, device, size, &data);
-  if (status != VMM_OK && status != VMM_OUT_OF_MEMORY && library() != NULL) {
-    library()->throw_last_error();
-  }
-  return data;
-}
-
-EXPORT void tms_vmm_torch_free(void* data, size_t size, int device, void* stream) {
-  (void)size, (void)device, (void)stream;
-  deallocate(any_runtime(), data);
-}

@@ -1,24 +1,26 @@
 #ifndef PRELOAD_H
 #define PRELOAD_H
 
+#include <stdatomic.h>
 #include <vmm.h>
 
 #define EXPORT __attribute__((visibility("default")))
 
 /* libraries.c */
 
-#define VMM_FUNCTIONS(X) \
-  X(process_arena);      \
-  X(allocate);           \
-  X(deallocate);         \
-  X(find);               \
-  X(configure);          \
-  X(set_margin);         \
-  X(pause);              \
-  X(resume);             \
-  X(is_paused);          \
-  X(view_backup);        \
-  X(throw_last_error)
+#define VMM_FUNCTIONS(X)   \
+  X(process_arena);        \
+  X(allocate);             \
+  X(deallocate);           \
+  X(find);                 \
+  X(configure);            \
+  X(set_properties);       \
+  X(supported_properties); \
+  X(set_margin);           \
+  X(pause);                \
+  X(resume);               \
+  X(drop_backups);         \
+  X(view_retained_backup)
 
 struct Library {
 #define X(name) __typeof__(vmm_##name)* name /* NOLINT(bugprone-macro-parentheses) */
@@ -40,27 +42,69 @@ struct Runtime {
 /* The runtime that the process has loaded. Null if there is none yet. */
 const struct Runtime* runtime(enum Vendor vendor);
 
+/* environment.c */
+
+struct Environment {
+  bool whole_process; /* Every thread starts inside a region. */
+  bool cpu_backup, disk_backup, retain;
+  bool detect_and_pack, renew_addresses;
+  const char* backend;
+  const char* directory; /* Absolute, or null. */
+  /* Names a variable that makes no sense, or is null. Nothing is allocated in a region then, since
+   * a guess could discard data that was meant to be kept. */
+  const char* problem;
+};
+
+/* Read at first use. */
+const struct Environment* environment(void);
+
+/* paths.c. Texts that these return last as long as the process. */
+
+/* A copy; equal texts share one. `otherwise` for null, and if there is no memory. */
+const char* intern(const char* text, const char* otherwise);
+/* Expands a leading `~`, and puts the working directory before a relative path. */
+const char* absolute_path(const char* path);
+/* Returns whether it is a directory that can be written to, afterwards. */
+bool make_directories(const char* path);
+
 /* settings.c */
 
 enum Backup { no_backup, cpu_backup, disk_backup };
 
+/* A thread's settings. */
 struct Region {
-  bool inside;
-  const char* tag; /* Lasts as long as the process. */
-  enum Backup backup;
+  const char* tag; /* Lasts as long as the process, as does `backend`. */
+  const char* backend;
+  bool inside, cpu, disk;
 };
 
-struct Region current_region(void);
-/* Whether every thread starts inside a region. */
-bool is_whole_process(void);
-size_t margin_bytes(void);
-bool renews_addresses(void);
+const struct Region* current_region(void);
+enum Backup backup_of(const struct Region* region);
 vmm_tag_options options_for(enum Backup backup);
 
-/* tags.c */
+/* parts.c */
 
-vmm_status allocate_in(struct Region region, int device, size_t size, void** data);
-/* The arena that `data` came from; null for a foreign pointer. */
-vmm_arena* owner_of(const void* data);
+/* A tag here may mix kinds of backup, and one in vmm may not. So each tag has up to three parts on
+ * a device, which are vmm's tags "<tag>/discard", "<tag>/cpu" and "<tag>/disk". */
+struct Part {
+  struct Part* next;
+  const char* tag;
+  enum Backup backup;
+  int device;
+  vmm_arena* arena;
+  atomic_bool has_mmap_backend;
+  atomic_int changes; /* The pauses and resumes of it that are under way. */
+  char name[];
+};
+
+/* The newest. Parts are never removed, and there are none until libvmm is loaded. */
+struct Part* first_part(void);
+/* Makes it if there is none. */
+vmm_status find_part(const struct Region* region, int device, struct Part** found);
+/* Null for a foreign pointer. */
+const struct Part* part_around(const void* data);
+/* Gives it the process's present settings. */
+vmm_status configure(const struct Part* part);
+size_t margin_bytes(void);
 
 #endif

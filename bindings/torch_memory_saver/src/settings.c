@@ -1,105 +1,47 @@
-/* What the environment and the tms_set functions have chosen. */
+/* What the tms_set functions have chosen. Each setting starts as the environment has it. */
 
 #include <pthread.h>
 #include <stdatomic.h>
-#include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include "preload.h"
 
-/* A lasting copy, so that no thread or getter is left with a freed string. */
-static const char* intern(const char* text, const char* otherwise) {
-  static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-  static struct Text {
-    struct Text* next;
-    char text[];
-  }* texts;
-  if (text == NULL) return otherwise;
-  pthread_mutex_lock(&mutex);
-  struct Text* known = texts;
-  while (known != NULL && strcmp(known->text, text) != 0) known = known->next;
-  if (known == NULL) {
-    const size_t size = strlen(text) + 1;
-    known = malloc(sizeof *known + size);
-    if (known != NULL) {
-      memcpy(known->text, text, size);
-      known->next = texts;
-      texts = known;
-    }
-  }
-  pthread_mutex_unlock(&mutex);
-  return known != NULL ? known->text : otherwise;
-}
-
-static const char* variable(const char* name) {
-  const char* value = getenv(name); /* NOLINT(concurrency-mt-unsafe) */
-  return value != NULL && *value != '\0' ? value : NULL;
-}
-
-static bool flag(const char* name) {
-  const char* value = variable(name);
-  return value != NULL && (strcmp(value, "1") == 0 || strcasecmp(value, "true") == 0 ||
-                           strcasecmp(value, "yes") == 0);
-}
-
 static struct Process {
-  bool whole;
-  bool detect_and_pack;
-  bool renew_addresses;
   atomic_bool retain;
-  atomic_size_t margin;
   _Atomic(const char*) directory;
 } process_settings;
 
-static void read_process(void) {
-  process_settings.whole = flag("TMS_INIT_ENABLE");
-  process_settings.detect_and_pack = flag("VMM_DETECT_AND_PACK");
-  process_settings.renew_addresses = flag("VMM_RENEW_ADDRESSES");
-  process_settings.retain = flag("TMS_RETAIN_CPU_BACKUP");
-  process_settings.directory = intern(variable("TMS_DISK_BACKUP_DIR"), NULL);
+static void start_process(void) {
+  process_settings.retain = environment()->retain;
+  process_settings.directory = environment()->directory;
 }
 
 static struct Process* process(void) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, read_process);
+  pthread_once(&once, start_process);
   return &process_settings;
 }
 
-struct Thread {
-  const char* tag; /* Null until the thread's first call. */
-  const char* backend;
-  bool inside, cpu, disk;
-};
-
-static struct Thread* thread(void) {
-  static _Thread_local struct Thread own;
+static struct Region* thread(void) {
+  static _Thread_local struct Region own;
   if (own.tag == NULL) {
-    own = (struct Thread){.tag = "default",
-                          .backend = intern(variable("TMS_INIT_CPU_BACKUP_BACKEND"), "pinned"),
-                          .inside = flag("TMS_INIT_ENABLE"),
-                          .cpu = flag("TMS_INIT_ENABLE_CPU_BACKUP"),
-                          .disk = flag("TMS_INIT_ENABLE_DISK_BACKUP")};
+    own = (struct Region){.tag = "default",
+                          .backend = environment()->backend,
+                          .inside = environment()->whole_process,
+                          .cpu = environment()->cpu_backup,
+                          .disk = environment()->disk_backup};
   }
   return &own;
 }
 
-struct Region current_region(void) {
-  const struct Thread* own = thread();
-  return (struct Region){own->inside, own->tag,
-                         own->disk  ? disk_backup
-                         : own->cpu ? cpu_backup
-                                    : no_backup};
+const struct Region* current_region(void) { return thread(); }
+
+enum Backup backup_of(const struct Region* region) {
+  return region->disk ? disk_backup : region->cpu ? cpu_backup : no_backup;
 }
 
-bool is_whole_process(void) { return process()->whole; }
-
-size_t margin_bytes(void) { return process()->margin; }
-
-bool renews_addresses(void) { return process()->renew_addresses; }
-
 vmm_tag_options options_for(enum Backup backup) {
-  const bool compact = backup != no_backup && process()->detect_and_pack;
+  const bool compact = backup != no_backup && environment()->detect_and_pack;
   return (vmm_tag_options){
       .struct_size = sizeof(vmm_tag_options),
       .contents = backup == no_backup ? VMM_CONTENTS_DISCARD : VMM_CONTENTS_KEEP,
@@ -122,7 +64,6 @@ EXPORT void tms_set_enable_cpu_backup(bool enable) { thread()->cpu = enable; }
 EXPORT bool tms_get_enable_disk_backup(void) { return thread()->disk; }
 EXPORT void tms_set_enable_disk_backup(bool enable) { thread()->disk = enable; }
 
-/* Only remembered: vmm's backups are pinned, and go back to the system as mapped ones do. */
 EXPORT const char* tms_get_cpu_backup_backend(void) { return thread()->backend; }
 EXPORT void tms_set_cpu_backup_backend(const char* name) {
   thread()->backend = intern(name, "pinned");
@@ -131,6 +72,29 @@ EXPORT void tms_set_cpu_backup_backend(const char* name) {
 EXPORT bool tms_get_retain_cpu_backup(void) { return process()->retain; }
 EXPORT void tms_set_retain_cpu_backup(bool retain) { process()->retain = retain; }
 
-EXPORT void tms_set_disk_backup_dir(const char* path) { process()->directory = intern(path, NULL); }
+EXPORT void tms_set_disk_backup_dir(const char* path) {
+  process()->directory = absolute_path(path);
+}
 
-EXPORT void set_memory_margin_bytes(uint64_t bytes) { process()->margin = bytes; }
+/* The rest is for the Python package, which keeps a thread's settings as opaque bytes. */
+
+EXPORT const char* tms_vmm_disk_backup_dir(void) { return process()->directory; }
+
+EXPORT size_t tms_vmm_settings_size(void) { return sizeof(struct Region); }
+
+/* A null `tag` means this thread's settings, outside their region. A null `backend` stays. */
+EXPORT void tms_vmm_make_settings(void* settings, const char* tag, bool cpu, bool disk,
+                                  const char* backend) {
+  struct Region made = *thread();
+  made.inside = false;
+  if (tag != NULL) {
+    made = (struct Region){intern(tag, "default"), intern(backend, made.backend), true, cpu, disk};
+  }
+  memcpy(settings, &made, sizeof made);
+}
+
+EXPORT void tms_vmm_exchange_settings(void* settings) {
+  const struct Region before = *thread();
+  memcpy(thread(), settings, sizeof before);
+  memcpy(settings, &before, sizeof before);
+}

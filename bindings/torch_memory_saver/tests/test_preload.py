@@ -1,5 +1,6 @@
 """The preload library, on the host backend and a stand-in for each vendor's runtime."""
 
+import contextlib
 import ctypes
 import os
 import subprocess
@@ -11,9 +12,10 @@ import pytest
 import vmm
 from torch_memory_saver import configure_subprocess, torch_memory_saver, utils
 from torch_memory_saver._binary import BinaryWrapper
+from torch_memory_saver._directory import make_backup_directory
 
 MIB = 1 << 20
-OUT_OF_MEMORY, ILLEGAL_STATE = 2, 401
+INVALID_VALUE, OUT_OF_MEMORY, ILLEGAL_STATE = 1, 2, 401
 
 STAND_IN = """
 #include <stdlib.h>
@@ -24,11 +26,15 @@ int NAMEGetDevice(int* device) { *device = 0; return 0; }
 """
 
 
-def start(folder, vendor="cuda", mode=ctypes.RTLD_GLOBAL):
+def load_runtime(folder, vendor="cuda", mode=ctypes.RTLD_GLOBAL):
     path = folder / {"cuda": "libcudart.so", "hip": "libamdhip64.so"}[vendor]
     source = STAND_IN.replace("NAME", vendor).encode()
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", path], input=source, check=True)
-    runtime = ctypes.CDLL(path, mode)
+    return ctypes.CDLL(path, mode)
+
+
+def start(folder, vendor="cuda", mode=ctypes.RTLD_GLOBAL):
+    runtime = load_runtime(folder, vendor, mode)
     binary = BinaryWrapper()
 
     def malloc(size, value=None, expect=0):
@@ -39,10 +45,18 @@ def start(folder, vendor="cuda", mode=ctypes.RTLD_GLOBAL):
             ctypes.memset(data, value, size)
         return data
 
+    @contextlib.contextmanager
+    def region(current_tag=b"default", enable_cpu_backup=False, enable_disk_backup=False):
+        settings = binary.settings(current_tag.decode(), enable_cpu_backup, enable_disk_backup)
+        settings = ctypes.create_string_buffer(settings)
+        binary.cdll.tms_vmm_exchange_settings(settings)
+        yield
+        binary.cdll.tms_vmm_exchange_settings(settings)
+
     return SimpleNamespace(
         arena=vmm.Arena.of_process(backend="host"),
         cdll=binary.cdll,
-        region=lambda **settings: binary.settings(interesting_region=True, **settings),
+        region=region,
         malloc=malloc,
         free=getattr(binary.cdll, f"{vendor}Free"),
         passed_on=ctypes.c_int.in_dll(runtime, "live"),
@@ -145,7 +159,7 @@ def test_the_margin_refuses_allocations_but_no_resume(tmp_path):
 
 @pytest.mark.preload
 @pytest.mark.isolated(
-    TMS_INIT_ENABLE="yes", TMS_INIT_ENABLE_CPU_BACKUP="True", VMM_DETECT_AND_PACK="1"
+    TMS_INIT_ENABLE="yes\r", TMS_INIT_ENABLE_CPU_BACKUP="ON", VMM_DETECT_AND_PACK="1"
 )
 def test_the_environment_makes_a_whole_process_pausable_and_packed(tmp_path):
     p = start(tmp_path)
@@ -171,3 +185,39 @@ def test_renewing_addresses_accepts_an_arena_that_is_open(tmp_path):
 def test_a_flag_that_means_nothing_raises():
     with pytest.raises(ValueError, match="TMS_INIT_ENABLE"):
         BinaryWrapper()
+
+
+@pytest.mark.preload
+@pytest.mark.isolated(TMS_INIT_ENABLE="1", TMS_INIT_ENABLE_CPU_BACKUP="enabled")
+def test_a_flag_that_means_nothing_refuses_memory_rather_than_discard_it(tmp_path):
+    load_runtime(tmp_path)
+    vmm.Arena.of_process(backend="host")
+    assert ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), 8) == INVALID_VALUE
+
+
+@pytest.mark.preload
+@pytest.mark.parametrize("given", ["backups", "~/backups"])
+@pytest.mark.parametrize("by", ["variable", "C", "Python"])
+def test_the_directory_is_resolved_when_it_is_given(tmp_path, monkeypatch, given, by):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("TMS_DISK_BACKUP_DIR", given if by == "variable" else "")
+    p = start(tmp_path)
+    if by != "variable":
+        p.cdll.tms_set_disk_backup_dir(
+            (given if by == "C" else make_backup_directory(given)).encode()
+        )
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    with p.region(enable_disk_backup=True):
+        p.malloc(2 * MIB)
+    assert p.cdll.tms_pause(None) == 0
+    assert ((tmp_path / "backups").is_dir(), os.listdir()) == (True, [])
+
+
+@pytest.mark.preload
+@pytest.mark.isolated(TMS_DISK_BACKUP_DIR="/dev/null/backups")
+def test_a_directory_that_cannot_be_made_refuses_the_allocation_and_not_the_pause(tmp_path):
+    p = start(tmp_path)
+    with p.region(enable_disk_backup=True):
+        p.malloc(2 * MIB, expect=INVALID_VALUE)

@@ -1,9 +1,12 @@
-import contextlib
+"""The preload library, which holds the tags and each thread's settings."""
+
 import ctypes
-import os
-from collections.abc import Iterator
-from ctypes import POINTER, c_bool, c_char_p, c_uint8, c_uint64, c_void_p
+import warnings
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint8, c_uint64, c_void_p
 from typing import Any
+
+from vmm._errors import InvalidArgument, check
+from vmm._text import text
 
 from .utils import PRELOAD_STEM, get_binary_path_from_package
 
@@ -15,53 +18,60 @@ _SETTINGS = {
     "enable_disk_backup": c_bool,
     "retain_cpu_backup": c_bool,
 }
-_FLAGS = (
-    "TMS_INIT_ENABLE",
-    "TMS_INIT_ENABLE_CPU_BACKUP",
-    "TMS_INIT_ENABLE_DISK_BACKUP",
-    "TMS_RETAIN_CPU_BACKUP",
-    "VMM_DETECT_AND_PACK",
-    "VMM_RENEW_ADDRESSES",
-)
-
-
-def flag(name: str) -> bool:
-    value = os.environ.get(name, "").lower()
-    if value not in ("1", "true", "yes", "0", "false", "no", ""):
-        raise ValueError(f"{name} is {os.environ[name]!r}, not 1, 0, true, false, yes or no")
-    return value in ("1", "true", "yes")
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The result, and then the parameters.
+    "set_memory_margin_bytes": (None, c_uint64),
+    "tms_get_cpu_backup_pointer": (POINTER(c_uint8), c_void_p, c_uint64),
+    "tms_pause": (c_int, c_char_p),
+    "tms_resume": (c_int, c_char_p),
+    "tms_set_disk_backup_dir": (None, c_char_p),
+    "tms_vmm_disk_backup_dir": (c_char_p,),
+    "tms_vmm_environment_problem": (c_char_p,),
+    "tms_vmm_is_whole_process": (c_bool,),
+    "tms_vmm_make_settings": (None, c_void_p, c_char_p, c_bool, c_bool, c_char_p),
+    "tms_vmm_missed_renewal": (c_bool, c_int),
+    "tms_vmm_open_part": (c_int, c_char_p, c_int, POINTER(c_char_p)),
+    "tms_vmm_settings_size": (c_size_t,),
+    "tms_vmm_uses_device": (c_bool, c_int),
+    "tms_vmm_view_backup": (POINTER(c_uint8), c_void_p, c_uint64),
+}
 
 
 class BinaryWrapper:
     """The preloaded library, or else one that is loaded here and interposes nothing."""
 
     def __init__(self) -> None:
-        for name in _FLAGS:  # The library cannot object to them itself.
-            flag(name)
         self.preloaded = hasattr(ctypes.CDLL(None), "tms_vmm_uses_device")
-        self.path = None if self.preloaded else str(get_binary_path_from_package(PRELOAD_STEM))
-        self.cdll = cdll = ctypes.CDLL(self.path)
+        path = None if self.preloaded else str(get_binary_path_from_package(PRELOAD_STEM))
+        self.cdll = cdll = ctypes.CDLL(path)
         for name, kind in _SETTINGS.items():
             getattr(cdll, f"tms_get_{name}").restype = kind
             getattr(cdll, f"tms_set_{name}").argtypes = [kind]
-        for function in (cdll.tms_pause, cdll.tms_resume, cdll.tms_set_disk_backup_dir):
-            function.argtypes = [c_char_p]
-        cdll.set_memory_margin_bytes.argtypes = [c_uint64]
-        cdll.tms_get_cpu_backup_pointer.argtypes = [c_void_p, c_uint64]
-        cdll.tms_get_cpu_backup_pointer.restype = POINTER(c_uint8)
-        cdll.tms_vmm_uses_device.restype = c_bool
+        for name, (result, *parameters) in _FUNCTIONS.items():
+            getattr(cdll, name).restype, getattr(cdll, name).argtypes = result, parameters
+        if problem := cdll.tms_vmm_environment_problem():
+            raise InvalidArgument(problem.decode(errors="replace"))
 
-    @contextlib.contextmanager
-    def settings(self, **values: Any) -> Iterator[None]:
-        """Changes this thread's settings for a while, except those given as None."""
-        before = {name: getattr(self.cdll, f"tms_get_{name}")() for name in values}
-        try:
-            self._apply(values)
-            yield
-        finally:
-            self._apply(before)
+    def settings(
+        self,
+        tag: str | None = None,
+        cpu: bool = False,
+        disk: bool = False,
+        backend: str | None = None,
+    ) -> bytes:
+        """A thread's settings inside a region. With no tag, this thread's outside its region."""
+        made = ctypes.create_string_buffer(self.cdll.tms_vmm_settings_size())
+        c_tag, c_backend = (None if each is None else text(each) for each in (tag, backend))
+        self.cdll.tms_vmm_make_settings(made, c_tag, bool(cpu), bool(disk), c_backend)
+        return made.raw
 
-    def _apply(self, values: dict[str, Any]) -> None:
-        for name, value in values.items():
-            if value is not None:
-                getattr(self.cdll, f"tms_set_{name}")(value)
+    def open_part(self, settings: bytes, device: int) -> str:
+        """The arena's tag for these settings."""
+        name = c_char_p()
+        check(self.cdll.tms_vmm_open_part(settings, device, ctypes.byref(name)))
+        if self.cdll.tms_vmm_missed_renewal(device):
+            reason = "the program opened the device's arena before its first region"
+            warnings.warn(f"VMM_RENEW_ADDRESSES has no effect: {reason}", RuntimeWarning, 1)
+        return (name.value or b"").decode()
+
+    def address_of(self, function: str) -> int:
+        return ctypes.cast(getattr(self.cdll, function), c_void_p).value or 0

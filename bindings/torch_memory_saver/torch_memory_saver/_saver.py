@@ -1,177 +1,164 @@
-"""Keeps PyTorch's caches in step with the tags, which the preload library holds."""
+"""Keeps PyTorch's allocator in step with the tags, which the preload library holds."""
 
-import atexit
 import contextlib
 import ctypes
 import os
-import threading
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 import vmm
-from vmm._native import check, lib, text
-from vmm.torch import _pools
-from vmm.torch._out_of_memory import as_torch_error, with_room
+from vmm._errors import check
+from vmm._text import text
+from vmm.torch import _allocator, _install, _pausing, _scope, _segments
+from vmm.torch._scope import Kind, Target
 
-from ._binary import BinaryWrapper, flag
-
-_DEFAULT_POOL = (0, 0)
+from ._binary import BinaryWrapper
+from ._directory import make_backup_directory
 
 
 class Saver:
-    """`backup` is "discard", "cpu" or "disk", and vmm's tags are named "<tag>/<backup>"."""
+    """What `TorchMemorySaver._impl` is. vmm's tags are named "<tag>/<kind of backup>"."""
 
     def __init__(self) -> None:
-        lib()  # First, so that the preload library finds this copy.
+        vmm.built_backend()  # Loads libvmm, so that the preload library finds this copy.
         self._binary_wrapper = binary = BinaryWrapper()
-        self._allocator = torch.cuda.memory.CUDAPluggableAllocator(
-            binary.path, "tms_vmm_torch_malloc", "tms_vmm_torch_free"
-        )
+        self._cdll = binary.cdll
+        self._is_whole_process = bool(binary.cdll.tms_vmm_is_whole_process())
         self.margin = 0
-        self._tags: set[str] = set()
-        self._detours: list[_pools.Pool] = []
-        self._detouring = threading.RLock()
-        atexit.register(self._end_detours)  # Others' pools would abort when they are destroyed.
-        if flag("TMS_INIT_ENABLE"):
-            _warn_if_tensors_escape(binary.preloaded)
+        if self._is_whole_process:
+            _install.try_install()
+            if not binary.preloaded:
+                _warn_of_missed_tensors("the library is not in LD_PRELOAD")
+            elif _is_expandable_by_environment():
+                _warn_of_missed_tensors(_EXPANDABLE)
 
-    @contextlib.contextmanager
-    def region(self, tag: str, backup: str, backend: str | None) -> Iterator[None]:
-        device = torch.cuda.current_device()
-        self._tags.add(tag)
-        with self._outside():
-            _pools.make_blas_workspaces(device)
-        with (
-            _pools.region(device, f"{tag}/{backup}", self._allocator),
-            self._inside(tag, backup, backend),
-        ):
-            yield
+    def region(
+        self,
+        tag: str,
+        enable_cpu_backup: bool,
+        enable_disk_backup: bool,
+        cpu_backup_backend: str | None,
+        all_threads: bool | None = None,
+    ) -> _scope.Scope:
+        def find_target() -> Target:
+            if enable_disk_backup and (directory := self._cdll.tms_vmm_disk_backup_dir()):
+                make_backup_directory(os.fsdecode(directory))
+            backup = enable_cpu_backup, enable_disk_backup, cpu_backup_backend
+            target = self._target(Kind.REGION, torch.cuda.current_device(), tag, *backup)
+            return target._replace(threads=_scope.Threads.of(all_threads))
 
-    @contextlib.contextmanager
+        return _scope.Scope(find_target)
+
+    def disable(self) -> _scope.Scope:
+        return _scope.Scope(
+            lambda: Target(Kind.ORDINARY, torch.cuda.current_device(), settings=self._outside())
+        )
+
     def cuda_graph(
         self,
-        graph: Any,
+        cuda_graph: Any,
         pool: Any,
         stream: Any,
-        mode: str,
+        capture_error_mode: str,
         tag: str,
-        backup: str,
-        backend: str | None,
-    ) -> Iterator[None]:
-        with (
-            self._outside(),
-            _pools.capture(graph, f"{tag}/{backup}", self._allocator, pool, stream, mode),
-            self._inside(tag, backup, backend),
-        ):
-            yield
-
-    @contextlib.contextmanager
-    def disable(self) -> Iterator[None]:
-        device = torch.cuda.current_device()
-        try:
-            with self._outside(), _pools.scratch(device, self._allocator):
-                yield
-        finally:
-            if not _pools.is_capturing(device):
-                with self._redrawing_detours(), _pools.suspended():
-                    torch.cuda.empty_cache()
+        enable_cpu_backup: bool,
+        cpu_backup_backend: str | None,
+    ) -> contextlib.AbstractContextManager[None]:
+        device = _scope.capture_device(stream)
+        inside = self._target(
+            Kind.CAPTURE, device, tag, enable_cpu_backup, False, cpu_backup_backend
+        )
+        return _scope.capture(cuda_graph, pool, stream, capture_error_mode, inside, self._outside())
 
     def pause(self, tag: str | None) -> None:
-        tags = [tag] if tag else list(self._tags)
-        names = [f"{each}/{backup}" for each in tags for backup in ("discard", "cpu", "disk")]
-        with self._redrawing_detours():
+        if self._is_whole_process and _has_expandable_segments():
+            _warn_of_missed_tensors(_EXPANDABLE)
+        with contextlib.ExitStack() as stack:
             for device in self._devices():
-                _pools.retire(device, names)
-            with as_torch_error():
-                check(self._binary_wrapper.cdll.tms_pause(text(tag or "")))
+                stack.enter_context(_pausing.closing(device, _parts_of(tag)))
+            check(self._cdll.tms_pause(text(tag or "")))
 
     def resume(self, tag: str | None) -> None:
-        with self._redrawing_detours():
-            with_room(lambda: check(self._binary_wrapper.cdll.tms_resume(text(tag or ""))))
+        with contextlib.ExitStack() as stack:
+            for device in self._devices():
+                stack.enter_context(_pausing.opening(device, _parts_of(tag)))
+                # PyTorch's own cache is pausable too, and what has died in it need not come back.
+                if (
+                    self._is_whole_process
+                    and _install.try_install()
+                    and not _scope.is_capturing(device)
+                ):
+                    _allocator.empty_cache()
+            _pausing.with_room(lambda: check(self._cdll.tms_resume(text(tag or ""))))
 
     def get_cpu_backup(self, tensor: torch.Tensor, zero_copy: bool) -> torch.Tensor | None:
-        if tensor.numel() == 0 or tensor.device.index not in self._devices():
+        if tensor.numel() == 0 or not self._cdll.tms_vmm_uses_device(tensor.get_device()):
             return None
         arena = vmm.Arena.of_process(tensor.device.index)
         address = tensor.data_ptr()
         owner = arena.find(address)
-        if not (owner and owner.tag.endswith("/cpu") and arena.is_paused(owner.tag)):
+        if not (owner and owner.tag.endswith("/cpu")):
             return None
         steps = zip(tensor.shape, tensor.stride(), strict=True)
         size = (1 + sum((count - 1) * step for count, step in steps)) * tensor.element_size()
-        view = self._binary_wrapper.cdll.tms_get_cpu_backup_pointer(address, size)
+        find = (
+            self._cdll.tms_get_cpu_backup_pointer if zero_copy else self._cdll.tms_vmm_view_backup
+        )
         saved: Any
-        if zero_copy and view:
-            saved = (ctypes.c_uint8 * size).from_address(ctypes.addressof(view.contents))
-        else:
+        if view := find(address, size):
+            in_place = (ctypes.c_uint8 * size).from_address(ctypes.addressof(view.contents))
+            saved = in_place if zero_copy else bytearray(in_place)
+        elif arena.is_paused(owner.tag):
             saved = arena.read_backup(address, size)
+        else:
+            return None
         flat = torch.frombuffer(saved, dtype=tensor.dtype)
         return flat.as_strided(tensor.shape, tensor.stride())
 
-    def _outside(self) -> contextlib.AbstractContextManager[None]:
-        return self._binary_wrapper.settings(interesting_region=False)
+    def _target(
+        self, kind: Kind, device: int, tag: str, cpu: bool, disk: bool, backend: str | None
+    ) -> Target:
+        text(tag)
+        values = self._binary_wrapper.settings(tag, cpu, disk, backend)
+        part = self._binary_wrapper.open_part(values, device)
+        return Target(kind, device, part, settings=self._thread_settings(values))
 
-    def _inside(
-        self, tag: str, backup: str, backend: str | None
-    ) -> contextlib.AbstractContextManager[None]:
-        return self._binary_wrapper.settings(
-            interesting_region=True,
-            current_tag=text(tag),
-            enable_cpu_backup=backup == "cpu",
-            enable_disk_backup=backup == "disk",
-            cpu_backup_backend=backend and text(backend),
-        )
+    def _outside(self) -> _scope.ThreadSettings:
+        return self._thread_settings(self._binary_wrapper.settings())
+
+    def _thread_settings(self, values: bytes) -> _scope.ThreadSettings:
+        functions = "tms_vmm_exchange_settings", "tms_vmm_current_part"
+        exchange, current_part = map(self._binary_wrapper.address_of, functions)
+        return _scope.ThreadSettings(exchange, current_part, values)
 
     def _devices(self) -> list[int]:
         count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-        return list(filter(self._binary_wrapper.cdll.tms_vmm_uses_device, range(count)))
-
-    @contextlib.contextmanager
-    def _redrawing_detours(self) -> Iterator[None]:
-        """With preloading, PyTorch's default pool can have paused segments. It cannot be retired,
-        so for as long as it has them all threads are sent around it, to a pool of ordinary memory.
-        """
-        if not self._binary_wrapper.preloaded:
-            yield
-            return
-        with self._detouring:
-            self._end_detours()
-            try:
-                yield
-            finally:
-                for device in filter(_has_paused_cache, self._devices()):
-                    with _pools.suspended():  # This thread's regions stay on top.
-                        self._detours.append(_pools.Pool(device))
-                        self._detours[-1].route_all_threads()
-
-    def _end_detours(self) -> None:
-        while self._detours:
-            detour = self._detours.pop()
-            detour.stop_routing()
-            detour.release()
+        return list(filter(self._cdll.tms_vmm_uses_device, range(count)))
 
 
-def _has_paused_cache(device: int) -> bool:
-    arena = vmm.Arena.of_process(device)
-    if arena.stats().paused_bytes == 0:
-        return False
-    addresses = (
-        segment["address"]
-        for segment in _pools.segments(device)
-        if segment["segment_pool_id"] == _DEFAULT_POOL
-    )
-    return any(owner and arena.is_paused(owner.tag) for owner in map(arena.find, addresses))
+_EXPANDABLE = "expandable segments do not come from cudaMalloc"
 
 
-def _warn_if_tensors_escape(preloaded: bool) -> None:
+def _parts_of(tag: str | None) -> list[str] | None:
+    return [f"{tag}/{backup}" for backup in ("discard", "cpu", "disk")] if tag else None
+
+
+def _is_expandable_by_environment() -> bool:
     settings = (os.environ.get(f"PYTORCH_{kind}ALLOC_CONF", "") for kind in ("", "CUDA_", "HIP_"))
-    if not preloaded:
-        reason = "the library is not in LD_PRELOAD"
-    elif any("expandable_segments:True" in each.replace(" ", "") for each in settings):
-        reason = "expandable segments do not come from cudaMalloc"
-    else:
-        return
+    return any("expandable_segments:True" in each.replace(" ", "") for each in settings)
+
+
+def _has_expandable_segments() -> bool:
+    if (
+        not torch.cuda.is_initialized()
+        or not _install.try_install()
+        or _segments.is_snapshot_slow()
+    ):
+        return False
+    return any(each["is_expandable"] and each["allocated_size"] for each in _segments.snapshot())
+
+
+def _warn_of_missed_tensors(reason: str) -> None:
     warnings.warn(f"TMS_INIT_ENABLE misses tensors outside region(): {reason}", stacklevel=2)

@@ -2,14 +2,19 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import vmm
 
+from ._directory import make_backup_directory
+
 if TYPE_CHECKING:
     import torch
+
+    from vmm.torch._scope import Scope
 
     from ._saver import Saver
 
@@ -23,19 +28,29 @@ class TorchMemorySaver:
     def __init__(self) -> None:
         self._impl: Saver | None = None
         self._hook_mode = "preload"
+        self._impl_ctor_kwargs: dict[str, Any] = {}  # Programs read it, and delete it.
 
-    @contextlib.contextmanager
     def region(
         self,
         tag: str = "default",
         enable_cpu_backup: bool = False,
         enable_disk_backup: bool = False,
         cpu_backup_backend: str | None = None,
-    ) -> Iterator[None]:
-        """Tensors made inside can be paused. Without a backup, a pause discards their contents."""
-        backup = _backup(enable_cpu_backup, enable_disk_backup, cpu_backup_backend)
-        with self._ensure_initialized().region(tag, backup, cpu_backup_backend):
-            yield
+        *,
+        all_threads: bool | None = None,
+    ) -> Scope:
+        """Tensors made inside can be paused. Without a backup, a pause discards their contents.
+
+        `all_threads` is as for `vmm.torch.region`.
+        """
+        _check_backup(enable_cpu_backup, enable_disk_backup, cpu_backup_backend)
+        return self._saver.region(
+            tag=tag,
+            enable_cpu_backup=enable_cpu_backup,
+            enable_disk_backup=enable_disk_backup,
+            cpu_backup_backend=cpu_backup_backend,
+            **({} if all_threads is None else {"all_threads": all_threads}),
+        )
 
     @contextlib.contextmanager
     def cuda_graph(
@@ -49,31 +64,37 @@ class TorchMemorySaver:
         cpu_backup_backend: str | None = None,
     ) -> Iterator[None]:
         """`torch.cuda.graph`, with memory that can be paused."""
-        backup = _backup(enable_cpu_backup, False, cpu_backup_backend)
-        with self._ensure_initialized().cuda_graph(
-            cuda_graph, pool, stream, capture_error_mode, tag, backup, cpu_backup_backend
+        _check_backup(enable_cpu_backup, False, cpu_backup_backend)
+        with self._saver.cuda_graph(
+            cuda_graph=cuda_graph,
+            pool=pool,
+            stream=stream,
+            capture_error_mode=capture_error_mode,
+            tag=tag,
+            enable_cpu_backup=enable_cpu_backup,
+            cpu_backup_backend=cpu_backup_backend,
         ):
             yield
 
-    @contextlib.contextmanager
-    def disable(self) -> Iterator[None]:
+    def disable(self) -> Scope:
         """Tensors made inside are ordinary ones, also while paused. Leaving frees their cache."""
-        with self._ensure_initialized().disable():
-            yield
+        return self._saver.disable()
 
     def pause(self, tag: str | None = None) -> None:
-        self._ensure_initialized().pause(tag)
+        self._saver.pause(tag=tag)
 
     def resume(self, tag: str | None = None) -> None:
-        self._ensure_initialized().resume(tag)
+        self._saver.resume(tag=tag)
 
     def get_cpu_backup(self, x: torch.Tensor, zero_copy: bool = False) -> torch.Tensor | None:
-        """A paused tensor's saved values. With `zero_copy`, they are valid until it is resumed."""
-        return self._ensure_initialized().get_cpu_backup(x, zero_copy)
+        """What the last pause saved of a tensor, if that backup is still there.
+
+        With `zero_copy` the result is valid for as long as the backup is, in forked children too.
+        """
+        return self._saver.get_cpu_backup(x, zero_copy=zero_copy)
 
     def set_disk_backup_dir(self, path: str | os.PathLike[str]) -> None:
-        os.makedirs(path, exist_ok=True)
-        self._cdll.tms_set_disk_backup_dir(os.fsencode(os.path.abspath(path)))
+        self._cdll.tms_set_disk_backup_dir(os.fsencode(make_backup_directory(path)))
 
     @property
     def enabled(self) -> bool:
@@ -89,14 +110,15 @@ class TorchMemorySaver:
         if mode not in ("preload", "torch"):
             raise ValueError(f"hook_mode is {mode!r}, not 'preload' or 'torch'")
         self._hook_mode = mode
+        getattr(self, "_impl_ctor_kwargs", {})["hook_mode"] = mode
 
     @property
     def memory_margin_bytes(self) -> int:
-        return self._ensure_initialized().margin
+        return self._saver.margin
 
     @memory_margin_bytes.setter
     def memory_margin_bytes(self, size: int) -> None:
-        self._ensure_initialized().margin = size = vmm.parse_size(size)
+        self._saver.margin = size = vmm.parse_size(size)
         self._cdll.set_memory_margin_bytes(size)
 
     @property
@@ -109,7 +131,14 @@ class TorchMemorySaver:
 
     @property
     def _cdll(self) -> Any:
-        return self._ensure_initialized()._binary_wrapper.cdll
+        return self._saver._binary_wrapper.cdll
+
+    @property
+    def _saver(self) -> Saver:
+        # Programs replace this method, to put an object of their own in `_impl`. So `_impl` is
+        # called by keyword, with the names that the original uses.
+        self._ensure_initialized()
+        return cast("Saver", self._impl)
 
     def _ensure_initialized(self) -> Saver:
         global _saver
@@ -121,11 +150,19 @@ class TorchMemorySaver:
         return self._impl
 
 
-def _backup(cpu: bool, disk: bool, backend: str | None) -> str:
+def _watch_whole_process() -> None:
+    """Every tensor is pausable from the start then, so vmm has to see graphs from the start too."""
+    if os.environ.get("TMS_INIT_ENABLE") and sys.modules.get("torch"):
+        with contextlib.suppress(vmm.Unavailable):  # The first use raises it.
+            from vmm.torch import _install
+
+            _install.try_install()
+
+
+def _check_backup(cpu: bool, disk: bool, backend: str | None) -> None:
     if cpu and disk:
         raise ValueError("enable_cpu_backup and enable_disk_backup are mutually exclusive")
     if backend is not None and not cpu:
         raise ValueError("cpu_backup_backend requires enable_cpu_backup=True")
     if backend not in (None, "pinned", "mmap"):
         raise ValueError(f"cpu_backup_backend is {backend!r}, not 'pinned' or 'mmap'")
-    return "cpu" if cpu else "disk" if disk else "discard"

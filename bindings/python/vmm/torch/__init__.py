@@ -9,16 +9,17 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from .. import _errors, _native, _results
+from .. import _errors, _results
 from .._arena import Arena
 from .._options import ArenaOptions, TagOptions, Tags, names
 from .._results import Report
-from . import _pools
-from ._out_of_memory import OutOfMemory, as_torch_error, with_room
+from .._text import text
+from . import _kept, _pausing, _scope, _segments
+from ._out_of_memory import OutOfMemory, as_torch_error
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -54,19 +55,26 @@ def arena(device: torch.types.Device = None, **options: Unpack[ArenaOptions]) ->
     return Arena.of_process(_ordinal(device), **options)
 
 
-@contextlib.contextmanager
 def region(
-    tag: str = "default", *, device: torch.types.Device = None, **options: Unpack[TagOptions]
-) -> Iterator[None]:
-    """Puts the tensors that this thread makes on `device` in `tag`. Regions nest.
+    tag: str = "default",
+    *,
+    device: torch.types.Device = None,
+    all_threads: bool | None = None,
+    **options: Unpack[TagOptions],
+) -> _scope.Scope:
+    """Puts the tensors that this thread, or this task, makes on `device` in `tag`. Regions nest.
 
+    With `all_threads` it also holds for every thread that is in no region of its own. Unless that
+    is given, as true or as false, what other threads make meanwhile and keep is warned of.
     If any options are given, they replace all of the tag's.
     """
-    ordinal = _ordinal(device)
-    _configure(ordinal, tag, options)
-    _pools.make_blas_workspaces(ordinal)
-    with _tagged(ordinal, tag), _pools.region(ordinal, tag, _allocator()):
-        yield
+
+    def find_target() -> _scope.Target:
+        ordinal = _ordinal(device)
+        _configure(ordinal, tag, options)
+        return _scope.Target(_scope.Kind.REGION, ordinal, tag, _scope.Threads.of(all_threads))
+
+    return _scope.Scope(find_target)
 
 
 @contextlib.contextmanager
@@ -80,16 +88,11 @@ def graph(
     **options: Unpack[TagOptions],
 ) -> Iterator[None]:
     """`torch.cuda.graph`, with the graph's memory in `tag`. It can be replayed while resident."""
-    ordinal = _pools.capture_device(stream)
+    ordinal = _scope.capture_device(stream)
     _configure(ordinal, tag, options)
-    capture = _pools.capture(cuda_graph, tag, _allocator(), pool, stream, capture_error_mode)
-    # A backward pass allocates for the graph on other threads.
-    _native.lib().vmm_set_process_tag(_native.text(tag))
-    try:
-        with _tagged(ordinal, tag), capture:
-            yield
-    finally:
-        _native.lib().vmm_set_process_tag(None)
+    inside = _scope.Target(_scope.Kind.CAPTURE, ordinal, tag)
+    with _scope.capture(cuda_graph, pool, stream, capture_error_mode, inside, None):
+        yield
 
 
 def pause(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
@@ -97,64 +100,66 @@ def pause(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
 
     It empties PyTorch's cache too. No tensor of the tags may be used until they are resumed.
     """
-    tags = names(tags)
-    _pools.retire(_ordinal(device), tags)
-    with as_torch_error():
-        return arena(device).pause(tags)
+    ordinal, tags = _ordinal(device), names(tags)
+    _kept.unmark_dead(ordinal)
+    with _pausing.closing(ordinal, tags):
+        return arena(ordinal).pause(tags, unused=_pausing.unused_blocks)
 
 
 def resume(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
     """After a failure the tags are still paused, and the call can be tried again."""
-    tags = names(tags)
-    return with_room(lambda: arena(device).resume(tags))
+    ordinal, tags = _ordinal(device), names(tags)
+    with _pausing.opening(ordinal, tags):
+        return _pausing.with_room(lambda: arena(ordinal).resume(tags))
 
 
 def swap(out: Tags, in_: Tags, *, device: torch.types.Device = None) -> Report:
     """Pauses `out` and resumes `in_` at the same time, even if they do not fit together."""
-    out = names(out)
-    _pools.retire(_ordinal(device), out)
-    with as_torch_error():
-        return arena(device).swap(out, in_)
+    ordinal, out, in_ = _ordinal(device), names(out), names(in_)
+    _kept.unmark_dead(ordinal)
+    with _pausing.opening(ordinal, in_), _pausing.closing(ordinal, out):
+        swap_tags = functools.partial(arena(ordinal).swap, out, in_, unused=_pausing.unused_blocks)
+        return _pausing.with_room(swap_tags)
 
 
 def prepare(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
     """Gets the backup memory for the live tensors now, so that the next pause is quick."""
-    tags = names(tags)
-    _pools.retire(_ordinal(device), tags)
+    ordinal, tags = _ordinal(device), names(tags)
+    _pausing.trim(ordinal, tags)
     with as_torch_error():
-        return arena(device).prepare(tags)
+        return arena(ordinal).prepare(tags, unused=_pausing.unused_blocks)
 
 
 def freeze(tag: str, *, device: torch.types.Device = None) -> None:
     """Makes a tag read-only, so that it is saved only once. `arena().unfreeze` undoes it."""
-    _pools.retire(_ordinal(device), [tag])
-    arena(device).freeze(tag)
+    ordinal = _ordinal(device)
+    with _pausing.closing(ordinal, [tag]):
+        arena(ordinal).freeze(tag)
 
 
 def keep(tensor: torch.Tensor) -> None:
     """Preserves a tensor's storage over pauses, although its tag discards its contents."""
-    storage = tensor.untyped_storage()
-    arena(tensor.device).mark(storage.data_ptr(), storage.nbytes(), "keep")
+    _kept.keep(_ordinal(tensor.device), tensor.untyped_storage())
 
 
 def trim(tags: Tags = None, *, device: torch.types.Device = None) -> int:
     """Empties PyTorch's cache, that of the tags included. Returns the bytes that they gave back."""
-    tags = names(tags)
-    before = arena(device).stats(tags).resident_bytes
-    _pools.retire(_ordinal(device), tags)
-    return max(before - arena(device).stats(tags).resident_bytes, 0)
+    ordinal, tags = _ordinal(device), names(tags)
+    before = arena(ordinal).stats(tags).resident_bytes
+    _pausing.trim(ordinal, tags, _segments.unless_wasteful)
+    return max(before - arena(ordinal).stats(tags).resident_bytes, 0)
 
 
 def stats(tags: Tags = None, *, device: torch.types.Device = None) -> Stats:
-    tags = names(tags)
-    owner = arena(device)
+    ordinal, tags = _ordinal(device), names(tags)
+    counters = arena(ordinal).stats(tags)
     tensors = total = 0
-    for segment in _pools.segments(owner.device.ordinal):
-        found = owner.find(segment["address"])
-        if found and (tags is None or found.tag in tags):
+    for segment in _segments.snapshot():
+        tag = _segments.tag_of(segment) if segment["device"] == ordinal else None
+        if tag is not None and (tags is None or tag in tags):
             tensors += segment["allocated_size"]
             total += segment["total_size"]
-    return Stats(**vars(owner.stats(tags)), tensor_bytes=tensors, dead_bytes=total - tensors)
+    return Stats(**vars(counters), tensor_bytes=tensors, dead_bytes=total - tensors)
 
 
 def _ordinal(device: torch.types.Device) -> int:
@@ -166,24 +171,8 @@ def _ordinal(device: torch.types.Device) -> int:
     return int(torch.cuda.current_device() if named.index is None else named.index)
 
 
-@functools.cache
-def _allocator() -> Any:
-    path = str(_native.PATH)
-    return torch.cuda.memory.CUDAPluggableAllocator(path, "vmm_torch_malloc", "vmm_torch_free")
-
-
 def _configure(device: int, tag: str, options: TagOptions) -> None:
+    text(tag)  # Refuses what can be no tag.
     owner = Arena.of_process(device)  # Not later: opening it would break a capture.
     if options:
         owner.configure(tag, **options)
-
-
-@contextlib.contextmanager
-def _tagged(device: int, tag: str) -> Iterator[None]:
-    library = _native.lib()
-    outer = library.vmm_thread_tag(device)
-    library.vmm_set_thread_tag(device, _native.text(tag))
-    try:
-        yield
-    finally:
-        library.vmm_set_thread_tag(device, outer)

@@ -1,13 +1,9 @@
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Iterator
 
 import torch
 
 from .. import _errors
-from . import _pools
-
-T = TypeVar("T")
 
 
 class OutOfMemory(torch.OutOfMemoryError, _errors.OutOfMemory):
@@ -22,13 +18,3 @@ def as_torch_error() -> Iterator[None]:
         both = OutOfMemory(*error.args)
         both.__dict__ = error.__dict__
         raise both from None
-
-
-def with_room(call: Callable[[], T]) -> T:
-    """Tries again with an empty cache, as PyTorch does for its own allocations."""
-    with contextlib.suppress(_errors.OutOfMemory):
-        return call()
-    with _pools.suspended():
-        torch.cuda.empty_cache()
-    with as_torch_error():
-        return call()

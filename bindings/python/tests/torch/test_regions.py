@@ -6,29 +6,15 @@ import sys
 import threading
 
 import pytest
+from support import MIB, filled, holds, torch
+from tensors import tag_of
 
-import vmm
+import vmm.torch
 
-torch = pytest.importorskip("torch")
-pytest.importorskip("vmm.torch")
 pytestmark = pytest.mark.gpu
 
-MIB = 1 << 20
 
-
-def filled(size, value):
-    return torch.full((size,), value, dtype=torch.uint8, device="cuda")
-
-
-def holds(tensor, value):
-    return bool((tensor.cpu() == value).all())
-
-
-def tag_of(tensor):
-    found = vmm.torch.arena().find(tensor.data_ptr())
-    return found and found.tag
-
-
+@pytest.mark.kernels
 def test_each_option_brings_the_tensors_back(tmp_path):
     for number, options in enumerate(
         [
@@ -88,6 +74,7 @@ def test_a_paused_tag_makes_no_tensor():
     assert holds(neighbour, 1)
 
 
+@pytest.mark.kernels
 def test_only_live_tensors_are_backed_up_and_dead_blocks_can_be_returned():
     with vmm.torch.region("model"):
         layers = [torch.nn.Linear(size, size, device="cuda") for size in (4096, 1024, 4096, 256)]
@@ -122,6 +109,7 @@ def test_regions_pause_beside_expandable_segments(variable):
     assert holds(inside, 2)
 
 
+@pytest.mark.kernels
 def test_graphs_replay_after_their_memory_was_paused():
     with vmm.torch.region("weights"):
         source = filled(32 * MIB, 1)
@@ -142,6 +130,7 @@ def test_graphs_replay_after_their_memory_was_paused():
     assert vmm.torch.trim("graph") == 64 * MIB
 
 
+@pytest.mark.kernels
 def test_a_region_inside_a_capture_keeps_what_the_graph_uses():
     source, graph = filled(32 * MIB, 1), torch.cuda.CUDAGraph()
     vmm.torch.arena()
@@ -155,6 +144,7 @@ def test_a_region_inside_a_capture_keeps_what_the_graph_uses():
     assert holds(result, 4)
 
 
+@pytest.mark.kernels
 def test_products_work_while_the_tag_of_the_first_one_is_paused():
     def product():
         layer = torch.nn.Linear(512, 512, device="cuda", dtype=torch.bfloat16)
@@ -214,6 +204,7 @@ def test_out_of_memory_is_torchs_and_can_be_tried_again():
     assert holds(second, 2)
 
 
+@pytest.mark.kernels
 def test_a_kept_tensor_outlasts_its_tag_and_running_work_is_saved():
     with vmm.torch.region("kv", contents="poison"):
         scale, cache = filled(4, 1), filled(100, 2)
@@ -227,6 +218,7 @@ def test_a_kept_tensor_outlasts_its_tag_and_running_work_is_saved():
     assert holds(cache, 255)
 
 
+@pytest.mark.kernels
 def test_a_buffer_becomes_a_tensor_and_host_memory_is_pinned():
     arena = vmm.Arena(backend="gpu")
     buffer = arena.allocate("4MiB")
@@ -241,6 +233,7 @@ def test_a_buffer_becomes_a_tensor_and_host_memory_is_pinned():
     assert holds(host, 5)
 
 
+@pytest.mark.kernels
 def test_cupy_arrays_pause():
     cupy = pytest.importorskip("cupy")
     from vmm.cupy import allocator

@@ -1,0 +1,195 @@
+#include "allocation.hpp"
+
+#include <vmm.h>
+
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "interpreter.hpp"
+#include "routing.hpp"
+#include "scope.hpp"
+#include "tags.hpp"
+
+namespace vmm::torch {
+namespace {
+
+/// Never destroyed, because PyTorch's allocator may be gone by then.
+std::vector<DataPtr>& placeholders = *new std::vector<DataPtr>;
+
+/// PyTorch asks for a segment while it holds its lock. The arena may have to wait for a pause or a
+/// resume, whose callbacks need that lock, or the GIL. So the attempt is given up with this, the
+/// segment is made with neither held, and the next attempt finds it ready.
+struct SegmentNeeded {
+  const char* tag;
+  std::size_t size;
+};
+
+/// It waits for a call that is changing the tag. A size of zero does no more than that.
+vmm_status allocate_in_tag(int device, const char* tag, std::size_t size, void** data) {
+  const WithoutGil released;
+  return vmm_allocate(vmm_process_arena_if_open(device), size, tag, data);
+}
+
+[[noreturn]] void throw_last_error() { throw std::runtime_error{vmm_last_error()->message}; }
+
+class Allocation;
+thread_local Allocation* current_allocation = nullptr;
+
+/// One tensor's block, over as many attempts as it takes.
+class Allocation {
+ public:
+  Allocation(std::size_t size, const std::function<DataPtr()>& ask_torch)
+      : size_(size), ask_torch_(ask_torch), outer_(std::exchange(current_allocation, this)) {}
+  Allocation(const Allocation&) = delete;
+  Allocation& operator=(const Allocation&) = delete;
+  ~Allocation() {
+    current_allocation = outer_;
+    free_ready_segment();
+  }
+
+  DataPtr run() {
+    destination_ = find_destination(device_);
+    while (true) {
+      try {
+        DataPtr block = attempt();
+        if (await_writable(block.data)) {
+          if (!was_routed_) note_unrouted_block(device_, destination_, block.data);
+          return block;
+        }
+        const auto lock = lock_state();
+        placeholders.push_back(std::move(block));
+      } catch (const SegmentNeeded& needed) {
+        make_segment(needed);
+      } catch (const std::exception& error) {
+        if (!is_out_of_memory(error) || !make_room()) throw;
+      }
+    }
+  }
+
+  /// Runs under PyTorch's lock. Null means out of memory.
+  void* take_segment(std::size_t size) {
+    const bool routed = route_ != nullptr && route_->was_taken();
+    // A backward pass allocates for a graph on other threads.
+    const char* tag =
+        destination_.capture && !routed ? destination_.capture->tag.c_str() : destination_.tag;
+    if (tag == nullptr) {
+      void* plain = library->runtime_malloc(size);
+      if (routed && plain != nullptr) {
+        destination_.scope->plain_segments[reinterpret_cast<std::uintptr_t>(plain)] = size;
+      }
+      return plain;
+    }
+    if (is_out_of_memory_) return nullptr;
+    if (ready_segment_ == nullptr || ready_size_ != size) throw SegmentNeeded{tag, size};
+    return std::exchange(ready_segment_, nullptr);
+  }
+
+ private:
+  DataPtr attempt() {
+    route_ = nullptr;
+    was_routed_ = false;
+    if (destination_.pools == nullptr) return ask_torch_();
+    const auto lock = lock_state();
+    // Another thread's scope can have closed meanwhile, and then no routing may be opened for it.
+    if (!destination_.scope->is_open) return ask_torch_();
+    const Route route{device_, destination_.pools->for_size(size_), destination_.since};
+    route_ = &route;
+    DataPtr block = ask_torch_();
+    was_routed_ = route.was_taken();
+    return block;
+  }
+
+  /// Asked after the allocation, so that a pause either finds the block in use or is seen here.
+  /// If the block is in the tag that the tensor is meant for, no other would do, and this throws.
+  [[nodiscard]] bool await_writable(const void* block) const {
+    while (!is_writable(device_, block)) {
+      const char* tag = tag_around(device_, block);
+      void* nothing = nullptr;
+      if (allocate_in_tag(device_, tag, 0, &nothing) == VMM_OK) continue;
+      if (destination_.tag != nullptr && std::string_view{tag} == destination_.tag) {
+        throw_last_error();
+      }
+      return false;
+    }
+    return true;
+  }
+
+  void make_segment(const SegmentNeeded& needed) {
+    free_ready_segment();
+    ready_size_ = needed.size;
+    const vmm_status status = allocate_in_tag(device_, needed.tag, needed.size, &ready_segment_);
+    if (status == VMM_OK) return;
+    if (status != VMM_OUT_OF_MEMORY) throw_last_error();
+    // With no room to be made, the next attempt ends in PyTorch's usual error.
+    is_out_of_memory_ = has_made_room_;
+    make_room();
+  }
+
+  /// Does once what PyTorch does when it runs out, for the cases in which vmm kept it from doing
+  /// so. Returns whether there was any such case. Like PyTorch, it frees nothing during a capture.
+  bool make_room() {
+    if (std::exchange(has_made_room_, true)) return false;
+    const bool retired = retire_pools(Urgency::out_of_memory);
+    const WithoutGil released;
+    const auto lock = lock_state();
+    if (has_other_routings()) return false;
+    const bool was_routing = end_own_routings();
+    const bool had_placeholders = free_placeholders();
+    empty_cache();
+    return retired || was_routing || had_placeholders;
+  }
+
+  void free_ready_segment() {
+    if (ready_segment_ == nullptr) return;
+    vmm_deallocate(vmm_process_arena_if_open(device_), std::exchange(ready_segment_, nullptr));
+  }
+
+  const std::size_t size_;
+  const std::function<DataPtr()>& ask_torch_;
+  Allocation* const outer_;
+  const int device_ = library->current_device();
+  Destination destination_;
+  const Route* route_ = nullptr;
+  bool was_routed_ = false;
+  void* ready_segment_ = nullptr;
+  std::size_t ready_size_ = 0;
+  bool has_made_room_ = false;
+  bool is_out_of_memory_ = false;
+};
+
+void* allocate_segment(std::size_t size, int /*device*/, Stream /*stream*/) {
+  return current_allocation != nullptr ? current_allocation->take_segment(size)
+                                       : library->runtime_malloc(size);
+}
+
+void free_segment(void* data, std::size_t /*size*/, int device, Stream /*stream*/) {
+  if (tag_around(device, data) == nullptr) return library->runtime_free(data);
+  vmm_deallocate(vmm_process_arena_if_open(device), data);
+}
+
+}  // namespace
+
+DataPtr allocate(std::size_t size, const std::function<DataPtr()>& ask_torch) {
+  return size == 0 ? ask_torch() : Allocation{size, ask_torch}.run();
+}
+
+SegmentFunctions segment_functions() noexcept { return {allocate_segment, free_segment}; }
+
+void empty_cache(PoolId pool) {
+  const WithoutGil released;
+  const auto lock = lock_state();
+  end_own_routings();
+  free_placeholders();
+  library->original().empty_cache(library->allocator(), pool);
+}
+
+bool free_placeholders() {
+  const auto lock = lock_state();
+  return !std::exchange(placeholders, {}).empty();
+}
+
+}  // namespace vmm::torch

@@ -1,0 +1,25 @@
+#pragma once
+
+// Every allocation of PyTorch's goes through here, so none is ever given paused or frozen memory.
+
+#include <cstddef>
+#include <functional>
+
+#include "torch_library.hpp"
+
+namespace vmm::torch {
+
+/// Gets a block where the open scopes want it. `ask_torch` is one attempt of PyTorch's allocator.
+[[nodiscard]] DataPtr allocate(std::size_t size, const std::function<DataPtr()>& ask_torch);
+
+/// For the pools that vmm makes.
+[[nodiscard]] SegmentFunctions segment_functions() noexcept;
+
+/// PyTorch's own `empty_cache`, with nothing of vmm's in its way. `{0, 0}` means every pool.
+void empty_cache(PoolId pool = {});
+
+/// A placeholder is a block of paused memory that PyTorch offered for a new tensor. vmm keeps it,
+/// so that PyTorch offers another. They can be freed at any time. Returns whether there were any.
+bool free_placeholders();
+
+}  // namespace vmm::torch

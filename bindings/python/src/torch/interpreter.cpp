@@ -1,0 +1,91 @@
+#include "interpreter.hpp"
+
+#include <pthread.h>
+
+// Every CPython exports this, though the limited API does not declare it.
+extern "C" int PyGILState_Check();  // NOLINT(readability-identifier-naming)
+
+namespace vmm::torch {
+namespace {
+
+PyObject* retire_pools_function = nullptr;
+PyObject* task_scopes_variable = nullptr;
+unsigned long main_thread_id = 0;
+
+int raise_pending(void* exception) {
+  python::set_exception(python::Ref::adopt(static_cast<PyObject*>(exception)));
+  return -1;
+}
+
+/// No Python exception can pass through PyTorch's allocator. On the main thread it may be a signal
+/// handler's, such as `KeyboardInterrupt`, so it is raised once PyTorch has returned.
+void pass_on_exception() {
+  if (::pthread_self() != main_thread_id) return PyErr_WriteUnraisable(nullptr);
+  python::Ref exception = python::take_exception();
+  if (Py_AddPendingCall(raise_pending, exception.get()) == 0) exception.release();
+}
+
+/// An exception that is being raised on this thread stays as it is.
+template <class Body>
+void with_gil(Body body) noexcept {
+  if (Py_IsInitialized() == 0) return;
+  PyGILState_STATE state{};
+  python::sleep_if_ended([&] { state = PyGILState_Ensure(); });
+  {
+    const python::Ref raised = python::take_exception();
+    if (!python::attempt(body)) pass_on_exception();
+    if (raised) python::set_exception(raised);
+  }
+  PyGILState_Release(state);
+}
+
+}  // namespace
+
+WithoutGil::WithoutGil() noexcept {
+  if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) state_ = PyEval_SaveThread();
+}
+
+WithoutGil::~WithoutGil() {
+  if (state_ != nullptr) python::sleep_if_ended([&] { PyEval_RestoreThread(state_); });
+}
+
+std::unique_lock<std::recursive_mutex> lock_state() {
+  static std::recursive_mutex mutex;
+  std::unique_lock lock{mutex, std::defer_lock};
+  // The GIL is taken back without the mutex, since at exit a daemon thread never gets it.
+  while (!lock.try_lock()) {
+    const WithoutGil released;
+    const std::lock_guard wait{mutex};
+  }
+  return lock;
+}
+
+void connect_interpreter(PyObject* retire_pools, PyObject* task_scopes, unsigned long main_thread) {
+  retire_pools_function = Py_NewRef(retire_pools);
+  task_scopes_variable = Py_NewRef(task_scopes);
+  main_thread_id = main_thread;
+}
+
+bool retire_pools(Urgency urgency) {
+  bool retired = false;
+  PyObject* const urgent = urgency == Urgency::out_of_memory ? Py_True : Py_False;
+  with_gil([&] {
+    PyObject* result = PyObject_CallFunctionObjArgs(retire_pools_function, urgent, nullptr);
+    retired = python::checked(result).get() == Py_True;
+  });
+  return retired;
+}
+
+std::vector<std::uint64_t> scopes_of_task() {
+  std::vector<std::uint64_t> serials;
+  with_gil([&] {
+    const python::Ref tuple =
+        python::checked(PyObject_CallMethod(task_scopes_variable, "get", nullptr));
+    for (Py_ssize_t i = 0; i < PyTuple_Size(tuple.get()); ++i) {
+      serials.push_back(PyLong_AsUnsignedLongLong(PyTuple_GetItem(tuple.get(), i)));
+    }
+  });
+  return serials;
+}
+
+}  // namespace vmm::torch

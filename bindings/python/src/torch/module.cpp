@@ -1,0 +1,134 @@
+// vmm.torch._allocator. Its stub, _allocator.pyi, says what each function does.
+
+#include <array>
+#include <memory>
+#include <string_view>
+
+#include "allocation.hpp"
+#include "binding.hpp"
+#include "interpreter.hpp"
+#include "pools.hpp"
+#include "routing.hpp"
+#include "scope.hpp"
+#include "tags.hpp"
+#include "workspaces.hpp"
+#include "wrappers.hpp"
+
+namespace vmm::torch {
+namespace {
+
+Ref install(PyObject* arguments) {
+  const char* path = nullptr;
+  PyObject* retire = nullptr;
+  PyObject* task_scopes = nullptr;
+  unsigned long main_thread = 0;
+  parse(arguments, "yOOk", &path, &retire, &task_scopes, &main_thread);
+  const auto lock = lock_state();
+  if (library == nullptr) {
+    connect_interpreter(retire, task_scopes, main_thread);
+    install_wrappers(path);
+  }
+  return none();
+}
+
+Ref new_serial(PyObject* /*arguments*/) {
+  const auto lock = lock_state();
+  return checked(PyLong_FromUnsignedLongLong(next_serial()));
+}
+
+Ref is_open(PyObject* arguments) {
+  unsigned long long serial = 0;
+  parse(arguments, "K", &serial);
+  return to_python(is_scope_open(serial));
+}
+
+Ref retirable_pools(PyObject* /*arguments*/) {
+  const auto lock = lock_state();
+  return has_other_routings() || !has_tag_pools() ? none() : list_of(current_tag_pools());
+}
+
+Ref retire_pool(PyObject* arguments) {
+  PoolId id;
+  parse(arguments, "(KK)", &id.first, &id.second);
+  const auto lock = lock_state();
+  retire_tag_pool(id);
+  return none();
+}
+
+Ref empty_whole_cache(PyObject* /*arguments*/) {
+  empty_cache();
+  return none();
+}
+
+Ref free_all_placeholders(PyObject* /*arguments*/) { return to_python(free_placeholders()); }
+
+Ref drop_workspaces_in(PyObject* arguments) {
+  int device = 0;
+  const char* wanted = nullptr;
+  parse(arguments, "iz", &device, &wanted);
+  drop_workspaces([&](Stream /*stream*/, const DataPtr& workspace) {
+    const char* tag = workspace.device == device ? tag_around(device, workspace.data) : nullptr;
+    return tag != nullptr && (wanted == nullptr || std::string_view{tag} == wanted);
+  });
+  return none();
+}
+
+Ref share_untagged_workspaces(PyObject* /*arguments*/) {
+  auto shares = std::make_unique<WorkspaceShares>(
+      share_workspaces([](Stream stream, const DataPtr& workspace) {
+        return can_be_captured(stream) && tag_around(workspace.device, workspace.data) == nullptr;
+      }));
+  Ref capsule = checked(PyCapsule_New(shares.get(), nullptr, [](PyObject* self) {
+    delete static_cast<WorkspaceShares*>(PyCapsule_GetPointer(self, nullptr));
+  }));
+  static_cast<void>(shares.release());
+  return capsule;
+}
+
+Ref list_workspaces(PyObject* /*arguments*/) { return list_of(workspace_addresses()); }
+
+template <Ref (*function)(PyObject*)>
+constexpr PyMethodDef method(const char* name) {
+  const auto call = [](PyObject* /*module*/, PyObject* arguments) {
+    return result_of([&] { return function(arguments); });
+  };
+  return {name, call, METH_VARARGS, nullptr};
+}
+
+std::array methods{method<install>("install"),
+                   method<new_serial>("new_serial"),
+                   method<is_open>("is_open"),
+                   method<retirable_pools>("retirable_pools"),
+                   method<retire_pool>("retire_pool"),
+                   method<empty_whole_cache>("empty_cache"),
+                   method<free_all_placeholders>("free_placeholders"),
+                   method<drop_workspaces_in>("drop_workspaces"),
+                   method<share_untagged_workspaces>("share_untagged_workspaces"),
+                   method<list_workspaces>("workspaces"),
+                   PyMethodDef{}};
+
+PyModuleDef definition{PyModuleDef_HEAD_INIT,
+                       "vmm.torch._allocator",
+                       nullptr,
+                       -1,
+                       methods.data(),
+                       nullptr,
+                       nullptr,
+                       nullptr,
+                       nullptr};
+
+Ref make_module() {
+  Ref module = checked(PyModule_Create(&definition));
+  const auto add = [&](const char* name, const Ref& value) {
+    if (PyModule_AddObjectRef(module.get(), name, value.get()) != 0) throw python::PythonError{};
+  };
+  add("Scope", make_scope_type());
+  add("FIRST_TAG_POOL", checked(PyLong_FromUnsignedLongLong(first_tag_pool)));
+  return module;
+}
+
+}  // namespace
+}  // namespace vmm::torch
+
+// NOLINTNEXTLINE(readability-identifier-naming, bugprone-reserved-identifier)
+PyMODINIT_FUNC PyInit__allocator() { return vmm::torch::result_of(vmm::torch::make_module); }

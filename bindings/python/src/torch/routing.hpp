@@ -1,0 +1,47 @@
+#pragma once
+
+// A routing makes PyTorch's allocator take blocks from a pool. While any is open, PyTorch takes it
+// for a capture: `empty_cache` and its retry after running out of memory do nothing, and dropping a
+// `MemPool` aborts. So vmm's own routings are opened by the allocation that needs them, and can be
+// ended at any time. Every function needs `lock_state()`.
+
+#include <cstdint>
+
+#include "torch_library.hpp"
+
+namespace vmm::torch {
+
+/// Orders scopes and the routings of others by when they began.
+std::uint64_t next_serial();
+
+/// Sends the allocation that this thread makes next to a pool. The state stays locked meanwhile.
+class Route {
+ public:
+  /// The routings of others come first if they began after the serial number `since`: a capture or
+  /// a `use_mem_pool` inside a region keeps its own pool.
+  Route(int device, PoolId pool, std::uint64_t since);
+  Route(const Route&) = delete;
+  Route& operator=(const Route&) = delete;
+  ~Route();
+
+  [[nodiscard]] bool was_taken() const noexcept { return taken_; }
+
+ private:
+  static bool takes(PoolId pool, Stream stream);
+
+  int device_;
+  PoolId pool_;
+  std::uint64_t since_;
+  Route* outer_;
+  bool taken_ = false;
+};
+
+/// Returns whether any was open.
+bool end_own_routings();
+
+/// For the routings of others: captures and `use_mem_pool`.
+void begin_other_routing(DeviceIndex device, PoolId pool, Filter filter);
+void end_other_routing(DeviceIndex device, PoolId pool);
+[[nodiscard]] bool has_other_routings();
+
+}  // namespace vmm::torch

@@ -1,0 +1,193 @@
+#include "scope.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <iterator>
+#include <ranges>
+
+#include "interpreter.hpp"
+#include "routing.hpp"
+#include "tags.hpp"
+#include "workspaces.hpp"
+
+namespace vmm::torch {
+namespace {
+
+using Kind = Scope::Kind;
+using Threads = Scope::Threads;
+
+/// Oldest first. Never destroyed, because PyTorch's static objects still allocate at exit.
+std::vector<std::shared_ptr<Scope>>& open_scopes = *new std::vector<std::shared_ptr<Scope>>;
+/// Its size, so that an allocation outside all scopes takes no lock.
+std::atomic<std::size_t> open_count = 0;
+
+/// The scope whose settings the preload library has for this thread.
+thread_local std::shared_ptr<Scope> applied;
+
+template <class Test>
+std::shared_ptr<Scope> newest(Test test) {
+  for (const std::shared_ptr<Scope>& scope : std::views::reverse(open_scopes)) {
+    if (test(*scope)) return scope;
+  }
+  return nullptr;
+}
+
+/// Locks the state, and tells which scopes are the caller's own.
+class Caller {
+ public:
+  Caller() {
+    if (!newest(
+            [&](const Scope& scope) { return scope.thread == thread_ && scope.follows_task; })) {
+      return;
+    }
+    lock_.unlock();
+    scopes_of_task_ = scopes_of_task();
+    lock_ = lock_state();
+  }
+
+  [[nodiscard]] bool owns(const Scope& scope) const {
+    return scope.thread == thread_ &&
+           (!scope.follows_task ||
+            std::ranges::find(scopes_of_task_, scope.serial) != scopes_of_task_.end());
+  }
+
+  void apply_settings() const {
+    std::shared_ptr<Scope> wanted = newest([&](const Scope& scope) { return owns(scope); });
+    if (wanted && wanted->settings.exchange == nullptr) wanted = nullptr;
+    if (wanted == applied) return;
+    if (applied) applied->settings.exchange(applied->settings.values.data());
+    applied = std::move(wanted);
+    if (applied) applied->settings.exchange(applied->settings.values.data());
+  }
+
+ private:
+  std::unique_lock<std::recursive_mutex> lock_ = lock_state();
+  std::thread::id thread_ = std::this_thread::get_id();
+  std::vector<std::uint64_t> scopes_of_task_;
+};
+
+Destination destination_in(const std::shared_ptr<Scope>& scope) {
+  Destination destination;
+  destination.scope = scope;
+  destination.pools = scope->pools;
+  destination.since = scope->serial;
+  if (scope->kind == Kind::region || scope->kind == Kind::capture) {
+    destination.tag = scope->tag.c_str();
+  }
+  return destination;
+}
+
+/// A program can change the preload library's settings inside a region of the drop-in.
+void follow_settings(Destination& destination) {
+  const Scope& scope = *destination.scope;
+  if (scope.kind != Kind::region || scope.settings.tag == nullptr || scope.inside_capture) return;
+  destination.tag = scope.settings.tag(scope.device);
+  if (destination.tag == nullptr) {
+    destination.pools = nullptr;
+  } else if (destination.tag != scope.tag) {
+    destination.pools = &pools_of_tag(scope.device, destination.tag);
+  }
+}
+
+bool is_in_plain_segment(const Scope& scope, const void* pointer) {
+  const auto address = reinterpret_cast<std::uintptr_t>(pointer);
+  const auto after = scope.plain_segments.upper_bound(address);
+  return after != scope.plain_segments.begin() &&
+         address - std::prev(after)->first < std::prev(after)->second;
+}
+
+void drop_workspaces_of(const Scope& scope) {
+  drop_workspaces([&](Stream stream, const DataPtr& workspace) {
+    if (workspace.device != scope.device) return false;
+    if (scope.kind == Kind::ordinary) {
+      return !can_be_captured(stream) && is_in_plain_segment(scope, workspace.data);
+    }
+    const char* tag = tag_around(scope.device, workspace.data);
+    return tag != nullptr && tag == scope.tag;
+  });
+}
+
+}  // namespace
+
+void open_scope(const std::shared_ptr<Scope>& scope) {
+  {
+    const auto lock = lock_state();
+    scope->thread = std::this_thread::get_id();
+    if (scope->kind == Kind::ordinary || (scope->kind == Kind::region && scope->inside_capture)) {
+      scope->pools = &scope->own_pools.emplace(scope->device, first_scope_pool);
+    } else if (scope->kind == Kind::region) {
+      scope->pools = &pools_of_tag(scope->device, scope->tag);
+    }
+    if (scope->graph_pool && !library->create_pool(scope->device, *scope->graph_pool)) {
+      scope->graph_pool.reset();
+    }
+    // PyTorch asks the newest routing first, and this scope comes before those that are open.
+    end_own_routings();
+    open_scopes.push_back(scope);
+    ++open_count;
+    scope->is_open = true;
+  }
+  Caller{}.apply_settings();
+}
+
+void close_scope(const std::shared_ptr<Scope>& scope) {
+  bool was_last_of_tag = false;
+  {
+    const auto lock = lock_state();
+    scope->is_open = false;
+    open_count -= std::erase(open_scopes, scope);
+    end_own_routings();
+    if (scope->own_pools && !scope->inside_capture) scope->own_pools->retire_all();
+    if (scope->graph_pool) library->release_pool(scope->device, *scope->graph_pool);
+    was_last_of_tag = !newest([&](const Scope& other) {
+      return other.pools != nullptr && other.device == scope->device && other.tag == scope->tag;
+    });
+  }
+  Caller{}.apply_settings();
+  if (scope->kind == Kind::ordinary || (scope->kind != Kind::none && was_last_of_tag)) {
+    drop_workspaces_of(*scope);
+  }
+}
+
+bool is_scope_open(std::uint64_t serial) {
+  const auto lock = lock_state();
+  return newest([&](const Scope& scope) { return scope.serial == serial; }) != nullptr;
+}
+
+Destination find_destination(int device) {
+  if (open_count == 0 && !applied) return {};
+  const Caller caller;
+  caller.apply_settings();
+  const auto newest_here = [&](auto test) {
+    return newest([&](const Scope& scope) { return scope.device == device && test(scope); });
+  };
+  Destination destination;
+  if (const auto own = newest_here([&](const Scope& scope) { return caller.owns(scope); })) {
+    destination = destination_in(own);
+    if (own == applied) follow_settings(destination);
+    return destination;
+  }
+  if (const auto shared = newest_here([](const Scope& s) { return s.threads == Threads::all; })) {
+    destination = destination_in(shared);
+    destination.since = 0;  // This thread's own captures and pools come first, however old.
+  }
+  destination.capture = newest_here([](const Scope& s) { return s.kind == Kind::capture; });
+  return destination;
+}
+
+void note_unrouted_block(int device, const Destination& destination, const void* block) {
+  if (open_count == 0 || destination.capture) return;
+  const auto lock = lock_state();
+  if (destination.scope) {
+    if (destination.tag != nullptr) destination.scope->possible_escapes.insert(block);
+    return;
+  }
+  for (const std::shared_ptr<Scope>& scope : open_scopes) {
+    if (scope->device == device && scope->threads == Threads::own_and_report_others &&
+        scope->thread != std::this_thread::get_id()) {
+      scope->possible_escapes.insert(block);
+    }
+  }
+}
+
+}  // namespace vmm::torch

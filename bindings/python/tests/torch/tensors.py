@@ -1,0 +1,29 @@
+"""What the tests of both front ends ask about tensors."""
+
+from support import torch
+
+import vmm
+
+
+def tag_of(tensor):
+    found = vmm.Arena.of_process(tensor.device.index).find(tensor.data_ptr())
+    return found and found.tag
+
+
+def empty(size):
+    return torch.empty(size, dtype=torch.uint8, device="cuda")
+
+
+def resident_bytes(tags=None):
+    return vmm.Arena.of_process().stats(tags).resident_bytes
+
+
+class Product:
+    """A matrix product that is long and thin, so that cuBLAS uses its workspace for it."""
+
+    def __init__(self):
+        self.factor = torch.ones(64, 65536, dtype=torch.bfloat16).cuda()
+        self.bias = torch.zeros(64, dtype=torch.bfloat16).cuda()
+
+    def __call__(self):
+        return self.factor @ self.factor.T, torch.addmm(self.bias, self.factor, self.factor.T)

@@ -1,0 +1,79 @@
+"""What is done to PyTorch's allocator around a pause or a resume, for both front ends."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Collection, Iterator
+from typing import TypeVar
+
+import torch
+
+from .. import _errors
+from . import _allocator, _install, _scope, _segments
+from ._out_of_memory import as_torch_error
+
+T = TypeVar("T")
+Names = Collection[str] | None
+
+
+def trim(device: int, tags: Names, policy: _segments.Policy = _segments.if_cheap) -> None:
+    """Gives back the tags' workspaces and empty segments, and PyTorch's own cache."""
+    if _scope.is_capturing(device):
+        raise _errors.InvalidState("memory cannot be given back while a graph is being captured")
+    if not _install.try_install():
+        torch.cuda.empty_cache()
+        return
+    _drop_workspaces(device, tags)
+    _allocator.free_placeholders()
+    _segments.retire(policy, device, tags)
+    _allocator.empty_cache()
+
+
+@contextlib.contextmanager
+def closing(device: int, tags: Names) -> Iterator[None]:
+    """Around a call after which the tags cannot be written to."""
+    trim(device, tags)
+    try:
+        with as_torch_error():
+            yield
+    finally:
+        if _install.try_install():  # Another thread may have made one since.
+            _drop_workspaces(device, tags)
+
+
+def unused_blocks() -> list[tuple[int, int]]:
+    return _segments.unused_blocks() if _install.try_install() else []
+
+
+@contextlib.contextmanager
+def opening(device: int, tags: Names) -> Iterator[None]:
+    """Around a resume. It spares it the segments whose tensors have died since the pause."""
+    if not _install.try_install():
+        yield
+        return
+    if not _scope.is_capturing(device):
+        had_placeholders = _allocator.free_placeholders()
+        if _segments.retire(_segments.if_cheap, device, tags) or had_placeholders:
+            _allocator.empty_cache()
+    yield
+    _allocator.free_placeholders()
+
+
+def with_room(call: Callable[[], T]) -> T:
+    """If `call` runs out of device memory, frees all that PyTorch can spare and tries again."""
+    with as_torch_error():
+        try:
+            return call()
+        except _errors.OutOfMemory as error:
+            if error.resource not in ("device", "quota"):
+                raise
+        gc.collect()
+        torch.cuda.ipc_collect()  # Blocks that other processes had, and have let go of.
+        if _install.try_install():
+            _segments.retire(_segments.always)
+        torch.cuda.empty_cache()
+        return call()
+
+
+def _drop_workspaces(device: int, tags: Names) -> None:
+    for tag in [None] if tags is None else tags:
+        _allocator.drop_workspaces(device, tag)

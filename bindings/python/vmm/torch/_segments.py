@@ -1,0 +1,136 @@
+"""What PyTorch's allocator holds, and which of it is worth giving back.
+
+A segment is one buffer of the arena, which PyTorch cuts into blocks. It frees an empty segment of a
+pool only once the pool is retired, and that strands the free blocks of the pool's other segments
+until their neighbours die. So a pool is retired only when the gain is worth that loss.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._arena import Arena
+from . import _allocator
+
+Segment = dict[str, Any]
+PoolId = tuple[int, int]
+
+_MEDIUM_SEGMENT = 20 << 20  # What PyTorch takes for a tensor of 1 to 10 MiB.
+
+
+@dataclass
+class _Pool:
+    tag: tuple[int, str]
+    is_large: bool
+    empty_bytes: int = 0
+    """In segments that hold no tensor. Retiring gives these back."""
+    free_bytes: int = 0
+    """In the other segments. Retiring strands these."""
+
+
+Policy = Callable[[_Pool, int], bool]
+"""Whether to retire a pool that has empty segments, given what its tag has stranded so far."""
+
+
+def if_cheap(pool: _Pool, stranded: int) -> bool:
+    """For calls that may come in every cycle. A tag never wastes over a quarter of the gain."""
+    allowance = max(pool.empty_bytes // 4, _MEDIUM_SEGMENT if pool.is_large else 0)
+    return pool.free_bytes == 0 or stranded + pool.free_bytes <= allowance
+
+
+def unless_wasteful(pool: _Pool, stranded: int) -> bool:
+    """For `trim`. It stops once earlier calls have stranded more than this one would gain."""
+    return pool.free_bytes == 0 or stranded <= pool.empty_bytes
+
+
+def always(pool: _Pool, stranded: int) -> bool:
+    return True
+
+
+def snapshot() -> list[Segment]:
+    if "include_traces" in inspect.signature(torch.cuda.memory_snapshot).parameters:
+        return list(torch.cuda.memory_snapshot(include_traces=False))
+    return list(torch.cuda.memory_snapshot())
+
+
+def is_snapshot_slow() -> bool:
+    """With memory history on, PyTorch spends seconds on the stack trace of each block."""
+    return bool(torch._C._cuda_isHistoryEnabled())
+
+
+def blocks_of(segment: Segment) -> Iterator[tuple[int, int, bool]]:
+    """The address and size of each block, and whether a tensor has it."""
+    address = segment["address"]
+    for block in segment["blocks"]:
+        yield address, block["size"], block["state"] == "active_allocated"
+        address += block["size"]
+
+
+def tag_of(segment: Segment) -> str | None:
+    found = Arena.of_process(segment["device"]).find(segment["address"])
+    return found and found.tag
+
+
+def unused_blocks() -> list[tuple[int, int]]:
+    """The free blocks of tags' pools. Those of a graph's pool are its working memory."""
+    if is_snapshot_slow():
+        return []
+    return [
+        (address, size)
+        for segment in _segments_of_tag_pools()
+        if segment["allocated_size"] != segment["total_size"]
+        for address, size, is_live in blocks_of(segment)
+        if not is_live
+    ]
+
+
+def retire(policy: Policy, device: int | None = None, tags: Collection[str] | None = None) -> bool:
+    """Returns whether `empty_cache` would now free any segment of the tags."""
+    current = _allocator.retirable_pools()
+    if current is None or (policy is if_cheap and is_snapshot_slow()):
+        return False
+    pools = _measure_pools()
+    stranded: defaultdict[tuple[int, str], int] = defaultdict(int)
+    for pool_id in pools.keys() - current:
+        stranded[pools[pool_id].tag] += pools[pool_id].free_bytes
+    can_free = False
+    for pool_id, pool in pools.items():
+        is_wanted = device in (None, pool.tag[0]) and (tags is None or pool.tag[1] in tags)
+        if not is_wanted or not pool.empty_bytes:
+            continue
+        if pool_id in current:
+            if not policy(pool, stranded[pool.tag]):
+                continue
+            _allocator.retire_pool(pool_id)
+            stranded[pool.tag] += pool.free_bytes
+        can_free = True
+    return can_free
+
+
+def retire_for_torch(is_out_of_memory: bool) -> bool:
+    """Called by `torch.cuda.empty_cache`, and before an allocation gives up."""
+    return retire(always if is_out_of_memory else if_cheap)
+
+
+def _segments_of_tag_pools() -> Iterator[Segment]:
+    return (each for each in snapshot() if each["segment_pool_id"][1] >= _allocator.FIRST_TAG_POOL)
+
+
+def _measure_pools() -> dict[PoolId, _Pool]:
+    pools: dict[PoolId, _Pool] = {}
+    for segment in _segments_of_tag_pools():
+        pool = pools.get(segment["segment_pool_id"])
+        if pool is None:
+            tag = segment["device"], tag_of(segment) or ""
+            pool = pools[segment["segment_pool_id"]] = _Pool(
+                tag, segment["segment_type"] == "large"
+            )
+        if segment["allocated_size"] == 0:
+            pool.empty_bytes += segment["total_size"]
+        else:
+            pool.free_bytes += segment["total_size"] - segment["allocated_size"]
+    return pools

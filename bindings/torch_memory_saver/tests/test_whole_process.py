@@ -1,0 +1,132 @@
+"""TMS_INIT_ENABLE, where PyTorch's own cache is pausable and programs work on while paused."""
+
+import gc
+import sys
+import threading
+
+import pytest
+from support import MIB, filled, holds, torch
+from tensors import Product, empty, resident_bytes, tag_of
+
+import vmm
+from torch_memory_saver import torch_memory_saver as saver
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.preload,
+    pytest.mark.isolated(TMS_INIT_ENABLE="1", TMS_INIT_ENABLE_CPU_BACKUP="1"),
+]
+
+
+def stats():
+    return vmm.Arena.of_process().stats()
+
+
+def plain_bytes():
+    """What PyTorch holds outside every tag."""
+    return torch.cuda.memory_reserved() - stats().live_bytes
+
+
+def test_a_whole_process_pauses_and_works_on_in_disable():
+    made = [filled(64 * MIB, 1), filled(100, 2)]
+    thread = threading.Thread(target=lambda: made.append(filled(32 * MIB, 3)))
+    thread.start()
+    thread.join()
+    assert all(map(tag_of, made))
+    for _ in range(2):
+        saver.pause()
+        assert (stats().resident_bytes, stats().paused_bytes) == (0, 98 * MIB)
+        reserved = torch.cuda.memory_reserved()
+        with saver.disable():
+            assert holds(filled(64 * MIB, 4), 4)
+        assert torch.cuda.memory_reserved() == reserved
+        assert holds(filled(100, 5), 5)
+        saver.resume()
+        assert all(map(holds, made, (1, 2, 3)))
+    assert tag_of(filled(128 * MIB, 6))
+    saver.pause()
+    sys.left_for_exit = made, torch.cuda.MemPool()
+
+
+def test_pytorchs_allocator_works_as_ever_while_paused():
+    weights, pool = filled(MIB, 1), torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        empty(16 * MIB)
+    saver.pause()
+    del pool
+    gc.collect()
+    empty(256 * MIB)
+    used = empty(64 * MIB)
+    used.record_stream(torch.cuda.Stream())
+    del used
+    torch.cuda.empty_cache()
+    assert (plain_bytes(), stats().paused_bytes) == (0, 2 * MIB)
+    torch.cuda.set_per_process_memory_fraction(400 * MIB / torch.cuda.mem_get_info()[1])
+    empty(256 * MIB)
+    empty(300 * MIB)  # It fits once the first is given back.
+    saver.resume()
+    assert holds(weights, 1)
+
+
+@pytest.mark.parametrize("size", [512, 4 * MIB, 32 * MIB])
+@pytest.mark.parametrize("used_on_another_stream", [False, True])
+def test_a_block_that_is_freed_while_paused_is_not_handed_out(size, used_on_another_stream):
+    neighbour, tensor = filled(size, 1), filled(size, 2)
+    if used_on_another_stream:
+        tensor.record_stream(torch.cuda.Stream())
+    saver.pause()
+    del tensor
+    meanwhile = [filled(size, 3), filled(size, 4)]
+    assert [*map(tag_of, meanwhile)] == [None, None]
+    saver.resume()
+    assert all(map(holds, (neighbour, *meanwhile), (1, 3, 4)))
+    assert torch.cuda.memory_allocated() == 3 * size
+    assert resident_bytes() <= max(size, 20 * MIB)
+
+
+def test_a_tag_reuses_its_free_blocks_although_tensors_are_made_while_paused():
+    kept = []
+    for number in range(50):
+        kept.append(filled(4, number))
+        saver.pause()
+        assert holds(filled(4, 9), 9)
+        saver.resume()
+    assert torch.cuda.memory_reserved() == resident_bytes() == 2 * MIB
+    assert all(map(holds, kept, range(50)))
+
+
+@pytest.mark.parametrize("capture", [torch.cuda.graph, saver.cuda_graph], ids=["plain", "saver"])
+def test_products_work_while_paused_and_little_stays(capture):
+    product, graph, stream = Product(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    product()
+    with torch.cuda.stream(stream):
+        product()
+    with capture(graph, stream=stream):
+        results = product()
+    for _ in range(2):
+        saver.pause()
+        assert resident_bytes() + plain_bytes() <= 2 * MIB
+        with saver.disable():
+            Product()()
+            torch.cuda.synchronize()
+        assert resident_bytes() + plain_bytes() <= 2 * MIB
+        saver.resume()
+        graph.replay()
+        product()
+        torch.cuda.synchronize()
+    assert tag_of(results[0])
+
+
+def test_a_product_works_while_paused_without_disable():
+    Product()()
+    saver.pause()
+    assert tag_of(Product()()[0]) is None
+    torch.cuda.synchronize()
+
+
+def test_expandable_segments_that_are_turned_on_later_are_reported():
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    tensor = filled(32 * MIB, 1)
+    with pytest.warns(UserWarning, match="expandable segments"):
+        saver.pause()
+    assert holds(tensor, 1)
