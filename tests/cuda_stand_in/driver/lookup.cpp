@@ -78,6 +78,7 @@ CUresult cuGetErrorString(CUresult code, const char** text) {
 
 #undef cuGetProcAddress
 
+// NOLINTNEXTLINE(readability-identifier-naming)
 CUresult cuGetProcAddress(const char* name, void** address, int /*version*/, cuuint64_t /*flags*/) {
   *address = find_entry_point(name);
   return CUDA_SUCCESS;

@@ -32,7 +32,12 @@ cublasStatus_t assign(T& to, const T& value) {
 
 extern "C" {
 
-cublasStatus_t cublasCreate(cublasHandle_t* handle) { return assign(*handle, new cublasContext); }
+/// The real one allocates, which breaks a capture. So does this.
+cublasStatus_t cublasCreate(cublasHandle_t* handle) {
+  void* memory = nullptr;
+  if (cuMemHostAlloc(&memory, 1, 0) != CUDA_SUCCESS) return CUBLAS_STATUS_NOT_INITIALIZED;
+  return assign(*handle, new cublasContext);
+}
 
 cublasStatus_t cublasDestroy(cublasHandle_t handle) {
   delete handle;

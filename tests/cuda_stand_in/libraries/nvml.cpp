@@ -7,6 +7,7 @@ namespace vmm::cuda_stand_in {
 
 enum class NvmlResult : int { success = 0, not_supported = 3 };
 
+// NOLINTBEGIN(readability-identifier-naming)
 extern "C" {
 
 NvmlResult nvmlInit() { return NvmlResult::success; }
@@ -35,4 +36,5 @@ NvmlResult nvmlDeviceGetGpuFabricInfoV() { return NvmlResult::not_supported; }
 NvmlResult nvmlSystemGetCudaDriverVersion_v2() { return NvmlResult::not_supported; }
 
 }  // extern "C"
+// NOLINTEND(readability-identifier-naming)
 }  // namespace vmm::cuda_stand_in

@@ -103,6 +103,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   return call_driver(get_properties, properties, device);
 }
 
+// NOLINTNEXTLINE(readability-identifier-naming)
 cudaError_t cudaGetDeviceProperties_v2(DeviceProperties12* properties, int device) {
   cudaDeviceProp current{};
   const cudaError_t error = cudaGetDeviceProperties(&current, device);

@@ -21,6 +21,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
 }
 
 /// CUDA 12's form of `cudaStreamGetCaptureInfo`.
+// NOLINTNEXTLINE(readability-identifier-naming)
 cudaError_t cudaStreamGetCaptureInfo_v2(cudaStream_t stream, cudaStreamCaptureStatus* status,
                                         unsigned long long* id, cudaGraph_t* graph,
                                         const cudaGraphNode_t** dependencies, std::size_t* count) {

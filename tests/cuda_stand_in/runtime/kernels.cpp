@@ -1,6 +1,10 @@
-// Compiled kernels. A launch takes its place in a stream or a capture, and touches no memory.
+// Compiled kernels. A launch takes its place in a stream or a capture, and computes nothing.
 
 #include <cstddef>
+#include <iterator>
+#include <mutex>
+#include <string_view>
+#include <unordered_map>
 
 #include "cuda_stand_in/controls.hpp"
 #include "cuda_stand_in/runtime/call.hpp"
@@ -11,8 +15,43 @@ namespace {
 /// What stands between `<<<` and `>>>`.
 thread_local cudaLaunchConfig_t pushed_configuration;
 
-cudaError_t launch_empty_kernel(cudaStream_t stream) {
-  const CudaStandInKernel kernel{};
+/// PyTorch's kernels for dense elementwise operations, such as `fill_` and `add`, each with its
+/// number of tensors. Their third argument is an array of the tensors' addresses, output first.
+struct ElementwiseKernels {
+  std::mutex mutex;
+  std::unordered_map<const void*, std::size_t> tensor_counts;
+};
+
+ElementwiseKernels& elementwise_kernels() {
+  static auto* const kernels = new ElementwiseKernels;
+  return *kernels;
+}
+
+void register_kernel(const void* function, std::string_view mangled_name) {
+  constexpr std::string_view array_type = "St5arrayIPcLm";  // std::array<char*, N>, up to the N.
+  if (!mangled_name.starts_with("_ZN2at6native29vectorized_elementwise_kernel")) return;
+  const std::size_t found = mangled_name.rfind(array_type);
+  if (found == std::string_view::npos) return;
+  const char digit = mangled_name.at(found + array_type.size());
+  const std::lock_guard lock{elementwise_kernels().mutex};
+  elementwise_kernels().tensor_counts[function] = static_cast<std::size_t>(digit - '0');
+}
+
+CudaStandInKernel memory_of_kernel(const void* function, void** arguments) {
+  CudaStandInKernel kernel{};
+  const std::lock_guard lock{elementwise_kernels().mutex};
+  const auto found = elementwise_kernels().tensor_counts.find(function);
+  if (found == elementwise_kernels().tensor_counts.end()) return kernel;
+  const auto* tensors = static_cast<const char* const*>(arguments[2]);
+  kernel.output = {tensors[0], 1};
+  for (std::size_t i = 1; i < found->second && i <= std::size(kernel.inputs); ++i) {
+    kernel.inputs[i - 1] = {tensors[i], 1};
+  }
+  return kernel;
+}
+
+cudaError_t launch_kernel(const void* function, void** arguments, cudaStream_t stream) {
+  const CudaStandInKernel kernel = memory_of_kernel(function, arguments);
   return call_in_context(cuda_stand_in_launch, &kernel, stream);
 }
 
@@ -20,7 +59,8 @@ cudaError_t launch_empty_kernel(cudaStream_t stream) {
 
 extern "C" {
 
-// NOLINTBEGIN(bugprone-reserved-identifier): the code that nvcc generates calls these.
+// The code that nvcc generates calls these.
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
 
 void** __cudaRegisterFatBinary(void* /*binary*/) {
   static void* handle = nullptr;
@@ -29,8 +69,11 @@ void** __cudaRegisterFatBinary(void* /*binary*/) {
 
 void __cudaRegisterFatBinaryEnd() {}
 void __cudaUnregisterFatBinary() {}
-void __cudaRegisterFunction() {}
 void __cudaRegisterVar() {}
+
+void __cudaRegisterFunction(void** /*binary*/, const void* function, const char* mangled_name) {
+  register_kernel(function, mangled_name);
+}
 
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, std::size_t shared_bytes,
                                      cudaStream_t stream) {
@@ -52,23 +95,22 @@ cudaError_t __cudaGetKernel(const void** kernel, const void* function) {
   return cudaSuccess;
 }
 
-cudaError_t __cudaLaunchKernel(const void* /*kernel*/, dim3 /*grid*/, dim3 /*block*/,
-                               void** /*arguments*/, std::size_t /*shared_bytes*/,
+cudaError_t __cudaLaunchKernel(const void* function, dim3 /*grid*/, dim3 /*block*/,
+                               void** arguments, std::size_t /*shared_bytes*/,
                                cudaStream_t stream) {
-  return launch_empty_kernel(stream);
+  return launch_kernel(function, arguments, stream);
 }
 
-// NOLINTEND(bugprone-reserved-identifier)
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
-cudaError_t cudaLaunchKernel(const void* /*function*/, dim3 /*grid*/, dim3 /*block*/,
-                             void** /*arguments*/, std::size_t /*shared_bytes*/,
-                             cudaStream_t stream) {
-  return launch_empty_kernel(stream);
+cudaError_t cudaLaunchKernel(const void* function, dim3 /*grid*/, dim3 /*block*/, void** arguments,
+                             std::size_t /*shared_bytes*/, cudaStream_t stream) {
+  return launch_kernel(function, arguments, stream);
 }
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* configuration, const void* /*function*/,
-                                void** /*arguments*/) {
-  return launch_empty_kernel(configuration->stream);
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* configuration, const void* function,
+                                void** arguments) {
+  return launch_kernel(function, arguments, configuration->stream);
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*function*/) {

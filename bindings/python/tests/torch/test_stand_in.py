@@ -208,6 +208,7 @@ def test_a_product_faults_on_an_unmapped_operand(arena, product, dtype):
 def test_a_replayed_product_writes_to_its_workspace_and_faults_without_it(product, dtype):
     # The result is so large that no workspace shares its segment.
     matrix = torch.empty(4096, 4096, dtype=dtype, device="cuda")
+    torch.cuda.current_blas_handle()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = product(matrix)
@@ -219,6 +220,24 @@ def test_a_replayed_product_writes_to_its_workspace_and_faults_without_it(produc
     address, size = ctypes.c_uint64(workspace["address"]), ctypes.c_size_t(workspace["total_size"])
     assert driver().cuMemUnmap(address, size) == 0
     graph.replay()
+    with illegal_access():
+        torch.cuda.synchronize()
+
+
+def test_cublas_cannot_start_inside_a_capture():
+    stream = torch.cuda.Stream()
+    assert runtime().cudaStreamBeginCapture(ctypes.c_void_p(stream.cuda_stream), 0) == 0
+    with pytest.raises(RuntimeError, match="CUBLAS_STATUS_NOT_INITIALIZED"):
+        torch.cuda.current_blas_handle()
+
+
+@pytest.mark.parametrize("operand", range(3))
+def test_an_elementwise_kernel_faults_on_an_unmapped_tensor(arena, operand):
+    tensors = [arena_tensor(arena, str(index)) for index in range(3)]
+    torch.add(tensors[1], tensors[2], out=tensors[0])
+    torch.cuda.synchronize()
+    arena.pause(str(operand))
+    torch.add(tensors[1], tensors[2], out=tensors[0])
     with illegal_access():
         torch.cuda.synchronize()
 

@@ -364,7 +364,8 @@ class Walk:
 
     def extras_for_capture(self):
         """A product for the graph, and the place of a region inside it. Either may be None."""
-        product = self.planned_product() if self.random.random() < 0.5 else None
+        has_blas = any(name == "multiply" for name, _ in self.taken)  # A capture cannot start it.
+        product = self.planned_product() if has_blas and self.random.random() < 0.5 else None
         return product, self.any_awake_place() if self.random.random() < 0.2 else None
 
     def capture(self, place, context):
