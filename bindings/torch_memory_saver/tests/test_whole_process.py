@@ -8,7 +8,7 @@ import pytest
 from support import MIB, filled, holds, torch
 from tensors import Product, empty, resident_bytes, tag_of
 
-import vmm
+import vmm.torch
 from torch_memory_saver import torch_memory_saver as saver
 
 pytestmark = [
@@ -115,6 +115,18 @@ def test_products_work_while_paused_and_little_stays(capture):
         product()
         torch.cuda.synchronize()
     assert tag_of(results[0])
+
+
+def test_a_graph_can_be_captured_while_an_earlier_one_is_paused():
+    neighbour, graphs = filled(512, 1), [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
+    with torch.cuda.graph(graphs[0]):
+        filled(32 * MIB, 2)
+    assert vmm.torch.stats().tensor_bytes == neighbour.nbytes
+    saver.pause()
+    with saver.cuda_graph(graphs[1], tag="later"):
+        result = filled(512, 3)
+    graphs[1].replay()
+    assert holds(result, 3)
 
 
 def test_a_product_works_while_paused_without_disable():

@@ -11,7 +11,7 @@ import torch
 import vmm
 from vmm._errors import check
 from vmm._text import text
-from vmm.torch import _allocator, _install, _pausing, _scope, _segments
+from vmm.torch import _allocator, _graphs, _install, _pausing, _scope, _segments
 from vmm.torch._scope import Kind, Target
 
 from ._binary import BinaryWrapper
@@ -28,6 +28,7 @@ class Saver:
         self._is_whole_process = bool(binary.cdll.tms_vmm_is_whole_process())
         self.margin = 0
         if self._is_whole_process:
+            _graphs.default_pool_is_pausable = binary.preloaded
             _install.try_install()
             if not binary.preloaded:
                 _warn_of_missed_tensors("the library is not in LD_PRELOAD")
@@ -52,9 +53,12 @@ class Saver:
         return _scope.Scope(find_target)
 
     def disable(self) -> _scope.Scope:
-        return _scope.Scope(
-            lambda: Target(Kind.ORDINARY, torch.cuda.current_device(), settings=self._outside())
-        )
+        def find_target() -> Target:
+            _install.install()
+            outside = self._thread_settings(self._binary_wrapper.settings())
+            return Target(Kind.ORDINARY, torch.cuda.current_device(), settings=outside)
+
+        return _scope.Scope(find_target)
 
     def cuda_graph(
         self,
@@ -66,11 +70,11 @@ class Saver:
         enable_cpu_backup: bool,
         cpu_backup_backend: str | None,
     ) -> contextlib.AbstractContextManager[None]:
-        device = _scope.capture_device(stream)
-        inside = self._target(
+        device = _graphs.capture_device(stream)
+        target = self._target(
             Kind.CAPTURE, device, tag, enable_cpu_backup, False, cpu_backup_backend
         )
-        return _scope.capture(cuda_graph, pool, stream, capture_error_mode, inside, self._outside())
+        return _graphs.capture(cuda_graph, pool, stream, capture_error_mode, target)
 
     def pause(self, tag: str | None) -> None:
         if self._is_whole_process and _has_expandable_segments():
@@ -120,13 +124,11 @@ class Saver:
     def _target(
         self, kind: Kind, device: int, tag: str, cpu: bool, disk: bool, backend: str | None
     ) -> Target:
-        text(tag)
+        text(tag)  # Refuses None, which would mean no region below.
+        _install.install()
         values = self._binary_wrapper.settings(tag, cpu, disk, backend)
         part = self._binary_wrapper.open_part(values, device)
         return Target(kind, device, part, settings=self._thread_settings(values))
-
-    def _outside(self) -> _scope.ThreadSettings:
-        return self._thread_settings(self._binary_wrapper.settings())
 
     def _thread_settings(self, values: bytes) -> _scope.ThreadSettings:
         functions = "tms_vmm_exchange_settings", "tms_vmm_current_part"

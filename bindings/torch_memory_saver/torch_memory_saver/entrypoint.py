@@ -141,22 +141,25 @@ class TorchMemorySaver:
         return cast("Saver", self._impl)
 
     def _ensure_initialized(self) -> Saver:
-        global _saver
         if self._impl is None:
-            from ._saver import Saver  # It imports torch, which a launcher does not need.
-
-            with _opening:
-                self._impl = _saver = _saver or Saver()
+            self._impl = _shared_saver()
         return self._impl
+
+
+def _shared_saver() -> Saver:
+    global _saver
+    from ._saver import Saver  # It imports torch, which a launcher does not need.
+
+    with _opening:
+        _saver = _saver or Saver()
+        return _saver
 
 
 def _watch_whole_process() -> None:
     """Every tensor is pausable from the start then, so vmm has to see graphs from the start too."""
     if os.environ.get("TMS_INIT_ENABLE") and sys.modules.get("torch"):
-        with contextlib.suppress(vmm.Unavailable):  # The first use raises it.
-            from vmm.torch import _install
-
-            _install.try_install()
+        with contextlib.suppress(vmm.Error):  # The first use raises it.
+            _shared_saver()
 
 
 def _check_backup(cpu: bool, disk: bool, backend: str | None) -> None:

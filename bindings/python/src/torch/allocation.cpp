@@ -77,8 +77,9 @@ class Allocation {
     const char* tag =
         destination_.capture && !routed ? destination_.capture->tag.c_str() : destination_.tag;
     if (tag == nullptr) {
-      void* plain = library->runtime_malloc(size);
-      if (routed && plain != nullptr) {
+      if (!routed) return library->default_malloc(size);
+      void* plain = library->plain_malloc(size);
+      if (plain != nullptr) {
         destination_.scope->plain_segments[reinterpret_cast<std::uintptr_t>(plain)] = size;
       }
       return plain;
@@ -163,7 +164,7 @@ class Allocation {
 
 void* allocate_segment(std::size_t size, int /*device*/, Stream /*stream*/) {
   return current_allocation != nullptr ? current_allocation->take_segment(size)
-                                       : library->runtime_malloc(size);
+                                       : library->default_malloc(size);
 }
 
 void free_segment(void* data, std::size_t /*size*/, int device, Stream /*stream*/) {

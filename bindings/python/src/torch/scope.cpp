@@ -70,7 +70,7 @@ Destination destination_in(const std::shared_ptr<Scope>& scope) {
   Destination destination;
   destination.scope = scope;
   destination.pools = scope->pools;
-  destination.since = scope->serial;
+  destination.since = scope->kind == Kind::capture ? 0 : scope->serial;
   if (scope->kind == Kind::region || scope->kind == Kind::capture) {
     destination.tag = scope->tag.c_str();
   }
@@ -115,7 +115,7 @@ void open_scope(const std::shared_ptr<Scope>& scope) {
     scope->thread = std::this_thread::get_id();
     if (scope->kind == Kind::ordinary || (scope->kind == Kind::region && scope->inside_capture)) {
       scope->pools = &scope->own_pools.emplace(scope->device, first_scope_pool);
-    } else if (scope->kind == Kind::region) {
+    } else if (scope->kind != Kind::none) {
       scope->pools = &pools_of_tag(scope->device, scope->tag);
     }
     if (scope->graph_pool && !library->create_pool(scope->device, *scope->graph_pool)) {

@@ -28,7 +28,7 @@ struct ThreadSettings {
 struct Scope {
   enum class Kind {
     region,    ///< Tensors come from the pools of `tag`.
-    capture,   ///< A graph has its own routing. Its pool's new segments are in `tag`.
+    capture,   ///< The same for what the graph's own routing leaves. Its new segments are in `tag`.
     ordinary,  ///< Tensors come from pools of plain memory, which are retired at the end.
     none,      ///< As if no scope were open.
   };

@@ -59,6 +59,11 @@ void assign(Function& function, void* address) {
   function = reinterpret_cast<Function>(address);
 }
 
+void* call(int (*runtime_malloc)(void**, std::size_t), std::size_t size) {
+  void* data = nullptr;
+  return runtime_malloc(&data, size) == 0 ? data : nullptr;
+}
+
 }  // namespace
 
 TorchLibrary::TorchLibrary(const char* path, SegmentFunctions segments)
@@ -114,14 +119,11 @@ TorchLibrary::TorchLibrary(const char* path, SegmentFunctions segments)
   segment_allocator_ = create_allocator(segments.allocate, segments.free);
 
   assign(get_device_, symbol({"cudaGetDevice", "hipGetDevice"}));
-  // As PyTorch's own calls do, these go to a preloaded library if there is one.
-  const bool cuda = ::dlsym(handle_, "cudaGetDevice") != nullptr;
-  const auto runtime = [&](const char* name) {
-    void* preloaded = ::dlsym(RTLD_DEFAULT, name);
-    return preloaded != nullptr ? preloaded : symbol({name});
-  };
-  assign(malloc_, runtime(cuda ? "cudaMalloc" : "hipMalloc"));
-  assign(free_, runtime(cuda ? "cudaFree" : "hipFree"));
+  assign(free_, symbol({"cudaFree", "hipFree"}));
+  const char* malloc_name = ::dlsym(handle_, "cudaMalloc") != nullptr ? "cudaMalloc" : "hipMalloc";
+  assign(plain_malloc_, symbol({malloc_name}));
+  assign(default_malloc_, ::dlsym(RTLD_DEFAULT, malloc_name));
+  if (default_malloc_ == nullptr) default_malloc_ = plain_malloc_;
 }
 
 void TorchLibrary::wrap_allocator(const AllocatorFunctions& wrappers) const {
@@ -161,10 +163,9 @@ int TorchLibrary::current_device() const {
   return device;
 }
 
-void* TorchLibrary::runtime_malloc(std::size_t size) const {
-  void* data = nullptr;
-  return malloc_(&data, size) == 0 ? data : nullptr;
-}
+void* TorchLibrary::default_malloc(std::size_t size) const { return call(default_malloc_, size); }
+
+void* TorchLibrary::plain_malloc(std::size_t size) const { return call(plain_malloc_, size); }
 
 void* TorchLibrary::symbol(std::initializer_list<const char*> names) const {
   for (const char* name : names) {

@@ -65,8 +65,10 @@ class TorchLibrary {
   }
 
   [[nodiscard]] int current_device() const;
-  /// `cudaMalloc`, or null if that fails.
-  [[nodiscard]] void* runtime_malloc(std::size_t size) const;
+  /// `cudaMalloc` as PyTorch calls it, so through a preloaded library. Null if it fails.
+  [[nodiscard]] void* default_malloc(std::size_t size) const;
+  /// The runtime's own.
+  [[nodiscard]] void* plain_malloc(std::size_t size) const;
   void runtime_free(void* data) const { free_(data); }
 
   /// Throws if none of the names is there.
@@ -89,7 +91,8 @@ class TorchLibrary {
   bool create_pool_takes_pointer_;
   std::shared_ptr<void> segment_allocator_;
   int (*get_device_)(int*);
-  int (*malloc_)(void**, std::size_t);
+  int (*default_malloc_)(void**, std::size_t);
+  int (*plain_malloc_)(void**, std::size_t);
   int (*free_)(void*);
 };
 

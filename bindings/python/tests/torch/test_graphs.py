@@ -1,6 +1,7 @@
 """Graphs' pools, and cuBLAS's workspaces. The stand-in faults where a GPU would."""
 
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -87,6 +88,21 @@ def test_a_plain_graph_inside_a_region_is_reported_and_needs_nothing_of_the_tag(
     assert tag_of(results[0]) is None
     vmm.torch.pause("a")
     replay(graph)
+
+
+@pytest.mark.parametrize("first_tag", ["a", None])
+def test_random_numbers_can_be_captured_while_the_first_graphs_region_is_paused(first_tag):
+    def draw():
+        return torch.rand(8, device="cuda")
+
+    with warnings.catch_warnings(), vmm.torch.region("a"):
+        warnings.simplefilter("ignore" if first_tag is None else "error")
+        first = captured(draw, first_tag)
+    state_of_one_graph = 1024 if torch.__version__.startswith(("2.14", "2.15")) else 0
+    result = 512 if tag_of(first[1]) else 0
+    assert vmm.torch.stats("a").tensor_bytes == result + state_of_one_graph
+    vmm.torch.pause("a")
+    replay(captured(draw, "b")[0])
 
 
 @pytest.mark.parametrize("named", [False, True])

@@ -18,7 +18,7 @@ from .._arena import Arena
 from .._options import ArenaOptions, TagOptions, Tags, names
 from .._results import Report
 from .._text import text
-from . import _kept, _pausing, _scope, _segments
+from . import _graphs, _install, _kept, _pausing, _scope, _segments
 from ._out_of_memory import OutOfMemory, as_torch_error
 
 if TYPE_CHECKING:
@@ -88,10 +88,10 @@ def graph(
     **options: Unpack[TagOptions],
 ) -> Iterator[None]:
     """`torch.cuda.graph`, with the graph's memory in `tag`. It can be replayed while resident."""
-    ordinal = _scope.capture_device(stream)
+    ordinal = _graphs.capture_device(stream)
     _configure(ordinal, tag, options)
-    inside = _scope.Target(_scope.Kind.CAPTURE, ordinal, tag)
-    with _scope.capture(cuda_graph, pool, stream, capture_error_mode, inside, None):
+    target = _scope.Target(_scope.Kind.CAPTURE, ordinal, tag)
+    with _graphs.capture(cuda_graph, pool, stream, capture_error_mode, target):
         yield
 
 
@@ -173,6 +173,7 @@ def _ordinal(device: torch.types.Device) -> int:
 
 def _configure(device: int, tag: str, options: TagOptions) -> None:
     text(tag)  # Refuses what can be no tag.
+    _install.install()
     owner = Arena.of_process(device)  # Not later: opening it would break a capture.
     if options:
         owner.configure(tag, **options)

@@ -6,16 +6,18 @@ import asyncio
 import contextlib
 import enum
 import warnings
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import NamedTuple
 
 import torch
 
 from .._arena import Arena
-from .._errors import InvalidState
 from .._sizes import format_size
-from . import _allocator, _install, _segments
+from . import _allocator, _segments
+
+task_scopes: ContextVar[tuple[int, ...]] = ContextVar("vmm.torch.task_scopes", default=())
+"""The serial numbers of the scopes that a task has entered, or has inherited from its parent."""
 
 
 class Kind(enum.IntEnum):
@@ -61,7 +63,7 @@ class Target(NamedTuple):
 
 
 class Scope(_allocator.Scope, contextlib.ContextDecorator):
-    """Asks `find_target` each time it is entered."""
+    """Asks `find_target` each time it is entered. By then the wrappers must be installed."""
 
     def __init__(self, find_target: Callable[[], Target]) -> None:
         self._find_target = find_target
@@ -70,14 +72,12 @@ class Scope(_allocator.Scope, contextlib.ContextDecorator):
         return Scope(self._find_target)
 
     def _describe(self) -> tuple[int, bool, bool, Target]:
-        _install.install()
-        torch.cuda.init()
         self._target = target = self._find_target()
         serial = _allocator.new_serial()
         follows_task = target.threads != Threads.ALL and _is_in_task()
         if follows_task:
-            inherited = filter(_allocator.is_open, _install.task_scopes.get())
-            _install.task_scopes.set((*inherited, serial))
+            inherited = filter(_allocator.is_open, task_scopes.get())
+            task_scopes.set((*inherited, serial))
         return serial, follows_task, is_capturing(target.device), target
 
     def _closed(self, possible_escapes: list[int]) -> None:
@@ -86,37 +86,6 @@ class Scope(_allocator.Scope, contextlib.ContextDecorator):
             _allocator.empty_cache()
         elif sizes := _sizes_outside(target, possible_escapes):
             warnings.warn(_escape_message(target, sum(sizes)), RuntimeWarning, stacklevel=2)
-
-
-_workspaces_of_graphs: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
-
-
-@contextlib.contextmanager
-def capture(
-    graph: Any, pool: Any, stream: Any, mode: str, inside: Target, outside: ThreadSettings | None
-) -> Iterator[None]:
-    """`torch.cuda.graph` into `pool` itself, whose new segments go to the tag of `inside`."""
-    arena = Arena.of_process(inside.device)
-    if arena.is_paused(inside.tag) or arena.is_frozen(inside.tag):
-        raise InvalidState(f'tag "{inside.tag}" is paused or frozen')
-    _install.install()
-    _allocator.empty_cache()  # A pool whose graphs are all gone must go before it can be made anew.
-    pool = pool or torch.cuda.graph_pool_handle()
-    pool_id = pool.id if isinstance(pool, torch.cuda.MemPool) else tuple(pool)
-    # What PyTorch makes for itself when a capture begins, such as the random generator's state,
-    # serves later graphs too. So it belongs to no tag.
-    around = Target(Kind.NONE, inside.device, graph_pool=pool_id, settings=outside)
-    with (
-        Scope(lambda: around),
-        torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode=mode),
-        Scope(lambda: inside),
-    ):
-        yield
-    _workspaces_of_graphs[graph] = _allocator.share_untagged_workspaces()
-
-
-def capture_device(stream: Any) -> int:
-    return int(torch.cuda.current_device() if stream is None else stream.device.index)
 
 
 def is_capturing(device: int) -> bool:
