@@ -23,8 +23,8 @@ static struct Part* next_in(struct Selection selection, struct Part* from) {
   return from;
 }
 
-#define FOR_EACH_PART(part, selection)                                            \
-  for (struct Part* part = next_in(selection, (selection).first); (part) != NULL; \
+#define FOR_EACH_PART(part, selection)                                               \
+  for (struct Part * (part) = next_in(selection, (selection).first); (part) != NULL; \
        (part) = next_in(selection, (part)->next))
 
 typedef vmm_status Change(struct Selection, vmm_arena*, vmm_tags);

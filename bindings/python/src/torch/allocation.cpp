@@ -52,12 +52,12 @@ class Allocation {
   }
 
   DataPtr run() {
-    destination_ = find_destination(device_);
+    destination_ = find_destination();
     while (true) {
       try {
         DataPtr block = attempt();
-        if (await_writable(block.data)) {
-          if (!was_routed_) note_unrouted_block(device_, destination_, block.data);
+        if (await_writable(block.device, block.data)) {
+          if (!was_routed_) note_unrouted_block(block.device, destination_, block.data);
           return block;
         }
         const auto lock = lock_state();
@@ -97,7 +97,7 @@ class Allocation {
     const auto lock = lock_state();
     // Another thread's scope can have closed meanwhile, and then no routing may be opened for it.
     if (!destination_.scope->is_open) return ask_torch_();
-    const Route route{device_, destination_.pools->for_size(size_), destination_.since};
+    const Route route{destination_.device, destination_.pools->for_size(size_), destination_.since};
     route_ = &route;
     DataPtr block = ask_torch_();
     was_routed_ = route.was_taken();
@@ -106,11 +106,11 @@ class Allocation {
 
   /// Asked after the allocation, so that a pause either finds the block in use or is seen here.
   /// If the block is in the tag that the tensor is meant for, no other would do, and this throws.
-  [[nodiscard]] bool await_writable(const void* block) const {
-    while (!is_writable(device_, block)) {
-      const char* tag = tag_around(device_, block);
+  [[nodiscard]] bool await_writable(int device, const void* block) const {
+    while (!is_writable(device, block)) {
+      const char* tag = tag_around(device, block);
       void* nothing = nullptr;
-      if (allocate_in_tag(device_, tag, 0, &nothing) == VMM_OK) continue;
+      if (allocate_in_tag(device, tag, 0, &nothing) == VMM_OK) continue;
       if (destination_.tag != nullptr && std::string_view{tag} == destination_.tag) {
         throw_last_error();
       }
@@ -122,7 +122,8 @@ class Allocation {
   void make_segment(const SegmentNeeded& needed) {
     free_ready_segment();
     ready_size_ = needed.size;
-    const vmm_status status = allocate_in_tag(device_, needed.tag, needed.size, &ready_segment_);
+    const vmm_status status =
+        allocate_in_tag(destination_.device, needed.tag, needed.size, &ready_segment_);
     if (status == VMM_OK) return;
     if (status != VMM_OUT_OF_MEMORY) throw_last_error();
     // With no room to be made, the next attempt ends in PyTorch's usual error.
@@ -146,13 +147,13 @@ class Allocation {
 
   void free_ready_segment() {
     if (ready_segment_ == nullptr) return;
-    vmm_deallocate(vmm_process_arena_if_open(device_), std::exchange(ready_segment_, nullptr));
+    vmm_deallocate(vmm_process_arena_if_open(destination_.device),
+                   std::exchange(ready_segment_, nullptr));
   }
 
   const std::size_t size_;
   const std::function<DataPtr()>& ask_torch_;
   Allocation* const outer_;
-  const int device_ = library->current_device();
   Destination destination_;
   const Route* route_ = nullptr;
   bool was_routed_ = false;

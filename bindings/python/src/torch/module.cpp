@@ -81,7 +81,7 @@ Ref share_untagged_workspaces(PyObject* /*arguments*/) {
   Ref capsule = checked(PyCapsule_New(shares.get(), nullptr, [](PyObject* self) {
     delete static_cast<WorkspaceShares*>(PyCapsule_GetPointer(self, nullptr));
   }));
-  static_cast<void>(shares.release());
+  shares.release();  // NOLINT(bugprone-unused-return-value): the capsule has it now.
   return capsule;
 }
 

@@ -68,6 +68,7 @@ class Caller {
 
 Destination destination_in(const std::shared_ptr<Scope>& scope) {
   Destination destination;
+  destination.device = scope->device;
   destination.scope = scope;
   destination.pools = scope->pools;
   destination.since = scope->kind == Kind::capture ? 0 : scope->serial;
@@ -154,14 +155,16 @@ bool is_scope_open(std::uint64_t serial) {
   return newest([&](const Scope& scope) { return scope.serial == serial; }) != nullptr;
 }
 
-Destination find_destination(int device) {
+Destination find_destination() {
   if (open_count == 0 && !applied) return {};
+  const int device = library->current_device();
   const Caller caller;
   caller.apply_settings();
   const auto newest_here = [&](auto test) {
     return newest([&](const Scope& scope) { return scope.device == device && test(scope); });
   };
   Destination destination;
+  destination.device = device;
   if (const auto own = newest_here([&](const Scope& scope) { return caller.owns(scope); })) {
     destination = destination_in(own);
     if (own == applied) follow_settings(destination);

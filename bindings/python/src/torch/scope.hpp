@@ -60,6 +60,7 @@ struct Scope {
 
 /// What the open scopes mean for one allocation.
 struct Destination {
+  int device = 0;                  ///< The current one, if any scope is open.
   std::shared_ptr<Scope> scope;    ///< The one that applies. Null if none does.
   Pools* pools = nullptr;          ///< Null to leave the choice of pool to PyTorch.
   std::uint64_t since = 0;         ///< See `Route`.
@@ -73,7 +74,7 @@ void open_scope(const std::shared_ptr<Scope>& scope);
 void close_scope(const std::shared_ptr<Scope>& scope);
 [[nodiscard]] bool is_scope_open(std::uint64_t serial);
 
-[[nodiscard]] Destination find_destination(int device);
+[[nodiscard]] Destination find_destination();
 
 /// Tells the scopes that care about a block which their pools did not provide.
 void note_unrouted_block(int device, const Destination& destination, const void* block);

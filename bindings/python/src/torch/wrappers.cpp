@@ -15,7 +15,9 @@ namespace vmm::torch {
 namespace {
 
 DataPtr own_raw_block(void* data) {
-  return {.data = data, .owner = {data, [](void* block) { library->raw_delete(block); }}};
+  return {.data = data,
+          .owner = {data, [](void* block) { library->raw_delete(block); }},
+          .device = static_cast<DeviceIndex>(library->current_device())};
 }
 
 bool is_tagged_and_capturable(Stream stream, const DataPtr& workspace) {
