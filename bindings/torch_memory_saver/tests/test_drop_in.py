@@ -299,3 +299,14 @@ def test_memory_is_rdma_capable_wherever_the_device_supports_it(supported):
     saver.pause()
     saver.resume()
     assert is_rdma_capable(tensor) == supported
+
+
+@pytest.mark.preload
+@pytest.mark.stand_in
+@pytest.mark.isolated(VMM_CUDA_STAND_IN_DEVICES="2")
+def test_a_preloaded_region_covers_a_second_device_and_leaves_it_no_cache():
+    with saver.region():
+        inside = filled(512, 1, device="cuda:1")
+    outside = filled(512, 2, device="cuda:1")
+    saver.pause()
+    assert (tag_of(inside), tag_of(outside), holds(outside, 2)) == ("default/discard", None, True)

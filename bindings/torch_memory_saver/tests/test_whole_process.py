@@ -84,6 +84,20 @@ def test_a_block_that_is_freed_while_paused_is_not_handed_out(size, used_on_anot
     assert resident_bytes() <= max(size, 20 * MIB)
 
 
+def test_a_tiny_tensor_needs_few_placeholders():
+    kept = [empty(MIB) for _ in range(40)][::2]
+    saver.pause()
+    assert tag_of(empty(4)) is None
+    assert torch.cuda.memory_stats()["allocation.all.current"] < 10 * len(kept)
+
+
+def test_disable_leaves_the_cache_of_others_alone():
+    empty(64 * MIB)
+    with saver.disable():
+        empty(32 * MIB)
+    assert torch.cuda.memory_reserved() == 64 * MIB
+
+
 def test_a_tag_reuses_its_free_blocks_although_tensors_are_made_while_paused():
     kept = []
     for number in range(50):

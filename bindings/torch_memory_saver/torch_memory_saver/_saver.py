@@ -56,7 +56,7 @@ class Saver:
         def find_target() -> Target:
             _install.install()
             outside = self._thread_settings(self._binary_wrapper.settings())
-            return Target(Kind.ORDINARY, torch.cuda.current_device(), settings=outside)
+            return Target(Kind.PLAIN, torch.cuda.current_device(), settings=outside)
 
         return _scope.Scope(find_target)
 
@@ -81,13 +81,13 @@ class Saver:
             _warn_of_missed_tensors(_EXPANDABLE)
         with contextlib.ExitStack() as stack:
             for device in self._devices():
-                stack.enter_context(_pausing.closing(device, _parts_of(tag)))
+                stack.enter_context(_pausing.around_pause(device, _parts_of(tag)))
             check(self._cdll.tms_pause(text(tag or "")))
 
     def resume(self, tag: str | None) -> None:
         with contextlib.ExitStack() as stack:
             for device in self._devices():
-                stack.enter_context(_pausing.opening(device, _parts_of(tag)))
+                stack.enter_context(_pausing.around_resume(device, _parts_of(tag)))
                 # PyTorch's own cache is pausable too, and what has died in it need not come back.
                 if (
                     self._is_whole_process
@@ -95,7 +95,9 @@ class Saver:
                     and not _scope.is_capturing(device)
                 ):
                     _allocator.empty_cache()
-            _pausing.with_room(lambda: check(self._cdll.tms_resume(text(tag or ""))))
+            _pausing.with_room(
+                lambda: check(self._cdll.tms_resume(text(tag or ""))), self._devices()
+            )
 
     def get_cpu_backup(self, tensor: torch.Tensor, zero_copy: bool) -> torch.Tensor | None:
         if tensor.numel() == 0 or not self._cdll.tms_vmm_uses_device(tensor.get_device()):
@@ -133,7 +135,7 @@ class Saver:
     def _thread_settings(self, values: bytes) -> _scope.ThreadSettings:
         functions = "tms_vmm_exchange_settings", "tms_vmm_current_part"
         exchange, current_part = map(self._binary_wrapper.address_of, functions)
-        return _scope.ThreadSettings(exchange, current_part, values)
+        return _scope.ThreadSettings(exchange, current_part, values, self._binary_wrapper.preloaded)
 
     def _devices(self) -> list[int]:
         count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0

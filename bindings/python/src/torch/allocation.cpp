@@ -2,8 +2,8 @@
 
 #include <vmm.h>
 
+#include <algorithm>
 #include <cstdint>
-#include <optional>
 #include <stdexcept>
 #include <string_view>
 #include <utility>
@@ -13,6 +13,7 @@
 #include "routing.hpp"
 #include "scope.hpp"
 #include "tags.hpp"
+#include "workspace_tables.hpp"
 
 namespace vmm::torch {
 namespace {
@@ -42,7 +43,7 @@ thread_local Allocation* current_allocation = nullptr;
 /// One tensor's block, over as many attempts as it takes.
 class Allocation {
  public:
-  Allocation(std::size_t size, const std::function<DataPtr()>& ask_torch)
+  Allocation(std::size_t size, const AskTorch& ask_torch)
       : size_(size), ask_torch_(ask_torch), outer_(std::exchange(current_allocation, this)) {}
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
@@ -53,31 +54,35 @@ class Allocation {
 
   DataPtr run() {
     destination_ = find_destination();
+    std::size_t size = size_;
     while (true) {
       try {
-        DataPtr block = attempt();
-        if (await_writable(block.device, block.data)) {
-          if (!was_routed_) note_unrouted_block(block.device, destination_, block.data);
+        DataPtr block = attempt(size);
+        if (!await_writable(block.device, block.data)) {
+          const auto lock = lock_state();
+          placeholders.push_back(std::move(block));
+          // Larger placeholders, so that a tiny tensor does not need thousands for each segment.
+          if (size <= largest_small_size) size = std::min(2 * size, largest_small_size);
+        } else if (std::exchange(size, size_) == size_) {
+          note_block(destination_, block, size_, was_routed_);
           return block;
         }
-        const auto lock = lock_state();
-        placeholders.push_back(std::move(block));
       } catch (const SegmentNeeded& needed) {
         make_segment(needed);
       } catch (const std::exception& error) {
-        if (!is_out_of_memory(error) || !make_room()) throw;
+        if (!is_out_of_memory(error) || !make_room(Cache::emptied_by_torch)) throw;
       }
     }
   }
 
   /// Runs under PyTorch's lock. Null means out of memory.
   void* take_segment(std::size_t size) {
-    const bool routed = route_ != nullptr && route_->was_taken();
+    const bool is_routed = routed_ != nullptr && routed_->was_taken();
     // A backward pass allocates for a graph on other threads.
     const char* tag =
-        destination_.capture && !routed ? destination_.capture->tag.c_str() : destination_.tag;
+        destination_.capture && !is_routed ? destination_.capture->tag.c_str() : destination_.tag;
     if (tag == nullptr) {
-      if (!routed) return library->default_malloc(size);
+      if (!is_routed) return library->default_malloc(size);
       void* plain = library->plain_malloc(size);
       if (plain != nullptr) {
         destination_.scope->plain_segments[reinterpret_cast<std::uintptr_t>(plain)] = size;
@@ -90,17 +95,18 @@ class Allocation {
   }
 
  private:
-  DataPtr attempt() {
-    route_ = nullptr;
+  DataPtr attempt(std::size_t size) {
+    routed_ = nullptr;
     was_routed_ = false;
-    if (destination_.pools == nullptr) return ask_torch_();
+    if (destination_.pools == nullptr) return ask_torch_(size);
     const auto lock = lock_state();
     // Another thread's scope can have closed meanwhile, and then no routing may be opened for it.
-    if (!destination_.scope->is_open) return ask_torch_();
-    const Route route{destination_.device, destination_.pools->for_size(size_), destination_.since};
-    route_ = &route;
-    DataPtr block = ask_torch_();
-    was_routed_ = route.was_taken();
+    if (!destination_.scope->is_open) return ask_torch_(size);
+    const RoutedAllocation routed{destination_.device, destination_.pools->for_size(size),
+                                  destination_.scope_serial};
+    routed_ = &routed;
+    DataPtr block = ask_torch_(size);
+    was_routed_ = routed.was_taken();
     return block;
   }
 
@@ -127,22 +133,24 @@ class Allocation {
     if (status == VMM_OK) return;
     if (status != VMM_OUT_OF_MEMORY) throw_last_error();
     // With no room to be made, the next attempt ends in PyTorch's usual error.
-    is_out_of_memory_ = has_made_room_;
-    make_room();
+    is_out_of_memory_ = !make_room(Cache::not_emptied_yet);
   }
 
-  /// Does once what PyTorch does when it runs out, for the cases in which vmm kept it from doing
-  /// so. Returns whether there was any such case. Like PyTorch, it frees nothing during a capture.
-  bool make_room() {
-    if (std::exchange(has_made_room_, true)) return false;
-    const bool retired = retire_pools(Urgency::out_of_memory);
-    const WithoutGil released;
-    const auto lock = lock_state();
-    if (has_other_routings()) return false;
-    const bool was_routing = end_own_routings();
-    const bool had_placeholders = free_placeholders();
+  /// PyTorch empties its own cache before it gives up, unless something of vmm's is in the way.
+  enum class Cache { not_emptied_yet, emptied_by_torch };
+
+  /// Takes the next step that may free memory: first the cheap one, and then the one that can
+  /// strand blocks. False when none is left. Like PyTorch, it frees nothing during a capture.
+  bool make_room(Cache cache) {
+    const int device = library->current_device();
+    if (!other_pools(device).empty()) return false;
+    if (!std::exchange(has_emptied_cache_, true)) {
+      const bool retired = retire_pools();
+      if (empty_cache() || retired || cache == Cache::not_emptied_yet) return true;
+    }
+    if (std::exchange(has_retired_to_fit_, true) || !retire_pools_for(device, size_)) return false;
     empty_cache();
-    return retired || was_routing || had_placeholders;
+    return true;
   }
 
   void free_ready_segment() {
@@ -152,14 +160,15 @@ class Allocation {
   }
 
   const std::size_t size_;
-  const std::function<DataPtr()>& ask_torch_;
+  const AskTorch& ask_torch_;
   Allocation* const outer_;
   Destination destination_;
-  const Route* route_ = nullptr;
+  const RoutedAllocation* routed_ = nullptr;
   bool was_routed_ = false;
   void* ready_segment_ = nullptr;
   std::size_t ready_size_ = 0;
-  bool has_made_room_ = false;
+  bool has_emptied_cache_ = false;
+  bool has_retired_to_fit_ = false;
   bool is_out_of_memory_ = false;
 };
 
@@ -175,18 +184,21 @@ void free_segment(void* data, std::size_t /*size*/, int device, Stream /*stream*
 
 }  // namespace
 
-DataPtr allocate(std::size_t size, const std::function<DataPtr()>& ask_torch) {
-  return size == 0 ? ask_torch() : Allocation{size, ask_torch}.run();
+DataPtr allocate(std::size_t size, const AskTorch& ask_torch) {
+  return size == 0 ? ask_torch(0) : Allocation{size, ask_torch}.run();
 }
 
 SegmentFunctions segment_functions() noexcept { return {allocate_segment, free_segment}; }
 
-void empty_cache(PoolId pool) {
+bool empty_cache(PoolId pool) {
   const WithoutGil released;
+  free_workspaces_of_dead_pools();
   const auto lock = lock_state();
-  end_own_routings();
-  free_placeholders();
+  const bool was_routing = end_own_routings();
+  const bool had_placeholders = free_placeholders();
+  retire_pools_of_dead_graphs();
   library->original().empty_cache(library->allocator(), pool);
+  return was_routing || had_placeholders;
 }
 
 bool free_placeholders() {

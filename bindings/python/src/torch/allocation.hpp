@@ -9,14 +9,18 @@
 
 namespace vmm::torch {
 
-/// Gets a block where the open scopes want it. `ask_torch` is one attempt of PyTorch's allocator.
-[[nodiscard]] DataPtr allocate(std::size_t size, const std::function<DataPtr()>& ask_torch);
+/// One attempt of PyTorch's allocator, for a size.
+using AskTorch = std::function<DataPtr(std::size_t)>;
+
+/// Gets a block where the open scopes want it.
+[[nodiscard]] DataPtr allocate(std::size_t size, const AskTorch& ask_torch);
 
 /// For the pools that vmm makes.
 [[nodiscard]] SegmentFunctions segment_functions() noexcept;
 
 /// PyTorch's own `empty_cache`, with nothing of vmm's in its way. `{0, 0}` means every pool.
-void empty_cache(PoolId pool = {});
+/// Returns whether anything was in its way.
+bool empty_cache(PoolId pool = {});
 
 /// A placeholder is a block of paused memory that PyTorch offered for a new tensor. vmm keeps it,
 /// so that PyTorch offers another. They can be freed at any time. Returns whether there were any.

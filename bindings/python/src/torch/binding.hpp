@@ -2,6 +2,8 @@
 
 // For the functions that Python calls.
 
+#include <utility>
+
 #include "../native/python.hpp"
 #include "torch_library.hpp"
 
@@ -29,6 +31,9 @@ inline Ref to_python(const void* address) {
   return checked(PyLong_FromVoidPtr(const_cast<void*>(address)));
 }
 inline Ref to_python(const PoolId& id) { return checked(Py_BuildValue("KK", id.first, id.second)); }
+inline Ref to_python(const std::pair<PoolId, bool>& pair) {
+  return checked(Py_BuildValue("OO", to_python(pair.first).get(), to_python(pair.second).get()));
+}
 
 template <class Values>
 Ref list_of(const Values& values) {

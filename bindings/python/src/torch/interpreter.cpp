@@ -8,7 +8,7 @@ extern "C" int PyGILState_Check();  // NOLINT(readability-identifier-naming)
 namespace vmm::torch {
 namespace {
 
-PyObject* retire_pools_function = nullptr;
+PyObject* segments_module = nullptr;
 PyObject* task_scopes_variable = nullptr;
 unsigned long main_thread_id = 0;
 
@@ -39,6 +39,16 @@ void with_gil(Body body) noexcept {
   PyGILState_Release(state);
 }
 
+template <class... Arguments>
+bool ask_segments(const char* function, const char* format, Arguments... arguments) {
+  bool answer = false;
+  with_gil([&] {
+    PyObject* result = PyObject_CallMethod(segments_module, function, format, arguments...);
+    answer = python::checked(result).get() == Py_True;
+  });
+  return answer;
+}
+
 }  // namespace
 
 WithoutGil::WithoutGil() noexcept {
@@ -60,20 +70,16 @@ std::unique_lock<std::recursive_mutex> lock_state() {
   return lock;
 }
 
-void connect_interpreter(PyObject* retire_pools, PyObject* task_scopes, unsigned long main_thread) {
-  retire_pools_function = Py_NewRef(retire_pools);
+void connect_interpreter(PyObject* segments, PyObject* task_scopes, unsigned long main_thread) {
+  segments_module = Py_NewRef(segments);
   task_scopes_variable = Py_NewRef(task_scopes);
   main_thread_id = main_thread;
 }
 
-bool retire_pools(Urgency urgency) {
-  bool retired = false;
-  PyObject* const urgent = urgency == Urgency::out_of_memory ? Py_True : Py_False;
-  with_gil([&] {
-    PyObject* result = PyObject_CallFunctionObjArgs(retire_pools_function, urgent, nullptr);
-    retired = python::checked(result).get() == Py_True;
-  });
-  return retired;
+bool retire_pools() { return ask_segments("retire_if_cheap", nullptr); }
+
+bool retire_pools_for(int device, std::size_t size) {
+  return ask_segments("retire_to_fit", "iK", device, static_cast<unsigned long long>(size));
 }
 
 std::vector<std::uint64_t> scopes_of_task() {

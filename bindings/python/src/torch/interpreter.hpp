@@ -2,6 +2,7 @@
 
 // What PyTorch's allocator needs from Python. Its callers may or may not hold the GIL.
 
+#include <cstddef>
 #include <cstdint>
 #include <mutex>
 #include <vector>
@@ -27,14 +28,15 @@ class WithoutGil {
 /// code: for its memory history, and for observers of out-of-memory errors.
 [[nodiscard]] std::unique_lock<std::recursive_mutex> lock_state();
 
-/// Keeps both objects for good. `main_thread` is where signal handlers run.
-void connect_interpreter(PyObject* retire_pools, PyObject* task_scopes, unsigned long main_thread);
-
-enum class Urgency { routine, out_of_memory };
+/// Keeps both objects for good. `segments` is the module `vmm.torch._segments`, and `main_thread`
+/// is where signal handlers run.
+void connect_interpreter(PyObject* segments, PyObject* task_scopes, unsigned long main_thread);
 
 /// Has Python retire the pools whose empty segments are worth giving back. Returns whether
 /// `empty_cache` would now free any segment of a tag.
-bool retire_pools(Urgency urgency);
+bool retire_pools();
+/// The same, at any cost, if that can make room for a tensor of `size` bytes.
+bool retire_pools_for(int device, std::size_t size);
 
 /// The serial numbers of the scopes that the running task has entered, or has inherited.
 std::vector<std::uint64_t> scopes_of_task();

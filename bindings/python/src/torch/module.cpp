@@ -2,6 +2,7 @@
 
 #include <array>
 #include <memory>
+#include <mutex>
 #include <string_view>
 
 #include "allocation.hpp"
@@ -19,13 +20,14 @@ namespace {
 
 Ref install(PyObject* arguments) {
   const char* path = nullptr;
-  PyObject* retire = nullptr;
+  PyObject* segments = nullptr;
   PyObject* task_scopes = nullptr;
   unsigned long main_thread = 0;
-  parse(arguments, "yOOk", &path, &retire, &task_scopes, &main_thread);
-  const auto lock = lock_state();
+  parse(arguments, "yOOk", &path, &segments, &task_scopes, &main_thread);
+  static std::mutex installing;
+  const auto lock = python::without_gil([] { return std::unique_lock{installing}; });
   if (library == nullptr) {
-    connect_interpreter(retire, task_scopes, main_thread);
+    connect_interpreter(segments, task_scopes, main_thread);
     install_wrappers(path);
   }
   return none();
@@ -42,9 +44,9 @@ Ref is_open(PyObject* arguments) {
   return to_python(is_scope_open(serial));
 }
 
-Ref retirable_pools(PyObject* /*arguments*/) {
+Ref current_pools(PyObject* /*arguments*/) {
   const auto lock = lock_state();
-  return has_other_routings() || !has_tag_pools() ? none() : list_of(current_tag_pools());
+  return has_tag_pools() ? list_of(current_tag_pools()) : none();
 }
 
 Ref retire_pool(PyObject* arguments) {
@@ -62,12 +64,12 @@ Ref empty_whole_cache(PyObject* /*arguments*/) {
 
 Ref free_all_placeholders(PyObject* /*arguments*/) { return to_python(free_placeholders()); }
 
-Ref drop_workspaces_in(PyObject* arguments) {
+Ref withdraw_workspaces_in(PyObject* arguments) {
   int device = 0;
   const char* wanted = nullptr;
   parse(arguments, "iz", &device, &wanted);
-  drop_workspaces([&](Stream /*stream*/, const DataPtr& workspace) {
-    const char* tag = workspace.device == device ? tag_around(device, workspace.data) : nullptr;
+  withdraw_workspaces_on(device, [&](Stream /*stream*/, const DataPtr& workspace) {
+    const char* tag = tag_around(device, workspace.data);
     return tag != nullptr && (wanted == nullptr || std::string_view{tag} == wanted);
   });
   return none();
@@ -98,11 +100,11 @@ constexpr PyMethodDef method(const char* name) {
 std::array methods{method<install>("install"),
                    method<new_serial>("new_serial"),
                    method<is_open>("is_open"),
-                   method<retirable_pools>("retirable_pools"),
+                   method<current_pools>("current_pools"),
                    method<retire_pool>("retire_pool"),
                    method<empty_whole_cache>("empty_cache"),
                    method<free_all_placeholders>("free_placeholders"),
-                   method<drop_workspaces_in>("drop_workspaces"),
+                   method<withdraw_workspaces_in>("withdraw_workspaces"),
                    method<share_untagged_workspaces>("share_untagged_workspaces"),
                    method<list_workspaces>("workspaces"),
                    PyMethodDef{}};

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include "routing.hpp"
@@ -9,15 +10,15 @@
 namespace vmm::torch {
 namespace {
 
-/// The largest tensor that PyTorch puts in a small segment.
-constexpr std::size_t largest_small_size = std::size_t{1} << 20U;
-
 unsigned long long pools_made = 0;
 
 std::map<std::pair<int, std::string>, Pools>& tag_pools() {
   static auto* pools = new std::map<std::pair<int, std::string>, Pools>;
   return *pools;
 }
+
+/// By device, tag, and the pools of the captures.
+auto& pools_of_graphs = *new std::map<std::tuple<int, std::string, std::vector<PoolId>>, Pools>;
 
 }  // namespace
 
@@ -56,12 +57,26 @@ Pools& pools_of_tag(int device, std::string_view tag) {
   return tag_pools().try_emplace({device, std::string{tag}}, device, first_tag_pool).first->second;
 }
 
+Pools& pools_inside_capture(int device, std::string_view tag) {
+  const std::tuple key{device, std::string{tag}, other_pools(device)};
+  return pools_of_graphs.try_emplace(key, device, first_scope_pool).first->second;
+}
+
+void retire_pools_of_dead_graphs() {
+  for (auto& [key, pools] : pools_of_graphs) {
+    const auto& [device, tag, owners] = key;
+    // With no owner, the capture began before the allocator was wrapped.
+    if (owners.empty() || pools.ids().empty()) continue;
+    if (!library->is_any_pool_in_use(device, owners)) pools.retire_all();
+  }
+}
+
 bool has_tag_pools() { return !tag_pools().empty(); }
 
-std::vector<PoolId> current_tag_pools() {
-  std::vector<PoolId> all;
-  for (const auto& entry : tag_pools()) {
-    for (const PoolId& id : entry.second.ids()) all.push_back(id);
+std::vector<std::pair<PoolId, bool>> current_tag_pools() {
+  std::vector<std::pair<PoolId, bool>> all;
+  for (const auto& [key, pools] : tag_pools()) {
+    for (const PoolId& id : pools.ids()) all.emplace_back(id, !other_pools(key.first).empty());
   }
   return all;
 }

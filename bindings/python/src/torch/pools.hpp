@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <optional>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "torch_library.hpp"
@@ -15,8 +16,12 @@ namespace vmm::torch {
 /// vmm numbers its pools far above those that PyTorch numbers. Those from here on are the pools of
 /// tags, whose free blocks hold nothing.
 inline constexpr unsigned long long first_tag_pool = 1ULL << 62U;
-/// Those from here on serve one scope. A graph may still be using their free blocks.
+/// Those from here on serve one scope, or the regions inside captures. A graph may still be using
+/// their free blocks.
 inline constexpr unsigned long long first_scope_pool = 1ULL << 61U;
+
+/// The largest tensor that PyTorch puts in a small segment.
+inline constexpr std::size_t largest_small_size = std::size_t{1} << 20U;
 
 /// A pool for small tensors and one for large ones. PyTorch never puts both kinds in one segment,
 /// so this costs nothing, and one can be retired without stranding the free blocks of the other.
@@ -42,10 +47,15 @@ class Pools {
 /// They last as long as the process, and all threads share them.
 Pools& pools_of_tag(int device, std::string_view tag);
 
+/// For a region inside the captures that are in progress. Their graphs use its blocks even once
+/// those are free, so these pools serve nothing else, and last as long as the graphs' own.
+Pools& pools_inside_capture(int device, std::string_view tag);
+void retire_pools_of_dead_graphs();
+
 /// Whether any region has been entered.
 [[nodiscard]] bool has_tag_pools();
-/// The pools of all tags that are not retired.
-std::vector<PoolId> current_tag_pools();
+/// The pools of tags that are not retired, and whether a capture forbids freeing their segments.
+std::vector<std::pair<PoolId, bool>> current_tag_pools();
 void retire_tag_pool(PoolId id);
 
 }  // namespace vmm::torch

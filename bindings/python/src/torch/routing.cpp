@@ -4,6 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "interpreter.hpp"
+
 namespace vmm::torch {
 namespace {
 
@@ -25,34 +27,34 @@ std::vector<Routing>& own_routings = *new std::vector<Routing>;
 std::vector<OtherRouting>& other_routings = *new std::vector<OtherRouting>;
 std::uint64_t last_serial = 0;
 
-thread_local Route* current_route = nullptr;
+thread_local RoutedAllocation* routed_now = nullptr;
 
 }  // namespace
 
 std::uint64_t next_serial() { return ++last_serial; }
 
-Route::Route(int device, PoolId pool, std::uint64_t since)
-    : device_(device), pool_(pool), since_(since), outer_(current_route) {
+RoutedAllocation::RoutedAllocation(int device, PoolId pool, std::uint64_t scope_serial)
+    : device_(device), pool_(pool), scope_serial_(scope_serial), outer_(routed_now) {
   if (std::ranges::find(own_routings, Routing{device, pool}) == own_routings.end()) {
     own_routings.reserve(own_routings.size() + 1);
     library->original().begin_routing(library->allocator(), static_cast<DeviceIndex>(device), pool,
                                       [pool](Stream stream) { return takes(pool, stream); });
     own_routings.push_back({device, pool});
   }
-  current_route = this;
+  routed_now = this;
 }
 
-Route::~Route() { current_route = outer_; }
+RoutedAllocation::~RoutedAllocation() { routed_now = outer_; }
 
-// PyTorch asks on every thread that allocates. One that has a route holds the state's lock.
-bool Route::takes(PoolId pool, Stream stream) {
-  Route* route = current_route;
-  if (route == nullptr || route->pool_ != pool) return false;
-  route->taken_ = std::ranges::none_of(other_routings, [&](const OtherRouting& other) {
-    return other.routing.device == route->device_ && other.serial > route->since_ &&
+// PyTorch asks on every thread that allocates. One with a routed allocation holds the state's lock.
+bool RoutedAllocation::takes(PoolId pool, Stream stream) {
+  RoutedAllocation* routed = routed_now;
+  if (routed == nullptr || routed->pool_ != pool) return false;
+  routed->taken_ = std::ranges::none_of(other_routings, [&](const OtherRouting& other) {
+    return other.routing.device == routed->device_ && other.serial > routed->scope_serial_ &&
            other.filter(stream);
   });
-  return route->taken_;
+  return routed->taken_;
 }
 
 bool end_own_routings() {
@@ -76,6 +78,13 @@ void end_other_routing(DeviceIndex device, PoolId pool) {
   if (ended != other_routings.end()) other_routings.erase(ended);
 }
 
-bool has_other_routings() { return !other_routings.empty(); }
+std::vector<PoolId> other_pools(int device) {
+  const auto lock = lock_state();
+  std::vector<PoolId> pools;
+  for (const OtherRouting& other : other_routings) {
+    if (other.routing.device == device) pools.push_back(other.routing.pool);
+  }
+  return pools;
+}
 
 }  // namespace vmm::torch

@@ -3,9 +3,10 @@
 // A routing makes PyTorch's allocator take blocks from a pool. While any is open, PyTorch takes it
 // for a capture: `empty_cache` and its retry after running out of memory do nothing, and dropping a
 // `MemPool` aborts. So vmm's own routings are opened by the allocation that needs them, and can be
-// ended at any time. Every function needs `lock_state()`.
+// ended at any time. All but the last function need `lock_state()`.
 
 #include <cstdint>
+#include <vector>
 
 #include "torch_library.hpp"
 
@@ -15,14 +16,14 @@ namespace vmm::torch {
 std::uint64_t next_serial();
 
 /// Sends the allocation that this thread makes next to a pool. The state stays locked meanwhile.
-class Route {
+class RoutedAllocation {
  public:
-  /// The routings of others come first if they began after the serial number `since`: a capture or
+  /// The routings of others come first if they began after `scope_serial`: a capture or
   /// a `use_mem_pool` inside a region keeps its own pool.
-  Route(int device, PoolId pool, std::uint64_t since);
-  Route(const Route&) = delete;
-  Route& operator=(const Route&) = delete;
-  ~Route();
+  RoutedAllocation(int device, PoolId pool, std::uint64_t scope_serial);
+  RoutedAllocation(const RoutedAllocation&) = delete;
+  RoutedAllocation& operator=(const RoutedAllocation&) = delete;
+  ~RoutedAllocation();
 
   [[nodiscard]] bool was_taken() const noexcept { return taken_; }
 
@@ -31,8 +32,8 @@ class Route {
 
   int device_;
   PoolId pool_;
-  std::uint64_t since_;
-  Route* outer_;
+  std::uint64_t scope_serial_;
+  RoutedAllocation* outer_;
   bool taken_ = false;
 };
 
@@ -42,6 +43,7 @@ bool end_own_routings();
 /// For the routings of others: captures and `use_mem_pool`.
 void begin_other_routing(DeviceIndex device, PoolId pool, Filter filter);
 void end_other_routing(DeviceIndex device, PoolId pool);
-[[nodiscard]] bool has_other_routings();
+/// The pools of those that are open, oldest first.
+[[nodiscard]] std::vector<PoolId> other_pools(int device);
 
 }  // namespace vmm::torch

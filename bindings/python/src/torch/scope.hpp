@@ -23,14 +23,16 @@ struct ThreadSettings {
   /// The tag that the thread's settings name now, which a program can change. Null for none.
   const char* (*tag)(int device) = nullptr;
   std::vector<char> values;
+  /// The library is preloaded, so its settings hold on every device.
+  bool cover_all_devices = false;
 };
 
 struct Scope {
   enum class Kind {
-    region,    ///< Tensors come from the pools of `tag`.
-    capture,   ///< The same for what the graph's own routing leaves. Its new segments are in `tag`.
-    ordinary,  ///< Tensors come from pools of plain memory, which are retired at the end.
-    none,      ///< As if no scope were open.
+    region,   ///< Tensors come from the pools of `tag`.
+    capture,  ///< The same for what the graph's own routing leaves. Its new segments are in `tag`.
+    plain,    ///< Tensors come from pools of plain memory, which are retired at the end.
+    none,     ///< As if no scope were open.
   };
   enum class Threads { own_and_report_others, own, all };
 
@@ -63,7 +65,7 @@ struct Destination {
   int device = 0;                  ///< The current one, if any scope is open.
   std::shared_ptr<Scope> scope;    ///< The one that applies. Null if none does.
   Pools* pools = nullptr;          ///< Null to leave the choice of pool to PyTorch.
-  std::uint64_t since = 0;         ///< See `Route`.
+  std::uint64_t scope_serial = 0;  ///< See `RoutedAllocation`.
   const char* tag = nullptr;       ///< For a new segment of those pools. Null for plain memory.
   std::shared_ptr<Scope> capture;  ///< Another thread's, which this one may be working for.
 };
@@ -76,7 +78,9 @@ void close_scope(const std::shared_ptr<Scope>& scope);
 
 [[nodiscard]] Destination find_destination();
 
-/// Tells the scopes that care about a block which their pools did not provide.
-void note_unrouted_block(int device, const Destination& destination, const void* block);
+/// Tells the open scopes of a block that was handed out. `was_routed` says whether it came from the
+/// destination's pools.
+void note_block(const Destination& destination, const DataPtr& block, std::size_t size,
+                bool was_routed);
 
 }  // namespace vmm::torch

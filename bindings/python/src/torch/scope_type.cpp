@@ -25,10 +25,12 @@ ThreadSettings read_settings(PyObject* tuple) {
   unsigned long long tag = 0;
   const char* values = nullptr;
   Py_ssize_t size = 0;
-  parse(tuple, "KKy#", &exchange, &tag, &values, &size);
+  int cover_all_devices = 0;
+  parse(tuple, "KKy#p", &exchange, &tag, &values, &size, &cover_all_devices);
   return {reinterpret_cast<decltype(ThreadSettings::exchange)>(exchange),
           reinterpret_cast<decltype(ThreadSettings::tag)>(tag),
-          {values, values + size}};
+          {values, values + size},
+          cover_all_devices != 0};
 }
 
 /// From what `Scope._describe` of _scope.py returns.

@@ -140,13 +140,22 @@ void TorchLibrary::wrap_allocator(const AllocatorFunctions& wrappers) const {
   std::atomic_ref{table_of(allocator_)}.store(table);
 }
 
-bool TorchLibrary::create_pool(int device, PoolId id) const {
-  const auto index = static_cast<DeviceIndex>(device);
+std::optional<int> TorchLibrary::use_count(int device, PoolId id) const {
   try {
-    pool_use_count_(allocator_, index, id);
-    return false;
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): there is no such pool.
+    return pool_use_count_(allocator_, static_cast<DeviceIndex>(device), id);
+  } catch (const std::exception&) {
+    return std::nullopt;
   }
+}
+
+bool TorchLibrary::is_any_pool_in_use(int device, const std::vector<PoolId>& pools) const {
+  return std::ranges::any_of(pools,
+                             [&](PoolId id) { return use_count(device, id).value_or(0) > 0; });
+}
+
+bool TorchLibrary::create_pool(int device, PoolId id) const {
+  if (use_count(device, id)) return false;
+  const auto index = static_cast<DeviceIndex>(device);
   if (create_pool_takes_pointer_) {
     reinterpret_cast<void (*)(void*, DeviceIndex, PoolId, void*)>(create_pool_)(
         allocator_, index, id, segment_allocator_.get());

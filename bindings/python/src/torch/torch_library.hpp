@@ -6,8 +6,11 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <initializer_list>
 #include <memory>
+#include <optional>
 #include <utility>
+#include <vector>
 
 namespace vmm::torch {
 
@@ -58,6 +61,8 @@ class TorchLibrary {
   /// Makes a pool on the segment functions, and takes a reference to it. Returns false, and takes
   /// none, if there is such a pool already.
   [[nodiscard]] bool create_pool(int device, PoolId id) const;
+  /// Whether a graph, a `MemPool` or a routing still has a reference to one of them.
+  [[nodiscard]] bool is_any_pool_in_use(int device, const std::vector<PoolId>& pools) const;
   /// With its last reference gone, `empty_cache` frees a pool's empty segments. It can never be
   /// allocated from again.
   void release_pool(int device, PoolId id) const {
@@ -75,6 +80,9 @@ class TorchLibrary {
   [[nodiscard]] void* symbol(std::initializer_list<const char*> names) const;
 
  private:
+  /// Empty if there is no such pool.
+  [[nodiscard]] std::optional<int> use_count(int device, PoolId id) const;
+
   struct Slots {
     std::size_t allocate, raw_alloc, raw_alloc_with_stream, empty_cache, begin_routing, end_routing;
   };

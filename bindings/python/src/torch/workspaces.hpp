@@ -1,34 +1,36 @@
 #pragma once
 
-// cuBLAS's workspaces. PyTorch makes one at the first product of each thread and stream, in
-// whichever pool is in use then, and keeps it in a table for all later products. A graph keeps its
-// address. One that lies in a tag would make work outside the tag fault during a pause, so it is
-// dropped from the table before anything outside can come to depend on it. PyTorch then makes
-// another when it needs one.
+// A cuBLAS workspace that lies in a tag would make products outside the tag fault during a pause,
+// and so would a graph that has captured its address. So it is withdrawn from PyTorch before
+// anything outside the tag can come to depend on it.
 
-#include <functional>
-#include <memory>
-#include <vector>
-
-#include "torch_library.hpp"
+#include "routing.hpp"
+#include "tags.hpp"
+#include "workspace_tables.hpp"
 
 namespace vmm::torch {
 
-/// Finds PyTorch's tables. It is called once, before the rest.
-void connect_workspaces(const TorchLibrary& torch);
+/// Withdraws the device's workspaces that `test` accepts. Any open routing may be a capture's.
+inline void withdraw_workspaces_on(int device, const WorkspaceTest& test) {
+  const auto is_wanted = [&](Stream stream, const DataPtr& workspace) {
+    return workspace.device == device && test(stream, workspace);
+  };
+  withdraw_workspaces(is_wanted, other_pools(device));
+}
 
-using WorkspaceTest = std::function<bool(Stream, const DataPtr&)>;
+inline bool is_tagged_and_capturable(Stream stream, const DataPtr& workspace) {
+  return can_be_captured(stream) && tag_around(workspace.device, workspace.data) != nullptr;
+}
 
-/// Frees the workspaces that `test` accepts, as far as they are not shared.
-void drop_workspaces(const WorkspaceTest& test);
-
-/// Keeps workspaces for a graph, even if they are dropped or PyTorch clears its tables.
-using WorkspaceShares = std::vector<std::shared_ptr<void>>;
-[[nodiscard]] WorkspaceShares share_workspaces(const WorkspaceTest& test);
-
-/// The default stream cannot be captured, so no graph uses its workspaces.
-inline bool can_be_captured(Stream stream) noexcept { return stream != nullptr; }
-
-[[nodiscard]] std::vector<const void*> workspace_addresses();
+/// Runs `change`, which begins or ends the routing of a capture or a `use_mem_pool`. The workspaces
+/// in tags change with the pool: a capture makes its own, and later ones into that pool reuse them.
+template <class Change>
+void switch_workspaces(int device, Change change) {
+  withdraw_workspaces_on(device, is_tagged_and_capturable);
+  change();
+  if (const std::vector<PoolId> pools = other_pools(device); !pools.empty()) {
+    restore_workspaces(device, pools.back());
+  }
+}
 
 }  // namespace vmm::torch

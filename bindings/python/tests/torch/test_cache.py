@@ -136,6 +136,29 @@ def test_dead_memory_of_a_tag_makes_room_on_a_full_device():
     assert (tag_of(empty(most)), resident_bytes()) == (None, 0)
 
 
+def test_a_request_that_cannot_fit_strands_nothing():
+    torch.cuda.set_per_process_memory_fraction(384 * MIB / torch.cuda.mem_get_info()[1])
+    with vmm.torch.region():
+        medium = empty(4 * MIB)
+        empty(300 * MIB)
+        small_part = empty(32 * MIB)
+        del medium
+        with pytest.raises(torch.OutOfMemoryError):
+            empty(1024 * MIB)
+        assert tag_of(empty(200 * MIB)) == tag_of(small_part)
+
+
+@pytest.mark.stand_in
+@pytest.mark.isolated(VMM_CUDA_STAND_IN_DEVICES="2")
+def test_a_pool_in_use_on_another_device_does_not_keep_the_cache_from_making_room():
+    most = torch.cuda.mem_get_info()[0] * 2 // 3
+    with vmm.torch.region(), torch.cuda.device(1):
+        pool = torch.cuda.MemPool()
+    empty(most)
+    with torch.cuda.use_mem_pool(pool, 1), vmm.torch.region():
+        assert tag_of(empty(most)) == "default"
+
+
 def test_the_rest_of_a_pinned_segment_is_used_again_after_a_pause():
     with vmm.torch.region():
         empty(256 * MIB)
@@ -212,3 +235,12 @@ def test_keeping_a_tensor_does_not_keep_the_next_one_in_its_block():
     vmm.torch.pause()
     vmm.torch.resume()
     assert all(map(holds, (neighbour, poisoned, kept), (255, 255, 3)))
+
+
+def test_a_tensor_can_be_kept_through_an_alias():
+    with vmm.torch.region(contents="poison"):
+        tensor = filled(512, 1)
+    vmm.torch.keep(torch.from_dlpack(tensor))
+    vmm.torch.pause()
+    vmm.torch.resume()
+    assert holds(tensor, 1)

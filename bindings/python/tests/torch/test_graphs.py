@@ -49,7 +49,6 @@ def test_a_graph_keeps_the_workspace_of_its_warm_up():
     torch._C._cuda_clearCublasWorkspaces()
     vmm.torch.pause()
     vmm.torch.resume()
-    assert resident_bytes("a") < 32 * MIB or torch.__version__ >= "2.14"
     replay(graph)
 
 
@@ -119,6 +118,37 @@ def test_resetting_a_graph_lets_its_memory_go(named):
         graph.reset()
         torch.cuda.empty_cache()
         assert resident_bytes() == 0
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="its workspaces are temporaries")
+def test_graphs_of_one_pool_have_one_workspace_that_no_tensor_gets():
+    product, pool = Product(), torch.cuda.graph_pool_handle()
+    result, _ = product()
+
+    def multiply():
+        torch.mm(product.factor, product.factor.T, out=result)
+
+    graphs = [captured(multiply, "a", pool=pool)[0] for _ in range(3)]
+    assert resident_bytes() <= 34 * MIB
+    later, tensor = captured(lambda: filled(8 * MIB, 7), "a", pool=pool)
+    for graph in (later, *graphs):
+        replay(graph)
+    assert holds(tensor, 7)
+
+
+def test_the_memory_of_a_region_inside_a_capture_goes_with_the_graph():
+    def work():
+        for _ in range(3):
+            with vmm.torch.region("b"):
+                filled(32 * MIB, 1)
+
+    graph, _ = captured(work, "a")
+    torch.cuda.empty_cache()
+    assert resident_bytes() == 32 * MIB
+    replay(graph)
+    graph.reset()
+    torch.cuda.empty_cache()
+    assert resident_bytes() == 0
 
 
 def test_a_graph_is_not_kept_alive():

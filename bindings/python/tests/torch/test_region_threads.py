@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import MIB, filled, holds, torch
-from tensors import empty, tag_of
+from tensors import Product, empty, tag_of
 
 import vmm.torch
 
@@ -77,6 +77,36 @@ def test_gradients_are_in_the_tag_or_are_reported(all_threads):
     assert reports == [(__file__, '4 MiB made meanwhile is outside tag "g"')] * (
         all_threads is None
     )
+
+
+def test_what_an_outer_region_for_all_threads_takes_is_reported_to_the_inner_one():
+    with vmm.torch.region("scratch", all_threads=True):
+        with pytest.warns(RuntimeWarning, match='outside tag "kept"'), vmm.torch.region("kept"):
+            taken = on_another_thread(lambda: empty(MIB))
+        with warnings.catch_warnings(), vmm.torch.region("inner", all_threads=True):
+            warnings.simplefilter("error")
+            inner = on_another_thread(lambda: empty(MIB))
+    assert (tag_of(taken), tag_of(inner)) == ("scratch", "inner")
+
+
+@pytest.mark.stand_in
+@pytest.mark.isolated(VMM_CUDA_STAND_IN_DEVICES="2")
+def test_a_tensor_on_another_device_is_reported():
+    with pytest.warns(RuntimeWarning, match="one device"), vmm.torch.region():
+        tensor = filled(MIB, 1, device="cuda:1")
+    assert tag_of(tensor) is None
+
+
+def test_a_thread_that_leaves_a_region_has_no_workspace_in_it():
+    product = Product()
+
+    def multiply_in_region():
+        with vmm.torch.region():
+            product()
+
+    with vmm.torch.region():
+        on_another_thread(multiply_in_region)
+        assert vmm.torch.stats().tensor_bytes == 0
 
 
 def test_what_other_threads_make_and_drop_is_not_reported():

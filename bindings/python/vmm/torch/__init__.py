@@ -102,24 +102,24 @@ def pause(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
     """
     ordinal, tags = _ordinal(device), names(tags)
     _kept.unmark_dead(ordinal)
-    with _pausing.closing(ordinal, tags):
+    with _pausing.around_pause(ordinal, tags):
         return arena(ordinal).pause(tags, unused=_pausing.unused_blocks)
 
 
 def resume(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
     """After a failure the tags are still paused, and the call can be tried again."""
     ordinal, tags = _ordinal(device), names(tags)
-    with _pausing.opening(ordinal, tags):
-        return _pausing.with_room(lambda: arena(ordinal).resume(tags))
+    with _pausing.around_resume(ordinal, tags):
+        return _pausing.with_room(lambda: arena(ordinal).resume(tags), [ordinal])
 
 
 def swap(out: Tags, in_: Tags, *, device: torch.types.Device = None) -> Report:
     """Pauses `out` and resumes `in_` at the same time, even if they do not fit together."""
     ordinal, out, in_ = _ordinal(device), names(out), names(in_)
     _kept.unmark_dead(ordinal)
-    with _pausing.opening(ordinal, in_), _pausing.closing(ordinal, out):
+    with _pausing.around_resume(ordinal, in_), _pausing.around_pause(ordinal, out):
         swap_tags = functools.partial(arena(ordinal).swap, out, in_, unused=_pausing.unused_blocks)
-        return _pausing.with_room(swap_tags)
+        return _pausing.with_room(swap_tags, [ordinal])
 
 
 def prepare(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
@@ -133,7 +133,7 @@ def prepare(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
 def freeze(tag: str, *, device: torch.types.Device = None) -> None:
     """Makes a tag read-only, so that it is saved only once. `arena().unfreeze` undoes it."""
     ordinal = _ordinal(device)
-    with _pausing.closing(ordinal, [tag]):
+    with _pausing.around_pause(ordinal, [tag]):
         arena(ordinal).freeze(tag)
 
 

@@ -1,7 +1,7 @@
 """vmm's wrappers around PyTorch's caching allocator. `install` comes before all else."""
 
-from collections.abc import Callable
 from contextvars import ContextVar
+from types import ModuleType
 
 FIRST_TAG_POOL: int
 """The pools of tags, retired or not, have ids of (0, this) and above."""
@@ -14,7 +14,7 @@ class Scope:
 
 def install(
     torch_library: bytes,
-    retire_pools: Callable[[bool], bool],
+    segments: ModuleType,
     task_scopes: ContextVar[tuple[int, ...]],
     main_thread: int,
     /,
@@ -23,8 +23,11 @@ def install(
 
 def new_serial() -> int: ...
 def is_open(serial: int, /) -> bool: ...
-def retirable_pools() -> list[tuple[int, int]] | None:
-    """The pools that tags allocate from now. None before the first region, and during a capture."""
+def current_pools() -> list[tuple[tuple[int, int], bool]] | None:
+    """The pools that tags allocate from now, and whether a capture forbids freeing their segments.
+
+    None before the first region.
+    """
 
 def retire_pool(pool: tuple[int, int], /) -> None:
     """Lets `empty_cache` free its empty segments. Its other free blocks are never used again."""
@@ -35,8 +38,8 @@ def empty_cache() -> None:
 def free_placeholders() -> bool:
     """Frees the blocks of paused memory that were kept from new tensors, if there are any."""
 
-def drop_workspaces(device: int, tag: str | None, /) -> None:
-    """Frees cuBLAS's workspaces in one tag, or in all."""
+def withdraw_workspaces(device: int, tag: str | None, /) -> None:
+    """Keeps later products from using cuBLAS's workspaces in one tag, or in all."""
 
 def share_untagged_workspaces() -> object:
     """While the result lives, so do the workspaces outside tags that a graph may have captured."""

@@ -50,7 +50,7 @@ def keep_generator_states_outside_tags() -> None:
 def _outside_tags(method: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(method)
     def wrapper(*arguments: object, **keywords: object) -> object:
-        kind = Kind.ORDINARY if default_pool_is_pausable else Kind.NONE
+        kind = Kind.PLAIN if default_pool_is_pausable else Kind.NONE
         with Scope(lambda: Target(kind, torch.cuda.current_device())):
             return method(*arguments, **keywords)
 

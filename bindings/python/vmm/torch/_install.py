@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import warnings
 
 import torch
 
@@ -20,7 +21,7 @@ def try_install() -> bool:
         return False
     library, main_thread = os.fsencode(torch._C.__file__), threading.main_thread().ident or 0
     try:
-        _allocator.install(library, _segments.retire_for_torch, _scope.task_scopes, main_thread)
+        _allocator.install(library, _segments, _scope.task_scopes, main_thread)
     except RuntimeError as error:
         raise Unavailable(f"{error} (PyTorch {torch.__version__})") from None
     _graphs.keep_generator_states_outside_tags()
@@ -34,3 +35,6 @@ def install() -> None:
             "regions and graphs need a GPU build of PyTorch, with its native allocator"
         )
     torch.cuda.init()
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
+        problem = "with PYTORCH_NO_CUDA_MEMORY_CACHING, PyTorch has no pools to put in a tag"
+        warnings.warn(problem, RuntimeWarning, stacklevel=1)

@@ -13,14 +13,15 @@ from .._arena import Arena
 from .._errors import InvalidArgument
 
 _lock = threading.RLock()
-_storages: defaultdict[int, dict[tuple[int, int], weakref.ref[Any]]] = defaultdict(dict)
-"""By device, and then by address and size."""
+_storages: defaultdict[int, dict[tuple[int, int], weakref.ref[Any] | None]] = defaultdict(dict)
+"""By device, and then by address and size. None for a mark that stays until its segment goes."""
 
 
 def keep(device: int, storage: torch.UntypedStorage) -> None:
     block = storage.data_ptr(), storage.nbytes()
     with _lock:
-        _storages[device][block] = weakref.ref(storage)
+        # A storage that cannot be resized is an alias, as from DLPack, which the block may outlive.
+        _storages[device][block] = weakref.ref(storage) if storage.resizable() else None
         Arena.of_process(device).mark(*block, "keep")
 
 
@@ -28,7 +29,7 @@ def unmark_dead(device: int) -> None:
     arena = Arena.of_process(device)
     with _lock:
         kept = _storages[device]
-        live = {block for block, storage in kept.items() if _address_of(storage()) == block[0]}
+        live = {block for block, storage in kept.items() if _has(storage, block[0])}
         for block in kept.keys() - live:
             found = arena.find(block[0])
             if found and (arena.is_paused(found.tag) or arena.is_frozen(found.tag)):
@@ -39,8 +40,9 @@ def unmark_dead(device: int) -> None:
             del kept[block]
 
 
-def _address_of(storage: torch.UntypedStorage | None) -> int | None:
-    return None if storage is None else int(storage.data_ptr())
+def _has(reference: weakref.ref[Any] | None, address: int) -> bool:
+    storage = None if reference is None else reference()
+    return reference is None or (storage is not None and storage.data_ptr() == address)
 
 
 def _uncovered(address: int, size: int, blocks: set[tuple[int, int]]) -> Iterator[tuple[int, int]]:

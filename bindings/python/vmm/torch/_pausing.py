@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TypeVar
 
 import torch
@@ -22,22 +22,22 @@ def trim(device: int, tags: Names, policy: _segments.Policy = _segments.if_cheap
     if not _install.try_install():
         torch.cuda.empty_cache()
         return
-    _drop_workspaces(device, tags)
+    _withdraw_workspaces(device, tags)
     _allocator.free_placeholders()
     _segments.retire(policy, device, tags)
     _allocator.empty_cache()
 
 
 @contextlib.contextmanager
-def closing(device: int, tags: Names) -> Iterator[None]:
-    """Around a call after which the tags cannot be written to."""
+def around_pause(device: int, tags: Names) -> Iterator[None]:
+    """Also for a freeze: afterwards the tags cannot be written to."""
     trim(device, tags)
     try:
         with as_torch_error():
             yield
     finally:
         if _install.try_install():  # Another thread may have made one since.
-            _drop_workspaces(device, tags)
+            _withdraw_workspaces(device, tags)
 
 
 def unused_blocks() -> list[tuple[int, int]]:
@@ -45,8 +45,8 @@ def unused_blocks() -> list[tuple[int, int]]:
 
 
 @contextlib.contextmanager
-def opening(device: int, tags: Names) -> Iterator[None]:
-    """Around a resume. It spares it the segments whose tensors have died since the pause."""
+def around_resume(device: int, tags: Names) -> Iterator[None]:
+    """Spares the resume the segments whose tensors have died since the pause."""
     if not _install.try_install():
         yield
         return
@@ -58,22 +58,31 @@ def opening(device: int, tags: Names) -> Iterator[None]:
     _allocator.free_placeholders()
 
 
-def with_room(call: Callable[[], T]) -> T:
-    """If `call` runs out of device memory, frees all that PyTorch can spare and tries again."""
-    with as_torch_error():
-        try:
-            return call()
-        except _errors.OutOfMemory as error:
-            if error.resource not in ("device", "quota"):
-                raise
+def with_room(call: Callable[[], T], devices: Iterable[int]) -> T:
+    """If `call` runs out of device memory, frees what PyTorch can spare and tries again."""
+
+    def empty_caches(size: int) -> None:
         gc.collect()
         torch.cuda.ipc_collect()  # Blocks that other processes had, and have let go of.
-        if _install.try_install():
-            _segments.retire(_segments.always)
         torch.cuda.empty_cache()
+
+    def retire_pools(size: int) -> None:
+        for device in devices if _install.try_install() else ():
+            if _segments.retire_to_fit(device, size):
+                _allocator.empty_cache()
+
+    with as_torch_error():
+        for make_room in (empty_caches, retire_pools):
+            try:
+                return call()
+            except _errors.OutOfMemory as error:
+                if error.resource not in ("device", "quota"):
+                    raise
+                size = error.requested
+            make_room(size)
         return call()
 
 
-def _drop_workspaces(device: int, tags: Names) -> None:
+def _withdraw_workspaces(device: int, tags: Names) -> None:
     for tag in [None] if tags is None else tags:
-        _allocator.drop_workspaces(device, tag)
+        _allocator.withdraw_workspaces(device, tag)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import enum
+import sys
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -25,7 +25,7 @@ class Kind(enum.IntEnum):
 
     REGION = 0
     CAPTURE = 1
-    ORDINARY = 2
+    PLAIN = 2
     NONE = 3
 
 
@@ -51,6 +51,7 @@ class ThreadSettings(NamedTuple):
     exchange: int
     tag: int
     values: bytes
+    cover_all_devices: bool
 
 
 class Target(NamedTuple):
@@ -82,9 +83,7 @@ class Scope(_allocator.Scope, contextlib.ContextDecorator):
 
     def _closed(self, possible_escapes: list[int]) -> None:
         target = self._target
-        if target.kind == Kind.ORDINARY and not is_capturing(target.device):
-            _allocator.empty_cache()
-        elif sizes := _sizes_outside(target, possible_escapes):
+        if sizes := _sizes_outside(target, possible_escapes):
             warnings.warn(_escape_message(target, sum(sizes)), RuntimeWarning, stacklevel=2)
 
 
@@ -94,10 +93,8 @@ def is_capturing(device: int) -> bool:
 
 
 def _is_in_task() -> bool:
-    try:
-        return asyncio.current_task() is not None
-    except RuntimeError:  # No loop is running.
-        return False
+    """Every event loop sets this hook while it runs: asyncio's, uvloop's and Trio's."""
+    return sys.get_asyncgen_hooks().firstiter is not None
 
 
 def _sizes_outside(target: Target, addresses: list[int]) -> list[int]:
@@ -123,9 +120,9 @@ def _sizes_outside(target: Target, addresses: list[int]) -> list[int]:
 def _escape_message(target: Target, size: int) -> str:
     fact = f'{format_size(size)} made meanwhile is outside tag "{target.tag}"'
     if target.kind == Kind.CAPTURE:
-        return f"{fact}: the graph shares a pool with graphs of another tag, or of none"
+        return f"{fact}: the graph uses a MemPool, or shares a pool with graphs outside the tag"
     return (
         f"{fact}, and will not pause with it. If other threads made it, as in a backward pass, "
         "give the region all_threads=True, or all_threads=False to leave them out. "
-        "A MemPool or a plain graph inside a region keeps its own memory"
+        "A region covers one device, and no MemPool or plain graph inside it"
     )

@@ -24,8 +24,11 @@ _MEDIUM_SEGMENT = 20 << 20  # What PyTorch takes for a tensor of 1 to 10 MiB.
 
 @dataclass
 class _Pool:
-    tag: tuple[int, str]
+    id: PoolId
+    device: int
+    tag: str
     is_large: bool
+    is_retired: bool
     empty_bytes: int = 0
     """In segments that hold no tensor. Retiring gives these back."""
     free_bytes: int = 0
@@ -45,10 +48,6 @@ def if_cheap(pool: _Pool, stranded: int) -> bool:
 def unless_wasteful(pool: _Pool, stranded: int) -> bool:
     """For `trim`. It stops once earlier calls have stranded more than this one would gain."""
     return pool.free_bytes == 0 or stranded <= pool.empty_bytes
-
-
-def always(pool: _Pool, stranded: int) -> bool:
-    return True
 
 
 def snapshot() -> list[Segment]:
@@ -90,47 +89,71 @@ def unused_blocks() -> list[tuple[int, int]]:
 
 def retire(policy: Policy, device: int | None = None, tags: Collection[str] | None = None) -> bool:
     """Returns whether `empty_cache` would now free any segment of the tags."""
-    current = _allocator.retirable_pools()
-    if current is None or (policy is if_cheap and is_snapshot_slow()):
+    if _allocator.current_pools() is None or (policy is if_cheap and is_snapshot_slow()):
         return False
     pools = _measure_pools()
     stranded: defaultdict[tuple[int, str], int] = defaultdict(int)
-    for pool_id in pools.keys() - current:
-        stranded[pools[pool_id].tag] += pools[pool_id].free_bytes
+    for pool in pools:
+        stranded[pool.device, pool.tag] += pool.free_bytes if pool.is_retired else 0
     can_free = False
-    for pool_id, pool in pools.items():
-        is_wanted = device in (None, pool.tag[0]) and (tags is None or pool.tag[1] in tags)
+    for pool in pools:
+        is_wanted = device in (None, pool.device) and (tags is None or pool.tag in tags)
         if not is_wanted or not pool.empty_bytes:
             continue
-        if pool_id in current:
-            if not policy(pool, stranded[pool.tag]):
-                continue
-            _allocator.retire_pool(pool_id)
-            stranded[pool.tag] += pool.free_bytes
-        can_free = True
+        if not pool.is_retired and policy(pool, stranded[pool.device, pool.tag]):
+            _allocator.retire_pool(pool.id)
+            pool.is_retired = True
+            stranded[pool.device, pool.tag] += pool.free_bytes
+        can_free |= pool.is_retired
     return can_free
 
 
-def retire_for_torch(is_out_of_memory: bool) -> bool:
-    """Called by `torch.cuda.empty_cache`, and before an allocation gives up."""
-    return retire(always if is_out_of_memory else if_cheap)
+def retire_if_cheap() -> bool:
+    """Called by `torch.cuda.empty_cache`, and when an allocation runs out of memory."""
+    return retire(if_cheap)
+
+
+def retire_to_fit(device: int, size: int) -> bool:
+    """The last resort for `size` bytes. It strands nothing for a request that still cannot fit."""
+    if _allocator.current_pools() is None:
+        return False
+    pools = [pool for pool in _measure_pools() if pool.device == device and pool.empty_bytes]
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    shortfall = size - min(free, allowed - torch.cuda.memory_reserved(device))
+    if shortfall > sum(pool.empty_bytes for pool in pools):
+        return False
+    is_shortfall_known = shortfall > 0  # If not, a quota or a margin is what refused.
+    for pool in sorted(pools, key=lambda pool: pool.free_bytes / pool.empty_bytes):
+        _allocator.retire_pool(pool.id)
+        shortfall -= pool.empty_bytes
+        if is_shortfall_known and shortfall <= -_MEDIUM_SEGMENT:  # Segments are rounded up.
+            break
+    return bool(pools)
 
 
 def _segments_of_tag_pools() -> Iterator[Segment]:
     return (each for each in snapshot() if each["segment_pool_id"][1] >= _allocator.FIRST_TAG_POOL)
 
 
-def _measure_pools() -> dict[PoolId, _Pool]:
+def _measure_pools() -> list[_Pool]:
+    """Leaves out those whose segments a capture forbids to free."""
+    is_held_back = dict(_allocator.current_pools() or ())
     pools: dict[PoolId, _Pool] = {}
     for segment in _segments_of_tag_pools():
-        pool = pools.get(segment["segment_pool_id"])
-        if pool is None:
-            tag = segment["device"], tag_of(segment) or ""
-            pool = pools[segment["segment_pool_id"]] = _Pool(
-                tag, segment["segment_type"] == "large"
+        pool_id = segment["segment_pool_id"]
+        if is_held_back.get(pool_id):
+            continue
+        if pool_id not in pools:
+            pools[pool_id] = _Pool(
+                pool_id,
+                segment["device"],
+                tag_of(segment) or "",
+                is_large=segment["segment_type"] == "large",
+                is_retired=pool_id not in is_held_back,
             )
         if segment["allocated_size"] == 0:
-            pool.empty_bytes += segment["total_size"]
+            pools[pool_id].empty_bytes += segment["total_size"]
         else:
-            pool.free_bytes += segment["total_size"] - segment["allocated_size"]
-    return pools
+            pools[pool_id].free_bytes += segment["total_size"] - segment["allocated_size"]
+    return list(pools.values())
