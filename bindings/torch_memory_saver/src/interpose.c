@@ -23,6 +23,12 @@ static int code_of(vmm_status status) {
   }
 }
 
+static int substitute(const struct Runtime* real, void** data, size_t size) {
+  const int code = real->malloc(data, size);
+  if (code == success) add_substitute(*data, size);
+  return code;
+}
+
 static int allocate(const struct Runtime* real, void** data, size_t size) {
   if (real == NULL) return not_initialized;
   const struct Region* region = current_region();
@@ -39,14 +45,16 @@ static int allocate(const struct Runtime* real, void** data, size_t size) {
    * may hold a lock that the pause needs, such as that of PyTorch's allocator, so it does not wait.
    */
   const bool may_be_plain = environment()->whole_process;
-  if (may_be_plain && part->changes != 0) return real->malloc(data, size);
+  if (may_be_plain && part->changes != 0) return substitute(real, data, size);
   status = library()->allocate(part->arena, size, part->name, data);
-  return may_be_plain && status == VMM_INVALID_STATE ? real->malloc(data, size) : code_of(status);
+  return may_be_plain && status == VMM_INVALID_STATE ? substitute(real, data, size)
+                                                     : code_of(status);
 }
 
 static int deallocate(const struct Runtime* real, void* data) {
   const struct Part* part = part_around(data);
   if (part != NULL) return code_of(library()->deallocate(part->arena, data));
+  forget_substitute(data);
   return real != NULL ? real->free(data) : not_initialized;
 }
 

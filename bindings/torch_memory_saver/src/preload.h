@@ -19,6 +19,7 @@
   X(set_margin);           \
   X(pause);                \
   X(resume);               \
+  X(is_paused);            \
   X(drop_backups);         \
   X(view_retained_backup)
 
@@ -106,5 +107,11 @@ const struct Part* part_around(const void* data);
 /* Gives it the process's present settings. */
 vmm_status configure(const struct Part* part);
 size_t margin_bytes(void);
+
+/* substitutes.c */
+
+void add_substitute(const void* data, size_t size);
+/* Does nothing for other memory. */
+void forget_substitute(const void* data);
 
 #endif

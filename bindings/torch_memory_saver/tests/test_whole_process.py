@@ -84,6 +84,18 @@ def test_a_block_that_is_freed_while_paused_is_not_handed_out(size, used_on_anot
     assert resident_bytes() <= max(size, 20 * MIB)
 
 
+@pytest.mark.parametrize("size", [512, 4 * MIB])
+def test_a_tensor_that_was_made_while_paused_draws_no_later_one_out_of_the_tag(size):
+    made = [empty(size)]
+    for _ in range(2):
+        saver.pause()
+        made.append(empty(size))
+        saver.resume()
+        made.append(empty(size))
+    assert [*map(tag_of, made)] == ["default/cpu", None, "default/cpu", None, "default/cpu"]
+    assert made[3].data_ptr() == made[1].data_ptr() + size
+
+
 def test_a_tiny_tensor_needs_few_placeholders():
     kept = [empty(MIB) for _ in range(40)][::2]
     saver.pause()
@@ -156,3 +168,27 @@ def test_expandable_segments_that_are_turned_on_later_are_reported():
     with pytest.warns(UserWarning, match="expandable segments"):
         saver.pause()
     assert holds(tensor, 1)
+
+
+@pytest.mark.kernels
+def test_compiled_functions_and_random_graphs_work_before_during_and_after_a_pause():
+    def check(compiled, factor):
+        for _ in range(3):
+            assert compiled(factor)[0, 0].item() == 65537
+
+    graph, awake = torch.cuda.CUDAGraph(), Product().factor
+    with torch.cuda.graph(graph):
+        drawn = torch.rand(1000, device="cuda")
+    compiled = torch.compile(lambda x: x @ x.T + 1, mode="reduce-overhead")
+    check(compiled, awake)
+    saver.pause()
+    with saver.disable():
+        meanwhile = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(meanwhile):
+            drawn_meanwhile = torch.rand(1000, device="cuda")
+        meanwhile.replay()
+    saver.resume()
+    check(compiled, awake)
+    check(torch.compile(lambda x: 1 + x @ x.T, mode="reduce-overhead"), awake)
+    graph.replay()
+    assert [round(each.mean().item(), 1) for each in (drawn, drawn_meanwhile)] == [0.5, 0.5]

@@ -29,7 +29,8 @@ class Saver:
         self.margin = 0
         if self._is_whole_process:
             _graphs.default_pool_is_pausable = binary.preloaded
-            _install.try_install()
+            if _install.try_install():
+                _allocator.avoid_blocks(binary.address_of("tms_vmm_is_needless_substitute"))
             if not binary.preloaded:
                 _warn_of_missed_tensors("the library is not in LD_PRELOAD")
             elif _is_expandable_by_environment():

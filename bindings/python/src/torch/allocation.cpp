@@ -3,6 +3,7 @@
 #include <vmm.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <stdexcept>
 #include <string_view>
@@ -20,6 +21,8 @@ namespace {
 
 /// Never destroyed, because PyTorch's allocator may be gone by then.
 std::vector<DataPtr>& placeholders = *new std::vector<DataPtr>;
+
+std::atomic<BlockTest> is_to_be_avoided = nullptr;
 
 /// PyTorch asks for a segment while it holds its lock. The arena may have to wait for a pause or a
 /// resume, whose callbacks need that lock, or the GIL. So the attempt is given up with this, the
@@ -58,7 +61,7 @@ class Allocation {
     while (true) {
       try {
         DataPtr block = attempt(size);
-        if (!await_writable(block.device, block.data)) {
+        if (!await_writable(block.device, block.data) || is_avoided(block)) {
           const auto lock = lock_state();
           placeholders.push_back(std::move(block));
           // Larger placeholders, so that a tiny tensor does not need thousands for each segment.
@@ -125,6 +128,11 @@ class Allocation {
     return true;
   }
 
+  [[nodiscard]] bool is_avoided(const DataPtr& block) const {
+    const BlockTest test = is_to_be_avoided;
+    return test != nullptr && !destination_.scope && test(block.device, block.data);
+  }
+
   void make_segment(const SegmentNeeded& needed) {
     free_ready_segment();
     ready_size_ = needed.size;
@@ -187,6 +195,8 @@ void free_segment(void* data, std::size_t /*size*/, int device, Stream /*stream*
 DataPtr allocate(std::size_t size, const AskTorch& ask_torch) {
   return size == 0 ? ask_torch(0) : Allocation{size, ask_torch}.run();
 }
+
+void avoid_blocks(BlockTest test) noexcept { is_to_be_avoided = test; }
 
 SegmentFunctions segment_functions() noexcept { return {allocate_segment, free_segment}; }
 

@@ -15,6 +15,11 @@ using AskTorch = std::function<DataPtr(std::size_t)>;
 /// Gets a block where the open scopes want it.
 [[nodiscard]] DataPtr allocate(std::size_t size, const AskTorch& ask_torch);
 
+/// Says whether a block is to be kept from a new tensor although it is
+/// writable.
+using BlockTest = bool (*)(int device, const void* block);
+void avoid_blocks(BlockTest test) noexcept;
+
 /// For the pools that vmm makes.
 [[nodiscard]] SegmentFunctions segment_functions() noexcept;
 
@@ -22,8 +27,9 @@ using AskTorch = std::function<DataPtr(std::size_t)>;
 /// Returns whether anything was in its way.
 bool empty_cache(PoolId pool = {});
 
-/// A placeholder is a block of paused memory that PyTorch offered for a new tensor. vmm keeps it,
-/// so that PyTorch offers another. They can be freed at any time. Returns whether there were any.
+/// A placeholder is a block that PyTorch offered for a new tensor, but is paused or to be avoided.
+/// vmm keeps it, so that PyTorch offers another. They can be freed at any time. Returns whether
+/// there were any.
 bool free_placeholders();
 
 }  // namespace vmm::torch

@@ -57,6 +57,13 @@ Ref retire_pool(PyObject* arguments) {
   return none();
 }
 
+Ref avoid_blocks_by(PyObject* arguments) {
+  unsigned long long test = 0;
+  parse(arguments, "K", &test);
+  avoid_blocks(reinterpret_cast<BlockTest>(test));
+  return none();
+}
+
 Ref empty_whole_cache(PyObject* /*arguments*/) {
   empty_cache();
   return none();
@@ -102,6 +109,7 @@ std::array methods{method<install>("install"),
                    method<is_open>("is_open"),
                    method<current_pools>("current_pools"),
                    method<retire_pool>("retire_pool"),
+                   method<avoid_blocks_by>("avoid_blocks"),
                    method<empty_whole_cache>("empty_cache"),
                    method<free_all_placeholders>("free_placeholders"),
                    method<withdraw_workspaces_in>("withdraw_workspaces"),

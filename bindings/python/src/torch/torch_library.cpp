@@ -119,11 +119,14 @@ TorchLibrary::TorchLibrary(const char* path, SegmentFunctions segments)
   segment_allocator_ = create_allocator(segments.allocate, segments.free);
 
   assign(get_device_, symbol({"cudaGetDevice", "hipGetDevice"}));
-  assign(free_, symbol({"cudaFree", "hipFree"}));
-  const char* malloc_name = ::dlsym(handle_, "cudaMalloc") != nullptr ? "cudaMalloc" : "hipMalloc";
-  assign(plain_malloc_, symbol({malloc_name}));
-  assign(default_malloc_, ::dlsym(RTLD_DEFAULT, malloc_name));
-  if (default_malloc_ == nullptr) default_malloc_ = plain_malloc_;
+  const bool cuda = ::dlsym(handle_, "cudaMalloc") != nullptr;
+  const auto as_torch_calls = [&](const char* name) {
+    void* preloaded = ::dlsym(RTLD_DEFAULT, name);
+    return preloaded != nullptr ? preloaded : symbol({name});
+  };
+  assign(plain_malloc_, symbol({cuda ? "cudaMalloc" : "hipMalloc"}));
+  assign(default_malloc_, as_torch_calls(cuda ? "cudaMalloc" : "hipMalloc"));
+  assign(free_, as_torch_calls(cuda ? "cudaFree" : "hipFree"));
 }
 
 void TorchLibrary::wrap_allocator(const AllocatorFunctions& wrappers) const {

@@ -55,6 +55,7 @@ void wrap_end_routing(void* /*allocator*/, DeviceIndex device, PoolId pool) {
   switch_workspaces(device, [&] {
     const auto lock = lock_state();
     end_other_routing(device, pool);
+    free_placeholders();  // PyTorch's compiler accounts for every block in its pools.
   });
 }
 

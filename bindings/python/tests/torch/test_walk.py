@@ -102,12 +102,17 @@ def test_the_drop_in_needs_no_more_memory_than_the_original(front_end, seed, tmp
     names = [name for name, _ in ours["steps"]]
     assert names == [name for name, _ in original["steps"]]
     assert {"pause", "resume"} <= set(names)
+
+    # The one documented exception. The original pauses the random generator's state with the whole
+    # process, and then faults in a capture. The drop-in keeps it in a segment of its own.
+    captures = [number for number, name in enumerate(names) if name.startswith("capture")]
+    state_from = captures[0] if captures and front_end == "whole_process" else len(names)
     excess = [
         f"step {number} ({name}): {used / MIB} MiB against {limit / MIB}"
         for number, ((name, used), (_, limit)) in enumerate(
             zip(ours["steps"], original["steps"], strict=True)
         )
-        if used > limit
+        if used > limit + 2 * MIB * (number >= state_from)
     ]
     assert not excess, f"more memory after {len(excess)} steps, from {excess[0]}"
     assert ours["peak"] <= original["peak"]

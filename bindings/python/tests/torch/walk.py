@@ -200,7 +200,9 @@ class Walk:
 
     @step(1)
     def allocate_in_paused_tag(self):
-        place, size = self.any_place(self.paused), self.any_size()
+        # A pause does nothing to a tag, or to a kind of backup in it, that has never had memory.
+        used = [t.place for t in self.tensors if t.place.tag in self.paused.intersection(TAGS)]
+        place, size = self.any_of(used), self.any_size()
         if place is None or not self.front_end.unmaps:
             return False
         self.say(f"be refused {size} bytes in {place}")

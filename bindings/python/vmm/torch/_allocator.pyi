@@ -32,6 +32,9 @@ def current_pools() -> list[tuple[tuple[int, int], bool]] | None:
 def retire_pool(pool: tuple[int, int], /) -> None:
     """Lets `empty_cache` free its empty segments. Its other free blocks are never used again."""
 
+def avoid_blocks(test: int, /) -> None:
+    """`test` is the address of a `BlockTest`, as in allocation.hpp."""
+
 def empty_cache() -> None:
     """As `torch.cuda.empty_cache`, but it retires no pool."""
 
