@@ -174,12 +174,12 @@ def test_expandable_segments_that_are_turned_on_later_are_reported():
 def test_compiled_functions_and_random_graphs_work_before_during_and_after_a_pause():
     def check(compiled, factor):
         for _ in range(3):
-            assert compiled(factor)[0, 0].item() == 65537
+            assert compiled(factor)[0, 0].item() == 2 * 65536
 
     graph, awake = torch.cuda.CUDAGraph(), Product().factor
     with torch.cuda.graph(graph):
         drawn = torch.rand(1000, device="cuda")
-    compiled = torch.compile(lambda x: x @ x.T + 1, mode="reduce-overhead")
+    compiled = torch.compile(lambda x: x @ x.T * 2, mode="reduce-overhead")
     check(compiled, awake)
     saver.pause()
     with saver.disable():
@@ -189,6 +189,6 @@ def test_compiled_functions_and_random_graphs_work_before_during_and_after_a_pau
         meanwhile.replay()
     saver.resume()
     check(compiled, awake)
-    check(torch.compile(lambda x: 1 + x @ x.T, mode="reduce-overhead"), awake)
+    check(torch.compile(lambda x: 2 * (x @ x.T), mode="reduce-overhead"), awake)
     graph.replay()
     assert [round(each.mean().item(), 1) for each in (drawn, drawn_meanwhile)] == [0.5, 0.5]
