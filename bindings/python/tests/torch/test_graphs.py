@@ -120,10 +120,11 @@ def test_resetting_a_graph_lets_its_memory_go(named):
         assert resident_bytes() == 0
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.16", reason="its workspaces are temporaries")
 def test_graphs_of_one_pool_have_one_workspace_that_no_tensor_gets():
     product, pool = Product(), torch.cuda.graph_pool_handle()
     result, _ = product()
+    if torch.cuda.memory_allocated() < 2 * product.factor.nbytes:
+        pytest.skip("this PyTorch keeps no workspace, so any graph's is a temporary")
 
     def multiply():
         torch.mm(product.factor, product.factor.T, out=result)
