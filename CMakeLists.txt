@@ -6,6 +6,7 @@ option(VMM_BUILD_C "Build the C library, libvmm.so" OFF)
 option(VMM_BUILD_PYTHON "Build the compiled part of the Python package, as pip does" OFF)
 
 include(cmake/vmm-backend.cmake)
+include(cmake/vmm-compiled.cmake)
 vmm_find_backends(vmm_backends)
 list(GET vmm_backends 0 vmm_default_backend)
 find_package(Threads REQUIRED)
@@ -25,6 +26,8 @@ endforeach()
 add_library(vmm INTERFACE)
 add_library(vmm::vmm ALIAS vmm)
 target_link_libraries(vmm INTERFACE vmm_headers $<BUILD_INTERFACE:vmm_${vmm_default_backend}>)
+
+vmm_add_compiled(${PROJECT_SOURCE_DIR}/src/vmm.cpp vmm_headers vmm)
 
 if(VMM_INSTALL)
   include(cmake/install.cmake)

@@ -15,8 +15,11 @@ endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(warnings -Wall -Wextra -Wpedantic -Wconversion)
+target_compile_options(vmm_engine PRIVATE ${warnings})
+set_target_properties(vmm_engine PROPERTIES CXX_EXTENSIONS OFF EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Wconversion>"
+  "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>"
   # The code that nvcc generates for the host compiler cannot pass -Wpedantic.
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra,-Wconversion>")
 

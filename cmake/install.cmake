@@ -10,6 +10,7 @@ write_basic_package_version_file(${version_file} COMPATIBILITY SameMinorVersion 
 install(DIRECTORY include/vmm TYPE INCLUDE)
 install(TARGETS vmm vmm_headers EXPORT vmm-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT vmm-targets NAMESPACE vmm:: DESTINATION ${package_dir})
-install(FILES cmake/vmm-backend.cmake cmake/vmm-config.cmake ${version_file}
+install(FILES cmake/vmm-backend.cmake cmake/vmm-compiled.cmake cmake/vmm-config.cmake src/vmm.cpp
+              ${version_file}
         DESTINATION ${package_dir})
 install(FILES LICENSE TYPE DOC)

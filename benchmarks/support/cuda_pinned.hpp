@@ -4,8 +4,8 @@
 #include <cstddef>
 
 #include "cuda_machine.hpp"
-#include "vmm/backup/host_pages.hpp"
-#include "vmm/detail/crew.hpp"
+#include "vmm/detail/base/parallel_jobs.hpp"
+#include "vmm/detail/os/host_pages.hpp"
 #include "vmm/host_registration.hpp"
 
 namespace bench {
@@ -24,10 +24,10 @@ class Pinned {
     pages.prefer_huge(size);
     constexpr std::size_t step = vmm::detail::huge_page_size;
     const std::size_t count = vmm::detail::divide_up(size, step);
-    vmm::detail::Crew{count, 16,
-                      [&](std::size_t page, std::size_t /*worker*/) {
-                        std::fill_n(pages.data() + page * step, step, std::byte{1});
-                      }}
+    vmm::detail::ParallelJobs{count, 16,
+                              [&](std::size_t page, std::size_t /*worker*/) {
+                                std::fill_n(pages.data() + page * step, step, std::byte{1});
+                              }}
         .wait_for(count);
     return pages.data();
   }

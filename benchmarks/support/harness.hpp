@@ -14,7 +14,7 @@
 #include <utility>
 #include <vector>
 
-#include "vmm/detail/json.hpp"
+#include "vmm/detail/base/json.hpp"
 
 namespace bench {
 

@@ -3,16 +3,26 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <utility>
 
 namespace vmm {
 
 class Buffer;
 
+/// A live buffer, as `VmmAllocator::find` describes it.
+struct BufferInfo {
+  void* data = nullptr;
+  std::size_t size = 0;  ///< For a growable buffer, its capacity.
+  std::string tag;
+};
+
 namespace detail {
 
-/// A live block, as its allocator names it.
-struct Ticket {
+inline constexpr std::size_t buffer_alignment = 256;
+
+/// Identifies a live buffer to its allocator.
+struct BufferId {
   void* data = nullptr;
   std::uint64_t serial = 0;  ///< Zero matches whichever buffer is at `data`.
 };
@@ -21,10 +31,10 @@ struct Ticket {
 class BufferSource {
  public:
   virtual ~BufferSource() = default;
-  virtual void abandon(Ticket ticket) noexcept = 0;
+  virtual void free_or_hold(BufferId id) noexcept = 0;
 
-  static Buffer wrap(std::shared_ptr<BufferSource> source, Ticket ticket, std::size_t size);
-  static Ticket ticket_of(const Buffer& buffer);
+  static Buffer wrap(std::shared_ptr<BufferSource> source, BufferId id, std::size_t size);
+  static BufferId id_of(const Buffer& buffer);
 };
 
 }  // namespace detail
@@ -44,10 +54,10 @@ class Buffer {
   /// Waits for the device, then frees. If the wait is refused, as during a graph capture, the error
   /// goes to the device's handler and the memory is held until `release_held`.
   ~Buffer() {
-    if (source_) source_->abandon(ticket_);
+    if (source_) source_->free_or_hold(id_);
   }
 
-  [[nodiscard]] void* data() const noexcept { return ticket_.data; }
+  [[nodiscard]] void* data() const noexcept { return id_.data; }
   /// The size that was asked for.
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
   explicit operator bool() const noexcept { return size_ != 0; }
@@ -68,26 +78,24 @@ class Buffer {
 
   void swap(Buffer& other) noexcept {
     std::swap(source_, other.source_);
-    std::swap(ticket_, other.ticket_);
+    std::swap(id_, other.id_);
     std::swap(size_, other.size_);
   }
 
   std::shared_ptr<detail::BufferSource> source_;
-  detail::Ticket ticket_;
+  detail::BufferId id_;
   std::size_t size_ = 0;
 };
 
-inline Buffer detail::BufferSource::wrap(std::shared_ptr<BufferSource> source, Ticket ticket,
+inline Buffer detail::BufferSource::wrap(std::shared_ptr<BufferSource> source, BufferId id,
                                          std::size_t size) {
   Buffer buffer;
   buffer.source_ = std::move(source);
-  buffer.ticket_ = ticket;
+  buffer.id_ = id;
   buffer.size_ = size;
   return buffer;
 }
 
-inline detail::Ticket detail::BufferSource::ticket_of(const Buffer& buffer) {
-  return buffer.ticket_;
-}
+inline detail::BufferId detail::BufferSource::id_of(const Buffer& buffer) { return buffer.id_; }
 
 }  // namespace vmm

@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "vmm/backend/backend.hpp"
-#include "vmm/detail/mutex.hpp"
-#include "vmm/detail/process.hpp"
+#include "vmm/detail/base/mutex.hpp"
+#include "vmm/detail/base/process.hpp"
 #include "vmm/error.hpp"
 
 namespace vmm {
@@ -18,6 +18,10 @@ struct DeviceOptions {
   /// For everything made from this handle and its copies. By default such failures are dropped.
   ErrorHandler on_error = {};
 };
+
+namespace detail {
+struct DeviceEraser;
+}
 
 /// One GPU. A cheap handle that can be copied and used from any thread. In a forked child, and
 /// once the process is exiting, calls throw and destructors leave the driver alone.
@@ -109,6 +113,8 @@ class Device {
   }
 
  private:
+  friend struct detail::DeviceEraser;
+
   struct State {
     int ordinal;
     typename B::Context context;
@@ -117,6 +123,9 @@ class Device {
     ErrorHandler on_error;
     unsigned generation = detail::Process::generation();
   };
+
+  Device(std::in_place_t /*unused*/, State state)
+      : state_(std::make_shared<const State>(std::move(state))) {}
 
   [[nodiscard]] bool is_usable() const noexcept {
     return detail::Process::is(state_->generation) && !detail::Process::exiting();

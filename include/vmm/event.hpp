@@ -1,6 +1,6 @@
 #pragma once
 
-#include "vmm/detail/driver_owned.hpp"
+#include "vmm/detail/driver/driver_owned.hpp"
 #include "vmm/device.hpp"
 
 namespace vmm {

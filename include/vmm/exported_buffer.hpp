@@ -5,16 +5,18 @@
 #include <vector>
 
 #include "vmm/backend/backend.hpp"
-#include "vmm/detail/descriptor_socket.hpp"
-#include "vmm/detail/file_descriptor.hpp"
-#include "vmm/detail/share_header.hpp"
+#include "vmm/detail/allocator/share_header.hpp"
+#include "vmm/detail/os/descriptor_socket.hpp"
+#include "vmm/detail/os/file_descriptor.hpp"
 
 namespace vmm {
 
 template <Backend B>
 class ImportedBuffer;
-template <Backend B>
-class VmmAllocator;
+
+namespace detail {
+class AllocatorImpl;
+}
 
 /// A buffer as file descriptors, on its way to another process. It keeps the memory alive. The
 /// buffer's tag cannot be paused while any process has one of these, or an import made from one.
@@ -26,7 +28,7 @@ class ExportedBuffer {
   void send(int socket) const {
     if (size() == 0) detail::fail(Cause::invalid_state, "send: the export was moved from");
     detail::ShareHeader header = header_;
-    detail::DescriptorMessage{bytes_of(header)}.send(socket, lease_.get());
+    detail::DescriptorMessage{bytes_of(header)}.send(socket, token_.get());
     std::byte filler{};
     for (const auto& chunk : chunks_) {
       detail::DescriptorMessage{bytes_of(filler)}.send(socket, chunk.get());
@@ -36,7 +38,7 @@ class ExportedBuffer {
   /// Blocks until what `send` wrote has arrived.
   [[nodiscard]] static ExportedBuffer receive(int socket) {
     ExportedBuffer got;
-    got.lease_ = detail::DescriptorMessage{bytes_of(got.header_)}.receive(socket);
+    got.token_ = detail::DescriptorMessage{bytes_of(got.header_)}.receive(socket);
     got.header_.check();
     std::byte filler{};
     while (got.chunks_.size() < got.header_.chunks()) {
@@ -48,8 +50,7 @@ class ExportedBuffer {
  private:
   template <Backend B>
   friend class ImportedBuffer;
-  template <Backend B>
-  friend class VmmAllocator;
+  friend class detail::AllocatorImpl;
 
   ExportedBuffer() = default;
 
@@ -59,7 +60,7 @@ class ExportedBuffer {
   }
 
   detail::ShareHeader header_;
-  detail::FileDescriptor lease_;  // The exporter watches for all copies of this to be closed.
+  detail::FileDescriptor token_;  // The exporter watches for all copies of this to be closed.
   std::vector<detail::FileDescriptor> chunks_;
 };
 

@@ -2,8 +2,8 @@
 
 #include <cstddef>
 
-#include "vmm/detail/arithmetic.hpp"
-#include "vmm/detail/driver_owned.hpp"
+#include "vmm/detail/base/arithmetic.hpp"
+#include "vmm/detail/driver/driver_owned.hpp"
 #include "vmm/device.hpp"
 
 namespace vmm {

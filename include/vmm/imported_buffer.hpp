@@ -22,7 +22,7 @@ class ImportedBuffer {
       : size_(exported.size()) {
     if (size_ == 0) detail::fail(Cause::invalid_argument, "import: the export was moved from");
     const detail::ShareHeader& header = exported.header_;
-    lease_ = {::fcntl(exported.lease_.get(), F_DUPFD_CLOEXEC, 0), "import"};
+    token_ = {::fcntl(exported.token_.get(), F_DUPFD_CLOEXEC, 0), "import"};
     Reservation range{device, header.mapped};
     mappings_.reserve(exported.chunks_.size());
     std::size_t offset = 0;
@@ -40,7 +40,7 @@ class ImportedBuffer {
   [[nodiscard]] std::size_t size() const noexcept { return mappings_.empty() ? 0 : size_; }
 
  private:
-  detail::FileDescriptor lease_;
+  detail::FileDescriptor token_;
   std::vector<Mapping<B>> mappings_;
   std::size_t size_;
 };

@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "vmm/detail/address_range.hpp"
+#include "vmm/detail/driver/address_range.hpp"
 #include "vmm/device.hpp"
 
 namespace vmm {
@@ -31,7 +31,7 @@ class Mapping {
   /// Waits for the device, then unmaps. If the wait is refused, as during a graph capture, the
   /// memory stays mapped until something else is mapped there, or the reservation goes.
   ~Mapping() {
-    if (range_) range_->device().quietly([&] { range_->disown(offset_); });
+    if (range_) range_->device().quietly([&] { range_->unmap_or_orphan(offset_); });
   }
 
   [[nodiscard]] void* data() const noexcept { return range_ ? range_->data() + offset_ : nullptr; }

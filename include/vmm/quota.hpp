@@ -6,7 +6,7 @@
 #include <string_view>
 #include <utility>
 
-#include "vmm/detail/account.hpp"
+#include "vmm/detail/quota/account.hpp"
 #include "vmm/size.hpp"
 
 namespace vmm {

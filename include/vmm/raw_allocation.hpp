@@ -6,7 +6,7 @@
 #include <memory>
 #include <optional>
 
-#include "vmm/detail/arithmetic.hpp"
+#include "vmm/detail/base/arithmetic.hpp"
 #include "vmm/device.hpp"
 
 namespace vmm {

@@ -4,7 +4,7 @@
 
 namespace vmm {
 
-/// What a pause, a resume or a swap did. The bytes come from the library's own books.
+/// What a pause, a resume or a swap did. The bytes come from the library's own records.
 struct Report {
   std::size_t released_bytes = 0;  ///< Device memory given back.
   std::size_t restored_bytes = 0;  ///< Device memory taken.

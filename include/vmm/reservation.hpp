@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <memory>
 
-#include "vmm/detail/address_range.hpp"
-#include "vmm/detail/arithmetic.hpp"
+#include "vmm/detail/base/arithmetic.hpp"
+#include "vmm/detail/driver/address_range.hpp"
 #include "vmm/device.hpp"
 #include "vmm/mapping.hpp"
 #include "vmm/raw_allocation.hpp"
@@ -12,8 +12,7 @@
 namespace vmm {
 
 namespace detail {
-template <Backend B>
-class ChunkTable;
+class RegionImpl;
 }
 
 /// Owns a range of device addresses, which costs no memory. The range is freed when this and all
@@ -56,7 +55,7 @@ class Reservation {
   }
 
  private:
-  friend class detail::ChunkTable<B>;
+  friend class detail::RegionImpl;
 
   std::shared_ptr<detail::AddressRange<B>> range_;
 };

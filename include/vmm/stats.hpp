@@ -4,7 +4,7 @@
 
 namespace vmm {
 
-/// Exact counters for a tag or for all, from the library's own books.
+/// Exact counters for a tag or for all, from the library's own records.
 struct Stats {
   std::size_t live_buffers = 0;
   /// The sizes asked for, paused or not. A growable buffer counts its committed pages.

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "vmm/detail/driver_owned.hpp"
+#include "vmm/detail/driver/driver_owned.hpp"
 #include "vmm/device.hpp"
 
 namespace vmm {

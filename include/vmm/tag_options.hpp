@@ -36,7 +36,7 @@ struct TagOptions {
   /// Checks device memory after each resume against digests from the pause. Needs kernels.
   bool verify = false;
   Storage storage = Storage::host;
-  /// For backups on disk. Its file system must support direct I/O.
+  /// For backups on disk. It must exist, on a file system that supports direct I/O.
   std::string directory = "/var/tmp";
 
   /// Runs before a pause touches the tag. If it throws, the pause fails.

@@ -9,6 +9,19 @@
 
 namespace vmm {
 
+namespace detail {
+
+/// Matches `{"kv", "scratch"}`, which a `std::string_view` would take for the two ends of one
+/// string. Each function that takes one tag has a deleted overload for it, so that such a call does
+/// not compile.
+struct TwoTags {
+  TwoTags(const char* first, const char* second);
+};
+
+inline std::string quoted_tag(std::string_view name) { return "tag \"" + std::string(name) + '"'; }
+
+}  // namespace detail
+
 /// The tag of buffers that were given none.
 inline constexpr std::string_view default_tag = "default";
 
@@ -21,6 +34,7 @@ class Tags {
   Tags(const Name& name) : Tags{std::string_view{name}} {}
   Tags(std::initializer_list<std::string_view> names) : names_(names.begin(), names.end()) {}
   Tags(std::vector<std::string> names) : names_(std::move(names)) {}
+  Tags(std::initializer_list<detail::TwoTags>) = delete;
   // NOLINTEND(google-explicit-constructor)
 
   [[nodiscard]] static Tags all() {
@@ -39,6 +53,7 @@ class Tags {
     }
     return all_;
   }
+  bool contains(detail::TwoTags) const = delete;
 
  private:
   std::vector<std::string> names_;

@@ -1,4 +1,4 @@
-#include "vmm/coding/digest.hpp"
+#include "vmm/detail/codec/digest.hpp"
 
 #include <algorithm>
 #include <catch2/catch_test_macros.hpp>

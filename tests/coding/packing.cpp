@@ -1,4 +1,4 @@
-#include "vmm/coding/packing.hpp"
+#include "vmm/detail/codec/packing.hpp"
 
 #include <algorithm>
 #include <catch2/catch_test_macros.hpp>

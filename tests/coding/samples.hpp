@@ -11,8 +11,8 @@
 #include <string>
 #include <vector>
 
-#include "vmm/coding/frame.hpp"
-#include "vmm/coding/packing.hpp"
+#include "vmm/detail/codec/frame.hpp"
+#include "vmm/detail/codec/packing.hpp"
 
 namespace vmm::test::samples {
 

@@ -13,4 +13,4 @@ set(name "host/extern template leaves the pausing code to one file")
 add_test(NAME ${name} COMMAND ${CMAKE_NM} --demangle $<TARGET_OBJECTS:vmm_tests_extern_template>)
 set_tests_properties(${name} PROPERTIES LABELS host
   PASS_REGULAR_EXPRESSION " U vmm::PausableArena<vmm::Host>::PausableArena"
-  FAIL_REGULAR_EXPRESSION "vmm::detail::(Pausing|Resuming|ChunkTable)<")
+  FAIL_REGULAR_EXPRESSION "vmm::detail::(PauseSteps|ResumeSteps|RegionImpl)::")

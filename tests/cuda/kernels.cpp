@@ -13,7 +13,7 @@
 #include "coding/samples.hpp"
 #include "support/device.hpp"
 #include "support/work.hpp"
-#include "vmm/coding/digest.hpp"
+#include "vmm/detail/codec/digest.hpp"
 
 namespace vmm::test::samples {
 namespace {

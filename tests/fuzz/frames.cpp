@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "fuzz/input.hpp"
-#include "vmm/coding/packing.hpp"
+#include "vmm/detail/codec/packing.hpp"
 
 namespace vmm::fuzz {
 namespace {

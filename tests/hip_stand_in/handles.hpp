@@ -4,7 +4,7 @@
 
 #include "hip_stand_in/runtime.hpp"
 #include "vmm/backend/host_memory.hpp"
-#include "vmm/detail/file_descriptor.hpp"
+#include "vmm/detail/os/file_descriptor.hpp"
 
 namespace vmm::stand_in {
 

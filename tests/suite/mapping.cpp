@@ -7,7 +7,7 @@
 #include "support/device.hpp"
 #include "support/errors.hpp"
 #include "support/work.hpp"
-#include "vmm/detail/file_descriptor.hpp"
+#include "vmm/detail/os/file_descriptor.hpp"
 #include "vmm/reservation.hpp"
 #include "vmm/stream.hpp"
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "vmm/detail/file_descriptor.hpp"
+#include "vmm/detail/os/file_descriptor.hpp"
 
 namespace vmm::test {
 

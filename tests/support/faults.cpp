@@ -6,7 +6,7 @@
 #include <iterator>
 #include <stdexcept>
 
-#include "vmm/detail/arithmetic.hpp"
+#include "vmm/detail/base/arithmetic.hpp"
 #include "vmm/error.hpp"
 
 namespace vmm::test {

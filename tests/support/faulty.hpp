@@ -6,7 +6,7 @@
 
 #include "support/faults.hpp"
 #include "vmm/backend/backend.hpp"
-#include "vmm/detail/arithmetic.hpp"
+#include "vmm/detail/base/arithmetic.hpp"
 
 namespace vmm::test {
 

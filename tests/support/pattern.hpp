@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "vmm/coding/portable.hpp"
+#include "vmm/detail/codec/portable.hpp"
 
 namespace vmm::test {
 

@@ -8,5 +8,5 @@ add_executable(vmm_tests_system_faults interpose.cpp sweep.cpp ../support/bytes.
 set_target_properties(vmm_tests_system_faults PROPERTIES UNITY_BUILD OFF)
 target_include_directories(vmm_tests_system_faults PRIVATE ..)
 target_link_libraries(vmm_tests_system_faults
-                      PRIVATE vmm_host Catch2::Catch2WithMain ${CMAKE_DL_LIBS})
+                      PRIVATE vmm_host vmm_engine Catch2::Catch2WithMain ${CMAKE_DL_LIBS})
 catch_discover_tests(vmm_tests_system_faults TEST_PREFIX host/ PROPERTIES LABELS host TIMEOUT 300)

@@ -47,6 +47,7 @@ void* map_or_fail(void* hint, std::size_t size, int protection, int flags, int f
 int open_or_fail(const char* path, int flags, mode_t mode) __asm__("open");
 int pipe_or_fail(int* ends, int flags) __asm__("pipe2");
 int allocate_or_fail(int fd, off_t offset, off_t size) __asm__("posix_fallocate");
+int change_space_or_fail(int fd, int mode, off_t offset, off_t size) __asm__("fallocate");
 ssize_t read_or_fail(int fd, void* data, std::size_t size, off_t offset) __asm__("pread");
 ssize_t write_or_fail(int fd, const void* data, std::size_t size, off_t offset) __asm__("pwrite");
 
@@ -74,6 +75,11 @@ int pipe_or_fail(int* ends, int flags) {
 int allocate_or_fail(int fd, off_t offset, off_t size) {
   if (is_doomed(Service::file, ENOSPC)) return ENOSPC;
   return call_libc<int>("posix_fallocate", fd, offset, size);
+}
+
+int change_space_or_fail(int fd, int mode, off_t offset, off_t size) {
+  if (mode == 0 && is_doomed(Service::file, ENOSPC)) return -1;
+  return call_libc<int>("fallocate", fd, mode, offset, size);
 }
 
 ssize_t read_or_fail(int fd, void* data, std::size_t size, off_t offset) {

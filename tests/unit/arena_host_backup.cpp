@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "unit/arena_small.hpp"
+#include "vmm/detail/os/host_pages.hpp"
 
 namespace vmm::test {
 namespace {

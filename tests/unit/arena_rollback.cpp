@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "unit/arena_small.hpp"
+#include "vmm/detail/codec/tile.hpp"
 
 namespace vmm::test {
 namespace {

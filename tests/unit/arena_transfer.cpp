@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "unit/arena_small.hpp"
+#include "vmm/detail/codec/frame.hpp"
 
 namespace vmm::test {
 namespace {

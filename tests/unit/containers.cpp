@@ -6,7 +6,7 @@
 
 #include "vmm/detail/allocator/block_table.hpp"
 #include "vmm/detail/allocator/size_bins.hpp"
-#include "vmm/detail/range.hpp"
+#include "vmm/detail/base/range.hpp"
 
 namespace vmm::test {
 namespace {
@@ -36,7 +36,7 @@ TEST_CASE("the table of live blocks finds exactly those that were not erased") {
   std::vector<detail::Block> blocks(500);
   std::vector<bool> present(blocks.size());
   for (std::size_t i = 0; i < blocks.size(); ++i) {
-    blocks[i].data = reinterpret_cast<std::byte*>((i + 1) * detail::block_alignment);
+    blocks[i].data = reinterpret_cast<std::byte*>((i + 1) * detail::buffer_alignment);
   }
   detail::BlockTable table;
   for (int step = 0; step < 10'000; ++step) {

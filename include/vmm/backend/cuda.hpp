@@ -10,8 +10,8 @@
 
 #include "vmm/backend/backend.hpp"
 #include "vmm/backend/cuda_driver.hpp"
-#include "vmm/detail/arithmetic.hpp"
-#include "vmm/detail/system_memory.hpp"
+#include "vmm/detail/base/arithmetic.hpp"
+#include "vmm/detail/os/system_memory.hpp"
 #include "vmm/error.hpp"
 
 namespace vmm {

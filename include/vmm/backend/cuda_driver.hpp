@@ -8,7 +8,7 @@
 #include <string>
 
 #include "vmm/backend/driver_error.hpp"
-#include "vmm/detail/process.hpp"
+#include "vmm/detail/base/process.hpp"
 #include "vmm/error.hpp"
 
 namespace vmm::detail {

@@ -13,10 +13,10 @@
 #include "vmm/backend/backend.hpp"
 #include "vmm/backend/driver_error.hpp"
 #include "vmm/backend/hip_access.hpp"
-#include "vmm/detail/arithmetic.hpp"
-#include "vmm/detail/file_descriptor.hpp"
-#include "vmm/detail/process.hpp"
-#include "vmm/detail/system_memory.hpp"
+#include "vmm/detail/base/arithmetic.hpp"
+#include "vmm/detail/base/process.hpp"
+#include "vmm/detail/os/file_descriptor.hpp"
+#include "vmm/detail/os/system_memory.hpp"
 #include "vmm/error.hpp"
 
 namespace vmm {

@@ -12,7 +12,7 @@
 #include <optional>
 
 #include "vmm/backend/backend.hpp"
-#include "vmm/detail/arithmetic.hpp"
+#include "vmm/detail/base/arithmetic.hpp"
 #include "vmm/error.hpp"
 
 namespace vmm::detail {

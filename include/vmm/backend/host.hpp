@@ -15,8 +15,8 @@
 #include "vmm/backend/backend.hpp"
 #include "vmm/backend/host_memory.hpp"
 #include "vmm/backend/host_queue.hpp"
-#include "vmm/detail/process.hpp"
-#include "vmm/detail/system_memory.hpp"
+#include "vmm/detail/base/process.hpp"
+#include "vmm/detail/os/system_memory.hpp"
 
 namespace vmm {
 

@@ -14,9 +14,9 @@
 #include <string>
 
 #include "vmm/backend/backend.hpp"
-#include "vmm/detail/arithmetic.hpp"
-#include "vmm/detail/file_descriptor.hpp"
-#include "vmm/detail/system_memory.hpp"
+#include "vmm/detail/base/arithmetic.hpp"
+#include "vmm/detail/os/file_descriptor.hpp"
+#include "vmm/detail/os/system_memory.hpp"
 #include "vmm/error.hpp"
 
 namespace vmm::detail {

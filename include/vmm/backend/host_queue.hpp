@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "vmm/detail/process.hpp"
+#include "vmm/detail/base/process.hpp"
 #include "vmm/error.hpp"
 
 namespace vmm::detail {

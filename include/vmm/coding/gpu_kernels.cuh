@@ -3,9 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "vmm/coding/gpu_digest.cuh"
-#include "vmm/coding/gpu_packing.cuh"
-#include "vmm/coding/gpu_vendor.cuh"
+#include "vmm/detail/codec/gpu_digest.cuh"
+#include "vmm/detail/codec/gpu_packing.cuh"
+#include "vmm/detail/codec/gpu_vendor.cuh"
 #include "vmm/kernels.hpp"
 
 namespace vmm {

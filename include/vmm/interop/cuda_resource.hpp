@@ -29,10 +29,11 @@ namespace vmm {
 /// device's handler, and the memory stays allocated.
 class CudaResource {
  public:
-  static constexpr std::size_t default_alignment = detail::block_alignment;
+  static constexpr std::size_t default_alignment = detail::buffer_alignment;
 
   explicit CudaResource(VmmAllocator<Cuda>& allocator, std::string_view tag = default_tag)
       : allocator_(&allocator), tag_(tag) {}
+  CudaResource(VmmAllocator<Cuda>&, detail::TwoTags) = delete;
 
   [[nodiscard]] void* allocate(cuda::stream_ref stream, std::size_t bytes,
                                std::size_t alignment = default_alignment) const {

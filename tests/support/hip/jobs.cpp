@@ -10,7 +10,7 @@
 #include "support/hip/device_jobs.hpp"
 #include "support/hip/runtime.hpp"
 #include "support/work.hpp"
-#include "vmm/coding/cpu_kernels.hpp"
+#include "vmm/detail/codec/cpu_kernels.hpp"
 
 namespace vmm::test {
 namespace {

@@ -4,34 +4,24 @@
 #include <cstdint>
 #include <memory>
 
+#include "vmm/buffer.hpp"
 #include "vmm/detail/allocator/fence.hpp"
-#include "vmm/detail/range.hpp"
-#include "vmm/mark.hpp"
 
 namespace vmm::detail {
 
-inline constexpr std::size_t block_alignment = 256;
-
-struct Block;
-
-/// A reservation, as the heap sees it: tiled by blocks from `first` on.
-struct Segment {
-  std::byte* data = nullptr;
-  std::size_t page = 0;
-  Block* first = nullptr;
-};
+struct Segment;
 
 /// What only few buffers have.
-struct BlockNotes {
-  RangeMap<Mark> marks;
-  FenceSet uses;          ///< On streams other than the one it will be freed on.
+struct StreamUses {
+  FenceSet fences;        ///< On streams other than the one that it will be freed on.
   bool in_graph = false;  ///< A captured graph has its address.
 };
 
+/// Consecutive addresses of a segment that are in one state. A buffer is a live block.
 struct Block {
   enum class State : std::uint8_t {
     live,
-    leaving,  ///< Being freed.
+    freeing,  ///< A thread is freeing it, and has given up the lock.
     held,     ///< Freed, but a graph or a refused wait still needs it.
     free,     ///< Committed, and reusable once `fence` is passed.
     hole,     ///< Whole pages that are not committed.
@@ -49,19 +39,11 @@ struct Block {
   State state = State::hole;
   std::size_t requested = 0;
   std::uint64_t serial = 0;  ///< Tells this buffer from a later one at the same address.
-  std::unique_ptr<BlockNotes> notes = {};
+  std::unique_ptr<StreamUses> uses = {};
 
   [[nodiscard]] bool is_occupied() const noexcept { return state <= State::held; }
 
-  [[nodiscard]] Range range() const noexcept {
-    const auto offset = static_cast<std::size_t>(data - segment->data);
-    return {offset, offset + size};
-  }
-
-  BlockNotes& annotate() {
-    if (!notes) notes = std::make_unique<BlockNotes>();
-    return *notes;
-  }
+  [[nodiscard]] bool is_in_graph() const noexcept { return uses && uses->in_graph; }
 };
 
 /// A list that runs through the blocks themselves, so that adding to it cannot fail.
@@ -79,6 +61,13 @@ class BlockList {
   void remove(Block& block) noexcept {
     (block.previous != nullptr ? block.previous->next : front_) = block.next;
     if (block.next != nullptr) block.next->previous = block.previous;
+  }
+
+  /// Removes the first block and returns it; null if there is none.
+  Block* pop() noexcept {
+    Block* block = front_;
+    if (block != nullptr) remove(*block);
+    return block;
   }
 
   /// The first block that `test` accepts. It may remove the block that it is given.

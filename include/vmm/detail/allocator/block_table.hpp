@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "vmm/detail/allocator/block.hpp"
-#include "vmm/detail/arithmetic.hpp"
+#include "vmm/detail/base/arithmetic.hpp"
 
 namespace vmm::detail {
 
@@ -54,7 +54,7 @@ class BlockTable {
 
   [[nodiscard]] std::size_t home_of(const void* data) const noexcept {
     constexpr std::uint64_t golden_ratio = 0x9e3779b97f4a7c15;
-    std::uint64_t hash = address_of(data) / block_alignment * golden_ratio;
+    std::uint64_t hash = address_of(data) / buffer_alignment * golden_ratio;
     hash = (hash ^ (hash >> 32U)) * golden_ratio;
     return hash >> (64 - std::countr_zero(slots_.size()));
   }

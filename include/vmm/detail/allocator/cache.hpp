@@ -3,251 +3,278 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <utility>
 
-#include "vmm/detail/allocator/books.hpp"
-#include "vmm/detail/allocator/timelines.hpp"
+#include "vmm/detail/allocator/fence_tracker.hpp"
+#include "vmm/detail/allocator/registry.hpp"
 
 namespace vmm::detail {
 
-/// Freed memory that is still committed: takes it in, and gives it back to the device. A function
-/// that is handed the books' lock gives it up for a while.
-template <Backend B>
+/// Freed memory that is still committed: takes it in, and gives it back to the device. Every call
+/// needs the registry's lock, and one that is handed the lock gives it up for a while.
 class Cache {
  public:
-  Cache(Books<B>& books, std::size_t cap) : books_(books), timelines_(books.device()), cap_(cap) {}
+  Cache(Registry& registry, std::size_t max_bytes)
+      : registry_(registry), fences_(registry.device()), max_bytes_(max_bytes) {}
 
-  [[nodiscard]] Timelines<B>& timelines() noexcept { return timelines_; }
-  void set_cap(std::size_t bytes) noexcept { cap_ = bytes; }
+  /// It needs no lock.
+  [[nodiscard]] FenceTracker& fences() noexcept { return fences_; }
+  void set_max_bytes(std::size_t bytes) noexcept { max_bytes_ = bytes; }
 
-  /// Takes a closed block, whose memory is idle after its fence. Without a fence its whole pages go
-  /// back at once. The heap must `expect` the fence.
-  void accept(Block& block, Lock& lock) noexcept {
-    Span<B>& span = span_of<B>(block);
-    Tag<B>& tag = span.tag;
-    if (tag.sealed) return tag.deferred.push(block);
-    if (tag.paused && tag.resident_bytes() == 0) block.fence = {};
-    if (span.backup && (tag.paused || tag.frozen)) span.backup->forget(block.range());
-    block.notes.reset();
+  /// Takes a freed block, whose memory is idle after its fence. Without a fence its whole pages go
+  /// back at once. The heap must be prepared for the fence's stream.
+  void put(Block& block, Lock& lock) noexcept {
+    Segment& segment = *block.segment;
+    Tag& tag = segment.tag;
+    if (tag.quiesced) return tag.deferred.push(block);
+    if (tag.extension) {
+      // No work can be using memory that is evicted.
+      if (tag.resident_bytes() == 0 && tag.access() == Access::none) block.fence = {};
+      tag.extension->on_buffer_freed(segment.data, range_of(block));
+    }
+    block.uses.reset();
 
     const bool pending = block.fence.is_pending();
-    Block* freed = &block;
-    if (span.kind == Span<B>::Kind::heap) {
-      freed = &tag.heap.put(block, block.fence);
-    } else {
-      shelve(block);
-    }
-    if (pending && cap_ == unlimited) return;
-    books_.device().quietly([&] {
+    const bool in_heap = segment.kind == Segment::Kind::heap;
+    Block& freed = in_heap ? tag.heap.put(block, block.fence) : put_segment(block);
+    if (pending && max_bytes_ == unlimited) return;
+    registry_.device().quietly([&] {
       if (!pending) {
-        decommit(span.kind == Span<B>::Kind::heap ? tag.heap.claim_pages(*freed, unlimited)
-                                                  : unshelve(*freed),
-                 lock);
+        decommit(in_heap ? tag.heap.take_pages(freed, unlimited) : take_segment(freed), lock);
       }
-      enforce_cap(lock);
+      if (max_bytes_ != unlimited && cached_bytes() > max_bytes_) trim(max_bytes_, lock);
     });
   }
 
-  /// A freed single buffer of `size` bytes whose fence is `usable`.
+  /// Takes the blocks that were freed while the tag was quiesced.
+  void put_deferred(Tag& tag, Lock& lock) noexcept {
+    BlockList blocks = std::exchange(tag.deferred, {});
+    while (Block* block = blocks.pop()) {
+      // The heap may have forgotten the stream while the lock was given up.
+      if (block->fence.is_pending() &&
+          !registry_.device().quietly([&] { tag.heap.prepare_for_stream(block->fence.stream); })) {
+        tag.hold(*block);
+      } else {
+        put(*block, lock);
+      }
+    }
+  }
+
+  /// The block of a cached fixed segment of `size` bytes whose fence is `usable`.
   template <class Usable>
-  [[nodiscard]] static Block* find_single(Tag<B>& tag, std::size_t size, Usable usable) {
+  [[nodiscard]] static Block* find_segment(Tag& tag, std::size_t size, Usable usable) {
     if (tag.properties.shareable) return nullptr;  // Another process may still have it mapped.
-    return tag.retiring.find([&](const Block& block) {
-      return span_of<B>(block).kind == Span<B>::Kind::fixed && block.size == size &&
+    return tag.cached_segments.find([&](const Block& block) {
+      return block.segment->kind == Segment::Kind::fixed && block.size == size &&
              usable(block.fence);
     });
   }
 
-  static Block* unshelve(Block& block) noexcept {
-    Tag<B>& tag = span_of<B>(block).tag;
-    tag.retiring.remove(block);
-    tag.retiring_bytes -= committed_size<B>(block);
+  /// Takes the block of a cached segment out of the cache, as a busy block.
+  static Block* take_segment(Block& block) noexcept {
+    block.segment->tag.cached_segments.remove(block);
     block.state = Block::State::busy;
     return &block;
   }
 
-  /// Notes which fences have been passed, if any block is waiting for one.
-  Progress refresh(Lock& lock) {
-    const Progress progress = [&] {
+  /// Asks the streams how far they are, and clears the fences that they have passed.
+  FenceProgress poll(Lock& lock) {
+    const FenceProgress progress = [&] {
       const Unlocked unlocked{lock};
-      return timelines_.poll();
+      return fences_.poll();
     }();
-    for (auto& entry : books_.tags()) {
-      if (!entry.second.sealed) retire(entry.second, progress);
-    }
+    registry_.for_each_tag_with_memory([&](Tag& tag) {
+      if (!tag.quiesced) clear_passed_fences(tag, progress);
+    });
     return progress;
   }
 
-  /// Gives back cached memory that is idle, until at most `keep` bytes are cached.
+  /// Waits until the streams have passed `fences`.
+  void wait_for(const FenceSet& fences, Lock& lock) {
+    for (Backoff backoff;; backoff.sleep(lock)) {
+      const FenceProgress progress = poll(lock);
+      const auto passed = [&](Fence fence) { return progress.has_passed(fence); };
+      if (std::all_of(fences.begin(), fences.end(), passed)) return;
+    }
+  }
+
+  /// Gives back idle memory until at most `keep` bytes are cached, and returns how much.
   std::size_t trim(std::size_t keep, Lock& lock) {
-    refresh(lock);
-    return drop(nullptr, keep == 0 ? unlimited : excess(cached_bytes(), keep), lock);
+    poll(lock);
+    return release_from_any(keep == 0 ? unlimited : excess(cached_bytes(), keep), lock);
   }
 
-  /// Before a tag grows by `growth` for a request of `size`: gives back idle pages, so that holes
-  /// between its buffers never hold much more than it has ever had live.
-  void offset_growth(Tag<B>& tag, std::size_t growth, std::size_t size, Lock& lock) {
+  /// Before a tag grows by `growth` for a request of `size`: gives back idle pages, so that the
+  /// gaps between its buffers never hold much more than it has ever had live.
+  void trim_before_growth(Tag& tag, std::size_t growth, std::size_t size, Lock& lock) {
     const std::size_t peak = std::max(tag.peak_live_bytes, tag.counters.live_bytes + size);
-    const std::size_t spare = std::max(peak / 32 * 3, 128 * books_.device().granularity());
-    drop(&tag, excess(tag.resident_bytes() + growth, peak + spare), lock);
+    const std::size_t spare = std::max(peak / 32 * 3, 128 * registry_.device().granularity());
+    release_from(tag, excess(tag.resident_bytes() + growth, peak + spare), lock);
   }
 
-  /// Gives back all the cache of a tag that the caller has sealed, on an idle device.
-  void drain(Tag<B>& tag, Lock& lock) {
-    retire(tag, Progress::everything());
-    while (Block* block = claim(tag, unlimited)) decommit(block, lock);
+  /// Gives back all the cache of a tag that the caller has quiesced, on an idle device.
+  void release_all(Tag& tag, Lock& lock) {
+    clear_passed_fences(tag, FenceProgress::everything());
+    release_from(tag, unlimited, lock);
   }
 
   /// Runs `attempt`, with the lock held, until it does not run out of memory. In between it gives
   /// back what is idle, and then waits for frees on streams: only until the shortfall is made up,
-  /// and only for those that came before the first failure.
+  /// and only for those that came before the first failure. `tag` is the one that grows, or null.
   template <class Attempt>
-  auto under_pressure(Tag<B>* tag, Lock& lock, Attempt attempt) {
-    std::optional<std::uint64_t> horizon;
+  auto retry_when_full(Tag* tag, Lock& lock, Attempt attempt) {
+    std::optional<std::uint64_t> first_failure;
     while (true) {
-      const std::uint64_t drops = drops_;
+      const std::uint64_t releases = releases_done_;
       try {
         return attempt();
       } catch (const OutOfMemory& error) {
         if (error.resource() != Resource::quota && error.resource() != Resource::device) throw;
-        if (!horizon) horizon = timelines_.now();
-        const bool own_limit = tag != nullptr && tag->funding.resident->room() < error.requested();
-        relieve(own_limit ? tag : nullptr, error, *horizon, lock);
-        if (drops == drops_) throw;
+        if (!first_failure) first_failure = fences_.now();
+        const bool own_limit = tag != nullptr && tag->accounts.resident->room() < error.requested();
+        make_room(own_limit ? tag : nullptr, error, *first_failure, lock);
+        if (releases == releases_done_) throw;
       }
     }
   }
 
-  /// Waits until the streams have passed `fences`.
-  void await(const FenceSet& fences, Lock& lock) {
-    for (useconds_t nap = first_nap;; nap = std::min(2 * nap, longest_nap)) {
-      const Progress progress = refresh(lock);
-      const auto passed = [&](Fence fence) { return progress.has_passed(fence); };
-      if (std::all_of(fences.begin(), fences.end(), passed)) return;
-      const Unlocked unlocked{lock};
-      ::usleep(nap);
-    }
-  }
-
-  /// Forgets a heap segment that has nothing committed.
-  void remove_if_empty(Span<B>& span, Lock& lock) noexcept {
-    if (!span.tag.heap.remove_if_empty(span)) return;
-    span.tag.heap_addresses -= span.chunks.size();
-    books_.remove_span(span, lock);
+  /// Removes a heap segment if it has nothing committed.
+  void remove_if_empty(Segment& segment, Lock& lock) noexcept {
+    if (segment.tag.heap.remove_if_empty(segment)) registry_.remove_segment(segment, lock);
   }
 
  private:
-  static constexpr useconds_t first_nap = 10;
-  static constexpr useconds_t longest_nap = 500;
+  struct Backoff {
+    useconds_t microseconds = 10;
 
-  static void shelve(Block& block) noexcept {
-    Tag<B>& tag = span_of<B>(block).tag;
+    void sleep(Lock& lock) {
+      const Unlocked unlocked{lock};
+      ::usleep(std::exchange(microseconds, std::min<useconds_t>(2 * microseconds, 500)));
+    }
+  };
+
+  static Block& put_segment(Block& block) noexcept {
     block.state = Block::State::free;
-    tag.retiring.push(block);
-    tag.retiring_bytes += committed_size<B>(block);
+    block.segment->tag.cached_segments.push(block);
+    return block;
   }
 
-  static void retire(Tag<B>& tag, const Progress& progress) noexcept {
-    tag.heap.retire(progress);
-    tag.retiring.find([&](Block& block) {
-      if (progress.has_passed(block.fence)) block.fence = {};
-      return false;
-    });
+  static void clear_passed_fences(Tag& tag, const FenceProgress& progress) noexcept {
+    tag.heap.clear_passed_fences(progress);
+    for (Block* block = tag.cached_segments.front(); block != nullptr; block = block->next) {
+      if (progress.has_passed(block->fence)) block->fence = {};
+    }
   }
 
-  [[nodiscard]] std::size_t cached_bytes() const noexcept {
+  [[nodiscard]] std::size_t cached_bytes() const {
     std::size_t total = 0;
-    for (const auto& entry : books_.tags()) total += entry.second.cached_bytes();
+    registry_.for_each_tag_with_memory([&](const Tag& tag) { total += tag.cached_bytes(); });
     return total;
   }
 
-  void enforce_cap(Lock& lock) {
-    if (cap_ != unlimited && cached_bytes() > cap_) trim(cap_, lock);
+  /// Idle memory of about `bytes`, as a busy block; null if there is none.
+  Block* take_idle(Tag& tag, std::size_t bytes) {
+    Block* idle = tag.cached_segments.find([](const Block& b) { return !b.fence.is_pending(); });
+    if (idle != nullptr) return take_segment(*idle);
+    return tag.heap.take_any_pages(registry_.device().granularity(), bytes);
   }
 
-  /// Idle memory of about `bytes`, as a busy block.
-  Block* claim(Tag<B>& tag, std::size_t bytes) {
-    if (Block* single = tag.retiring.find([](const Block& b) { return !b.fence.is_pending(); })) {
-      return unshelve(*single);
-    }
-    return tag.heap.claim_any_pages(books_.device().granularity(), bytes);
-  }
-
-  /// Gives back a busy block, if there is one, and returns its size. On failure it stays cached, or
-  /// is held if some of it could not be mapped again.
+  /// Decommits a busy block, if there is one, and returns the bytes that went back to the device.
   std::size_t decommit(Block* block, Lock& lock) {
     if (block == nullptr) return 0;
-    Span<B>& span = span_of<B>(*block);
-    const Visit<B> visit{books_, span.tag};
-    const bool in_heap = span.kind == Span<B>::Kind::heap;
-    const Range range = block->range();
-    const std::size_t bytes = committed_size<B>(*block);
-    ++dropping_;
+    Segment& segment = *block->segment;
+    const TagPin pin{registry_, segment.tag};
+    const Range range = range_of(*block);
+    std::size_t bytes = committed_size(*block);
+    ++releases_running_;
     try {
-      const Unlocked unlocked{lock};
-      span.chunks.decommit(range);
-    } catch (...) {
-      --dropping_;
-      if (span.kind != Span<B>::Kind::growable && !span.chunks.is_committed(range)) {
-        block->requested = bytes;
-        span.tag.hold(*block);
-      } else {
-        in_heap ? static_cast<void>(span.tag.heap.put(*block, {})) : shelve(*block);
+      if (segment.tag.has_aliases && segment.kind == Segment::Kind::growable) {
+        bytes = RegionImpl::exclusive_bytes(std::array{&std::as_const(segment.region)});
       }
+      const Unlocked unlocked{lock};
+      segment.region.decommit(range);
+    } catch (...) {
+      --releases_running_;
+      keep_after_failure(*block);
       throw;
     }
-    --dropping_;
-    ++drops_;
-    if (in_heap) {
-      span.tag.heap.put_hole(*block);
-      remove_if_empty(span, lock);
+    --releases_running_;
+    ++releases_done_;
+    if (segment.kind == Segment::Kind::heap) {
+      segment.tag.heap.put_hole(*block);
+      remove_if_empty(segment, lock);
     } else {
-      books_.remove_span(span, lock);
+      registry_.remove_segment(segment, lock);
     }
     return bytes;
   }
 
-  /// Gives back up to about `bytes` of idle memory, from one tag or from any.
-  std::size_t drop(Tag<B>* only, std::size_t bytes, Lock& lock) {
-    std::size_t dropped = 0;
-    for (auto& entry : books_.tags()) {
-      Tag<B>& tag = entry.second;
-      if (only != nullptr && only != &tag) continue;
-      while (dropped < bytes && (!tag.sealed || only != nullptr)) {
-        Block* block = claim(tag, bytes - dropped);
-        if (block == nullptr) break;
-        dropped += decommit(block, lock);
+  /// A block that could not be decommitted stays cached, or is held if it is no longer all mapped.
+  static void keep_after_failure(Block& block) {
+    Segment& segment = *block.segment;
+    if (segment.kind != Segment::Kind::growable && !segment.region.is_committed(range_of(block))) {
+      block.requested = block.size;
+      segment.tag.hold(block);
+    } else if (segment.kind == Segment::Kind::heap) {
+      segment.tag.heap.put(block, {});
+    } else {
+      put_segment(block);
+    }
+  }
+
+  /// Gives back up to about `bytes` of the idle memory of a tag that the caller has pinned or
+  /// quiesced.
+  void release_from(Tag& tag, std::size_t bytes, Lock& lock) {
+    for (std::size_t released = 0; released < bytes;) {
+      Block* block = take_idle(tag, bytes - released);
+      if (block == nullptr) return;
+      released += decommit(block, lock);
+    }
+  }
+
+  /// The same from any tags that are not quiesced. Returns how much.
+  std::size_t release_from_any(std::size_t bytes, Lock& lock) {
+    std::size_t released = 0;
+    registry_.for_each_tag_with_memory([&](Tag& tag) {
+      while (released < bytes && !tag.quiesced) {
+        Block* block = take_idle(tag, bytes - released);
+        if (block == nullptr) return;
+        released += decommit(block, lock);
       }
-    }
-    return dropped;
+    });
+    return released;
   }
 
-  /// It polls, because any stream may be the first to make room, and a poll reports a fault.
-  void relieve(Tag<B>* only, const OutOfMemory& error, std::uint64_t horizon, Lock& lock) {
-    // The device's figure is only a hint: it can refuse what it says is free.
-    std::size_t shortfall = std::max<std::size_t>(excess(error.requested(), error.available()), 1);
-    for (useconds_t nap = first_nap;; nap = std::min(2 * nap, longest_nap)) {
+  /// Returns once some memory of `only`, or of any tag, has gone back, or none can. It polls,
+  /// because any stream may be the first to make room, and a poll reports a fault.
+  void make_room(Tag* only, const OutOfMemory& error, std::uint64_t last_tick, Lock& lock) {
+    // At least a byte, since the device can refuse what it says is free.
+    const auto shortfall = std::max<std::size_t>(excess(error.requested(), error.available()), 1);
+    for (Backoff backoff;; backoff.sleep(lock)) {
       const std::size_t cached = only != nullptr ? only->cached_bytes() : cached_bytes();
-      if (cached < shortfall && dropping_ == 0) return;
-      const std::uint64_t drops = drops_;
-      const Progress progress = refresh(lock);
-      drop(only, shortfall, lock);
-      const bool waiting = std::any_of(progress.busy.begin(), progress.busy.end(),
-                                       [&](Fence passed) { return passed.tick < horizon; });
-      if (drops != drops_ || (!waiting && dropping_ == 0)) return;
-      const Unlocked unlocked{lock};
-      ::usleep(nap);
+      if (cached < shortfall && releases_running_ == 0) return;
+      const std::uint64_t releases = releases_done_;
+      const FenceProgress progress = poll(lock);
+      if (only != nullptr) {
+        release_from(*only, shortfall, lock);
+      } else {
+        release_from_any(shortfall, lock);
+      }
+      const bool frees_pending = std::any_of(progress.busy.begin(), progress.busy.end(),
+                                             [&](Fence passed) { return passed.tick < last_tick; });
+      if (releases != releases_done_ || (!frees_pending && releases_running_ == 0)) return;
     }
   }
 
-  Books<B>& books_;
-  Timelines<B> timelines_;
-  std::size_t cap_;
-  int dropping_ = 0;         // Threads that are giving memory back now.
-  std::uint64_t drops_ = 0;  // How often that has been done.
+  Registry& registry_;
+  FenceTracker fences_;
+  std::size_t max_bytes_;
+  int releases_running_ = 0;  // Threads that are giving memory back now.
+  std::uint64_t releases_done_ = 0;
 };
 
 }  // namespace vmm::detail

@@ -16,11 +16,11 @@ struct Fence {
 };
 
 /// Which fences had been passed at some moment.
-struct Progress {
+struct FenceProgress {
   std::uint64_t horizon = 0;  ///< Later ticks had not been given out.
   std::vector<Fence> busy;    ///< For each stream with work left, the last tick that it passed.
 
-  [[nodiscard]] static Progress everything() {
+  [[nodiscard]] static FenceProgress everything() {
     return {std::numeric_limits<std::uint64_t>::max(), {}};
   }
 

@@ -32,8 +32,8 @@ class SizeBins {
   /// A block of at least `size` bytes, within 3% of the smallest such.
   [[nodiscard]] Block* fit(std::size_t size) const noexcept {
     const std::size_t own = bin_of(size);
-    int patience = 8;  // The size's own bin holds smaller blocks too.
-    for (Block* block = bins_[own].front(); block != nullptr && patience-- > 0;
+    int tries_left = 8;  // The size's own bin holds smaller blocks too.
+    for (Block* block = bins_[own].front(); block != nullptr && tries_left-- > 0;
          block = block->next) {
       if (block->size >= size) return block;
     }
@@ -58,7 +58,7 @@ class SizeBins {
   static constexpr std::uint64_t bit(std::size_t n) { return std::uint64_t{1} << n; }
 
   static constexpr std::size_t bin_of(std::size_t size) {
-    const std::size_t units = size / block_alignment;
+    const std::size_t units = size / buffer_alignment;
     if (units < width) return units;
     const auto shift = static_cast<std::size_t>(std::countl_zero(width) - std::countl_zero(units));
     return shift * width + (units >> shift);

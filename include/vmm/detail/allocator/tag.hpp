@@ -1,11 +1,5 @@
 #pragma once
 
-#include <fcntl.h>
-#include <poll.h>
-#include <unistd.h>
-
-#include <array>
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -13,109 +7,56 @@
 #include <string>
 #include <string_view>
 #include <thread>
-#include <utility>
 #include <vector>
 
-#include "vmm/detail/account.hpp"
 #include "vmm/detail/allocator/heap.hpp"
-#include "vmm/detail/chunk_table.hpp"
-#include "vmm/detail/file_descriptor.hpp"
-#include "vmm/detail/mutex.hpp"
+#include "vmm/detail/allocator/segment.hpp"
+#include "vmm/detail/allocator/tag_extension.hpp"
+#include "vmm/detail/quota/account.hpp"
 #include "vmm/stats.hpp"
+#include "vmm/tags.hpp"
 
 namespace vmm::detail {
 
-template <Backend B>
-struct Tag;
-
-inline std::string quoted_tag(std::string_view name) { return "tag \"" + std::string(name) + '"'; }
-
-/// What the layer above keeps for a span.
-class Attachment {
- public:
-  virtual ~Attachment() = default;
-  /// These bytes were given up while the tag was paused or frozen. The books are locked.
-  virtual void forget(Range range) noexcept = 0;
-};
-
-/// One reservation of a tag: a segment of its heap, or the home of a single buffer.
-template <Backend B>
-struct Span : Segment, std::enable_shared_from_this<Span<B>> {
-  enum class Kind { heap, fixed, growable };
-
-  Span(Tag<B>& owner, Kind what, const Device<B>& device, std::size_t size, std::size_t chunk_size,
-       MemoryProperties properties, const Rights<B>& rights)
-      : tag(owner),
-        kind(what),
-        chunks(device, size, chunk_size, properties, owner.funding, rights) {
-    data = chunks.data();
-    page = chunk_size;
-    if (kind == Kind::heap) return;
-    single.data = data;  // One by one: nvcc mistranslates designated initialisers here.
-    single.size = chunks.size();
-    single.segment = this;
-    single.state = Block::State::busy;
-    first = &single;
-  }
-
-  /// A descriptor to travel with an export.
-  [[nodiscard]] FileDescriptor lend() {
-    static_cast<void>(is_exported());
-    std::array<int, 2> ends{-1, -1};
-    const int result = ::pipe2(ends.data(), O_CLOEXEC);
-    FileDescriptor kept{result == 0 ? ends[0] : result, "export"};
-    FileDescriptor lent{ends[1], "export"};
-    leases.push_back(std::move(kept));
-    return lent;
-  }
-
-  /// Whether an export, or a mapping made from one, is still open in some process.
-  [[nodiscard]] bool is_exported() {
-    std::erase_if(leases, [](const FileDescriptor& lease) {
-      pollfd state{.fd = lease.get(), .events = 0, .revents = 0};
-      return ::poll(&state, 1, 0) == 1;
-    });
-    return !leases.empty();
-  }
-
-  Tag<B>& tag;
-  const Kind kind;
-  ChunkTable<B> chunks;
-  Block single;
-  /// Read ends of pipes whose write ends travel with each export, and hang up when all are closed.
-  std::vector<FileDescriptor> leases;
-  std::unique_ptr<Attachment> backup;
-  Mutex resizing;  ///< Orders a growable buffer's decommits with its background commits.
-  Range ahead;     ///< What is left to commit in the background. Under the books' lock.
-};
-
-template <Backend B>
-Span<B>& span_of(const Block& block) noexcept {
-  return static_cast<Span<B>&>(*block.segment);
-}
-
-/// The memory behind a block that is not live. That of a growable buffer is less than its size.
-template <Backend B>
-std::size_t committed_size(const Block& block) noexcept {
-  return span_of<B>(block).kind == Span<B>::Kind::growable ? block.requested : block.size;
-}
-
-/// A tag's memory and state. The books' lock guards all but the atomics.
-template <Backend B>
+/// A tag's memory. The registry's lock guards it.
 struct Tag {
-  Tag(std::string_view text, const Device<B>& device, const Funding& shared)
+  Tag(std::string_view text, const AnyDevice& device, const Accounts& of_allocator)
       : name(text),
-        funding{std::make_shared<Account>(unlimited, shared.resident,
-                                          "the limit on " + quoted_tag(text)),
-                std::make_shared<Account>(unlimited, nullptr, ""), shared.margin},
-        rights(device) {}
+        accounts{std::make_shared<Account>(unlimited, of_allocator.resident,
+                                           "the limit on " + quoted_tag(text)),
+                 std::make_shared<Account>(unlimited, nullptr, ""), of_allocator.margin},
+        access_list(device) {}
 
-  [[nodiscard]] std::size_t resident_bytes() const { return funding.resident->used(); }
-  [[nodiscard]] std::size_t evicted_bytes() const {
-    return excess(funding.committed->used(), resident_bytes());
+  [[nodiscard]] Access access() const noexcept {
+    return extension ? extension->access() : Access::read_write;
   }
-  [[nodiscard]] std::size_t cached_bytes() const noexcept {
-    return paused ? 0 : heap.free_bytes() + retiring_bytes;
+  [[nodiscard]] const char* state_name() const noexcept {
+    return extension ? extension->state_name() : "resident";
+  }
+
+  [[nodiscard]] std::size_t resident_bytes() const { return accounts.resident->used(); }
+  [[nodiscard]] std::size_t evicted_bytes() const {
+    return excess(accounts.committed->used(), resident_bytes());
+  }
+  [[nodiscard]] std::size_t cached_bytes() const {
+    if (access() == Access::none) return 0;
+    return heap.free_bytes() + bytes_of_cached_segments([](const Block&) { return true; });
+  }
+
+  /// The memory that would go back with those of `cached_segments` that `test` accepts.
+  template <class Test>
+  [[nodiscard]] std::size_t bytes_of_cached_segments(Test test) const {
+    std::size_t bytes = 0;
+    std::vector<const RegionImpl*> may_alias;
+    for (const Block* block = cached_segments.front(); block != nullptr; block = block->next) {
+      if (!test(*block)) continue;
+      if (has_aliases && block->segment->kind == Segment::Kind::growable) {
+        may_alias.push_back(&block->segment->region);
+      } else {
+        bytes += committed_size(*block);
+      }
+    }
+    return may_alias.empty() ? bytes : bytes + RegionImpl::exclusive_bytes(may_alias);
   }
 
   /// Keeps a block that is not live from everybody, until `release_held`.
@@ -128,45 +69,43 @@ struct Tag {
   [[nodiscard]] Stats stats() const {
     Stats all = counters;
     all.resident_bytes = resident_bytes();
-    all.paused_bytes = paused || sealed ? evicted_bytes() : 0;
+    // At other times the two accounts differ only for a moment, while a chunk is being committed.
+    all.paused_bytes = quiesced || access() == Access::none ? evicted_bytes() : 0;
     all.cached_bytes = cached_bytes();
-    all.pending_bytes = heap.pending_bytes();
-    retiring.find([&](const Block& block) {
-      if (block.fence.is_pending()) all.pending_bytes += committed_size<B>(block);
-      return false;
-    });
-    all.backup_bytes = backup_bytes;
-    all.disk_bytes = disk_bytes;
+    all.pending_bytes =
+        heap.pending_bytes() +
+        excess(bytes_of_cached_segments([](const Block&) { return true; }),
+               bytes_of_cached_segments([](const Block& b) { return !b.fence.is_pending(); }));
+    if (extension) extension->add_counters(all);
     return all;
   }
 
   const std::string name;
-  const Funding funding;
+  const Accounts accounts;
   MemoryProperties properties;
-  Rights<B> rights;
+  AccessList access_list;
+  std::shared_ptr<TagExtension> extension;
 
   Stats counters;  ///< Those that `stats` does not work out.
   std::size_t peak_live_bytes = 0;
-  std::atomic<std::size_t> backup_bytes{0};
-  std::atomic<std::size_t> disk_bytes{0};
+  bool has_had_buffer = false;
+  bool has_aliases = false;  ///< `alias` has been called in it.
 
-  std::map<std::uintptr_t, std::shared_ptr<Span<B>>> spans;
+  std::map<std::uintptr_t, std::shared_ptr<Segment>> segments;  ///< By address.
   Heap heap;
   std::size_t heap_addresses = 0;
-  BlockList retiring;  ///< Freed single buffers that are still committed.
-  std::size_t retiring_bytes = 0;
+  BlockList cached_segments;  ///< Freed buffers with a segment of their own, still committed.
   BlockList held;
-  BlockList deferred;  ///< Freed while the tag was sealed.
+  BlockList deferred;  ///< Freed while the tag was quiesced.
 
-  bool used = false;  ///< It has had a buffer.
-  bool paused = false;
-  bool frozen = false;  ///< Mapped read-only.
-
-  // See `Claim` and `Visit`.
-  bool claimed = false;
-  bool sealed = false;
-  std::thread::id claimant;
-  int visitors = 0;
+  // See `TagLock` and `TagPin`.
+  bool locked = false;
+  bool quiesced = false;
+  std::thread::id lock_owner;
+  std::uint64_t tickets_issued = 0;
+  std::uint64_t tickets_served = 0;
+  int waiters = 0;  ///< Calls that wait for it to be no longer quiesced.
+  int pins = 0;
 };
 
 }  // namespace vmm::detail

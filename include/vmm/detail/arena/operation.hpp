@@ -1,199 +1,142 @@
 #pragma once
 
 #include <exception>
+#include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
-#include <thread>
+#include <string_view>
 #include <utility>
 #include <vector>
 
-#include "vmm/detail/arena/pausing.hpp"
-#include "vmm/detail/arena/resuming.hpp"
-#include "vmm/tags.hpp"
+#include "vmm/detail/arena/pause_steps.hpp"
+#include "vmm/detail/arena/resume_steps.hpp"
+#include "vmm/detail/arena/tag_selection.hpp"
 
 namespace vmm::detail {
 
-inline std::string describe(const Tags& tags) {
-  if (tags.is_all()) return "all tags";
-  std::string text;
-  for (const std::string& name : tags.names())
-    text += (text.empty() ? "" : ", ") + quoted_tag(name);
-  return text.empty() ? "no tag" : text;
-}
-
-/// One pause, resume or swap. Making it claims the tags; any one thread can then `run` it.
-template <Backend B>
+/// One pause, resume or swap. Making it locks the tags.
 class Operation {
  public:
-  /// A tag that one side names is left out of the other side's `all()`. The buffers that `first`
-  /// points into are loaded before the rest.
-  Operation(std::shared_ptr<Arena<B>> arena, const std::optional<Tags>& out,
-            const std::optional<Tags>& in, std::span<const void* const> first)
+  /// The buffers that `first` points into are loaded before the rest.
+  Operation(std::shared_ptr<ArenaState> arena, const TagSelection& selection,
+            std::span<const void* const> first = {})
       : arena_(std::move(arena)),
-        title_(out && in ? "swap " + describe(*out) + " for " + describe(*in)
-               : out     ? "pause " + describe(*out)
-                         : "resume " + describe(*in)),
-        claim_(std::in_place, arena_->core(),
-               out && in ? both(*out, *in)
-               : out     ? *out
-                         : *in),
-        meter_(arena_->options()) {
-    const auto names = [](const std::optional<Tags>& own, const std::optional<Tags>& other,
-                          const Tag<B>& tag) {
-      return own && own->contains(tag.name) &&
-             !(other && own->is_all() && other->contains(tag.name));
-    };
-    // A paused tag has memory only if an earlier call failed.
-    out_ = arena_->members(*claim_, [&](const Tag<B>& tag) {
-      return names(out, in, tag) && tag.used && (!tag.paused || tag.resident_bytes() != 0);
-    });
-    in_ = arena_->members(*claim_,
-                          [&](const Tag<B>& tag) { return names(in, out, tag) && tag.paused; });
-    seal(*claim_, in_);
+        title_(selection.title()),
+        lock_(std::in_place, arena_->allocator(), selection.tags()),
+        reporter_(arena_->options()) {
+    for (const LockedTag& tag : lock_->tags()) {
+      const bool paused = arena_->is_paused(tag.name());
+      if (!selection.is_out(tag.name())) {
+        if (paused) in_.push_back(arena_->tag(tag));
+      } else if (paused ? tag.resident_bytes() != 0 : tag.has_had_buffer()) {
+        out_.push_back(
+            arena_->tag(tag));  // A paused tag has memory only if an earlier call failed.
+        out_names_.insert(tag.name());
+      }
+    }
+    lock_->quiesce(memory_of(in_));
+    for (const ArenaTag& tag : in_) aliased_addresses_[tag.memory.name()] = aliased_addresses(tag);
     for (const void* data : first) {
       if (data == nullptr) continue;
-      const std::vector<Range> addresses = find(data).first;
-      first_.insert(first_.end(), addresses.begin(), addresses.end());
+      for (const Range range : addresses_to_wait_for(locate(data))) first_.push_back(range);
     }
   }
 
-  [[nodiscard]] const Device<B>& device() const noexcept { return arena_->device(); }
+  [[nodiscard]] const AnyDevice& device() const noexcept { return arena_->device(); }
 
-  /// Names the thread that must not wait for the tags, since it runs this.
-  void hand_to(std::thread::id thread) { claim_->hand_to(thread); }
+  /// Call this before another thread calls `run`.
+  void detach() { lock_->detach(); }
 
-  /// Runs once, and gives up the claim.
+  /// Runs once, and unlocks the tags.
   Report run(const PauseOptions& options = {}) {
     try {
-      hand_to(std::this_thread::get_id());
-      const auto watch = meter_.all(title_.c_str());
-      switch_over(options);
+      lock_->attach();
+      const auto timer = reporter_.all(title_.c_str());
+      run_or_roll_back(options);
     } catch (...) {
       end(std::current_exception());
       throw;
     }
     end(nullptr);
-    return meter_.report();
+    return reporter_.report();
   }
 
-  /// See `Transfer::block`. Any thread may call it.
-  void block(typename B::Stream stream, const void* data) {
-    const auto [addresses, tag] = find(data);
-    for (const Member<B>& member : in_) {
-      if (member.tag == tag) return arrivals_.block(stream, addresses);
-    }
-    const Lock lock = arena_->books().lock();
-    const auto is_it = [own = tag](const Member<B>& member) { return member.tag == own; };
-    if (tag->paused || std::ranges::any_of(out_, is_it)) {
-      fail(Cause::invalid_state, "block: this transfer does not resume " + quoted_tag(tag->name));
+  /// See `Transfer::block`. Any thread may call it, also after `run`.
+  void block(StreamHandle stream, const void* data) {
+    const BufferLocation buffer = locate(data);
+    if (aliased_addresses_.contains(buffer.tag)) {
+      arrivals_.block(stream, addresses_to_wait_for(buffer));
+    } else if (out_names_.contains(buffer.tag) || arena_->is_paused(buffer.tag)) {
+      fail(Cause::invalid_state, "block: this transfer does not resume " + quoted_tag(buffer.tag));
     }
   }
 
  private:
-  static Tags both(const Tags& out, const Tags& in) {
-    if (out.is_all() != in.is_all()) return Tags::all();
-    if (out.is_all()) fail(Cause::invalid_argument, "swap: only one side can be all tags");
-    std::vector<std::string> names = out.names();
-    for (const std::string& name : in.names()) {
-      if (out.contains(name)) {
-        fail(Cause::invalid_argument, "swap: " + quoted_tag(name) + " is on both sides");
-      }
-      names.push_back(name);
-    }
-    return names;
-  }
-
-  /// The tag of the buffer that `data` points into, and the addresses through which it is loaded.
-  std::pair<std::vector<Range>, const Tag<B>*> find(const void* data) const {
-    const Lock lock = arena_->books().lock();
-    const Block& block = arena_->books().buffer_holding(data, 0, title_.c_str());
-    const Span<B>& span = span_of<B>(block);
-    if (span.kind == Span<B>::Kind::growable && has_aliases(span.tag)) {
-      // A shared page is loaded through each of its addresses, and a late copy would undo a write.
-      std::vector<Range> all;
-      for (const auto& [begin, other] : span.tag.spans) {
-        if (other->kind == span.kind) all.push_back({begin, begin + other->chunks.size()});
-      }
-      return {std::move(all), &span.tag};
-    }
-    const std::size_t begin = address_of(block.data);
-    return {{Range{begin, begin + Books<B>::extent_of(block)}}, &span.tag};
-  }
-
-  /// The books are locked.
-  static bool has_aliases(const Tag<B>& tag) {
-    std::size_t addresses = 0;
-    for (const auto& entry : tag.spans) addresses += entry.second->chunks.committed_bytes();
-    return addresses > tag.funding.committed->used();
-  }
-
-  void end(std::exception_ptr failure) noexcept {
-    arrivals_.close(std::move(failure));
-    claim_.reset();
-  }
-
-  void switch_over(const PauseOptions& options) {
-    Pausing<B> out{*arena_, *claim_, meter_, out_, options};
-    Resuming<B> in{*arena_, meter_, arrivals_, in_};
-    try {
-      try {
-        if (!out_.empty() && !in_.empty()) {
-          swap(out, in);
-        } else if (!out_.empty()) {
-          pause(out);
-        } else if (!in_.empty()) {
-          resume(in);
-        }
-      } catch (Error& error) {
-        add_context(error, title_);
-        throw;
-      }
-    } catch (...) {
-      in.undo(std::current_exception());
-      out.undo();
-      device().quietly([&] { announce(out.told()); });
-      throw;
-    }
-    announce(in_);
-  }
-
   /// Saves everything before it releases anything.
-  static void pause(Pausing<B>& out) {
-    out.halt();
+  static void pause(PauseSteps& out) {
+    out.quiesce();
     out.scan();
     out.start_saving();
     out.finish();
   }
 
   /// Maps everything before it loads, and drops backups last.
-  void resume(Resuming<B>& in) {
+  void resume(ResumeSteps& in) const {
     in.plan(first_);
     in.load();
     in.finish();
   }
 
   /// Loads while it saves. Saved memory goes early only where the other side needs the room.
-  void swap(Pausing<B>& out, Resuming<B>& in) {
-    out.halt();
+  void swap(PauseSteps& out, ResumeSteps& in) const {
+    out.quiesce();
     in.plan(first_);
     out.scan();
     out.start_saving();
-    in.start_loading([&] { return out.make_room(); });
+    in.start_loading([&] { return out.release_next_window(); });
     out.finish();
     in.finish_loading();
     in.finish();
   }
 
+  void run_steps(PauseSteps& out, ResumeSteps& in) const try {
+    if (!out_.empty() && !in_.empty()) {
+      swap(out, in);
+    } else if (!out_.empty()) {
+      pause(out);
+    } else if (!in_.empty()) {
+      resume(in);
+    }
+  } catch (Error& error) {
+    add_context(error, title_);
+    throw;
+  }
+
+  void run_or_roll_back(const PauseOptions& options) {
+    PauseSteps out{*arena_, *lock_, reporter_, out_, options};
+    ResumeSteps in{*arena_, *lock_, reporter_, arrivals_, in_};
+    try {
+      run_steps(out, in);
+    } catch (...) {
+      in.roll_back(std::current_exception());
+      out.roll_back();
+      device().quietly([&] { run_after_remap(out.notified_tags()); });
+      throw;
+    }
+    run_after_remap(in_);
+  }
+
   /// Runs the hook of each tag that is resident, even if an earlier one throws.
-  void announce(std::span<const Member<B>> members) {
-    const auto watch = meter_.waiting();
-    claim_->unseal();
+  void run_after_remap(std::span<const ArenaTag> tags) {
+    const auto timer = reporter_.waiting();
+    lock_->reopen();
     std::exception_ptr failure;
-    for (const Member<B>& member : members) {
+    for (const ArenaTag& tag : tags) {
       try {
-        if (!member.tag->paused && member.options->after_remap) member.options->after_remap();
+        if (!tag.state->is_paused() && tag.options->after_remap) tag.options->after_remap();
       } catch (...) {
         if (!failure) failure = std::current_exception();
       }
@@ -201,13 +144,44 @@ class Operation {
     if (failure) std::rethrow_exception(failure);
   }
 
-  const std::shared_ptr<Arena<B>> arena_;
+  void end(std::exception_ptr failure) noexcept {
+    arrivals_.close(std::move(failure));
+    lock_.reset();
+  }
+
+  [[nodiscard]] BufferLocation locate(const void* data) const {
+    return arena_->allocator()->locate(data, 0, title_.c_str());
+  }
+
+  /// All growable buffers of a tag that has aliases, since a shared chunk arrives through any one.
+  static std::vector<Range> aliased_addresses(const ArenaTag& tag) {
+    std::vector<Range> addresses;
+    if (!tag.memory.has_aliases()) return addresses;
+    for (const LockedTag::SegmentView& segment : tag.memory.segments()) {
+      const std::size_t begin = address_of(segment.region->data());
+      if (segment.is_growable) addresses.push_back({begin, begin + segment.region->size()});
+    }
+    return addresses;
+  }
+
+  /// The addresses that must have been loaded before a buffer is whole.
+  [[nodiscard]] std::vector<Range> addresses_to_wait_for(const BufferLocation& buffer) const {
+    const auto tag = aliased_addresses_.find(buffer.tag);
+    if (buffer.is_growable && tag != aliased_addresses_.end() && !tag->second.empty()) {
+      return tag->second;
+    }
+    return {buffer.addresses};
+  }
+
+  const std::shared_ptr<ArenaState> arena_;
   const std::string title_;
-  std::optional<Claim<B>> claim_;
-  Meter meter_;
-  Arrivals<B> arrivals_;
-  std::vector<Member<B>> out_;
-  std::vector<Member<B>> in_;
+  std::optional<TagLock> lock_;
+  Reporter reporter_;
+  Arrivals arrivals_;
+  std::vector<ArenaTag> out_;
+  std::vector<ArenaTag> in_;
+  std::set<std::string_view> out_names_;
+  std::map<std::string_view, std::vector<Range>> aliased_addresses_;  // For each tag of `in_`.
   std::vector<Range> first_;
 };
 

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstddef>
+
+#include "vmm/quota.hpp"
+#include "vmm/size.hpp"
+
+namespace vmm {
+
+struct AllocatorOptions {
+  Quota quota = {};
+  /// Device memory to leave free for others.
+  std::size_t margin = 0;
+  /// Above this, each free gives back the whole pages that streams are done with.
+  std::size_t max_cached_bytes = unlimited;
+};
+
+struct GrowableOptions {
+  /// A multiple of the device's granularity, which is the default. Larger pages are much quicker to
+  /// commit and to pause.
+  std::size_t page_size = 0;
+};
+
+}  // namespace vmm

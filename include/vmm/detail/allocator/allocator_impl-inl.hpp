@@ -1,0 +1,313 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "vmm/detail/allocator/allocator_impl.hpp"
+#include "vmm/detail/allocator/cache.hpp"
+#include "vmm/detail/allocator/json_dump.hpp"
+#include "vmm/detail/allocator/placement.hpp"
+#include "vmm/detail/allocator/registry.hpp"
+#include "vmm/detail/allocator/tag_lock.hpp"
+#include "vmm/detail/base/background_thread.hpp"
+#include "vmm/detail/base/inline.hpp"
+#include "vmm/detail/region/region_impl-inl.hpp"
+
+namespace vmm::detail {
+
+/// Runs `step` with the lock given up, while a second free of the block is refused.
+template <class Step>
+void while_freeing(Block& block, Lock& lock, Step step) {
+  struct MakeLiveAgain {
+    Block& block;
+    ~MakeLiveAgain() { block.state = Block::State::live; }
+  };
+  block.state = Block::State::freeing;
+  const MakeLiveAgain afterwards{block};
+  const Unlocked unlocked{lock};
+  step();
+}
+
+/// A fence after the work now on `stream`; none if the stream is capturing.
+inline Fence fence_after(const AnyDevice& device, FenceTracker& fences, StreamHandle stream) {
+  const std::optional<std::uint64_t> id = AnyBackend::identify(device.context(), stream);
+  return id ? fences.signal(stream, *id) : Fence{};
+}
+
+/// One fence that stands for `fence` and for the block's recorded uses.
+[[gnu::noinline]] inline Fence join_uses(FenceTracker& fences, Block& block, Fence fence,
+                                         Lock& lock) {
+  FenceSet all = block.uses->fences;
+  all.add(fence);
+  while_freeing(block, lock, [&] { fence = fences.join(all); });
+  return fence;
+}
+
+inline BufferLocation location_of(const Block& block) noexcept {
+  Segment& segment = *block.segment;
+  const std::size_t begin = address_of(block.data);
+  return {segment.tag.name,
+          &segment.region,
+          {begin, begin + usable_size(block)},
+          segment.kind == Segment::Kind::growable};
+}
+
+VMM_INLINE std::shared_ptr<AllocatorImpl> AllocatorImpl::create(const AnyDevice& device,
+                                                                const AllocatorOptions& options) {
+  return make_process_local<AllocatorImpl>(device, options);
+}
+
+VMM_INLINE AllocatorImpl::AllocatorImpl(const AnyDevice& device, const AllocatorOptions& options)
+    : device_(device),
+      margin_(std::make_shared<Margin>(options.margin)),
+      registry_(
+          std::make_unique<Registry>(device, Accounts{account_of(options.quota), {}, margin_})),
+      cache_(std::make_unique<Cache>(*registry_, options.max_cached_bytes)),
+      background_(std::make_unique<BackgroundThread>()) {}
+
+VMM_INLINE AllocatorImpl::~AllocatorImpl() = default;
+
+VMM_INLINE BufferId AllocatorImpl::allocate(std::size_t size, std::string_view tag,
+                                            std::optional<StreamHandle> stream) try {
+  Placement::Request request{checked_round_up(size, buffer_alignment, "round")};
+  std::unique_ptr<StreamUses> uses;
+  if (stream) {
+    request.stream = *stream;
+    request.stream_id = AnyBackend::identify(device_.context(), *stream);
+    if (request.stream_id) {
+      cache_->fences().order_after_earlier_streams(*stream, *request.stream_id);
+    } else {
+      uses = std::make_unique<StreamUses>();
+      uses->in_graph = true;
+    }
+  }
+
+  Registry& registry = *registry_;
+  Lock lock = registry.lock();
+  Tag& owner = registry.tag(tag);
+  registry.require_writable(owner, lock);
+  if (size == 0) return {};
+  const std::size_t page = device_.granularity();
+  request.own_segment = owner.properties.shareable || (!stream && size >= page);
+  registry.reserve_buffer();
+  // Before a much larger block is cut up, it pays to learn what other streams have passed.
+  const std::size_t slack = size < page ? 8 * page : size / 32;
+  Block* block =
+      request.own_segment ? nullptr : owner.heap.take(request.size, request.stream_id, slack);
+  if (block == nullptr) block = &Placement{registry, *cache_, owner, lock, request}.run();
+  registry.add_buffer(*block, size);
+  block->uses = std::move(uses);
+  return {block->data, block->serial};
+} catch (Error& error) {
+  add_context(error, "allocate " + format_size(size) + " in " + quoted_tag(tag));
+  throw;
+}
+
+VMM_INLINE void AllocatorImpl::free(BufferId id) {
+  Lock lock = registry_->lock();
+  Block& block = registry_->buffer(id, "deallocate");
+  const Tag& tag = block.segment->tag;
+  if (block.is_in_graph()) return hold(block);
+  if (tag.quiesced || tag.resident_bytes() != 0) {
+    const AccessList users = tag.access_list;
+    while_freeing(block, lock, [&] { users.synchronize(); });
+  }
+  block.fence = {};
+  registry_->remove_buffer(block);
+  cache_->put(block, lock);
+}
+
+VMM_INLINE void AllocatorImpl::free_async(BufferId id, StreamHandle stream) {
+  Registry& registry = *registry_;
+  Cache& cache = *cache_;
+  Fence fence = fence_after(device_, cache.fences(), stream);
+  Lock lock = registry.lock();
+  Block& block = registry.buffer(id, "deallocate");
+  if (!fence.is_pending() || block.is_in_graph()) return hold(block);
+  if (block.uses && !block.uses->fences.empty()) {
+    fence = join_uses(cache.fences(), block, fence, lock);
+  }
+  block.segment->tag.heap.prepare_for_stream(fence.stream);
+  block.fence = fence;
+  registry.remove_buffer(block);
+  cache.put(block, lock);
+}
+
+VMM_INLINE void AllocatorImpl::free_or_hold(BufferId id) noexcept {
+  if (device_.quietly([&] { free(id); })) return;
+  device_.quietly([&] {
+    const Lock lock = registry_->lock();
+    Block* block = registry_->find_buffer(id.data);
+    if (block != nullptr && block->serial == id.serial) hold(*block);
+  });
+}
+
+VMM_INLINE void AllocatorImpl::hold(Block& block) noexcept {
+  registry_->remove_buffer(block);
+  block.segment->tag.hold(block);
+}
+
+VMM_INLINE void AllocatorImpl::record_use(const void* data, StreamHandle stream) {
+  const Fence fence = fence_after(device_, cache_->fences(), stream);
+  const Lock lock = registry_->lock();
+  Block& block = registry_->buffer_holding(data, 0, "record_use");
+  if (!block.uses) block.uses = std::make_unique<StreamUses>();
+  block.uses->fences.add(fence);
+  if (!fence.is_pending()) block.uses->in_graph = true;
+}
+
+VMM_INLINE void AllocatorImpl::release_held(const Tags& tags) {
+  Lock lock = registry_->lock();
+  for (Tag* tag : registry_->find_tags(tags)) {
+    if (tag->held.front() == nullptr) continue;
+    // Only those held before the wait: a later one may belong to a graph that is being captured.
+    BlockList blocks = std::exchange(tag->held, {});
+    try {
+      const AccessList users = tag->access_list;
+      const Unlocked unlocked{lock};
+      users.synchronize();
+    } catch (...) {
+      while (Block* block = blocks.pop()) tag->held.push(*block);
+      throw;
+    }
+    while (Block* block = blocks.pop()) {
+      tag->counters.held_bytes -= block->requested;
+      block->fence = {};
+      cache_->put(*block, lock);
+    }
+  }
+}
+
+VMM_INLINE std::size_t AllocatorImpl::trim(std::size_t keep) {
+  Lock lock = registry_->lock();
+  return cache_->trim(keep, lock);
+}
+
+VMM_INLINE std::optional<BufferInfo> AllocatorImpl::find(const void* pointer) const {
+  const Lock lock = registry_->lock();
+  const Block* block = registry_->find_buffer(pointer);
+  if (block == nullptr) return std::nullopt;
+  return BufferInfo{block->data, usable_size(*block), block->segment->tag.name};
+}
+
+VMM_INLINE Stats AllocatorImpl::stats(const Tags& tags) const {
+  const Lock lock = registry_->lock();
+  Stats total;
+  if (tags.is_all()) {
+    registry_->for_each_tag_with_memory([&](const Tag& tag) { total += tag.stats(); });
+  } else {
+    for (const Tag* tag : registry_->find_tags(tags)) total += tag->stats();
+  }
+  return total;
+}
+
+VMM_INLINE std::string AllocatorImpl::to_json() const {
+  const Lock lock = registry_->lock();
+  return json_of(*registry_);
+}
+
+VMM_INLINE void AllocatorImpl::set_limit(std::string_view tag, std::size_t bytes) {
+  const Lock lock = registry_->lock();
+  registry_->tag(tag).accounts.resident->set_limit(bytes);
+}
+
+VMM_INLINE void AllocatorImpl::set_margin(std::size_t bytes) { margin_->set(bytes); }
+
+VMM_INLINE void AllocatorImpl::set_max_cached_bytes(std::size_t bytes) {
+  Lock lock = registry_->lock();
+  cache_->trim(bytes, lock);
+  cache_->set_max_bytes(bytes);
+}
+
+VMM_INLINE void AllocatorImpl::set_properties(std::string_view tag, MemoryProperties properties) {
+  add_tag(tag);
+  TagLock tag_lock{shared_from_this(), tag};
+  tag_lock.quiesce();
+  const Lock lock = registry_->lock();
+  Tag& owner = registry_->tag(tag);
+  if (properties != owner.properties && !owner.segments.empty()) {
+    fail(Cause::invalid_state, "set_properties: " + quoted_tag(tag) + " has memory already");
+  }
+  owner.properties = properties;
+}
+
+VMM_INLINE void AllocatorImpl::set_access(std::string_view tag, const AnyDevice& peer,
+                                          Access access) {
+  if (peer == device_) {
+    fail(Cause::invalid_argument, "set_access: the allocator's own device is no peer");
+  }
+  add_tag(tag);
+  TagLock tag_lock{shared_from_this(), tag};
+  tag_lock.quiesce();
+  tag_lock.tags().front().set_access(peer, access);
+}
+
+VMM_INLINE ExportedBuffer AllocatorImpl::export_buffer(const void* data) {
+  Lock lock = registry_->lock();
+  const Block& before_waiting = registry_->buffer({const_cast<void*>(data)}, "export");
+  const BufferId id{before_waiting.data, before_waiting.serial};
+  Tag& tag = before_waiting.segment->tag;
+  registry_->wait_until_open(tag, lock);
+  const Block& block = registry_->buffer(id, "export");  // It may have been freed meanwhile.
+  const std::shared_ptr<Segment> segment = block.segment->shared_from_this();
+
+  const auto refuse = [&](const std::string& reason) {
+    fail(Cause::invalid_state, "export: " + quoted_tag(tag.name) + reason);
+  };
+  if (tag.access() == Access::none) refuse(std::string(" is ") + tag.state_name());
+  if (!tag.properties.shareable) refuse(" is not shareable");
+  if (segment->kind != Segment::Kind::fixed) refuse("'s buffer is growable");
+
+  ExportedBuffer exported;
+  exported.header_.size = block.requested;
+  exported.header_.mapped = block.size;
+  exported.header_.chunk_size = segment->chunk_size;
+  exported.token_ = segment->exports.make_token();
+  const TagPin pin{*registry_, tag};
+  const Unlocked unlocked{lock};
+  exported.chunks_ = segment->region.export_chunks();
+  return exported;
+}
+
+VMM_INLINE void AllocatorImpl::add_tag(std::string_view tag) {
+  const Lock lock = registry_->lock();
+  registry_->tag(tag);
+}
+
+VMM_INLINE void AllocatorImpl::extend_tag(std::string_view tag,
+                                          std::shared_ptr<TagExtension> extension) {
+  const Lock lock = registry_->lock();
+  registry_->tag(tag).extension = std::move(extension);
+}
+
+VMM_INLINE BufferLocation AllocatorImpl::locate(const void* data, std::size_t size,
+                                                const char* operation) const {
+  const Lock lock = registry_->lock();
+  return location_of(registry_->buffer_holding(data, size, operation));
+}
+
+VMM_INLINE void AllocatorImpl::update_buffer(
+    const void* data, std::size_t size, const char* operation,
+    const std::function<void(const BufferLocation&)>& update) {
+  Lock lock = registry_->lock();
+  const Block& block = registry_->buffer_holding(data, size, operation);
+  const BufferId id{block.data, block.serial};
+  registry_->require_writable(block.segment->tag, lock);
+  update(location_of(registry_->buffer(id, operation)));  // It may have been freed meanwhile.
+}
+
+VMM_INLINE bool AllocatorImpl::is_writable(const void* pointer) const {
+  const Lock lock = registry_->lock();
+  const Block* block = registry_->find_buffer(pointer);
+  if (block == nullptr) return true;
+  const Tag& tag = block->segment->tag;
+  return !tag.quiesced && tag.access() == Access::read_write;
+}
+
+}  // namespace vmm::detail

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "vmm/allocator_options.hpp"
+#include "vmm/buffer.hpp"
+#include "vmm/detail/base/range.hpp"
+#include "vmm/detail/driver/any_backend.hpp"
+#include "vmm/exported_buffer.hpp"
+#include "vmm/stats.hpp"
+#include "vmm/tags.hpp"
+
+namespace vmm::detail {
+
+class BackgroundThread;
+class Cache;
+class Margin;
+class RegionImpl;
+class Registry;
+class TagExtension;
+struct Block;
+struct Segment;
+
+/// Where a live buffer is, for the layer above.
+struct BufferLocation {
+  std::string_view tag;  ///< Valid for as long as the allocator is.
+  RegionImpl* segment;   ///< Valid while the buffer is live, or the tag is quiesced.
+  Range addresses;       ///< Of the bytes that its user may touch.
+  bool is_growable;
+};
+
+/// What a `VmmAllocator` forwards to. Its buffers share it.
+class AllocatorImpl final : public BufferSource,
+                            public std::enable_shared_from_this<AllocatorImpl> {
+ public:
+  [[nodiscard]] static std::shared_ptr<AllocatorImpl> create(const AnyDevice& device,
+                                                             const AllocatorOptions& options);
+  AllocatorImpl(const AnyDevice& device, const AllocatorOptions& options);
+  ~AllocatorImpl() override;
+
+  [[nodiscard]] const AnyDevice& device() const noexcept { return device_; }
+
+  // See `VmmAllocator`. An allocation of zero bytes gives a null id.
+  BufferId allocate(std::size_t size, std::string_view tag, std::optional<StreamHandle> stream);
+  void free(BufferId id);
+  void free_async(BufferId id, StreamHandle stream);
+  void free_or_hold(BufferId id) noexcept override;
+  void record_use(const void* data, StreamHandle stream);
+  void release_held(const Tags& tags);
+  std::size_t trim(std::size_t keep);
+  [[nodiscard]] std::optional<BufferInfo> find(const void* pointer) const;
+  [[nodiscard]] Stats stats(const Tags& tags) const;
+  [[nodiscard]] std::string to_json() const;
+  void set_limit(std::string_view tag, std::size_t bytes);
+  void set_margin(std::size_t bytes);
+  void set_max_cached_bytes(std::size_t bytes);
+  void set_properties(std::string_view tag, MemoryProperties properties);
+  void set_access(std::string_view tag, const AnyDevice& peer, Access access);
+  [[nodiscard]] ExportedBuffer export_buffer(const void* data);
+
+  // With `TagLock` and `TagExtension`, these are the interface to the layer above.
+
+  /// Makes the tag known, if it is not.
+  void add_tag(std::string_view tag);
+  /// Adds the tag too. The extension lasts as long as the allocator, and so as the tag's buffers.
+  void extend_tag(std::string_view tag, std::shared_ptr<TagExtension> extension);
+  /// The buffer that holds all `size` bytes at `data`. Throws if there is none.
+  [[nodiscard]] BufferLocation locate(const void* data, std::size_t size,
+                                      const char* operation) const;
+  /// The same, but waits and throws as an allocation in the buffer's tag would. It then calls
+  /// `update` under the allocator's lock, where it may change what the extension's hooks change.
+  void update_buffer(const void* data, std::size_t size, const char* operation,
+                     const std::function<void(const BufferLocation&)>& update);
+  /// False if `pointer` is in a buffer of a tag in which an allocation would wait or throw.
+  [[nodiscard]] bool is_writable(const void* pointer) const;
+
+ private:
+  friend class GrowableImpl;
+  friend class LockedTag;
+  friend class TagLock;
+
+  void hold(Block& block) noexcept;
+
+  const AnyDevice device_;
+  const std::shared_ptr<Margin> margin_;
+  const std::unique_ptr<Registry> registry_;
+  const std::unique_ptr<Cache> cache_;
+  const std::unique_ptr<BackgroundThread> background_;  // Last, so that its tasks end first.
+};
+
+}  // namespace vmm::detail

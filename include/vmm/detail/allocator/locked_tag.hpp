@@ -1,0 +1,150 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "vmm/detail/allocator/allocator_impl.hpp"
+#include "vmm/detail/allocator/cache.hpp"
+#include "vmm/detail/allocator/registry.hpp"
+
+namespace vmm::detail {
+
+/// What the holder of a `TagLock` can do with one of its tags. It is valid while the lock is held.
+class LockedTag {
+ public:
+  struct SegmentView {
+    RegionImpl* region;
+    bool is_growable;
+  };
+
+  /// A buffer whose contents may still be needed: one that is live, being freed or held.
+  struct BufferView {
+    std::size_t offset;       ///< In its segment.
+    std::size_t size;         ///< What its user may touch.
+    std::size_t padded_size;  ///< In a heap segment, up to the next block. Otherwise `size`.
+  };
+
+  [[nodiscard]] const std::string& name() const noexcept { return tag_->name; }
+  [[nodiscard]] MemoryProperties properties() const noexcept { return tag_->properties; }
+  [[nodiscard]] std::size_t resident_bytes() const { return tag_->resident_bytes(); }
+  [[nodiscard]] std::size_t evicted_bytes() const { return tag_->evicted_bytes(); }
+
+  [[nodiscard]] bool has_had_buffer() const {
+    const Lock lock = registry().lock();
+    return tag_->has_had_buffer;
+  }
+
+  /// Waits for all work on the devices that can reach the tag's memory.
+  void synchronize() const { tag_->access_list.synchronize(); }
+
+  // The rest need the tag to be quiesced.
+
+  /// Heap segments first, and then the others as they were allocated.
+  [[nodiscard]] std::vector<SegmentView> segments() const {
+    std::vector<std::pair<std::uint64_t, Segment*>> by_age;
+    by_age.reserve(tag_->segments.size());
+    for (const auto& [address, segment] : tag_->segments) {
+      by_age.emplace_back(segment->only_block.serial, segment.get());
+    }
+    std::sort(by_age.begin(), by_age.end(), [](const auto& a, const auto& b) {
+      return a.first != b.first ? a.first < b.first
+                                : address_of(a.second->data) < address_of(b.second->data);
+    });
+    std::vector<SegmentView> views;
+    views.reserve(by_age.size());
+    for (const auto& [serial, segment] : by_age) {
+      views.push_back({&segment->region, segment->kind == Segment::Kind::growable});
+    }
+    return views;
+  }
+
+  /// In the order of their addresses.
+  [[nodiscard]] std::vector<BufferView> buffers_in(const RegionImpl& region) const {
+    const Segment& segment = *tag_->segments.at(address_of(region.data()));
+    std::vector<BufferView> views;
+    const Lock lock = registry().lock();
+    for (const Block* block = segment.first; block != nullptr; block = block->after) {
+      if (!block->is_occupied()) continue;
+      const std::size_t size = usable_size(*block);
+      views.push_back(
+          {range_of(*block).begin, size, segment.kind == Segment::Kind::heap ? block->size : size});
+    }
+    return views;
+  }
+
+  /// Whether any chunk is committed at two addresses.
+  [[nodiscard]] bool has_aliases() const {
+    if (!tag_->has_aliases) return false;
+    std::size_t addresses = 0;
+    for (const auto& entry : tag_->segments) addresses += entry.second->region.committed_bytes();
+    return addresses > tag_->accounts.committed->used();
+  }
+
+  /// A buffer that some process has an export or an import of; null if there is none.
+  [[nodiscard]] const void* find_exported_buffer() const {
+    const Lock lock = registry().lock();
+    for (const auto& [address, segment] : tag_->segments) {
+      if (segment->exports.is_exported()) return segment->data;
+    }
+    return nullptr;
+  }
+
+  /// Gives back all cached memory, which can remove segments. The device must be idle.
+  void release_cache() const {
+    Lock lock = registry().lock();
+    allocator_->cache_->release_all(*tag_, lock);
+  }
+
+  /// `RegionImpl::restore`, for which the cache makes room if need be.
+  std::vector<Range> restore(RegionImpl& region, Range range) const {
+    Lock lock = registry().lock();
+    return allocator_->cache_->retry_when_full(tag_, lock, [&] {
+      const Unlocked unlocked{lock};
+      return region.restore(range);
+    });
+  }
+
+  // These two wait for the device, since work that runs during the change faults. After a failure
+  // the access is as it was, unless the rollback failed too.
+
+  void set_access(const AnyDevice& peer, Access access) const {
+    change_access(tag_->access_list.with(peer, access));
+  }
+  /// Lets no device do more than `limit`.
+  void limit_access(Access limit) const { change_access(tag_->access_list.limited_to(limit)); }
+
+  /// Mends a segment after such a failed rollback. No work may be using it.
+  void reapply_access(RegionImpl& region) const { region.set_access(tag_->access_list); }
+
+ private:
+  friend class TagLock;
+
+  LockedTag(AllocatorImpl& allocator, Tag& tag) noexcept : allocator_(&allocator), tag_(&tag) {}
+
+  [[nodiscard]] Registry& registry() const noexcept { return *allocator_->registry_; }
+
+  void change_access(AccessList access) const {
+    if (resident_bytes() != 0) synchronize();
+    auto segment = tag_->segments.begin();
+    try {
+      for (; segment != tag_->segments.end(); ++segment) segment->second->region.set_access(access);
+    } catch (...) {
+      while (segment != tag_->segments.begin()) {
+        --segment;
+        registry().device().quietly([&] { reapply_access(segment->second->region); });
+      }
+      throw;
+    }
+    const Lock lock = registry().lock_to_clean_up();
+    tag_->access_list = std::move(access);
+  }
+
+  AllocatorImpl* allocator_;
+  Tag* tag_;
+};
+
+}  // namespace vmm::detail

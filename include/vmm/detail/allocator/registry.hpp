@@ -1,0 +1,288 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <iterator>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "vmm/detail/allocator/block_table.hpp"
+#include "vmm/detail/allocator/tag.hpp"
+#include "vmm/detail/base/mutex.hpp"
+
+namespace vmm::detail {
+
+/// An allocator's tags, segments and live buffers, under one lock that is never held across a
+/// driver call. The functions that do not take the lock need it held.
+class Registry {
+ public:
+  Registry(const AnyDevice& device, Accounts accounts)
+      : device_(device), accounts_(std::move(accounts)) {}
+
+  [[nodiscard]] const AnyDevice& device() const noexcept { return device_; }
+
+  // The lock.
+
+  [[nodiscard]] Lock lock() {
+    check_usable(device_);
+    if (!mutex_.try_lock()) lock_contended();
+    return {mutex_, std::adopt_lock};
+  }
+
+  /// For ending what this process has begun, which must work during exit too.
+  [[nodiscard]] Lock lock_to_clean_up() noexcept { return Lock{mutex_}; }
+
+  template <class Predicate>
+  void wait(Lock& lock, Predicate until) {
+    lock.mutex()->wait(changed_, until);
+  }
+  void notify() noexcept { changed_.notify_all(); }
+
+  // Tags. None is ever removed, so references to them stay valid.
+
+  [[nodiscard]] const auto& tags() const noexcept { return tags_; }
+
+  /// Adds the tag if it is new.
+  Tag& tag(std::string_view name) {
+    if (last_tag_ == nullptr || last_tag_->name != name) last_tag_ = &find_or_add(name);
+    return *last_tag_;
+  }
+
+  /// The tags that `wanted` names, in its order and each once. Unknown names are left out.
+  [[nodiscard]] std::vector<Tag*> find_tags(const Tags& wanted) {
+    std::vector<Tag*> found;
+    if (wanted.is_all()) {
+      found.reserve(tags_.size());
+      for (auto& entry : tags_) found.push_back(&entry.second);
+    }
+    std::unordered_set<const Tag*> seen;
+    for (const std::string& name : wanted.names()) {
+      const auto entry = tags_.find(name);
+      if (entry == tags_.end()) continue;
+      if (wanted.names().size() == 1 || seen.insert(&entry->second).second) {
+        found.push_back(&entry->second);
+      }
+    }
+    return found;
+  }
+
+  /// Calls `visit(tag)` for each tag that has a segment. It may give up the lock.
+  template <class Visit>
+  void for_each_tag_with_memory(Visit visit) {
+    for (auto entry = tags_with_memory_.begin(); entry != tags_with_memory_.end();) {
+      Tag& tag = *entry->second;
+      visit(tag);
+      entry = tags_with_memory_.upper_bound(tag.name);
+    }
+  }
+
+  /// Waits until the tag is not quiesced.
+  void wait_until_open(Tag& tag, Lock& lock) {
+    if (!tag.quiesced) return;
+    refuse_reentry(tag);
+    ++tag.waiters;
+    wait(lock, [&] { return !tag.quiesced; });
+    if (--tag.waiters == 0) notify();
+  }
+
+  /// The same, and then throws unless the tag can take more memory.
+  void require_writable(Tag& tag, Lock& lock) {
+    wait_until_open(tag, lock);
+    if (tag.access() != Access::read_write) fail_not_writable(tag);
+  }
+
+  /// Throws if the calling thread holds the tag's `TagLock`, and so would wait for itself.
+  static void refuse_reentry(const Tag& tag) {
+    if (tag.locked && tag.lock_owner == std::this_thread::get_id()) {
+      fail(Cause::invalid_state,
+           quoted_tag(tag.name) + " is busy with the call that this callback is part of");
+    }
+  }
+
+  // Segments.
+
+  /// Reserves a segment with nothing committed, and gives up the lock meanwhile. The tag is pinned.
+  Segment& add_segment(Tag& tag, Segment::Kind kind, std::size_t size, std::size_t chunk_size,
+                       Lock& lock) {
+    const AccessList access = tag.access_list;
+    const MemoryProperties properties = tag.properties;
+    std::shared_ptr<Segment> segment;
+    {
+      const Unlocked unlocked{lock};
+      segment = std::make_shared<Segment>(tag, kind, device_, size, chunk_size, properties,
+                                          tag.accounts, access);
+    }
+    try {
+      tag.segments.emplace(address_of(segment->data), segment);
+      segments_.emplace(address_of(segment->data), segment.get());
+      tags_with_memory_.emplace(tag.name, &tag);
+      if (kind == Segment::Kind::heap) tag.heap.add(*segment);
+    } catch (...) {
+      unlink(*segment);
+      throw;
+    }
+    if (kind == Segment::Kind::heap) tag.heap_addresses += segment->region.size();
+    tag.counters.reserved_bytes += segment->region.size();
+    return *segment;
+  }
+
+  /// Gives up the lock while the segment is destroyed. A heap segment has left its heap.
+  void remove_segment(Segment& segment, Lock& lock) noexcept {
+    Tag& tag = segment.tag;
+    if (segment.kind == Segment::Kind::heap) tag.heap_addresses -= segment.region.size();
+    tag.counters.reserved_bytes -= segment.region.size();
+    if (tag.extension) tag.extension->on_segment_removed(segment.data);
+    std::shared_ptr<Segment> owner = segment.shared_from_this();
+    unlink(segment);
+    const Unlocked unlocked{lock};
+    owner.reset();
+  }
+
+  // Buffers.
+
+  /// After this, the next `add_buffer` cannot fail.
+  void reserve_buffer() { buffers_.reserve_one(); }
+
+  void add_buffer(Block& block, std::size_t requested) noexcept {
+    Tag& tag = block.segment->tag;
+    block.state = Block::State::live;
+    block.requested = requested;
+    block.serial = ++last_serial_;
+    buffers_.insert(block);
+    tag.has_had_buffer = true;
+    tag.counters.live_bytes += requested;
+    ++tag.counters.live_buffers;
+    tag.peak_live_bytes = std::max(tag.peak_live_bytes, tag.counters.live_bytes);
+  }
+
+  void remove_buffer(Block& block) noexcept {
+    Tag& tag = block.segment->tag;
+    block.state = Block::State::freeing;
+    buffers_.erase(block);
+    tag.counters.live_bytes -= block.requested;
+    --tag.counters.live_buffers;
+  }
+
+  /// Throws if there is no such buffer.
+  Block& buffer(BufferId id, const char* operation) {
+    Block* block = buffers_.find(id.data);
+    if (block != nullptr && block->state == Block::State::live &&
+        (id.serial == 0 || id.serial == block->serial)) {
+      return *block;
+    }
+    fail_not_a_buffer(id.data, operation);
+  }
+
+  /// The buffer that holds all `size` bytes at `data`. Throws if there is none.
+  Block& buffer_holding(const void* data, std::size_t size, const char* operation) {
+    Block* block = find_buffer(data);
+    if (block == nullptr) {
+      fail(Cause::invalid_argument, operation + (": " + format_address(data)) +
+                                        " is not in a live buffer of this allocator");
+    }
+    check_within(address_of(data) - address_of(block->data), size, usable_size(*block), operation);
+    return *block;
+  }
+
+  /// The buffer that `pointer` points into, or null.
+  [[nodiscard]] Block* find_buffer(const void* pointer) {
+    const std::uintptr_t address = address_of(pointer);
+    const auto after = segments_.upper_bound(address);
+    if (after == segments_.begin()) return nullptr;
+    const auto& [base, segment] = *std::prev(after);
+    if (address - base >= segment->region.size()) return nullptr;
+    Block* block = block_before(*segment, address - base);
+    while (range_of(*block).end <= address - base) block = block->after;
+    const bool live = block->state == Block::State::live;
+    return live && address - address_of(block->data) < usable_size(*block) ? block : nullptr;
+  }
+
+ private:
+  /// Sleeping takes longer than the lock is held. Spinning without a pause is no better: it moves
+  /// the registry to another core's cache for every call. So the pause doubles with each attempt.
+  [[gnu::noinline]] void lock_contended() {
+    using Clock = std::chrono::steady_clock;
+    for (std::chrono::microseconds delay{1}; delay.count() <= 64; delay *= 2) {
+      for (const Clock::time_point until = Clock::now() + delay; Clock::now() < until;) continue;
+      if (mutex_.try_lock()) return;
+    }
+    mutex_.lock();
+  }
+
+  [[gnu::noinline]] Tag& find_or_add(std::string_view name) {
+    if (const auto known = tags_.find(name); known != tags_.end()) return known->second;
+    return tags_.try_emplace(std::string(name), name, device_, accounts_).first->second;
+  }
+
+  void unlink(const Segment& segment) noexcept {
+    Tag& tag = segment.tag;
+    segments_.erase(address_of(segment.data));
+    tag.segments.erase(address_of(segment.data));
+    if (tag.segments.empty()) tags_with_memory_.erase(tag.name);
+  }
+
+  [[noreturn]] static void fail_not_writable(const Tag& tag) {
+    fail(Cause::invalid_state, quoted_tag(tag.name) + " is " + tag.state_name());
+  }
+
+  [[noreturn]] void fail_not_a_buffer(const void* data, const char* operation) {
+    const bool inside = buffers_.find(data) == nullptr && find_buffer(data) != nullptr;
+    fail(Cause::invalid_argument,
+         operation + (": " + format_address(data)) +
+             (inside ? " lies inside a buffer, not at its start"
+                     : " is not a live buffer: it was freed already, or is not this allocator's"));
+  }
+
+  /// A block that starts at or before `offset`. Only segments of small blocks have long lists, and
+  /// in those a live block starts within a page.
+  Block* block_before(const Segment& segment, std::size_t offset) const noexcept {
+    if (range_of(*segment.first).end > offset) return segment.first;
+    const std::size_t floor = excess(offset, device_.granularity());
+    for (offset = round_down(offset, buffer_alignment); offset > floor;
+         offset -= buffer_alignment) {
+      if (Block* block = buffers_.find(segment.data + offset)) return block;
+    }
+    return segment.first;
+  }
+
+  const AnyDevice device_;
+  const Accounts accounts_;
+  Mutex mutex_;
+  std::condition_variable changed_;
+  std::map<std::string, Tag, std::less<>> tags_;
+  Tag* last_tag_ = nullptr;
+  // With these two, tags that have no memory cost an allocation or a lookup nothing.
+  std::map<std::string_view, Tag*> tags_with_memory_;
+  std::map<std::uintptr_t, Segment*> segments_;
+  BlockTable buffers_;
+  std::uint64_t last_serial_ = 0;
+};
+
+/// Makes `TagLock::quiesce` wait, for a call that changes the tag's memory with the registry
+/// unlocked. It is made and destroyed under the lock.
+class TagPin {
+ public:
+  TagPin(Registry& registry, Tag& tag) noexcept : registry_(registry), tag_(tag) { ++tag_.pins; }
+  TagPin(const TagPin&) = delete;
+  TagPin& operator=(const TagPin&) = delete;
+  ~TagPin() {
+    if (--tag_.pins == 0 && tag_.quiesced) registry_.notify();
+  }
+
+ private:
+  Registry& registry_;
+  Tag& tag_;
+};
+
+}  // namespace vmm::detail

@@ -1,0 +1,150 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "vmm/detail/allocator/allocator_impl.hpp"
+#include "vmm/detail/allocator/cache.hpp"
+#include "vmm/detail/allocator/locked_tag.hpp"
+#include "vmm/detail/allocator/registry.hpp"
+#include "vmm/detail/region/margin.hpp"
+#include "vmm/tags.hpp"
+
+namespace vmm::detail {
+
+/// The sole right to change the state of some tags. No mutex is held meanwhile, so other tags and
+/// `stats` go on, and users' callbacks can run.
+///
+/// A locked tag still allocates and frees. Once it is also *quiesced*, its segments and blocks do
+/// not change: allocations wait, and frees are deferred.
+class TagLock {
+ public:
+  /// Locks all the tags at once, so two locks never wait for each other, and in the order of
+  /// arrival. Unknown names are left out.
+  TagLock(std::shared_ptr<AllocatorImpl> allocator, const Tags& wanted)
+      : allocator_(std::move(allocator)) {
+    Lock lock = registry().lock();
+    const std::vector<Tag*> found = registry().find_tags(wanted);
+    tags_.reserve(found.size());
+    for (Tag* tag : found) {
+      Registry::refuse_reentry(*tag);
+      tags_.push_back(LockedTag{*allocator_, *tag});
+    }
+    wait_for_turn(found, lock);
+    for (Tag* tag : found) tag->locked = true;
+    set_owner(std::this_thread::get_id());
+  }
+
+  TagLock(const TagLock&) = delete;
+  TagLock& operator=(const TagLock&) = delete;
+
+  ~TagLock() {
+    Lock lock = registry().lock_to_clean_up();
+    reopen(lock);
+    set_owner({});
+    for (const LockedTag& locked : tags_) locked.tag_->locked = false;
+    registry().notify();
+  }
+
+  /// In the order in which they were named.
+  [[nodiscard]] const std::vector<LockedTag>& tags() const noexcept { return tags_; }
+
+  // To pass the lock to another thread, the old one calls `detach` and the new one `attach`.
+  void detach() {
+    const Lock lock = registry().lock();
+    set_owner({});
+  }
+  void attach() {
+    const Lock lock = registry().lock();
+    set_owner(std::this_thread::get_id());
+  }
+
+  /// Waits for the calls that are changing the memory of `some` of the tags, and holds back others.
+  void quiesce(std::span<const LockedTag> some) {
+    Lock lock = registry().lock();
+    for (const LockedTag& locked : some) {
+      Tag& tag = *locked.tag_;
+      // Calls that waited for the previous holder go first, or a series of holders would starve
+      // them.
+      registry().wait(lock, [&] { return tag.quiesced || tag.waiters == 0; });
+      tag.quiesced = true;
+    }
+    for (const LockedTag& locked : some) {
+      registry().wait(lock, [&] { return locked.tag_->pins == 0; });
+    }
+  }
+  void quiesce() { quiesce(tags_); }
+
+  /// Undoes `quiesce`, and carries out the deferred frees.
+  void reopen() noexcept {
+    Lock lock = registry().lock_to_clean_up();
+    reopen(lock);
+  }
+
+  /// Throws unless the evicted memory of `some` of the tags would fit their limits and the device,
+  /// after the cache has made what room it can. It keeps no memory.
+  void check_room_to_restore(std::span<const LockedTag> some) {
+    Lock lock = registry().lock();
+    allocator_->cache_->retry_when_full(nullptr, lock, [&] {
+      const Unlocked unlocked{lock};
+      std::vector<Charge> charges;
+      charges.reserve(some.size());
+      std::size_t total = 0;
+      for (const LockedTag& locked : some) {
+        const std::size_t bytes = locked.evicted_bytes();
+        charges.emplace_back(locked.tag_->accounts.resident, bytes);
+        total += bytes;
+      }
+      if (Margin& margin = *allocator_->margin_; margin.is_zero()) {
+        check_device_has(registry().device(), total);
+      } else {
+        static_cast<void>(margin.claim(registry().device(), total));
+      }
+    });
+  }
+
+ private:
+  [[nodiscard]] Registry& registry() const noexcept { return *allocator_->registry_; }
+
+  /// Takes a ticket for each tag in one step, so all tags agree on which of two callers came first.
+  /// A callback takes none: a caller ahead of it may be waiting for the lock that it runs under.
+  void wait_for_turn(const std::vector<Tag*>& tags, Lock& lock) {
+    std::vector<std::uint64_t> tickets(locks_of_this_thread == 0 ? tags.size() : 0);
+    for (std::size_t i = 0; i < tickets.size(); ++i) tickets[i] = tags[i]->tickets_issued++;
+    registry().wait(lock, [&] {
+      for (std::size_t i = 0; i < tags.size(); ++i) {
+        if (tags[i]->locked) return false;
+        if (!tickets.empty() && tickets[i] != tags[i]->tickets_served) return false;
+      }
+      return true;
+    });
+    for (std::size_t i = 0; i < tickets.size(); ++i) ++tags[i]->tickets_served;
+  }
+
+  /// `thread` is the calling one, or none.
+  void set_owner(std::thread::id thread) noexcept {
+    if (owner_ == std::this_thread::get_id()) --locks_of_this_thread;
+    owner_ = thread;
+    if (owner_ == std::this_thread::get_id()) ++locks_of_this_thread;
+    for (const LockedTag& locked : tags_) locked.tag_->lock_owner = thread;
+  }
+
+  void reopen(Lock& lock) noexcept {
+    for (const LockedTag& locked : tags_) locked.tag_->quiesced = false;
+    registry().notify();
+    for (const LockedTag& locked : tags_) allocator_->cache_->put_deferred(*locked.tag_, lock);
+  }
+
+  static inline thread_local int locks_of_this_thread = 0;
+
+  std::shared_ptr<AllocatorImpl> allocator_;
+  std::vector<LockedTag> tags_;
+  std::thread::id owner_;
+};
+
+}  // namespace vmm::detail

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "vmm/arena_options.hpp"
+#include "vmm/detail/arena/transfer_impl.hpp"
+#include "vmm/mark.hpp"
+#include "vmm/pause_options.hpp"
+#include "vmm/report.hpp"
+#include "vmm/tag_options.hpp"
+#include "vmm/tags.hpp"
+
+namespace vmm::detail {
+
+class AllocatorImpl;
+class ArenaState;
+
+/// What a `PausableArena` forwards to: see there.
+class ArenaImpl {
+ public:
+  /// Which saved bytes a view accepts.
+  enum class Saved { current, current_or_retained };
+
+  /// `built_in` is used if the options have no kernels.
+  ArenaImpl(const std::shared_ptr<AllocatorImpl>& allocator, const ArenaOptions& options,
+            const Kernels& built_in);
+
+  /// Throws unless the device can be used, and `allocator` is the one that this was made with.
+  void check_usable_with(const AllocatorImpl& allocator) const;
+
+  /// A pause has no `in`, a resume has no `out`, and a swap has both.
+  [[nodiscard]] Report run(const Tags* out, const Tags* in, const PauseOptions& options) const;
+  [[nodiscard]] TransferImpl start(const Tags* out, const Tags* in,
+                                   std::span<const void* const> order) const;
+  [[nodiscard]] Report prepare(const Tags& tags, const PauseOptions& options) const;
+
+  void configure(std::string_view tag, TagOptions options) const;
+  void freeze(std::string_view tag) const;
+  void unfreeze(std::string_view tag) const;
+  void mark(const void* data, std::size_t size, Mark mark) const;
+
+  [[nodiscard]] TagOptions options(std::string_view tag) const;
+  [[nodiscard]] bool is_paused(std::string_view tag) const;
+  [[nodiscard]] bool is_frozen(std::string_view tag) const;
+  [[nodiscard]] std::uint64_t generation(std::string_view tag) const;
+
+  void read_backup(void* to, const void* data, std::size_t size) const;
+  [[nodiscard]] std::span<const std::byte> view_backup(const void* data, std::size_t size,
+                                                       Saved saved) const;
+  void drop_backups(const Tags& tags) const;
+  [[nodiscard]] std::size_t host_bytes() const;
+  void set_max_host_bytes(std::size_t bytes) const;
+
+ private:
+  std::shared_ptr<ArenaState> state_;
+};
+
+}  // namespace vmm::detail

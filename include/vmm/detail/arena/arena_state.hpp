@@ -1,0 +1,99 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "vmm/arena_options.hpp"
+#include "vmm/detail/allocator/allocator_impl.hpp"
+#include "vmm/detail/arena/arena_tag.hpp"
+#include "vmm/detail/backup/backup_context.hpp"
+#include "vmm/detail/base/mutex.hpp"
+
+namespace vmm::detail {
+
+/// What an arena shares with its transfers: its allocator, and the state and options of each tag.
+/// Thread-safe.
+class ArenaState {
+ public:
+  ArenaState(std::shared_ptr<AllocatorImpl> allocator, ArenaOptions options, const Kernels& kernels)
+      : allocator_(std::move(allocator)),
+        options_(std::move(options)),
+        backup_context_(make_process_local<BackupContext>(device(), options_, kernels)) {}
+
+  [[nodiscard]] const std::shared_ptr<AllocatorImpl>& allocator() const noexcept {
+    return allocator_;
+  }
+  [[nodiscard]] const AnyDevice& device() const noexcept { return allocator_->device(); }
+  [[nodiscard]] const ArenaOptions& options() const noexcept { return options_; }
+  [[nodiscard]] BackupContext& backup_context() const noexcept { return *backup_context_; }
+
+  /// Null for a tag that was never configured, marked or saved, and so is resident and writable.
+  [[nodiscard]] TagState* find_state(std::string_view tag) const {
+    const std::lock_guard lock{mutex_};
+    const auto found = tags_.find(tag);
+    return found != tags_.end() ? found->second.state.get() : nullptr;
+  }
+
+  [[nodiscard]] bool is_paused(std::string_view tag) const {
+    const TagState* state = find_state(tag);
+    return state != nullptr && state->is_paused();
+  }
+
+  [[nodiscard]] std::shared_ptr<const TagOptions> options_of(std::string_view tag) const {
+    const std::lock_guard lock{mutex_};
+    const auto found = tags_.find(tag);
+    return found != tags_.end() ? found->second.options : default_options_;
+  }
+
+  // These two add the state if it is new.
+  [[nodiscard]] TagState& state_of(std::string_view tag) {
+    const std::lock_guard lock{mutex_};
+    return *entry_of(tag).state;
+  }
+  [[nodiscard]] ArenaTag tag(const LockedTag& locked) {
+    const std::lock_guard lock{mutex_};
+    const Entry& entry = entry_of(locked.name());
+    return {locked, entry.state.get(), entry.options};
+  }
+
+  void set_options(const ArenaTag& tag, std::shared_ptr<const TagOptions> options) noexcept {
+    const std::lock_guard lock{mutex_};
+    tags_.find(tag.memory.name())->second.options.swap(options);
+  }
+
+ private:
+  struct Entry {
+    /// Shared with the allocator, since a buffer and so its backup can outlive the arena.
+    std::shared_ptr<TagState> state;
+    /// Shared, so that users' hooks are never copied or destroyed under the lock.
+    std::shared_ptr<const TagOptions> options;
+  };
+
+  Entry& entry_of(std::string_view tag) {
+    if (const auto found = tags_.find(tag); found != tags_.end()) return found->second;
+    const auto added =
+        tags_.emplace(tag, Entry{std::make_shared<TagState>(backup_context_), default_options_})
+            .first;
+    try {
+      allocator_->extend_tag(tag, added->second.state);
+    } catch (...) {
+      tags_.erase(added);
+      throw;
+    }
+    return added->second;
+  }
+
+  const std::shared_ptr<AllocatorImpl> allocator_;
+  const ArenaOptions options_;
+  const std::shared_ptr<BackupContext> backup_context_;
+  const std::shared_ptr<const TagOptions> default_options_ = std::make_shared<const TagOptions>();
+  mutable Mutex mutex_;
+  std::map<std::string, Entry, std::less<>> tags_;
+};
+
+}  // namespace vmm::detail

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "vmm/detail/allocator/locked_tag.hpp"
+#include "vmm/detail/arena/tag_state.hpp"
+#include "vmm/tag_options.hpp"
+
+namespace vmm::detail {
+
+/// A locked tag, as the allocator and the arena each know it.
+struct ArenaTag {
+  LockedTag memory;
+  TagState* state;
+  std::shared_ptr<const TagOptions> options;
+
+  [[nodiscard]] TagBackups& backups() const noexcept { return state->backups(); }
+
+  [[nodiscard]] bool retains_backups() const noexcept {
+    return options->retain || options->detect_changes || options->contents == Contents::frozen;
+  }
+
+  // These two need the tag quiesced. After a failure it is as it was.
+
+  void freeze() const {
+    if (state->is_frozen()) return;
+    memory.limit_access(Access::read);
+    state->mark_frozen();
+  }
+
+  void unfreeze() const {
+    if (!state->is_frozen()) return;
+    memory.limit_access(Access::read_write);
+    state->mark_unfrozen();
+  }
+};
+
+inline std::vector<LockedTag> memory_of(std::span<const ArenaTag> tags) {
+  std::vector<LockedTag> locked;
+  locked.reserve(tags.size());
+  for (const ArenaTag& tag : tags) locked.push_back(tag.memory);
+  return locked;
+}
+
+}  // namespace vmm::detail

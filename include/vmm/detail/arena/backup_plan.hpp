@@ -1,0 +1,129 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "vmm/detail/arena/arena_tag.hpp"
+#include "vmm/detail/base/range.hpp"
+
+namespace vmm::detail {
+
+/// Works out which bytes of a quiesced tag a pause keeps, and plans the tag's backups for them.
+class BackupPlan {
+ public:
+  struct SharedChunk {
+    Backup* backup;
+    std::byte* data = nullptr;  ///< One of its addresses that still has the contents, if any has.
+    RangeMap<bool> kept = {};   ///< What any alias keeps.
+  };
+
+  /// `unused` is by address.
+  BackupPlan(const ArenaTag& tag, const RangeMap<bool>& unused) : tag_(tag), unused_(unused) {
+    if (!tag.state->is_paused()) tag.state->set_saved_contents(tag.options->contents);
+    tag.backups().remove_decommitted_chunks();
+    const bool may_share = tag.backups().has_shared_chunks() || tag.memory.has_aliases();
+    for (const LockedTag::SegmentView& view : tag.memory.segments()) {
+      SegmentBackup& segment = tag.backups().of_segment(*view.region);
+      // A rollback that failed can have left chunks unmapped, and reading those would fault.
+      segment.region.restore({segment.released, segment.region.size()});
+      std::vector<Range> kept = kept_ranges(view);
+      if (may_share && view.is_growable) kept = without_shared_chunks(segment, kept);
+      plan(segment.backup, kept, segment.released);
+      segments_.push_back(&segment);
+    }
+    for (const SharedChunk& chunk : shared_chunks_) {
+      plan(*chunk.backup, ranges_of(chunk.kept), chunk.data != nullptr ? 0 : unlimited);
+    }
+  }
+
+  /// Small buffers first, since every layer of a model tends to need some, then as allocated.
+  [[nodiscard]] const std::vector<SegmentBackup*>& segments() const noexcept { return segments_; }
+  [[nodiscard]] const std::vector<SharedChunk>& shared_chunks() const noexcept {
+    return shared_chunks_;
+  }
+  [[nodiscard]] std::size_t kept_bytes() const noexcept { return kept_bytes_; }
+
+ private:
+  static std::vector<Range> ranges_of(const RangeMap<bool>& map) {
+    std::vector<Range> ranges;
+    map.for_each({0, unlimited}, [&](Range range, bool is_set) {
+      if (is_set) append(ranges, range);
+    });
+    return ranges;
+  }
+
+  /// What the tag's `Contents` and the marks keep of a segment, less what is absent or unused.
+  [[nodiscard]] std::vector<Range> kept_ranges(const LockedTag::SegmentView& segment) const {
+    const std::size_t base = address_of(segment.region->data());
+    std::vector<Range> kept;
+    const auto keep_if_used = [&](Range range) {
+      unused_.for_each({base + range.begin, base + range.end}, [&](Range part, bool is_unused) {
+        if (!is_unused) append(kept, {part.begin - base, part.end - base});
+      });
+    };
+    const auto keep = [&](Range range) {
+      if (!segment.is_growable) return keep_if_used(range);
+      for (const Range part : segment.region->committed(range)) keep_if_used(overlap(range, part));
+    };
+
+    const bool keeps_unmarked = is_kept(tag_.state->saved_contents());
+    for (const LockedTag::BufferView& buffer : tag_.memory.buffers_in(*segment.region)) {
+      if (const RangeMap<Mark>* marks = tag_.state->marks_of(base + buffer.offset)) {
+        marks->for_each({0, buffer.size}, [&](Range part, Mark mark) {
+          if (mark == Mark::keep || (mark == Mark::inherit && keeps_unmarked)) {
+            keep({buffer.offset + part.begin, buffer.offset + part.end});
+          }
+        });
+      } else if (keeps_unmarked) {
+        // With their padding, small buffers that are neighbours make one copy.
+        keep({buffer.offset, buffer.offset + buffer.padded_size});
+      }
+    }
+    return kept;
+  }
+
+  /// Moves what lies in shared chunks from `kept` to `shared_chunks_`, and returns the rest.
+  std::vector<Range> without_shared_chunks(const SegmentBackup& segment,
+                                           const std::vector<Range>& kept) {
+    RangeMap<bool> rest;
+    for (const Range range : kept) rest.assign(range, true);
+    for (const RegionImpl::Chunk& chunk : segment.region.committed_chunks(segment.region.whole())) {
+      if (!chunk.is_aliased && tag_.backups().find_shared_chunk(chunk.id) == nullptr) continue;
+      Backup* backup = &tag_.backups().of_shared_chunk(chunk.id);
+      const auto [entry, is_new] = shared_index_.try_emplace(backup, shared_chunks_.size());
+      if (is_new) shared_chunks_.push_back({backup});
+      SharedChunk& shared = shared_chunks_[entry->second];
+
+      const std::size_t origin = chunk.range.begin;
+      if (origin >= segment.released) shared.data = segment.region.data() + origin;
+      rest.for_each(chunk.range, [&](Range part, bool is_set) {
+        if (is_set) shared.kept.assign({part.begin - origin, part.end - origin}, true);
+      });
+      rest.assign(chunk.range, false);
+    }
+    return ranges_of(rest);
+  }
+
+  /// The device has lost what lies before `released`, so that stays as it was saved.
+  void plan(Backup& backup, const std::vector<Range>& kept, std::size_t released) {
+    std::vector<Range> on_device;
+    for (const Range range : kept) {
+      kept_bytes_ += range.size();
+      append(on_device, overlap(range, {released, unlimited}));
+    }
+    if (!tag_.state->is_paused()) backup.apply_options(*tag_.options);
+    backup.plan(on_device);
+  }
+
+  const ArenaTag& tag_;
+  const RangeMap<bool>& unused_;
+  std::vector<SegmentBackup*> segments_;
+  std::vector<SharedChunk> shared_chunks_;
+  std::map<const Backup*, std::size_t> shared_index_;
+  std::size_t kept_bytes_ = 0;
+};
+
+}  // namespace vmm::detail

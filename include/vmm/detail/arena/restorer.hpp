@@ -1,0 +1,159 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <map>
+#include <optional>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "vmm/detail/arena/arena_tag.hpp"
+#include "vmm/detail/arena/writable_alias.hpp"
+#include "vmm/detail/backup/loader.hpp"
+
+namespace vmm::detail {
+
+/// Puts memory behind some quiesced tags again, a window at a time, and has a `Loader` fill it.
+///
+/// After `add`, call `plan`, and then either `run`, or `map` and `start` for each window and
+/// `finish`.
+class Restorer {
+ public:
+  /// `arrivals` must be closed before this is destroyed.
+  Restorer(BackupContext& context, Reporter& reporter, Arrivals& arrivals)
+      : context_(context), reporter_(reporter), loader_(context, reporter, arrivals) {}
+
+  /// The tag must outlive this.
+  void add(const ArenaTag& tag) {
+    for (const LockedTag::SegmentView& view : tag.memory.segments()) {
+      SegmentBackup& segment = tag.backups().of_segment(*view.region);
+      std::map<std::size_t, Sources> shared;
+      if (view.is_growable && tag.backups().has_shared_chunks())
+        shared = shared_sources(tag, segment);
+      for (const Range window : committed_windows(segment.region)) {
+        Sources sources = std::move(shared[window.begin]);
+        BackupBlock* own = segment.backup.block_at(window.begin);
+        if (own != nullptr && window.begin < segment.released) sources.push_back({own, 0});
+        steps_.push_back({&tag, &segment.region, window, std::move(sources)});
+      }
+    }
+  }
+
+  /// Windows go in the order of the addresses in `first`, and then as they were added.
+  void plan(const std::vector<Range>& first) {
+    std::multimap<std::size_t, Step*> by_rank;
+    for (Step& step : steps_) by_rank.emplace(rank_of(step, first), &step);
+    for (const auto& [rank, step] : by_rank) {
+      order_.push_back(step);
+      loader_.add({step->region->data(), step->window, step->sources, step->tag->options.get(),
+                   step->tag->memory.name()});
+    }
+    loader_.plan();
+  }
+
+  [[nodiscard]] std::size_t windows() const noexcept { return order_.size(); }
+
+  /// Gives a window its memory. It can be tried again after `OutOfMemory`.
+  void map(std::size_t window) {
+    const auto timer = reporter_.mapping();
+    Step& step = *order_[window];
+    const std::vector<Range> created = step.tag->memory.restore(*step.region, step.window);
+    const std::optional<std::byte> value = fill_value(*step.tag);
+    if (!value) return;
+    step.to_fill.insert(step.to_fill.end(), created.begin(), created.end());
+    for (const Range range : step.to_fill) {
+      loader_.fill(writable_base(step, range) + range.begin, *value, range.size());
+    }
+  }
+
+  /// Queues the copies into a window that is mapped. Windows are started in order.
+  void start(std::size_t window) {
+    const auto timer = reporter_.copying();
+    const Step& step = *order_[window];
+    loader_.start(window, step.sources.empty() ? nullptr : writable_base(step, step.window));
+  }
+
+  void finish() { loader_.finish(); }
+
+  /// Maps everything, and only then loads.
+  void run() {
+    for (std::size_t window = 0; window < windows(); ++window) map(window);
+    for (std::size_t window = 0; window < windows(); ++window) start(window);
+    finish();
+  }
+
+ private:
+  using Sources = std::vector<Loader::Source>;
+
+  struct Step {
+    const ArenaTag* tag;
+    RegionImpl* region;
+    Range window;
+    Sources sources;
+    std::vector<Range> to_fill = {};  ///< New memory, which a second `map` would not see as new.
+  };
+
+  [[nodiscard]] std::vector<Range> committed_windows(const RegionImpl& region) const {
+    const std::size_t size = context_.window_size();
+    std::vector<Range> windows;
+    std::size_t end = 0;
+    for (const Range committed : region.committed(region.whole())) {
+      for (auto at = std::max(end, round_down(committed.begin, size)); at < committed.end;
+           at = end) {
+        end = std::min(at + size, region.size());
+        windows.push_back({at, end});
+      }
+    }
+    return windows;
+  }
+
+  /// By window, the blocks of the shared chunks that are loaded through this segment. Each is
+  /// loaded once, through the first alias that has lost its memory.
+  std::map<std::size_t, Sources> shared_sources(const ArenaTag& tag, const SegmentBackup& segment) {
+    std::map<std::size_t, Sources> sources;
+    for (const RegionImpl::Chunk& chunk : segment.region.committed_chunks({0, segment.released})) {
+      Backup* backup = tag.backups().find_shared_chunk(chunk.id);
+      if (backup == nullptr || !shared_loaded_.insert(backup).second) continue;
+      for (auto& [offset, block] : backup->blocks()) {
+        const std::size_t window = round_down(chunk.range.begin + offset, context_.window_size());
+        sources[window].push_back({&block, chunk.range.begin});
+      }
+    }
+    return sources;
+  }
+
+  static std::size_t rank_of(const Step& step, const std::vector<Range>& first) {
+    const std::size_t base = address_of(step.region->data());
+    const Range addresses{base + step.window.begin, base + step.window.end};
+    std::size_t rank = 0;
+    while (rank < first.size() && overlap(addresses, first[rank]).empty()) ++rank;
+    return rank;
+  }
+
+  /// What new memory is set to, if anything.
+  static std::optional<std::byte> fill_value(const ArenaTag& tag) {
+    const Contents contents = tag.state->saved_contents();
+    if (contents == Contents::poison) return poison_byte;
+    // An export shows every byte, so none may be left over from another user.
+    if (contents == Contents::zero || tag.memory.properties().shareable) return std::byte{0};
+    return std::nullopt;
+  }
+
+  /// An address of the segment's offset zero, from which `range` can be written.
+  std::byte* writable_base(const Step& step, Range range) {
+    if (!step.tag->state->is_frozen()) return step.region->data();
+    return aliases_.try_emplace(step.region, context_.device(), *step.region)
+        .first->second.map(range);
+  }
+
+  BackupContext& context_;
+  Reporter& reporter_;
+  std::vector<Step> steps_;
+  std::vector<Step*> order_;
+  std::set<const Backup*> shared_loaded_;
+  std::map<const RegionImpl*, WritableAlias> aliases_;
+  Loader loader_;  // After the aliases, since it waits for the copies through them.
+};
+
+}  // namespace vmm::detail

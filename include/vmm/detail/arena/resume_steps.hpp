@@ -1,0 +1,120 @@
+#pragma once
+
+#include <cstddef>
+#include <exception>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "vmm/detail/allocator/tag_lock.hpp"
+#include "vmm/detail/arena/arena_state.hpp"
+#include "vmm/detail/arena/restorer.hpp"
+
+namespace vmm::detail {
+
+/// The steps that resume some paused and quiesced tags, and the rollback from each. `Operation`
+/// puts them in order.
+class ResumeSteps {
+ public:
+  ResumeSteps(ArenaState& arena, TagLock& lock, Reporter& reporter, Arrivals& arrivals,
+              std::span<const ArenaTag> tags)
+      : arena_(arena), lock_(lock), reporter_(reporter), arrivals_(arrivals), tags_(tags) {}
+
+  /// The addresses in `first` are loaded before the rest.
+  void plan(const std::vector<Range>& first) {
+    const auto timer = reporter_.scanning();
+    restorer_.emplace(arena_.backup_context(), reporter_, arrivals_);
+    for (const ArenaTag& tag : tags_) {
+      clean_up_after_failures(tag);
+      evicted_bytes_ += tag.memory.evicted_bytes();
+      restorer_->add(tag);
+    }
+    restorer_->plan(first);
+    planned_ = true;
+  }
+
+  /// Maps everything, and only then loads. What cannot fit is refused before any memory is taken.
+  void load() {
+    if (evicted_bytes_ != 0) {
+      const auto timer = reporter_.mapping();
+      lock_.check_room_to_restore(memory_of(tags_));
+    }
+    reporter_.report().restored_bytes = evicted_bytes_;
+    restorer_->run();
+  }
+
+  /// For a swap: maps and starts loading a window at a time. Where one does not fit it calls
+  /// `make_room`, until that returns false.
+  template <class MakeRoom>
+  void start_loading(MakeRoom make_room) {
+    for (std::size_t window = 0; window < restorer_->windows();) {
+      try {
+        restorer_->map(window);
+      } catch (const OutOfMemory& error) {
+        if (error.resource() != Resource::device && error.resource() != Resource::quota) throw;
+        report_restored_bytes();
+        if (!make_room()) throw;
+        continue;
+      }
+      restorer_->start(window++);
+    }
+    report_restored_bytes();
+  }
+  void finish_loading() { restorer_->finish(); }
+
+  /// Only now, with the contents on the device, are backups dropped.
+  void finish() noexcept {
+    arrivals_.close(nullptr);
+    {
+      const auto timer = reporter_.mapping();
+      restorer_.reset();
+    }
+    for (const ArenaTag& tag : tags_) {
+      tag.state->mark_resident();
+      if (!tag.retains_backups()) tag.backups().discard();
+    }
+  }
+
+  /// After a failure: leaves the tags paused. If a user's work may be running on their memory, they
+  /// keep it.
+  void roll_back(std::exception_ptr failure) noexcept {
+    arrivals_.close(std::move(failure));
+    restorer_.reset();
+    if (!planned_ || arrivals_.were_awaited()) return;
+    for (const ArenaTag& tag : tags_) {
+      tag.backups().for_each_segment([&](SegmentBackup& segment) {
+        arena_.device().quietly([&] { segment.release_until(segment.released); });
+      });
+    }
+  }
+
+ private:
+  /// An earlier call can have left a paused tag with memory, or a segment with the wrong access.
+  static void clean_up_after_failures(const ArenaTag& tag) {
+    if (tag.memory.resident_bytes() != 0) {
+      tag.memory.synchronize();
+      tag.backups().for_each_segment(
+          [](SegmentBackup& segment) { segment.release_until(segment.released); });
+    }
+    tag.backups().for_each_segment(
+        [&](SegmentBackup& segment) { tag.memory.reapply_access(segment.region); });
+  }
+
+  void report_restored_bytes() {
+    std::size_t left = 0;
+    for (const ArenaTag& tag : tags_) left += tag.memory.evicted_bytes();
+    reporter_.report().restored_bytes = evicted_bytes_ - left;
+  }
+
+  ArenaState& arena_;
+  TagLock& lock_;
+  Reporter& reporter_;
+  Arrivals& arrivals_;
+  const std::span<const ArenaTag> tags_;
+  std::optional<Restorer> restorer_;
+  std::size_t evicted_bytes_ = 0;
+  bool planned_ = false;
+};
+
+}  // namespace vmm::detail

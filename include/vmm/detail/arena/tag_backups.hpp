@@ -1,0 +1,123 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <utility>
+
+#include "vmm/detail/backup/backup.hpp"
+#include "vmm/detail/region/region_impl.hpp"
+
+namespace vmm::detail {
+
+/// A segment's backup, and how much of the segment has given up its memory.
+struct SegmentBackup {
+  SegmentBackup(RegionImpl& of, std::shared_ptr<BackupContext> context, BackupUsage& usage) noexcept
+      : region(of), backup(std::move(context), usage) {}
+
+  /// Gives back the memory of the chunks before `end`, whose contents are saved or not wanted.
+  void release_until(std::size_t end) {
+    region.unmap({0, end});
+    region.evict({0, end});
+    if (end > released) released = end;
+  }
+
+  RegionImpl& region;
+  Backup backup;
+  /// Before this offset the device has lost the contents. It lies between the two ends only while a
+  /// swap makes room, or after one could neither go on nor go back.
+  std::size_t released = 0;
+};
+
+/// The backups of one tag. Each segment has one. So has each *shared* chunk, one that has been
+/// aliased, which the segments' backups leave out: it is saved once, and its backup lasts until the
+/// last alias goes.
+class TagBackups {
+ public:
+  explicit TagBackups(std::shared_ptr<BackupContext> context) noexcept
+      : context_(std::move(context)) {}
+
+  [[nodiscard]] const BackupUsage& usage() const noexcept { return usage_; }
+
+  // These two add it if it is new.
+  SegmentBackup& of_segment(RegionImpl& region) {
+    return segments_.try_emplace(region.data(), region, context_, usage_).first->second;
+  }
+  Backup& of_shared_chunk(const ChunkId& chunk) {
+    return shared_chunks_.try_emplace(chunk, context_, usage_).first->second;
+  }
+
+  [[nodiscard]] bool has_shared_chunks() const noexcept { return !shared_chunks_.empty(); }
+  [[nodiscard]] Backup* find_shared_chunk(const ChunkId& chunk) noexcept {
+    const auto found = shared_chunks_.find(chunk);
+    return found != shared_chunks_.end() ? &found->second : nullptr;
+  }
+
+  template <class Visit>
+  void for_each_segment(Visit visit) {
+    for (auto& entry : segments_) visit(entry.second);
+  }
+  template <class Visit>
+  void for_each_backup(Visit visit) {
+    for (auto& entry : segments_) visit(entry.second.backup);
+    for (auto& entry : shared_chunks_) visit(entry.second);
+  }
+
+  [[nodiscard]] bool are_current() noexcept {
+    bool current = true;
+    for_each_backup([&](const Backup& backup) { current = current && backup.is_current(); });
+    return current;
+  }
+
+  /// Whether the device has lost any of the contents.
+  [[nodiscard]] bool any_released() noexcept {
+    bool any = false;
+    for_each_segment([&](const SegmentBackup& segment) { any = any || segment.released != 0; });
+    return any;
+  }
+
+  /// Calls `visit(block, range in it, offset in the segment)` for the parts of `range`, in order.
+  /// The block is null where there is none.
+  template <class Visit>
+  void for_each_block(const RegionImpl& region, Range range, Visit visit) {
+    const auto visit_backup = [&](Backup* backup, std::size_t origin, Range part) {
+      split_at(context_->window_size(), {part.begin - origin, part.end - origin}, [&](Range in) {
+        visit(backup != nullptr ? backup->block_at(in.begin) : nullptr, in, origin + in.begin);
+      });
+    };
+    const auto segment = segments_.find(region.data());
+    Backup* own = segment != segments_.end() ? &segment->second.backup : nullptr;
+    if (has_shared_chunks()) {
+      for (const RegionImpl::Chunk& chunk : region.committed_chunks(range)) {
+        Backup* shared = find_shared_chunk(chunk.id);
+        if (shared == nullptr) continue;
+        const Range part = overlap(chunk.range, range);
+        visit_backup(own, 0, {range.begin, part.begin});
+        visit_backup(shared, chunk.range.begin, part);
+        range.begin = part.end;
+      }
+    }
+    visit_backup(own, 0, range);
+  }
+
+  void discard() noexcept {
+    for_each_backup([](Backup& backup) { backup.discard(); });
+  }
+
+  void forget(const std::byte* segment, Range range) noexcept {
+    const auto found = segments_.find(segment);
+    if (found != segments_.end()) found->second.backup.forget(range);
+  }
+  void remove_segment(const std::byte* segment) noexcept { segments_.erase(segment); }
+  void remove_decommitted_chunks() noexcept {
+    std::erase_if(shared_chunks_, [](const auto& entry) { return entry.first.expired(); });
+  }
+
+ private:
+  const std::shared_ptr<BackupContext> context_;
+  BackupUsage usage_;
+  std::map<const std::byte*, SegmentBackup> segments_;
+  std::map<ChunkId, Backup, std::owner_less<>> shared_chunks_;
+};
+
+}  // namespace vmm::detail

@@ -1,0 +1,115 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <utility>
+
+#include "vmm/detail/allocator/tag_extension.hpp"
+#include "vmm/detail/arena/tag_backups.hpp"
+#include "vmm/detail/base/range.hpp"
+#include "vmm/mark.hpp"
+#include "vmm/tag_options.hpp"
+
+namespace vmm::detail {
+
+/// Whether bytes with no mark are saved.
+inline bool is_kept(Contents contents) noexcept {
+  return contents == Contents::keep || contents == Contents::frozen;
+}
+
+/// Whether a tag is paused or frozen, and its marks and backups.
+///
+/// Any thread may call the first group of functions. The rest are for the thread that has quiesced
+/// the tag, or, while it is not quiesced, for one that holds the allocator's lock.
+class TagState final : public TagExtension {
+ public:
+  explicit TagState(std::shared_ptr<BackupContext> context) noexcept
+      : backups_(std::move(context)) {}
+
+  [[nodiscard]] bool is_paused() const noexcept { return paused_; }
+  /// Whether it is mapped read-only, or will be when it is resumed.
+  [[nodiscard]] bool is_frozen() const noexcept { return frozen_; }
+  [[nodiscard]] std::uint64_t generation() const noexcept { return generation_; }
+  [[nodiscard]] Access access() const noexcept override {
+    return paused_ ? Access::none : frozen_ ? Access::read : Access::read_write;
+  }
+  [[nodiscard]] const char* state_name() const noexcept override {
+    return paused_ ? "paused" : frozen_ ? "frozen" : "resident";
+  }
+  void add_counters(Stats& stats) const noexcept override {
+    stats.backup_bytes = backups_.usage().host_bytes;
+    stats.disk_bytes = backups_.usage().disk_bytes;
+  }
+
+  // The changes of state.
+
+  void mark_paused() noexcept { paused_ = true; }
+
+  /// For when the contents are all on the device.
+  void mark_resident() noexcept {
+    if (paused_ || backups_.any_released()) ++generation_;
+    backups_.for_each_segment([](SegmentBackup& segment) { segment.released = 0; });
+    // A tag that was frozen while paused may have bytes that its backups left out.
+    if (!frozen_ || !is_kept(saved_contents_)) outdate_backups();
+    paused_ = false;
+  }
+
+  void mark_frozen() noexcept { frozen_ = true; }
+
+  void mark_unfrozen() noexcept {
+    if (!paused_) outdate_backups();
+    frozen_ = false;
+  }
+
+  // What is saved.
+
+  [[nodiscard]] TagBackups& backups() noexcept { return backups_; }
+
+  /// What the options said when the backups were planned. They can change before the resume.
+  [[nodiscard]] Contents saved_contents() const noexcept { return saved_contents_; }
+  void set_saved_contents(Contents contents) noexcept { saved_contents_ = contents; }
+
+  /// By offsets in the buffer at that address; null if it was never marked.
+  [[nodiscard]] const RangeMap<Mark>* marks_of(std::uintptr_t buffer) const noexcept {
+    const auto found = marks_.find(buffer);
+    return found != marks_.end() ? &found->second : nullptr;
+  }
+  void mark(std::uintptr_t buffer, Range range, Mark mark) { marks_[buffer].assign(range, mark); }
+
+  // What the allocator reports.
+
+  void on_buffer_freed(const std::byte* segment, Range range) noexcept override {
+    if (!marks_.empty()) marks_.erase(address_of(segment) + range.begin);
+    forget(segment, range);
+  }
+  void on_decommitted(const std::byte* segment, Range range) noexcept override {
+    forget(segment, range);
+    backups_.remove_decommitted_chunks();
+  }
+  void on_segment_removed(const std::byte* segment) noexcept override {
+    backups_.remove_segment(segment);
+    backups_.remove_decommitted_chunks();
+  }
+
+ private:
+  void outdate_backups() noexcept {
+    backups_.for_each_backup([](Backup& backup) { backup.mark_outdated(); });
+  }
+
+  /// A writable tag needs none of this, since its next pause plans every block again.
+  void forget(const std::byte* segment, Range range) noexcept {
+    if (paused_ || frozen_) backups_.forget(segment, range);
+  }
+
+  std::atomic<bool> paused_{false};
+  std::atomic<bool> frozen_{false};
+  std::atomic<std::uint64_t> generation_{0};
+  Contents saved_contents_ = Contents::keep;
+  std::map<std::uintptr_t, RangeMap<Mark>> marks_;
+  TagBackups backups_;
+};
+
+}  // namespace vmm::detail

@@ -1,0 +1,184 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <iterator>
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "vmm/detail/backup/backup_block.hpp"
+#include "vmm/detail/backup/backup_context.hpp"
+#include "vmm/tag_options.hpp"
+
+namespace vmm::detail {
+
+/// The sizes of the extents of some backups.
+struct BackupUsage {
+  std::atomic<std::size_t> host_bytes{0};
+  std::atomic<std::size_t> disk_bytes{0};
+
+  std::atomic<std::size_t>& of(Medium medium) noexcept {
+    return medium == Medium::host ? host_bytes : disk_bytes;
+  }
+};
+
+/// The saved bytes of some consecutive device memory, as a block for each window that has any. It
+/// knows offsets only: the saver and the loader are told the address. Not thread-safe.
+class Backup {
+ public:
+  using Blocks = std::map<std::size_t, BackupBlock>;  ///< By the offset of their windows.
+
+  Backup(std::shared_ptr<BackupContext> context, BackupUsage& usage) noexcept
+      : context_(std::move(context)), usage_(usage) {}
+  Backup(const Backup&) = delete;
+  Backup& operator=(const Backup&) = delete;
+  ~Backup() { discard(); }
+
+  [[nodiscard]] std::size_t window_size() const noexcept { return context_->window_size(); }
+  [[nodiscard]] Blocks& blocks() noexcept { return blocks_; }
+
+  /// Null if the window around `offset` has none.
+  [[nodiscard]] BackupBlock* block_at(std::size_t offset) noexcept {
+    const auto found = blocks_.find(round_down(offset, window_size()));
+    return found != blocks_.end() ? &found->second : nullptr;
+  }
+
+  [[nodiscard]] bool is_current() const noexcept {
+    return std::all_of(blocks_.begin(), blocks_.end(),
+                       [](const auto& entry) { return entry.second.is_current(); });
+  }
+
+  /// Makes the blocks describe the `kept` ranges, which the device must have. Current blocks stay
+  /// as they are.
+  void plan(const std::vector<Range>& kept) {
+    reclaim();
+    std::map<std::size_t, std::vector<FrameRecord>> wanted;
+    for (const Range range : kept) {
+      split_at(window_size(), range, [&](Range part) {
+        if (const BackupBlock* block = block_at(part.begin); block && block->is_current()) return;
+        std::vector<FrameRecord>& frames = wanted[round_down(part.begin, window_size())];
+        split_at(context_->frame_size(), part, [&](Range frame) {
+          const auto size = static_cast<std::uint32_t>(frame.size());
+          frames.push_back({.offset = frame.begin, .size = size, .live_bytes = size});
+        });
+      });
+    }
+    drop_if([&](std::size_t window, const BackupBlock& block) {
+      return !block.is_current() && !wanted.contains(window);
+    });
+    for (auto& [window, frames] : wanted) blocks_[window].plan(std::move(frames));
+  }
+
+  /// Has the blocks that were saved under other options saved again, even if their bytes have not
+  /// changed. The device must have all the contents.
+  void apply_options(const TagOptions& options) {
+    reclaim();
+    for (auto& [window, block] : blocks_) {
+      if (block.was_saved_as(options)) continue;
+      block.mark_outdated();
+      block.has_digests_ = false;
+    }
+  }
+
+  /// For when the device's bytes can change again.
+  void mark_outdated() noexcept {
+    for (auto& entry : blocks_) entry.second.mark_outdated();
+  }
+
+  /// Gives the old extent back at once. The block is provisional from now.
+  void set_extent(BackupBlock& block, std::unique_ptr<Extent> extent) noexcept {
+    uncount(block);
+    block.extent_ = std::move(extent);
+    block.has_digests_ = false;
+    block.is_provisional_ = true;
+    count(block);
+  }
+
+  // A call that may have got extents ends with one of these.
+  void keep_provisional() noexcept {
+    for (auto& entry : blocks_) entry.second.is_provisional_ = false;
+  }
+  void drop_provisional() noexcept {
+    drop_if([](std::size_t, const BackupBlock& block) { return block.is_provisional_; });
+  }
+
+  /// For bytes that were freed. A block is dropped once it has no others.
+  void forget(Range range) noexcept {
+    auto entry = blocks_.lower_bound(round_down(range.begin, window_size()));
+    while (entry != blocks_.end() && entry->first < range.end) {
+      BackupBlock& block = entry->second;
+      for (FrameRecord& frame : block.frames_in(range)) {
+        const std::size_t freed = overlap(frame.range(), range).size();
+        frame.live_bytes = static_cast<std::uint32_t>(excess(frame.live_bytes, freed));
+      }
+      const bool is_live = std::any_of(block.frames_.begin(), block.frames_.end(),
+                                       [](const FrameRecord& frame) { return frame.is_live(); });
+      entry = is_live ? std::next(entry) : drop(entry);
+    }
+  }
+
+  /// Gives all extents back, in the background. The next plan reclaims them if that has not begun,
+  /// which saves pinning them again.
+  void discard() noexcept {
+    if (blocks_.empty()) return;
+    for (const auto& entry : blocks_) uncount(entry.second);
+    context_->device().quietly([&] {
+      discarded_ = std::make_shared<Discarded>();
+      discarded_->blocks.swap(blocks_);
+      context_->run_in_background([discarded = discarded_] {
+        if (!discarded->taken.exchange(true)) discarded->blocks.clear();
+      });
+    });
+    blocks_.clear();
+  }
+
+ private:
+  struct Discarded {
+    std::atomic<bool> taken{
+        false};  ///< By the background thread or by `reclaim`, whichever is first.
+    Blocks blocks;
+  };
+
+  void reclaim() noexcept {
+    const std::shared_ptr<Discarded> discarded = std::move(discarded_);
+    if (!discarded || discarded->taken.exchange(true)) return;
+    blocks_.swap(discarded->blocks);
+    for (auto& [window, block] : blocks_) {
+      block.mark_outdated();
+      block.is_provisional_ = true;
+      count(block);
+    }
+  }
+
+  void count(const BackupBlock& block) noexcept {
+    if (const Extent* extent = block.extent()) usage_.of(extent->medium()) += extent->size();
+  }
+  void uncount(const BackupBlock& block) noexcept {
+    if (const Extent* extent = block.extent()) usage_.of(extent->medium()) -= extent->size();
+  }
+
+  Blocks::iterator drop(Blocks::iterator entry) noexcept {
+    uncount(entry->second);
+    context_->device().quietly(
+        [&] { context_->destroy_in_background(std::move(entry->second.extent_)); });
+    return blocks_.erase(entry);
+  }
+
+  template <class Test>
+  void drop_if(Test test) noexcept {
+    for (auto entry = blocks_.begin(); entry != blocks_.end();) {
+      entry = test(entry->first, entry->second) ? drop(entry) : std::next(entry);
+    }
+  }
+
+  std::shared_ptr<BackupContext> context_;
+  BackupUsage& usage_;
+  Blocks blocks_;
+  std::shared_ptr<Discarded> discarded_;
+};
+
+}  // namespace vmm::detail

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "vmm/detail/backup/pinned_buffer.hpp"
+#include "vmm/detail/driver/any_backend.hpp"
+
+namespace vmm::detail {
+
+/// What one direction of a transfer needs from the driver. It takes no device memory, and is kept
+/// for the next transfer.
+struct CopyStreams {
+  explicit CopyStreams(const AnyDevice& device)
+      : main{AnyStream{device}, AnyStream{device}}, side(device) {}
+
+  /// Kernels take turns on the two, so that the link does not idle between them.
+  std::array<AnyStream, 2> main;
+  AnyStream side;  ///< For short work that must not queue behind copies.
+  std::vector<AnyEvent> events;
+  std::shared_ptr<PinnedBuffer> frame_table;  ///< The `Frame`s that kernels work on.
+};
+
+}  // namespace vmm::detail

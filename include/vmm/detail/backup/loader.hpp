@@ -1,0 +1,172 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "vmm/detail/backup/arrivals.hpp"
+#include "vmm/detail/backup/copy_engine.hpp"
+#include "vmm/detail/backup/reporter.hpp"
+#include "vmm/detail/base/parallel_jobs.hpp"
+#include "vmm/tags.hpp"
+
+namespace vmm::detail {
+
+/// Copies blocks to device memory that the caller has mapped, a window at a time. It never changes
+/// a backup.
+///
+/// After `add`, call `plan`, `start` for each window in order, and `finish`.
+class Loader {
+ public:
+  struct Source {
+    BackupBlock* block;
+    std::size_t origin;  ///< Where its backup's offset zero is, from the window's `base`.
+  };
+
+  struct Window {
+    std::byte* base;  ///< Of the addresses that users have.
+    Range range;      ///< From `base`.
+    std::vector<Source> sources;
+    const TagOptions* options;
+    std::string_view tag;  ///< For an error message.
+
+    [[nodiscard]] Range addresses() const noexcept {
+      return {address_of(base) + range.begin, address_of(base) + range.end};
+    }
+  };
+
+  /// `arrivals` must be closed before this is destroyed.
+  Loader(BackupContext& context, Reporter& reporter, Arrivals& arrivals)
+      : reporter_(reporter), arrivals_(arrivals), engine_(context) {}
+
+  /// Windows are numbered from zero as they are added.
+  void add(Window window) { jobs_.push_back({std::move(window)}); }
+
+  void plan() {
+    std::size_t events = 0;
+    for (Job& job : jobs_) {
+      arrivals_.expect(job.window.addresses());
+      if (!job.window.sources.empty()) job.event = events++;
+      for (const Source& source : job.window.sources) plan_copy(job, *source.block);
+      reporter_.expect(job.bytes);
+    }
+    engine_.reserve(events);
+    arrivals_.open();
+  }
+
+  /// Queues a fill, which ends before the next window starts.
+  void fill(std::byte* data, std::byte value, std::size_t size) {
+    engine_.side_stream().fill(data, value, size);
+    is_filling_ = true;
+  }
+
+  /// Queues a window's copies. They write through `base`, which is the window's own or an alias.
+  void start(std::size_t window, std::byte* base) {
+    if (std::exchange(is_filling_, false)) engine_.side_stream().synchronize();
+    Job& job = jobs_[window];
+    if (job.copies.empty()) return arrivals_.announce(job.window.addresses(), nullptr);
+    for (std::size_t i = 0; i < job.copies.size(); ++i) {
+      job.copies[i].base = base + job.window.sources[i].origin;
+    }
+    if (job.needs_staging) return staged_.push_back(&job);
+
+    const AnyStream& stream = engine_.stream_for(*job.copies.front().block);
+    for (const CopyJob& copy : job.copies) load(job, copy, copy.block->buffer(), stream);
+    AnyEvent& loaded = engine_.event(job.event);
+    loaded.record(stream);
+    if (!job.verifies) arrivals_.announce(job.window.addresses(), &loaded);
+  }
+
+  /// Loads the windows that need staging, and waits for all.
+  void finish() {
+    const auto timer = reporter_.copying();
+    ParallelJobs staging_threads{
+        staged_.size(), CopyEngine::staging_threads, [this](std::size_t job, std::size_t thread) {
+          load_staged(*staged_[job], engine_.staging(thread, staging_size_));
+        }};
+    std::size_t staged_finished = 0;
+    for (const Job& job : jobs_) {
+      if (job.copies.empty()) continue;
+      if (job.needs_staging) {
+        staging_threads.wait_for(++staged_finished);
+      } else {
+        engine_.event(job.event).synchronize();
+      }
+      verify(job);
+      arrivals_.announce(job.window.addresses(), nullptr);
+      reporter_.report().loaded_bytes += job.bytes;
+      reporter_.advance(job.bytes);
+    }
+  }
+
+ private:
+  struct Job {
+    Window window;
+    std::vector<CopyJob> copies = {};  ///< One for each source.
+    std::size_t bytes = 0;             ///< As stored.
+    std::size_t event = 0;
+    bool needs_staging = false;
+    bool verifies = false;
+  };
+
+  static bool is_verified(const Job& job, const CopyJob& copy) {
+    return job.window.options->verify && copy.block->has_digests();
+  }
+
+  void plan_copy(Job& job, BackupBlock& block) {
+    CopyJob& copy = job.copies.emplace_back();
+    copy.block = &block;
+    job.verifies = job.verifies || is_verified(job, copy);
+    if (!block.is_plain() || is_verified(job, copy)) engine_.assign_rows(copy);
+    if (block.needs_staging()) {
+      job.needs_staging = true;
+      staging_size_ = std::max(staging_size_, block.extent()->size());
+    }
+    for (const FrameRecord& record : block.frames()) {
+      reporter_.report().kept_bytes += record.live_bytes;
+      if (record.is_live()) job.bytes += record.stored_size;
+    }
+  }
+
+  void load(const Job& job, const CopyJob& copy, const PinnedBuffer* from,
+            const AnyStream& stream) const {
+    engine_.load(copy, from, stream);
+    if (is_verified(job, copy)) engine_.digest(copy.rows, stream);
+  }
+
+  void load_staged(const Job& job, const CopyEngine::Staging& staging) const {
+    for (const CopyJob& copy : job.copies) {
+      const BackupBlock& block = *copy.block;
+      if (block.needs_staging())
+        block.extent()->read({staging.buffer->data(), block.stored_size()});
+      load(job, copy, block.needs_staging() ? staging.buffer.get() : block.buffer(),
+           *staging.stream);
+      staging.stream->synchronize();
+    }
+  }
+
+  void verify(const Job& job) const {
+    for (std::size_t i = 0; i < job.copies.size(); ++i) {
+      if (!is_verified(job, job.copies[i])) continue;
+      const std::byte* base = job.window.base + job.window.sources[i].origin;
+      engine_.for_each_row(job.copies[i], [&](const FrameRecord& record, const Frame& frame) {
+        if (frame.digest == record.digest) return;
+        fail(Cause::damaged, "the " + format_size(record.size) + " at " +
+                                 format_address(base + record.offset) + " in " +
+                                 quoted_tag(job.window.tag) + " are not what was saved");
+      });
+    }
+  }
+
+  Reporter& reporter_;
+  Arrivals& arrivals_;
+  CopyEngine engine_;
+  std::vector<Job> jobs_;
+  bool is_filling_ = false;
+  std::vector<const Job*> staged_;
+  std::size_t staging_size_ = 0;
+};
+
+}  // namespace vmm::detail

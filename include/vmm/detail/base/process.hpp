@@ -1,0 +1,79 @@
+#pragma once
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <functional>
+#include <memory>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "vmm/error.hpp"
+
+namespace vmm::detail {
+
+/// Knows when a driver must be left alone: in a forked child, and once the process is exiting.
+class Process {
+ public:
+  /// A backend calls this once its driver is up, so that the exit flag is raised before the
+  /// driver's own exit handlers run.
+  static void watch_exit() {
+    static_cast<void>(std::atexit([] {
+      exit_begun = true;
+      // Bounded, because a guarded thread may be waiting for a kernel that never ends.
+      for (int ms = 0; exit_guards != 0 && ms < 5000; ++ms) ::usleep(1000);
+    }));
+  }
+
+  [[nodiscard]] static bool exiting() noexcept { return exit_begun; }
+
+  /// Differs between a process and its forked child.
+  [[nodiscard]] static unsigned generation() noexcept {
+    [[maybe_unused]] static const int watching = ::pthread_atfork(nullptr, nullptr, [] {
+      ++forks;
+      exit_guards = 0;
+    });
+    return forks.load(std::memory_order_relaxed);
+  }
+
+  /// Whether `earlier`, which `generation` gave, is this process's.
+  [[nodiscard]] static bool is(unsigned earlier) noexcept {
+    return earlier == forks.load(std::memory_order_relaxed);
+  }
+
+  /// Held by a background thread while it may be inside the driver. Exit waits for it.
+  class ExitGuard {
+   public:
+    ExitGuard() noexcept { ++exit_guards; }
+    ExitGuard(const ExitGuard&) = delete;
+    ExitGuard& operator=(const ExitGuard&) = delete;
+    ~ExitGuard() { --exit_guards; }
+  };
+
+ private:
+  static inline std::atomic<bool> exit_begun{false};
+  static inline std::atomic<unsigned> forks{0};
+  static inline std::atomic<int> exit_guards{0};
+};
+
+/// `make_shared` for an object with threads or locks. A forked child has neither the threads nor
+/// the locks' holders, so it abandons the object instead of destroying it.
+template <class T, class... Args>
+std::shared_ptr<T> make_process_local(Args&&... args) {
+  return {new T(std::forward<Args>(args)...), [home = Process::generation()](T* object) {
+            if (Process::is(home)) delete object;
+          }};
+}
+
+inline std::thread start_thread(std::function<void()> body) {
+  try {
+    return std::thread{std::move(body)};
+  } catch (const std::system_error& error) {
+    fail_system(error.code().value(), "start a thread");
+  }
+}
+
+}  // namespace vmm::detail

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+
+#include "vmm/detail/codec/frame.hpp"
+#include "vmm/kernels.hpp"
+#include "vmm/tag_options.hpp"
+
+namespace vmm::detail {
+
+/// A lossless way to store frames in fewer bytes. The three launches queue work on `stream`, with
+/// the device current and the frames in registered host memory.
+struct Codec {
+  /// Whether a tag with these options is saved through this codec.
+  bool (*is_selected)(const TagOptions& options);
+  /// Sets each frame's `packed_size` and `pattern`, from its `data`.
+  void (*measure)(const Kernels& kernels, Frame* frames, std::size_t count, void* stream);
+  /// Writes the `packed_size` bytes at each frame's `packed`.
+  void (*encode)(const Kernels& kernels, const Frame* frames, std::size_t count, void* stream);
+  /// Writes the `size` bytes at each frame's `data`.
+  void (*decode)(const Kernels& kernels, const Frame* frames, std::size_t count, void* stream);
+  /// The same at once, in host memory, so that a backup can be read after the device has faulted.
+  void (*decode_on_cpu)(const Frame& frame);
+};
+
+}  // namespace vmm::detail

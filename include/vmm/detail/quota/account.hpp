@@ -1,0 +1,128 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "vmm/detail/base/arithmetic.hpp"
+#include "vmm/detail/base/process.hpp"
+#include "vmm/detail/quota/shared_ledger.hpp"
+#include "vmm/error.hpp"
+
+namespace vmm::detail {
+
+/// A limit and the bytes charged against it. A charge must fit the parent too. Lock-free.
+class Account {
+ public:
+  /// `label` and `resource` are what an `OutOfMemory` from this account says.
+  Account(std::size_t limit, std::shared_ptr<Account> parent, std::string label,
+          Resource resource = Resource::quota)
+      : limit_(limit), parent_(std::move(parent)), label_(std::move(label)), resource_(resource) {}
+
+  Account(std::shared_ptr<SharedLedger> ledger, std::string label)
+      : ledger_(std::move(ledger)), label_(std::move(label)) {}
+
+  [[nodiscard]] std::size_t limit() const { return ledger_ ? ledger().limit() : limit_; }
+  void set_limit(std::size_t bytes) { (ledger_ ? ledger().limit() : limit_) = bytes; }
+  [[nodiscard]] std::size_t used() const { return ledger_ ? ledger().used() : used_.load(); }
+  /// The room under this limit alone.
+  [[nodiscard]] std::size_t room() const { return excess(limit(), used()); }
+
+  /// The room under this limit and those above it.
+  [[nodiscard]] std::size_t available() const {
+    std::size_t least = unlimited;
+    for (const Account* a = this; a != nullptr; a = a->parent_.get()) {
+      if (a->limit() != unlimited) least = std::min(least, a->room());
+    }
+    return least;
+  }
+
+  void charge(std::size_t bytes) {
+    for (Account* a = this; a != nullptr; a = a->parent_.get()) {
+      if (a->ledger_) static_cast<void>(a->ledger());
+    }
+    for (Account* a = this; a != nullptr; a = a->parent_.get()) {
+      if (a->try_charge_here(bytes)) continue;
+      for (Account* below = this; below != a; below = below->parent_.get()) {
+        below->refund_here(bytes);
+      }
+      throw OutOfMemory(a->resource_, a->label_ + " of " + format_size(a->limit()), bytes,
+                        a->room());
+    }
+  }
+
+  void refund(std::size_t bytes) noexcept {
+    for (Account* a = this; a != nullptr; a = a->parent_.get()) a->refund_here(bytes);
+  }
+
+ private:
+  [[nodiscard]] SharedLedger& ledger() const {
+    if (!Process::is(generation_)) {
+      fail(Cause::invalid_state, "a forked child must open " + label_ + " for itself");
+    }
+    return *ledger_;
+  }
+
+  bool try_charge_here(std::size_t bytes) noexcept {
+    if (ledger_) return ledger_->try_charge(bytes);
+    std::size_t used = used_;
+    while (bytes <= excess(limit_, used)) {
+      if (used_.compare_exchange_weak(used, used + bytes)) return true;
+    }
+    return false;
+  }
+
+  void refund_here(std::size_t bytes) noexcept {
+    if (!ledger_) {
+      used_ -= bytes;
+    } else if (Process::is(generation_)) {
+      ledger_->refund(bytes);
+    }
+  }
+
+  std::atomic<std::size_t> limit_{0};
+  std::atomic<std::size_t> used_{0};
+  std::shared_ptr<SharedLedger> ledger_;  // If set, it stands in for the two counters.
+  unsigned generation_ = Process::generation();
+  std::shared_ptr<Account> parent_;
+  std::string label_;
+  Resource resource_ = Resource::quota;
+};
+
+/// Bytes that stay charged to an account until this is destroyed.
+class Charge {
+ public:
+  Charge() = default;
+  /// A null account is never charged.
+  Charge(std::shared_ptr<Account> account, std::size_t bytes)
+      : account_(std::move(account)), bytes_(bytes) {
+    if (account_ && bytes != 0) account_->charge(bytes);
+  }
+  Charge(Charge&& other) noexcept = default;
+  Charge& operator=(Charge other) noexcept {
+    std::swap(account_, other.account_);
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
+  ~Charge() {
+    if (account_) account_->refund(bytes_);
+  }
+
+  /// Moves some of the bytes into a charge of their own.
+  [[nodiscard]] Charge split(std::size_t bytes) noexcept {
+    Charge part;
+    part.account_ = account_;
+    part.bytes_ = bytes;
+    bytes_ -= bytes;
+    return part;
+  }
+
+ private:
+  std::shared_ptr<Account> account_;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace vmm::detail

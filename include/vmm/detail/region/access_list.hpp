@@ -1,0 +1,83 @@
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "vmm/detail/driver/any_backend.hpp"
+#include "vmm/mapping.hpp"
+
+namespace vmm::detail {
+
+/// Which devices may do what with some memory.
+class AccessList {
+ public:
+  explicit AccessList(const AnyDevice& owner, Access access = Access::read_write)
+      : grants_{{owner, access}} {}
+
+  [[nodiscard]] AccessList with(const AnyDevice& device, Access access) const {
+    const AnyDevice& owner = grants_.front().device;
+    if (!device.can_access(owner)) {
+      fail(Cause::unavailable, "set_access: device " + std::to_string(device.ordinal()) +
+                                   " cannot reach device " + std::to_string(owner.ordinal()));
+    }
+    AccessList changed = *this;
+    for (Grant& grant : changed.grants_) {
+      if (grant.device != device) continue;
+      grant.access = access;
+      return changed;
+    }
+    changed.grants_.push_back({device, access});
+    return changed;
+  }
+
+  /// The same grants, but none counts for more than `limit`.
+  [[nodiscard]] AccessList limited_to(Access limit) const {
+    AccessList changed = *this;
+    changed.limit_ = limit;
+    return changed;
+  }
+
+  /// Changes a mapping from the `old` list, with no call for a device that keeps its own.
+  void apply(Mapping<AnyBackend>& mapping, const AccessList& old) const {
+    if (!mapping) return;
+    for (const Grant& grant : grants_) {
+      if (of(grant.device) != old.of(grant.device)) {
+        mapping.set_access(grant.device, of(grant.device));
+      }
+    }
+    for (const Grant& grant : old.grants_) {
+      if (find(grant.device) == nullptr && old.of(grant.device) != Access::none) {
+        mapping.set_access(grant.device, Access::none);
+      }
+    }
+  }
+
+  /// Waits for all work on the owner and its peers.
+  void synchronize() const {
+    for (const Grant& grant : grants_) grant.device.synchronize();
+  }
+
+ private:
+  struct Grant {
+    AnyDevice device;
+    Access access;
+  };
+
+  [[nodiscard]] const Grant* find(const AnyDevice& device) const {
+    for (const Grant& grant : grants_) {
+      if (grant.device == device) return &grant;
+    }
+    return nullptr;
+  }
+
+  [[nodiscard]] Access of(const AnyDevice& device) const {
+    const Grant* grant = find(device);
+    return grant != nullptr ? std::min(grant->access, limit_) : Access::none;
+  }
+
+  std::vector<Grant> grants_;  // The owner comes first.
+  Access limit_ = Access::read_write;
+};
+
+}  // namespace vmm::detail

@@ -1,0 +1,347 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "vmm/detail/base/arithmetic.hpp"
+#include "vmm/detail/base/inline.hpp"
+#include "vmm/detail/region/margin.hpp"
+#include "vmm/detail/region/region_impl.hpp"
+
+namespace vmm::detail {
+
+struct RegionImpl::Memory {
+  Charge resident;
+  RawAllocation<AnyBackend> allocation;
+};
+
+/// What aliases share. It lasts through eviction, so that they are restored as aliases.
+struct RegionImpl::Identity {
+  Charge committed;
+  std::weak_ptr<Memory> memory;
+};
+
+/// For memory that is about to be created.
+struct RegionImpl::Charges {
+  Charge resident;
+  Charge margin;
+};
+
+/// Unmaps slots that did not get into `slots_`. Nobody has seen them, so there is nothing to wait
+/// for.
+struct RegionImpl::UnmapOnExit {
+  const AnyDevice& device;
+  Slots& slots;
+  ~UnmapOnExit() {
+    for (auto& entry : slots) device.quietly([&] { entry.second.mapping.unmap(Wait::none); });
+  }
+};
+
+VMM_INLINE Range RegionImpl::chunk_at(std::size_t offset) const noexcept {
+  return {offset, std::min(offset + chunk_size_, size())};
+}
+
+VMM_INLINE Range RegionImpl::rounded_out(Range range) const noexcept {
+  if (range.empty()) return {};
+  return {round_down(range.begin, chunk_size_), std::min(round_up(range.end, chunk_size_), size())};
+}
+
+template <class Table, class Visit>
+void RegionImpl::for_each_slot(Table& slots, Range range, Visit visit) const {
+  range = rounded_out(range);
+  for (auto it = slots.lower_bound(range.begin); it != slots.end() && it->first < range.end; ++it) {
+    visit(chunk_at(it->first), it->second);
+  }
+}
+
+VMM_INLINE RegionImpl::RegionImpl(const AnyDevice& device, std::size_t size, std::size_t chunk_size,
+                                  MemoryProperties properties, Accounts accounts, AccessList access)
+    : device_(device),
+      reservation_(device,
+                   traits_of(device).needs_equal_chunks ? round_up(size, chunk_size) : size),
+      chunk_size_(chunk_size),
+      properties_(properties),
+      accounts_(std::move(accounts)),
+      access_(std::move(access)) {}
+
+// It waits once for all chunks. If that is refused, each mapping tries for itself.
+VMM_INLINE RegionImpl::~RegionImpl() {
+  device_.quietly([&] {
+    const auto is_mapped = [](const auto& entry) {
+      return static_cast<bool>(entry.second.mapping);
+    };
+    if (std::any_of(slots_.begin(), slots_.end(), is_mapped)) access_.synchronize();
+    for (auto& entry : slots_) entry.second.mapping.unmap(Wait::none);
+  });
+}
+
+VMM_INLINE Range RegionImpl::whole_chunks(std::size_t offset, std::size_t bytes,
+                                          const char* operation) const {
+  check_within(offset, bytes, size(), operation);
+  if (offset != size()) check_aligned(offset, chunk_size_, operation);
+  if (offset + bytes != size()) check_aligned(bytes, chunk_size_, operation);
+  return {offset, offset + bytes};
+}
+
+VMM_INLINE std::size_t RegionImpl::committed_bytes() const {
+  const std::lock_guard lock{query_mutex_};
+  const std::size_t last = round_down(size() - 1, chunk_size_);
+  return slots_.size() * chunk_size_ - (slots_.contains(last) ? last + chunk_size_ - size() : 0);
+}
+
+VMM_INLINE bool RegionImpl::is_committed(Range range) const {
+  const std::lock_guard lock{query_mutex_};
+  for (range = rounded_out(range); range.begin < range.end; range.begin += chunk_size_) {
+    const auto slot = slots_.find(range.begin);
+    if (slot == slots_.end() || slot->second.needs_remap) return false;
+  }
+  return true;
+}
+
+VMM_INLINE std::vector<Range> RegionImpl::committed(Range range) const {
+  std::vector<Range> ranges;
+  const std::lock_guard lock{query_mutex_};
+  for_each_slot(slots_, range, [&](Range chunk, const Slot&) { append(ranges, chunk); });
+  return ranges;
+}
+
+VMM_INLINE std::vector<RegionImpl::Chunk> RegionImpl::committed_chunks(Range range) const {
+  std::vector<Chunk> chunks;
+  const std::lock_guard lock{query_mutex_};
+  for_each_slot(slots_, range, [&](Range chunk, const Slot& slot) {
+    chunks.push_back({chunk, slot.identity, slot.identity.use_count() > 1});
+  });
+  return chunks;
+}
+
+VMM_INLINE std::size_t RegionImpl::exclusive_bytes(std::span<const RegionImpl* const> regions) {
+  std::map<const Identity*, long> aliases_seen;
+  std::size_t bytes = 0;
+  for (const RegionImpl* region : regions) {
+    const std::lock_guard lock{region->query_mutex_};
+    for (const auto& [offset, slot] : region->slots_) {
+      if (++aliases_seen[slot.identity.get()] == slot.identity.use_count()) {
+        bytes += region->chunk_at(offset).size();
+      }
+    }
+  }
+  return bytes;
+}
+
+VMM_INLINE void RegionImpl::commit(Range range) {
+  const std::lock_guard lock{change_mutex_};
+  range = rounded_out(range);
+  std::size_t missing = range.size();
+  for_each_slot(slots_, range, [&](Range chunk, Slot& slot) {
+    missing -= chunk.size();
+    if (!slot.needs_remap || !slot.memory) return;
+    slot.mapping.unmap(Wait::none);
+    map(chunk.begin, slot);
+    set_needs_remap(slot, false);
+  });
+  Charges charges = charge(missing);
+  Slots fresh;
+  const UnmapOnExit undo{device_, fresh};
+  for (std::size_t offset = range.begin; offset < range.end; offset += chunk_size_) {
+    if (slots_.contains(offset)) continue;
+    const std::size_t bytes = chunk_at(offset).size();
+    Slot& slot = fresh[offset];
+    slot.identity = std::make_shared<Identity>(Identity{Charge{accounts_.committed, bytes}, {}});
+    slot.memory = create(*slot.identity, bytes, charges);
+    map(offset, slot);
+  }
+  const std::lock_guard publish{query_mutex_};
+  slots_.merge(fresh);
+}
+
+VMM_INLINE void RegionImpl::decommit(Range range) {
+  const std::lock_guard lock{change_mutex_};
+  unmap_locked(range);
+  Slots gone;  // Released once `query_mutex_` is unlocked.
+  const std::lock_guard publish{query_mutex_};
+  range = rounded_out(range);
+  for (auto it = slots_.lower_bound(range.begin); it != slots_.end() && it->first < range.end;) {
+    gone.insert(slots_.extract(it++));
+  }
+}
+
+VMM_INLINE void RegionImpl::unmap(Range range) {
+  const std::lock_guard lock{change_mutex_};
+  unmap_locked(range);
+}
+
+VMM_INLINE void RegionImpl::evict(Range range) noexcept {
+  const std::lock_guard lock{change_mutex_};
+  for_each_slot(slots_, range, [](Range, Slot& slot) {
+    if (!slot.mapping) slot.memory.reset();
+  });
+}
+
+VMM_INLINE std::vector<Range> RegionImpl::restore(Range range) {
+  const std::lock_guard lock{change_mutex_};
+  std::vector<Range> created;
+  Slots fresh;
+  const auto publish = [&](bool needs_remap) {
+    for (auto& [offset, slot] : fresh) {
+      if (!slot.mapping) continue;
+      slots_.at(offset).memory = std::move(slot.memory);
+      slots_.at(offset).mapping = std::move(slot.mapping);
+      set_needs_remap(slots_.at(offset), needs_remap);
+    }
+  };
+  try {
+    const UnmapOnExit undo{device_, fresh};
+    for_each_slot(slots_, range, [&](Range chunk, Slot& old) {
+      if (old.needs_remap) old.mapping.unmap(Wait::none);
+      if (old.mapping) return;
+      Slot& slot = fresh[chunk.begin];
+      slot.memory = old.identity->memory.lock();
+      if (!slot.memory) {
+        append(created, chunk);
+        Charges charges = charge(chunk.size());
+        slot.memory = create(*old.identity, chunk.size(), charges);
+      }
+      map(chunk.begin, slot);
+    });
+    publish(false);
+  } catch (...) {
+    publish(true);  // What could not be unmapped again must stay on record.
+    throw;
+  }
+  return created;
+}
+
+VMM_INLINE void RegionImpl::alias(std::size_t offset, const RegionImpl& source,
+                                  std::size_t source_offset, std::size_t bytes, Wait wait) {
+  if (chunk_size_ != source.chunk_size_) {
+    fail(Cause::invalid_argument, "alias: chunks of " + format_size(source.chunk_size_) +
+                                      " cannot replace chunks of " + format_size(chunk_size_));
+  }
+  const Range source_range = source.whole_chunks(source_offset, bytes, "alias");
+  const Range range = whole_chunks(offset, bytes, "alias");
+  Slots fresh = source.share(source_range, range.begin);
+  const std::lock_guard lock{change_mutex_};
+  std::vector<Range> replaced;
+  for_each_slot(slots_, range, [&](Range chunk, const Slot& old) {
+    if (old.identity == fresh.at(chunk.begin).identity && old.mapping) {
+      fresh.erase(chunk.begin);
+    } else {
+      replaced.push_back(chunk);
+    }
+  });
+  if (!replaced.empty() && wait == Wait::device) access_.synchronize();
+  try {
+    const UnmapOnExit undo{device_, fresh};
+    for (const Range chunk : replaced) unmap_locked(chunk);
+    for (auto& [start, slot] : fresh) map(start, slot);
+    const std::lock_guard publish{query_mutex_};
+    slots_.merge(fresh);
+    for (auto& [start, slot] : fresh) std::swap(slots_.at(start), slot);
+  } catch (...) {
+    undo_unmap(range);
+    throw;
+  }
+}
+
+VMM_INLINE AccessList RegionImpl::access() const {
+  const std::lock_guard lock{query_mutex_};
+  return access_;
+}
+
+VMM_INLINE void RegionImpl::set_access(AccessList access) {
+  const std::lock_guard lock{change_mutex_};
+  try {
+    for (auto& entry : slots_) access.apply(entry.second.mapping, access_);
+  } catch (...) {
+    for (auto& entry : slots_)
+      device_.quietly([&] { access_.apply(entry.second.mapping, access); });
+    throw;
+  }
+  const std::lock_guard publish{query_mutex_};
+  access_ = std::move(access);
+}
+
+VMM_INLINE std::vector<FileDescriptor> RegionImpl::export_chunks() const {
+  const std::lock_guard lock{change_mutex_};
+  std::vector<FileDescriptor> descriptors;
+  descriptors.reserve(slots_.size());
+  for (const auto& [offset, slot] : slots_) {
+    if (slot.memory) descriptors.emplace_back(slot.memory->allocation.to_descriptor(), "export");
+  }
+  return descriptors;
+}
+
+VMM_INLINE void RegionImpl::renew_addresses() { reservation_.range_->renew(); }
+
+VMM_INLINE RegionImpl::Charges RegionImpl::charge(std::size_t bytes) const {
+  Charges charges{Charge{accounts_.resident, bytes}, {}};
+  if (bytes != 0 && accounts_.margin && !accounts_.margin->is_zero()) {
+    charges.margin = accounts_.margin->claim(device_, bytes);
+  } else if (bytes > 1_GiB) {
+    check_device_has(device_, bytes);
+  }
+  return charges;
+}
+
+VMM_INLINE std::shared_ptr<RegionImpl::Memory> RegionImpl::create(Identity& identity,
+                                                                  std::size_t bytes,
+                                                                  Charges& charges) const {
+  const Charge until_created = charges.margin.split(bytes);
+  auto memory = std::make_shared<Memory>(
+      Memory{charges.resident.split(bytes), RawAllocation{device_, bytes, properties_}});
+  identity.memory = memory;
+  return memory;
+}
+
+/// On failure the slot may be left mapped, for the caller to undo.
+VMM_INLINE void RegionImpl::map(std::size_t offset, Slot& slot) {
+  slot.mapping = reservation_.map(offset, slot.memory->allocation, Access::none);
+  access_.apply(slot.mapping, AccessList{device_, Access::none});
+}
+
+VMM_INLINE void RegionImpl::unmap_locked(Range range) {
+  try {
+    for_each_slot(slots_, range, [](Range, Slot& slot) { slot.mapping.unmap(Wait::none); });
+  } catch (...) {
+    undo_unmap(range);
+    throw;
+  }
+}
+
+VMM_INLINE void RegionImpl::undo_unmap(Range range) noexcept {
+  for_each_slot(slots_, range, [&](Range chunk, Slot& slot) {
+    if (slot.mapping || !slot.memory) return;
+    if (!device_.quietly([&] { map(chunk.begin, slot); })) {
+      device_.quietly([&] { slot.mapping.unmap(Wait::none); });
+      set_needs_remap(slot, true);
+    }
+  });
+}
+
+VMM_INLINE void RegionImpl::set_needs_remap(Slot& slot, bool needs_remap) noexcept {
+  const std::lock_guard publish{query_mutex_};
+  slot.needs_remap = needs_remap;
+}
+
+/// New, unmapped slots for the memory of `range`, numbered from `offset`.
+VMM_INLINE RegionImpl::Slots RegionImpl::share(Range range, std::size_t offset) const {
+  const std::lock_guard lock{change_mutex_};
+  Slots shared;
+  std::size_t bytes = 0;
+  for_each_slot(slots_, range, [&](Range chunk, const Slot& slot) {
+    if (slot.memory) bytes += chunk.size();
+    shared[chunk.begin - range.begin + offset] = Slot{slot.identity, slot.memory, {}};
+  });
+  if (bytes != range.size()) {
+    fail(Cause::invalid_argument, "alias: the source is not committed throughout the range");
+  }
+  return shared;
+}
+
+}  // namespace vmm::detail
