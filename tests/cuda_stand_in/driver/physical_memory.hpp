@@ -3,7 +3,7 @@
 #include <cstddef>
 
 #include "vmm/backend/host_memory.hpp"
-#include "vmm/detail/file_descriptor.hpp"
+#include "vmm/detail/os/file_descriptor.hpp"
 
 namespace vmm::cuda_stand_in {
 
