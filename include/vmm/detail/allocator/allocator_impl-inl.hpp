@@ -73,8 +73,15 @@ VMM_INLINE AllocatorImpl::AllocatorImpl(const AnyDevice& device, const Allocator
 
 VMM_INLINE AllocatorImpl::~AllocatorImpl() = default;
 
-VMM_INLINE BufferId AllocatorImpl::allocate(std::size_t size, std::string_view tag,
-                                            std::optional<StreamHandle> stream) try {
+[[gnu::noinline]] inline void add_allocation_context(Error& error, std::size_t size,
+                                                     std::string_view tag) {
+  add_context(error, "allocate " + format_size(size) + " in " + quoted_tag(tag));
+}
+
+// This and `free_async` are the hot path. A compiler stops inlining in a large file, so they are
+// flattened, and what they seldom call is marked `noinline`.
+[[gnu::flatten]] VMM_INLINE BufferId AllocatorImpl::allocate(
+    std::size_t size, std::string_view tag, std::optional<StreamHandle> stream) try {
   Placement::Request request{checked_round_up(size, buffer_alignment, "round")};
   std::unique_ptr<StreamUses> uses;
   if (stream) {
@@ -105,7 +112,7 @@ VMM_INLINE BufferId AllocatorImpl::allocate(std::size_t size, std::string_view t
   block->uses = std::move(uses);
   return {block->data, block->serial};
 } catch (Error& error) {
-  add_context(error, "allocate " + format_size(size) + " in " + quoted_tag(tag));
+  add_allocation_context(error, size, tag);
   throw;
 }
 
@@ -123,7 +130,7 @@ VMM_INLINE void AllocatorImpl::free(BufferId id) {
   cache_->put(block, lock);
 }
 
-VMM_INLINE void AllocatorImpl::free_async(BufferId id, StreamHandle stream) {
+[[gnu::flatten]] VMM_INLINE void AllocatorImpl::free_async(BufferId id, StreamHandle stream) {
   Registry& registry = *registry_;
   Cache& cache = *cache_;
   Fence fence = fence_after(device_, cache.fences(), stream);

@@ -38,16 +38,9 @@ class Cache {
     }
     block.uses.reset();
 
-    const bool pending = block.fence.is_pending();
     const bool in_heap = segment.kind == Segment::Kind::heap;
     Block& freed = in_heap ? tag.heap.put(block, block.fence) : put_segment(block);
-    if (pending && max_bytes_ == unlimited) return;
-    registry_.device().quietly([&] {
-      if (!pending) {
-        decommit(in_heap ? tag.heap.take_pages(freed, unlimited) : take_segment(freed), lock);
-      }
-      if (max_bytes_ != unlimited && cached_bytes() > max_bytes_) trim(max_bytes_, lock);
-    });
+    if (!freed.fence.is_pending() || max_bytes_ != unlimited) release_after_put(freed, lock);
   }
 
   /// Takes the blocks that were freed while the tag was quiesced.
@@ -98,7 +91,7 @@ class Cache {
     for (Backoff backoff;; backoff.sleep(lock)) {
       const FenceProgress progress = poll(lock);
       const auto passed = [&](Fence fence) { return progress.has_passed(fence); };
-      if (std::all_of(fences.begin(), fences.end(), passed)) return;
+      if (std::ranges::all_of(fences, passed)) return;
     }
   }
 
@@ -156,6 +149,18 @@ class Cache {
       ::usleep(std::exchange(microseconds, std::min<useconds_t>(2 * microseconds, 500)));
     }
   };
+
+  [[gnu::noinline]] void release_after_put(Block& freed, Lock& lock) noexcept {
+    registry_.device().quietly([&] {
+      if (!freed.fence.is_pending()) {
+        Segment& segment = *freed.segment;
+        const bool in_heap = segment.kind == Segment::Kind::heap;
+        decommit(in_heap ? segment.tag.heap.take_pages(freed, unlimited) : take_segment(freed),
+                 lock);
+      }
+      if (max_bytes_ != unlimited && cached_bytes() > max_bytes_) trim(max_bytes_, lock);
+    });
+  }
 
   static Block& put_segment(Block& block) noexcept {
     block.state = Block::State::free;
@@ -264,8 +269,8 @@ class Cache {
       } else {
         release_from_any(shortfall, lock);
       }
-      const bool frees_pending = std::any_of(progress.busy.begin(), progress.busy.end(),
-                                             [&](Fence passed) { return passed.tick < last_tick; });
+      const bool frees_pending =
+          std::ranges::any_of(progress.busy, [&](Fence passed) { return passed.tick < last_tick; });
       if (releases != releases_done_ || (!frees_pending && releases_running_ == 0)) return;
     }
   }

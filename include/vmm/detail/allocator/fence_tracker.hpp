@@ -47,7 +47,7 @@ class FenceTracker {
 
   /// Holds back later work on `stream` until `fence` is passed; if the fence's tick is yet to be
   /// given out, until the last one of its stream is.
-  void block(StreamHandle stream, Fence fence) {
+  [[gnu::noinline]] void block(StreamHandle stream, Fence fence) {
     for (Timeline* timeline : timelines()) {
       const std::lock_guard lock{timeline->mutex};
       if (timeline->id != fence.stream) continue;
@@ -139,9 +139,13 @@ class FenceTracker {
     }
   }
 
+  [[gnu::noinline]] void add_event(Point& point) const {
+    point.event = std::make_unique<AnyEvent>(device_);
+  }
+
   Fence record(Timeline& timeline, StreamHandle stream) {
     Point& point = timeline.at(timeline.count);
-    if (!point.event) point.event = std::make_unique<AnyEvent>(device_);
+    if (!point.event) add_event(point);
     point.event->record(stream);
     point.tick = ++clock_;
     if (timeline.count == ring_size) {

@@ -114,7 +114,7 @@ class Heap {
 
   /// Makes sure that `put` cannot fail for a fence on `stream`.
   void prepare_for_stream(std::uint64_t stream) {
-    if (pending_on(stream) == nullptr) pending_.try_emplace(stream);
+    if (pending_on(stream) == nullptr) add_stream(stream);
   }
 
   /// Takes back a live or busy block as free. Returns the block that it became part of.
@@ -200,9 +200,14 @@ class Heap {
 
   /// No operation splits more than twice, so after this none can fail.
   void reserve_spare_blocks() {
-    if (spare_.front() != nullptr && spare_.front()->next != nullptr) return;
+    if (spare_.front() == nullptr || spare_.front()->next == nullptr) add_spare_blocks();
+  }
+
+  [[gnu::noinline]] void add_spare_blocks() {
     for (Block& block : storage_.emplace_back(128)) spare_.push(block);
   }
+
+  [[gnu::noinline]] void add_stream(std::uint64_t stream) { pending_.try_emplace(stream); }
 
   Block& make_block() noexcept {
     Block& block = *spare_.front();
@@ -271,7 +276,7 @@ class Heap {
   }
 
   /// Puts a block that has no fence in its bin, joined to the neighbours that are like it.
-  Block& coalesce(Block& block, State state) noexcept {
+  [[gnu::noinline]] Block& coalesce(Block& block, State state) noexcept {
     const auto joins = [&](const Block* other) {
       return other != nullptr && other->state == state && !other->fence.is_pending();
     };

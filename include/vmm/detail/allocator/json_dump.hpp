@@ -36,7 +36,7 @@ inline const char* state_of(const Block& block) noexcept {
 }
 
 /// Neighbouring blocks in the same state make one run, so the text stays small.
-std::string json_of(const Segment& segment) {
+inline std::string json_of(const Segment& segment) {
   using Kind = Segment::Kind;
   JsonList runs;
   for (const Block* block = segment.first; block != nullptr; block = block->after) {
@@ -66,7 +66,7 @@ std::string json_of(const Segment& segment) {
 }
 
 /// The registry is locked.
-std::string json_of(Registry& registry) {
+inline std::string json_of(Registry& registry) {
   JsonList tags;
   for (const auto& [name, tag] : registry.tags()) {
     JsonList regions;

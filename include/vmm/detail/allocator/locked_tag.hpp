@@ -50,7 +50,7 @@ class LockedTag {
     for (const auto& [address, segment] : tag_->segments) {
       by_age.emplace_back(segment->only_block.serial, segment.get());
     }
-    std::sort(by_age.begin(), by_age.end(), [](const auto& a, const auto& b) {
+    std::ranges::sort(by_age, [](const auto& a, const auto& b) {
       return a.first != b.first ? a.first < b.first
                                 : address_of(a.second->data) < address_of(b.second->data);
     });

@@ -33,7 +33,7 @@ class Placement {
         requester_{.stream = request.stream_id} {}
 
   /// Returns with the lock held and room in the registry, for the caller to add the buffer.
-  Block& run() {
+  [[gnu::noinline]] Block& run() {
     const TagPin pin{registry_, tag_};
     if (tag_.heap.pending_bytes() != 0 || tag_.cached_segments.front() != nullptr)
       cache_.poll(lock_);

@@ -89,11 +89,7 @@ class Registry {
 
   /// Waits until the tag is not quiesced.
   void wait_until_open(Tag& tag, Lock& lock) {
-    if (!tag.quiesced) return;
-    refuse_reentry(tag);
-    ++tag.waiters;
-    wait(lock, [&] { return !tag.quiesced; });
-    if (--tag.waiters == 0) notify();
+    if (tag.quiesced) wait_for_reopening(tag, lock);
   }
 
   /// The same, and then throws unless the tag can take more memory.
@@ -220,6 +216,13 @@ class Registry {
     mutex_.lock();
   }
 
+  [[gnu::noinline]] void wait_for_reopening(Tag& tag, Lock& lock) {
+    refuse_reentry(tag);
+    ++tag.waiters;
+    wait(lock, [&] { return !tag.quiesced; });
+    if (--tag.waiters == 0) notify();
+  }
+
   [[gnu::noinline]] Tag& find_or_add(std::string_view name) {
     if (const auto known = tags_.find(name); known != tags_.end()) return known->second;
     return tags_.try_emplace(std::string(name), name, device_, accounts_).first->second;
@@ -232,11 +235,11 @@ class Registry {
     if (tag.segments.empty()) tags_with_memory_.erase(tag.name);
   }
 
-  [[noreturn]] static void fail_not_writable(const Tag& tag) {
+  [[noreturn, gnu::noinline]] static void fail_not_writable(const Tag& tag) {
     fail(Cause::invalid_state, quoted_tag(tag.name) + " is " + tag.state_name());
   }
 
-  [[noreturn]] void fail_not_a_buffer(const void* data, const char* operation) {
+  [[noreturn, gnu::noinline]] void fail_not_a_buffer(const void* data, const char* operation) {
     const bool inside = buffers_.find(data) == nullptr && find_buffer(data) != nullptr;
     fail(Cause::invalid_argument,
          operation + (": " + format_address(data)) +

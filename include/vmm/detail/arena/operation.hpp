@@ -38,7 +38,7 @@ class Operation {
       }
     }
     lock_->quiesce(memory_of(in_));
-    for (const ArenaTag& tag : in_) aliased_addresses_[tag.memory.name()] = aliased_addresses(tag);
+    for (const ArenaTag& tag : in_) in_by_name_[tag.memory.name()] = aliased_addresses(tag);
     for (const void* data : first) {
       if (data == nullptr) continue;
       for (const Range range : addresses_to_wait_for(locate(data))) first_.push_back(range);
@@ -67,7 +67,7 @@ class Operation {
   /// See `Transfer::block`. Any thread may call it, also after `run`.
   void block(StreamHandle stream, const void* data) {
     const BufferLocation buffer = locate(data);
-    if (aliased_addresses_.contains(buffer.tag)) {
+    if (in_by_name_.contains(buffer.tag)) {
       arrivals_.block(stream, addresses_to_wait_for(buffer));
     } else if (out_names_.contains(buffer.tag) || arena_->is_paused(buffer.tag)) {
       fail(Cause::invalid_state, "block: this transfer does not resume " + quoted_tag(buffer.tag));
@@ -166,8 +166,8 @@ class Operation {
 
   /// The addresses that must have been loaded before a buffer is whole.
   [[nodiscard]] std::vector<Range> addresses_to_wait_for(const BufferLocation& buffer) const {
-    const auto tag = aliased_addresses_.find(buffer.tag);
-    if (buffer.is_growable && tag != aliased_addresses_.end() && !tag->second.empty()) {
+    const auto tag = in_by_name_.find(buffer.tag);
+    if (buffer.is_growable && tag != in_by_name_.end() && !tag->second.empty()) {
       return tag->second;
     }
     return {buffer.addresses};
@@ -181,7 +181,7 @@ class Operation {
   std::vector<ArenaTag> out_;
   std::vector<ArenaTag> in_;
   std::set<std::string_view> out_names_;
-  std::map<std::string_view, std::vector<Range>> aliased_addresses_;  // For each tag of `in_`.
+  std::map<std::string_view, std::vector<Range>> in_by_name_;  // Their `aliased_addresses`.
   std::vector<Range> first_;
 };
 

@@ -48,8 +48,8 @@ class Backup {
   }
 
   [[nodiscard]] bool is_current() const noexcept {
-    return std::all_of(blocks_.begin(), blocks_.end(),
-                       [](const auto& entry) { return entry.second.is_current(); });
+    return std::ranges::all_of(blocks_,
+                               [](const auto& entry) { return entry.second.is_current(); });
   }
 
   /// Makes the blocks describe the `kept` ranges, which the device must have. Current blocks stay
@@ -115,8 +115,8 @@ class Backup {
         const std::size_t freed = overlap(frame.range(), range).size();
         frame.live_bytes = static_cast<std::uint32_t>(excess(frame.live_bytes, freed));
       }
-      const bool is_live = std::any_of(block.frames_.begin(), block.frames_.end(),
-                                       [](const FrameRecord& frame) { return frame.is_live(); });
+      const bool is_live = std::ranges::any_of(
+          block.frames_, [](const FrameRecord& frame) { return frame.is_live(); });
       entry = is_live ? std::next(entry) : drop(entry);
     }
   }

@@ -47,7 +47,7 @@ class BackupBlock {
   [[nodiscard]] std::span<FrameRecord> frames_in(Range range) noexcept {
     const auto ends_before = [&](const FrameRecord& f) { return f.range().end <= range.begin; };
     const auto starts_inside = [&](const FrameRecord& f) { return f.offset < range.end; };
-    const auto first = std::partition_point(frames_.begin(), frames_.end(), ends_before);
+    const auto first = std::ranges::partition_point(frames_, ends_before);
     return {first, std::partition_point(first, frames_.end(), starts_inside)};
   }
 
@@ -127,7 +127,7 @@ class BackupBlock {
     const auto same = [](const FrameRecord& a, const FrameRecord& b) {
       return a.range() == b.range();
     };
-    if (std::equal(frames.begin(), frames.end(), frames_.begin(), frames_.end(), same)) {
+    if (std::ranges::equal(frames, frames_, same)) {
       for (FrameRecord& frame : frames_) frame.live_bytes = frame.size;
     } else {
       frames_ = std::move(frames);

@@ -41,7 +41,7 @@ class AddressRange {
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
 
   /// `memory` keeps the handle alive for as long as it is mapped.
-  void map(std::size_t offset, std::size_t size, typename B::Handle handle,
+  void map(std::size_t offset, std::size_t size, const typename B::Handle& handle,
            std::shared_ptr<void> memory) {
     const auto& context = device_.context();
     check_aligned(offset, device_.granularity(), "map");

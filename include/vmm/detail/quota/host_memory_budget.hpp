@@ -51,7 +51,7 @@ class HostMemoryBudget {
   explicit HostMemoryBudget(const std::shared_ptr<Account>& fallback) {
     for (HostMemoryLimit& limit : host_memory_limits()) {
       std::shared_ptr<Account> claims = open_ledger(limit.file, fallback);
-      if (std::find(accounts_.begin(), accounts_.end(), claims) == accounts_.end()) {
+      if (std::ranges::find(accounts_, claims) == accounts_.end()) {
         accounts_.push_back(claims);
       }
       limits_.push_back({std::move(limit), std::move(claims)});

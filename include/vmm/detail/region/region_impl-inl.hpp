@@ -76,7 +76,7 @@ VMM_INLINE RegionImpl::~RegionImpl() {
     const auto is_mapped = [](const auto& entry) {
       return static_cast<bool>(entry.second.mapping);
     };
-    if (std::any_of(slots_.begin(), slots_.end(), is_mapped)) access_.synchronize();
+    if (std::ranges::any_of(slots_, is_mapped)) access_.synchronize();
     for (auto& entry : slots_) entry.second.mapping.unmap(Wait::none);
   });
 }
