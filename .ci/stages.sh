@@ -5,7 +5,7 @@ stages=(format test headers nvcc hip packaging bindings torch tidy asan tsan fuz
 
 export VMM_BUILD_DIR=${VMM_BUILD_DIR:-$PWD/build}/ci CMAKE_GENERATOR=Ninja
 
-# Every translation unit instantiates the library again, so the suite is compiled in a few big ones.
+# Every translation unit parses the headers again, so the suite is compiled in a few big ones.
 cmake_flags=(-DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DCMAKE_UNITY_BUILD=ON
   -DCMAKE_UNITY_BUILD_BATCH_SIZE=16)
 strict_flags=(-std=c++20 -Iinclude -Wall -Wextra -Wpedantic -Wconversion -Werror)
@@ -56,7 +56,7 @@ test_preset() {
 }
 
 stage_format() {
-  { all_sources include tests examples benchmarks && find tests -name '*.hip' -o -name '*.c'; } |
+  { all_sources include src tests examples benchmarks && find tests -name '*.hip' -o -name '*.c'; } |
     xargs "clang-format-$llvm" --dry-run --Werror
   shellcheck .ci/run .ci/*.sh scripts/* tests/packaging/{run,engine} tests/fuzz/run
   python3 .ci/check_docs.py
@@ -73,6 +73,7 @@ stage_test() {
 
 # Each header compiles alone, and sees a vendor's headers only if its name says that it needs them.
 stage_headers() {
+  python3 .ci/check_includes.py
   local compiler kind
   for compiler in g++ "clang++-$llvm"; do
     for kind in host cuda hip; do

@@ -3,7 +3,8 @@
 # The library is built by the project that links it, with that project's compiler and flags, and not
 # at all if nothing does. `headers` is the target with no backend, and `default` the one with.
 function(vmm_add_compiled source headers default)
-  if(TARGET vmm::compiled) # An imported target is local to a directory, but this one is not.
+  # The package can be found more than once, and by a project that has no C++.
+  if(TARGET vmm::compiled OR NOT CMAKE_CXX_COMPILER_LOADED)
     return()
   endif()
 

@@ -15,3 +15,6 @@ endif()
 
 add_executable(consumer main.cpp)
 target_link_libraries(consumer PRIVATE vmm::vmm)
+
+add_executable(compiled_consumer EXCLUDE_FROM_ALL main.cpp)
+target_link_libraries(compiled_consumer PRIVATE vmm::compiled)
