@@ -1,4 +1,4 @@
-# The promised C++ names, and `extern template`. A unity build would hide whether that links.
+# The promised C++ names and paths, and `extern template`. A unity build would hide whether that links.
 
 add_library(vmm_tests_extern_template OBJECT extern_template.cpp)
 add_executable(vmm_tests_compatibility instances.cpp names.cpp)
@@ -14,3 +14,8 @@ add_test(NAME ${name} COMMAND ${CMAKE_NM} --demangle $<TARGET_OBJECTS:vmm_tests_
 set_tests_properties(${name} PROPERTIES LABELS host
   PASS_REGULAR_EXPRESSION " U vmm::PausableArena<vmm::Host>::PausableArena"
   FAIL_REGULAR_EXPRESSION "vmm::detail::(PauseSteps|ResumeSteps|RegionImpl)::")
+
+set(name "host/the public headers are those that were promised")
+add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -Dinclude_dir=${PROJECT_SOURCE_DIR}/include
+                              -P ${CMAKE_CURRENT_SOURCE_DIR}/include_paths.cmake)
+set_tests_properties(${name} PROPERTIES LABELS host)

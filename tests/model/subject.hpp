@@ -128,7 +128,7 @@ class Subject {
   bool rollback_may_have_failed = false;
 
  private:
-  /// Not those that destroy an object: after such a failure the driver's books differ for good.
+  /// Not those that destroy an object: after such a failure the driver's records differ for good.
   static constexpr std::array fallible{Call::memory_info,
                                        Call::synchronize_device,
                                        Call::create,

@@ -101,7 +101,7 @@ TEST_CASE("aliased chunks share memory that lives until the last of them goes") 
     source.commit(page, page);
     CHECK_REFUSED(view.alias(0, source, 0, 2 * page), Cause::invalid_argument, "not committed");
     CHECK_REFUSED(view.alias(0, Region{gpu, 2 * page}, 0, 2 * page), Cause::invalid_argument,
-                  "cannot stand in");
+                  "cannot replace");
     view.alias(0, source, page, page);
     upload(gpu, byte_at(source.data(), page), 4_KiB, 1);
     CHECK(quota.used() == page);

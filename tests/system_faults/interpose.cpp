@@ -1,6 +1,7 @@
 #include "system_faults/interpose.hpp"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/types.h>
 
@@ -15,6 +16,16 @@ namespace {
 
 std::atomic<Service> doomed_service{Service::heap};
 std::atomic<std::size_t> uses_left{0};
+std::atomic<const char*> meminfo{nullptr};
+std::atomic<bool> has_fallocate{true};
+std::atomic<std::size_t> fallocate_refusals{0};
+
+bool refuses_fallocate(int fd) {
+  if (has_fallocate || (::fcntl(fd, F_GETFL) & O_DIRECT) == 0) return false;
+  ++fallocate_refusals;
+  errno = EOPNOTSUPP;
+  return true;
+}
 
 bool is_doomed(Service service, int code) {
   if (service != doomed_service) return false;
@@ -38,6 +49,12 @@ void fail_nth_use(Service service, std::size_t n) {
 }
 
 bool stop_failing() { return uses_left.exchange(0) == 0; }
+
+void replace_meminfo(const char* path) { meminfo = path; }
+
+WithoutFallocate::WithoutFallocate() { has_fallocate = false; }
+WithoutFallocate::~WithoutFallocate() { has_fallocate = true; }
+std::size_t WithoutFallocate::refusals() { return fallocate_refusals; }
 
 // Each takes the symbol of a function of libc's, whose own declaration then cannot get in the way.
 int start_or_fail(pthread_t* thread, const pthread_attr_t* attributes, void* (*body)(void*),
@@ -65,6 +82,7 @@ void* map_or_fail(void* hint, std::size_t size, int protection, int flags, int f
 int open_or_fail(const char* path, int flags, mode_t mode) {
   // Reading the limits of cgroups would make up most of every sweep.
   if (std::string_view{path} == "/proc/self/cgroup") return -1;
+  if (std::string_view{path} == "/proc/meminfo" && meminfo != nullptr) path = meminfo;
   return is_doomed(Service::file, EMFILE) ? -1 : call_libc<int>("open", path, flags, mode);
 }
 
@@ -73,12 +91,13 @@ int pipe_or_fail(int* ends, int flags) {
 }
 
 int allocate_or_fail(int fd, off_t offset, off_t size) {
+  if (refuses_fallocate(fd)) return EINVAL;
   if (is_doomed(Service::file, ENOSPC)) return ENOSPC;
   return call_libc<int>("posix_fallocate", fd, offset, size);
 }
 
 int change_space_or_fail(int fd, int mode, off_t offset, off_t size) {
-  if (mode == 0 && is_doomed(Service::file, ENOSPC)) return -1;
+  if (refuses_fallocate(fd) || (mode == 0 && is_doomed(Service::file, ENOSPC))) return -1;
   return call_libc<int>("fallocate", fd, mode, offset, size);
 }
 

@@ -21,7 +21,7 @@
 namespace vmm::test {
 namespace {
 
-/// Not `Faulty`, whose own books need the heap.
+/// Not `Faulty`, whose own records need the heap.
 struct TinyHost : Host {
   static constexpr std::size_t page = 64_KiB;
   static std::size_t granularity(Context /*unused*/) { return page; }

@@ -48,21 +48,6 @@ TEST_CASE("a backup takes the bytes kept and no more and gives them back after t
   CHECK(rig.faults.live(Object::registration) == 0);
 }
 
-TEST_CASE("a backup larger than the machine's free memory is refused before any is touched") {
-  PausableArena arena{Device<Host>{0}};
-  // Each alias is backed up for itself, so one page can stand for any amount.
-  constexpr std::size_t page = 64_MiB;
-  const std::size_t size = detail::available_host_memory() + 4_GiB;
-  GrowableBuffer buffer = arena.allocate_growable(size, "a", {.page_size = page});
-  buffer.commit(0, page);
-  for (std::size_t at = page; at < size; at += page) buffer.alias(at, buffer, 0, page);
-  upload(arena.device(), buffer.data(), 1_KiB, 1);
-
-  CHECK_OUT_OF(arena.pause(), Resource::host, "back up");
-  CHECK(arena.host_bytes() == 0);
-  CHECK(holds(arena.device(), byte_at(buffer.data(), page), 1_KiB, 1));
-}
-
 TEST_CASE("a backup can be read and viewed from any offset with no driver call") {
   SmallRig rig;
   const Bytes bytes = pattern(rig.window + 1000, 1);

@@ -1,4 +1,4 @@
-// Which tags and bytes a pause takes, and what the books say meanwhile.
+// Which tags and bytes a pause takes, and what the counters say meanwhile.
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
