@@ -17,7 +17,7 @@ int main() {
   vmm::Mapping writable = range.map(0, page);
   vmm::Mapping readable = range.map(512_MiB, page, vmm::Access::read);
 
-  // A region keeps such books for you.
+  // A region keeps track of such mappings for you.
   vmm::Region region{gpu, 1_GiB, {.chunk_size = 2_MiB}};
   region.commit(0, 6_MiB);
   region.decommit(2_MiB, 2_MiB);
