@@ -44,7 +44,9 @@ class Margin {
 /// taken all there is. The device's figure for free memory is too low on unified memory, where it
 /// counts the page cache as used. So if it says no, the driver is asked for the memory.
 inline void check_device_has(const AnyDevice& device, std::size_t bytes) {
-  if (bytes <= device.memory_info().free) return;
+  const MemoryInfo info = device.memory_info();
+  if (bytes <= info.free) return;
+  if (bytes > info.total) throw OutOfMemory(Resource::device, "commit", bytes, info.free);
   const RawAllocation<AnyBackend> probe{device, bytes};
 }
 
