@@ -30,11 +30,13 @@ struct BufferId {
 /// An allocator, as its buffers see it.
 class BufferSource {
  public:
-  virtual ~BufferSource() = default;
-  virtual void free_or_hold(BufferId id) noexcept = 0;
+  virtual void on_buffer_destroyed(BufferId id) noexcept = 0;
 
   static Buffer wrap(std::shared_ptr<BufferSource> source, BufferId id, std::size_t size);
   static BufferId id_of(const Buffer& buffer);
+
+ protected:
+  ~BufferSource() = default;
 };
 
 }  // namespace detail
@@ -54,7 +56,7 @@ class Buffer {
   /// Waits for the device, then frees. If the wait is refused, as during a graph capture, the error
   /// goes to the device's handler and the memory is held until `release_held`.
   ~Buffer() {
-    if (source_) source_->free_or_hold(id_);
+    if (source_) source_->on_buffer_destroyed(id_);
   }
 
   [[nodiscard]] void* data() const noexcept { return id_.data; }

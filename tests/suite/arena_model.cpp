@@ -56,6 +56,7 @@ TEST_CASE("random operations by several threads lose no byte and leave exact cou
   std::array<std::string, thread_count> failures;
   {
     std::vector<std::jthread> threads;
+    threads.reserve(thread_count);
     for (std::size_t i = 0; i < thread_count; ++i) {
       threads.emplace_back([&, i, &walk = walks.emplace_back(shared, seed * thread_count + i)] {
         try {

@@ -41,7 +41,7 @@ class AllocatorImpl final : public BufferSource,
   [[nodiscard]] static std::shared_ptr<AllocatorImpl> create(const AnyDevice& device,
                                                              const AllocatorOptions& options);
   AllocatorImpl(const AnyDevice& device, const AllocatorOptions& options);
-  ~AllocatorImpl() override;
+  ~AllocatorImpl();
 
   [[nodiscard]] const AnyDevice& device() const noexcept { return device_; }
 
@@ -49,7 +49,6 @@ class AllocatorImpl final : public BufferSource,
   BufferId allocate(std::size_t size, std::string_view tag, std::optional<StreamHandle> stream);
   void free(BufferId id);
   void free_async(BufferId id, StreamHandle stream);
-  void free_or_hold(BufferId id) noexcept override;
   void record_use(const void* data, StreamHandle stream);
   void release_held(const Tags& tags);
   std::size_t trim(std::size_t keep);
@@ -84,6 +83,11 @@ class AllocatorImpl final : public BufferSource,
   friend class LockedTag;
   friend class TagLock;
 
+  // Defined here, because a virtual function that is not would make every file that includes the
+  // definitions generate code for them.
+  void on_buffer_destroyed(BufferId id) noexcept override { free_or_hold(id); }
+
+  void free_or_hold(BufferId id) noexcept;
   void hold(Block& block) noexcept;
 
   const AnyDevice device_;
