@@ -6,3 +6,5 @@ foreach(source IN LISTS sources)
   add_executable(bench_${name} ${source})
   target_link_libraries(bench_${name} PRIVATE vmm_cuda CUDA::cuda_driver)
 endforeach()
+
+add_test(NAME benchmarks/compare COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/test_compare.py)

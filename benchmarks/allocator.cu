@@ -86,7 +86,7 @@ class AllocatorBenchmark {
 
   void compare(const std::string& name, const Samples& ours, const Samples& theirs, Unit unit,
                double at_most) {
-    harness_.row(name + ": cudaMallocAsync", theirs, unit);
+    harness_.reference_row(name + ": cudaMallocAsync", theirs, unit);
     harness_.row(name + ": vmm", ours, unit);
     harness_.row(name + ": ratio", ours, {"x", theirs.median()}, at_most);
   }
@@ -217,7 +217,7 @@ class AllocatorBenchmark {
     while (cache.committed_bytes() != cache.capacity()) std::this_thread::yield();
     Samples ahead;
     for (std::size_t i = 0; i < pages; ++i) ahead.time(grow);
-    harness_.row("grow by 2 MiB: the bare calls", bare, us);
+    harness_.reference_row("grow by 2 MiB: the bare calls", bare, us);
     harness_.row("grow by 2 MiB: vmm", ours, {"x", bare.median()}, 1.2);
     harness_.row("grow by 2 MiB, committed ahead", ahead, us, 2);
   }

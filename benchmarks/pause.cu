@@ -1,7 +1,6 @@
 // Pause and resume with plain copies, beside the link and the plain method.
 
 #include <cstddef>
-#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
@@ -13,82 +12,81 @@ namespace {
 
 class PauseBenchmark {
  public:
-  PauseBenchmark(int argc, char** argv) : harness_(argc, argv, {}) {}
+  PauseBenchmark(int argc, char** argv) : harness_(argc, argv, {{"--max-size", "64g"}}) {}
 
   void run() {
-    harness_.run(hardware(), {{"first", [&] { first(); }},
-                              {"later", [&] { later(); }},
-                              {"discard", [&] { discard(); }},
-                              {"small", [&] { small(); }},
-                              {"variants", [&] { variants(); }},
-                              {"sizes", [&] { sizes(); }},
-                              {"baseline", [&] { baseline(); }}});
+    harness_.run(hardware(),
+                 {{"first", [&] { first(); }},
+                  {"later", [&] { later(); }},
+                  {"discard", [&] { discard(); }},
+                  {"small", [&] { small(); }},
+                  {"variants", [&] { variants(); }},
+                  {"sizes", [&] { sizes(); }},
+                  {"baseline", [&] { baseline(); }}},
+                 [&] { link_.report(harness_); });
   }
 
  private:
   static constexpr std::size_t size = 8_GiB;
 
-  const Link& link() {
-    if (!link_) link_.emplace(harness_, device_, size);
-    return *link_;
-  }
-
   /// Each pause is a new arena's first.
   void first() {
-    const Link& l = link();
-    Samples pause;
+    Timings pause;
     Samples held;
-    Samples resume;
+    Timings resume;
     Samples returned;
     vmm::Report reports[2];
     for (int i = 0; i < harness_.repeats(); ++i) {
       Arena arena{device_};
       const Model model{arena, "weights", layer_sizes(size)};
       const double before = process_bytes();
-      pause.time([&] { reports[0] = arena.pause(); });
+      const double pausing = seconds_of([&] { reports[0] = arena.pause(); });
       held.add(process_bytes() - before);
       stay_paused();
-      resume.time([&] { reports[1] = arena.resume(); });
+      pause.add(pausing, link_.measure(Direction::to_host, size));
+      const double copy = link_.measure(Direction::to_device, size);
+      resume.add(seconds_of([&] { reports[1] = arena.resume(); }), copy);
       returned.time([&] {
         while (arena.host_bytes() != 0) std::this_thread::sleep_for(std::chrono::milliseconds{1});
       });
       if (process_bytes() - before > 0.02 * size) throw std::runtime_error("host memory was kept");
       model.verify();
     }
-    harness_.row("first pause, nothing prepared", pause, l.out, 2.5);
+    harness_.row("first pause, nothing prepared", pause, 2.5);
     print_phases(reports[0]);
     harness_.row("host memory while paused, by the bytes kept", held, {"x", size}, 1.02);
-    harness_.row("resume, backup returned", resume, l.in, 1.15);
+    harness_.row("resume, backup returned", resume, 1.15);
     print_phases(reports[1]);
     harness_.row("host memory back after", returned, ms, 1000);
   }
 
   void later() {
-    const Link& l = link();
     Arena arena{device_};
     const Model model{arena, "weights", layer_sizes(size)};
-    const Cycles prepared{arena, model, harness_.repeats(), [&] {
+    const Cycles prepared{link_, arena, model, Timed::pause, harness_.repeats(), [&] {
                             arena.drop_backups();
                             arena.prepare();
                           }};
-    harness_.row("pause after prepare", prepared.pause, l.out, 1.08);
+    harness_.row("pause after prepare", prepared.pause, 1.08);
     arena.configure("weights", {.retain = true});
     arena.prepare();
-    const Cycles retained{arena, model, harness_.repeats()};
-    harness_.row("pause, backup retained", retained.pause, l.out, 1.08);
+    const Cycles retained{link_, arena, model, Timed::both, harness_.repeats()};
+    harness_.row("pause, backup retained", retained.pause, 1.08);
     print_phases(retained.paused);
-    harness_.row("resume, backup retained", retained.resume, l.in, 1.08);
+    harness_.row("resume, backup retained", retained.resume, 1.08);
     print_phases(retained.resumed);
-    Samples at_once;
+    Timings at_once;
     for (int i = 0; i < harness_.repeats(); ++i) {
       arena.pause();
-      at_once.time([&] { arena.resume(); });
+      const double resuming = seconds_of([&] { arena.resume(); });
+      at_once.add(resuming, link_.measure(Direction::to_device, size));
       model.verify();
     }
-    harness_.row("the same, the instant that the pause ends", at_once, l.in);
+    harness_.row("the same, the instant that the pause ends", at_once);
   }
 
   void discard() {
+    if (40_GiB > max_size_) return;
     Arena arena{device_};
     arena.configure("kv", {.contents = vmm::Contents::discard});
     const Model model{arena, "kv", std::vector<std::size_t>(32, 40_GiB / 32)};
@@ -119,8 +117,10 @@ class PauseBenchmark {
       Arena arena{device_};
       arena.configure("many", {.retain = true});
       const Model model{arena, "many", buffers};
-      return Result{Cycles{arena, model, harness_.repeats(), [&] { arena.drop_backups(); }}.pause,
-                    Cycles{arena, model, harness_.repeats()}.pause, arena.stats().resident_bytes};
+      const Cycles cold{
+          link_, arena, model, Timed::pause, harness_.repeats(), [&] { arena.drop_backups(); }};
+      const Cycles warm{link_, arena, model, Timed::pause, harness_.repeats()};
+      return Result{cold.pause.seconds, warm.pause.seconds, arena.stats().resident_bytes};
     };
     const Result one = measure({live});
     const Result many = measure(std::vector<std::size_t>(count, 4_KiB));
@@ -135,16 +135,14 @@ class PauseBenchmark {
   /// First cycles, and then later ones with the backup retained.
   void both_cycles(const std::string& name, const vmm::ArenaOptions& options, std::size_t bytes,
                    int repeats) {
-    const Unit out = link().scaled(link().out, bytes);
-    const Unit in = link().scaled(link().in, bytes);
     Arena arena{device_, options};
     arena.configure("weights", {.retain = true});
     const Model model{arena, "weights", layer_sizes(bytes)};
-    const Cycles cold{arena, model, repeats, [&] { arena.drop_backups(); }};
-    const Cycles warm{arena, model, repeats};
-    harness_.row(name + ": first pause", cold.pause, out);
-    harness_.row(name + ": later pause", warm.pause, out);
-    harness_.row(name + ": resume", warm.resume, in);
+    const Cycles cold{link_, arena, model, Timed::pause, repeats, [&] { arena.drop_backups(); }};
+    const Cycles warm{link_, arena, model, Timed::both, repeats};
+    harness_.row(name + ": first pause", cold.pause);
+    harness_.row(name + ": later pause", warm.pause);
+    harness_.row(name + ": resume", warm.resume);
   }
 
   void variants() {
@@ -154,6 +152,7 @@ class PauseBenchmark {
 
   void sizes() {
     for (const std::size_t bytes : {1_GiB, 4_GiB, 16_GiB, 64_GiB}) {
+      if (bytes > max_size_) break;
       both_cycles(vmm::format_size(bytes), {}, bytes, bytes > size ? few() : harness_.repeats());
     }
   }
@@ -171,32 +170,37 @@ class PauseBenchmark {
     }
     visit(runs, Data::random, Step::write);
     std::vector<void*> backups(runs.size());
-    Samples pause;
-    Samples resume;
+    Timings pause;
+    Timings resume;
     for (int repeat = 0; repeat < few(); ++repeat) {
-      pause.time([&] {
+      const double pausing = seconds_of([&] {
         for (std::size_t i = 0; i < runs.size(); ++i) {
           check(cudaMallocHost(&backups[i], runs[i].size()));
           check(cudaMemcpy(backups[i], runs[i].data(), runs[i].size(), cudaMemcpyDefault));
           regions[i].decommit();
         }
       });
-      resume.time([&] {
+      stay_paused();
+      pause.add(pausing, link_.measure(Direction::to_host, size));
+      const double copy = link_.measure(Direction::to_device, size);
+      const double resuming = seconds_of([&] {
         for (std::size_t i = 0; i < runs.size(); ++i) {
           regions[i].commit();
           check(cudaMemcpy(runs[i].data(), backups[i], runs[i].size(), cudaMemcpyDefault));
           check(cudaFreeHost(backups[i]));
         }
       });
+      resume.add(resuming, copy);
       visit(runs, Data::random, Step::compare);
     }
-    harness_.row("plain method: pause", pause, link().out);
-    harness_.row("plain method: resume", resume, link().in);
+    harness_.reference_row("plain method: pause", pause.ratios, {pause.unit, 1});
+    harness_.reference_row("plain method: resume", resume.ratios, {resume.unit, 1});
   }
 
   Harness harness_;
+  std::size_t max_size_ = max_size_of(harness_, size);
   Device device_{0};
-  std::optional<Link> link_;
+  Link link_{device_, size};
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <cuda_runtime.h>
 
 #include <cstddef>
+#include <fstream>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -30,9 +31,11 @@ inline std::string hardware() {
 
 /// The host memory that the kernel counts for this process.
 inline double process_bytes() {
-  using namespace vmm::detail;
-  const std::string status = read_kernel_file("/proc/self/status");
-  return 1024 * static_cast<double>(number_in(field_of(status, "VmRSS:\t")).value());
+  std::ifstream status{"/proc/self/status"};
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with("VmRSS:")) return 1024 * std::stod(line.substr(line.find(':') + 1));
+  }
+  throw std::runtime_error("/proc/self/status has no VmRSS");
 }
 
 }  // namespace bench

@@ -1,58 +1,17 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdio>
 #include <functional>
-#include <string>
+#include <stdexcept>
 #include <thread>
 
-#include "cuda_pinned.hpp"
 #include "harness.hpp"
+#include "link.cuh"
 #include "model.cuh"
 
 namespace bench {
-
-/// One plain pinned copy of `size` random bytes: L in each direction, and both at once.
-struct Link {
-  Link(Harness& harness, const Device& device, std::size_t bytes) : size(bytes) {
-    Arena arena{device};
-    const Model model{arena, "link", {size, size}};
-    const Pinned host{device, 2 * size};
-    const vmm::Stream<vmm::Cuda> streams[2] = {vmm::Stream{device}, vmm::Stream{device}};
-    const auto copy = [&](bool outwards, bool inwards) {
-      Samples samples;
-      for (int i = 0; i < harness.repeats(); ++i) {
-        samples.time([&] {
-          if (outwards) streams[0].copy(host.data(), model.buffers()[0].data(), size);
-          if (inwards) streams[1].copy(model.buffers()[1].data(), host.data() + size, size);
-          device.synchronize();
-        });
-      }
-      return samples;
-    };
-    device.copy(host.data() + size, model.buffers()[1].data(), size);
-    const Samples outwards = copy(true, false);
-    const Samples inwards = copy(false, true);
-    const Samples two_way = copy(true, true);
-    model.verify();
-    out.size = outwards.median();
-    in.size = inwards.median();
-    both.size = two_way.median();
-    harness.row("L: " + vmm::format_size(size) + " to the host", outwards, ms);
-    harness.row("L: " + vmm::format_size(size) + " to the device", inwards, ms);
-    harness.row("L2: both at once", two_way, ms);
-  }
-
-  /// L for another size.
-  [[nodiscard]] Unit scaled(Unit unit, std::size_t bytes) const {
-    return {unit.name, unit.size * static_cast<double>(bytes) / static_cast<double>(size)};
-  }
-
-  std::size_t size;
-  Unit out{"L", 0};
-  Unit in{"L", 0};
-  Unit both{"L2", 0};
-};
 
 inline void print_phases(const vmm::Report& report) {
   std::printf("      last run, ms: wait %.1f, scan %.1f, pin %.1f, copy %.1f, map %.1f, all %.1f\n",
@@ -63,21 +22,41 @@ inline void print_phases(const vmm::Report& report) {
 /// For some 10 ms after a pause the driver is still clearing the freed memory, which slows a copy.
 inline void stay_paused() { std::this_thread::sleep_for(std::chrono::milliseconds{50}); }
 
-/// Timed pauses and resumes of everything in an arena, with every byte checked after each.
+/// The option `--max-size`, which leaves out larger rows. Most rows have `usual` bytes.
+inline std::size_t max_size_of(const Harness& harness, std::size_t usual) {
+  const std::size_t size = vmm::parse_size(harness.option("--max-size"));
+  if (size < usual) throw std::invalid_argument("--max-size is below " + vmm::format_size(usual));
+  return size;
+}
+
+/// The halves of a cycle that are wanted. Each costs a plain copy.
+enum class Timed { pause, resume, both };
+
+/// Timed pauses and resumes of an arena that holds one model, with every byte checked after each.
+/// The plain copies run in between, when the arena has no work in the background.
 struct Cycles {
   /// `before` runs ahead of each pause, untimed.
-  Cycles(Arena& arena, const Model& model, int count, const std::function<void()>& before = [] {}) {
+  Cycles(
+      Link& link, Arena& arena, const Model& model, Timed timed, int count,
+      const std::function<void()>& before = [] {}) {
     for (int i = 0; i < count; ++i) {
       before();
-      pause.time([&] { paused = arena.pause(); });
+      const double pausing = seconds_of([&] { paused = arena.pause(); });
       stay_paused();
-      resume.time([&] { resumed = arena.resume(); });
+      if (timed != Timed::resume)
+        pause.add(pausing, link.measure(Direction::to_host, model.size()));
+      if (timed == Timed::pause) {
+        resumed = arena.resume();
+      } else {
+        const double copy = link.measure(Direction::to_device, model.size());
+        resume.add(seconds_of([&] { resumed = arena.resume(); }), copy);
+      }
       model.verify();
     }
   }
 
-  Samples pause;
-  Samples resume;
+  Timings pause;
+  Timings resume;
   vmm::Report paused;
   vmm::Report resumed;
 };

@@ -7,19 +7,19 @@
 #include <exception>
 #include <fstream>
 #include <functional>
+#include <iomanip>
 #include <map>
 #include <optional>
+#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "vmm/detail/base/json.hpp"
-
 namespace bench {
 
 template <class Work>
-double seconds_of(Work work) {
+double seconds_of(const Work& work) {
   const auto start = std::chrono::steady_clock::now();
   work();
   return std::chrono::duration<double>{std::chrono::steady_clock::now() - start}.count();
@@ -45,6 +45,20 @@ class Samples {
 
  private:
   std::vector<double> values_;
+};
+
+/// Times, each with the plain copy that was measured beside it.
+struct Timings {
+  void add(double time, double copy_time) {
+    seconds.add(time);
+    copy_seconds.add(copy_time);
+    ratios.add(time / copy_time);
+  }
+
+  const char* unit = "L";
+  Samples seconds = {};
+  Samples copy_seconds = {};
+  Samples ratios = {};
 };
 
 /// What figures are divided by.
@@ -84,8 +98,11 @@ class Harness {
   }
   [[nodiscard]] int repeats() const { return std::max(std::stoi(option("--repeats")), 1); }
 
-  /// Runs the sections that were named, or else all.
-  void run(const std::string& hardware, const std::vector<Section>& sections) {
+  [[nodiscard]] const std::vector<std::string>& chosen() const { return chosen_; }
+
+  /// Runs the sections that were named, or else all, and then `summary`.
+  void run(const std::string& hardware, const std::vector<Section>& sections,
+           const std::function<void()>& summary = {}) {
     for (const std::string& name : chosen_) {
       if (std::ranges::none_of(sections,
                                [&](const Section& section) { return section.first == name; })) {
@@ -97,14 +114,50 @@ class Harness {
       if (!chosen_.empty() && std::count(chosen_.begin(), chosen_.end(), name) == 0) continue;
       section_ = name;
       std::printf("\n%s\n", name.c_str());
-      body();
+      std::printf("  the section took %.1f s\n", seconds_of(body));
       save(hardware);
     }
+    if (!summary) return;
+    section_ = "summary";
+    std::printf("\n");
+    summary();
+    save(hardware);
   }
 
   /// `at_most` is a target in `unit`s.
   void row(const std::string& name, const Samples& samples, Unit unit,
            std::optional<double> at_most = {}) {
+    add_row(name, samples, unit, at_most, "");
+  }
+
+  void row(const std::string& name, const Timings& timings, std::optional<double> at_most = {}) {
+    add_row(name, timings.ratios, {timings.unit, 1}, at_most,
+            field("ms", timings.seconds.median() / ms.size) +
+                field("copy_ms", timings.copy_seconds.median() / ms.size));
+  }
+
+  /// For what the library is compared with, so that compare.py does not judge it.
+  void reference_row(const std::string& name, const Samples& samples, Unit unit) {
+    add_row(name, samples, unit, {}, field("reference", "true"));
+  }
+
+ private:
+  static std::string json_string(const std::string& text) {
+    std::ostringstream json;
+    json << std::quoted(text);
+    return json.str();
+  }
+
+  /// A member of a JSON object, other than its first.
+  static std::string field(const std::string& name, const std::string& json) {
+    return ", " + json_string(name) + ": " + json;
+  }
+  static std::string field(const std::string& name, double value) {
+    return field(name, std::to_string(value));
+  }
+
+  void add_row(const std::string& name, const Samples& samples, Unit unit,
+               std::optional<double> at_most, const std::string& more_fields) {
     const double median = samples.median() / unit.size;
     std::printf("  %-52s %9.3f %-4s (%.3f to %.3f, %zu)", name.c_str(), median, unit.name,
                 samples.least() / unit.size, samples.most() / unit.size, samples.count());
@@ -112,35 +165,27 @@ class Harness {
     std::printf("\n");
     std::fflush(stdout);
 
-    using vmm::detail::json_string;
-    rows_.add(vmm::detail::JsonList{}
-                  .add("section", json_string(section_))
-                  .add("name", json_string(name))
-                  .add("unit", json_string(unit.name))
-                  .add("median", std::to_string(median))
-                  .add("least", std::to_string(samples.least() / unit.size))
-                  .add("most", std::to_string(samples.most() / unit.size))
-                  .add("runs", samples.count())
-                  .add("at_most", at_most ? std::to_string(*at_most) : "null")
-                  .object());
+    rows_ += rows_.empty() ? "\n" : ",\n";
+    rows_ += R"({"section": )" + json_string(section_) + field("name", json_string(name)) +
+             field("unit", json_string(unit.name)) + field("median", median) +
+             field("least", samples.least() / unit.size) +
+             field("most", samples.most() / unit.size) +
+             field("runs", std::to_string(samples.count())) +
+             field("at_most", at_most ? std::to_string(*at_most) : "null") + more_fields + "}";
   }
 
- private:
   void save(const std::string& hardware) const {
     if (option("--json").empty()) return;
     std::ofstream file{option("--json")};
-    file << vmm::detail::JsonList{}
-                .add("hardware", vmm::detail::json_string(hardware))
-                .add("rows", rows_.array())
-                .object()
-         << '\n';
+    file << R"({"hardware": )" << json_string(hardware) << field("rows", "[" + rows_ + "]")
+         << "}\n";
     if (!file.flush()) throw std::runtime_error("cannot write " + option("--json"));
   }
 
   std::map<std::string, std::string> options_;
   std::vector<std::string> chosen_;
   std::string section_;
-  vmm::detail::JsonList rows_;
+  std::string rows_;
 };
 
 /// The body of `main`, for a class that is made from the arguments and then run.

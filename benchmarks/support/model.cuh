@@ -80,6 +80,7 @@ class Model {
         Data data = Data::random)
       : data_(data) {
     for (const std::size_t size : sizes) {
+      size_ += size;
       auto* bytes =
           static_cast<std::byte*>(buffers_.emplace_back(arena.allocate(size, tag)).data());
       if (!runs_.empty() && runs_.back().data() + runs_.back().size() == bytes) {
@@ -91,6 +92,7 @@ class Model {
     visit(runs_, data_, Step::write);
   }
 
+  [[nodiscard]] std::size_t size() const { return size_; }
   [[nodiscard]] const std::vector<vmm::Buffer>& buffers() const { return buffers_; }
 
   /// Changes `bytes` in all, in 16 runs that start at odd places. A second call changes them back.
@@ -117,6 +119,7 @@ class Model {
 
  private:
   Data data_;
+  std::size_t size_ = 0;
   std::vector<vmm::Buffer> buffers_;
   std::vector<Bytes> runs_;
   std::vector<Bytes> changed_;
