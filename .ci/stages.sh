@@ -58,7 +58,7 @@ test_preset() {
 stage_format() {
   { all_sources include src tests examples benchmarks && find tests -name '*.hip' -o -name '*.c'; } |
     xargs "clang-format-$llvm" --dry-run --Werror
-  shellcheck .ci/run .ci/*.sh scripts/* tests/packaging/{run,engine} tests/fuzz/run
+  shellcheck .ci/run .ci/*.sh scripts/* tests/packaging/{c_library,engine,run} tests/fuzz/run
   python3 .ci/check_docs.py
 }
 
@@ -103,10 +103,13 @@ stage_packaging() {
   (
     tests/packaging/engine
     tests/packaging/run add_subdirectory host -DVMM_BACKEND=host
+    tests/packaging/c_library shared host
+    tests/packaging/c_library static hip "${hip_cmake_flags[@]}"
   ) &
   tests/packaging/run FetchContent cuda
   tests/packaging/run find_package cuda
   tests/packaging/run find_package hip "${hip_cmake_flags[@]}"
+  tests/packaging/c_library static cuda
   wait $!
 }
 

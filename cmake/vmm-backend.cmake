@@ -5,6 +5,13 @@ cmake_policy(VERSION 3.25)
 set(VMM_BACKEND auto CACHE STRING "The backend behind vmm::DefaultBackend: auto, cuda, hip or host")
 set_property(CACHE VMM_BACKEND PROPERTY STRINGS auto cuda hip host)
 
+# Looks for VMM_HIP_INCLUDE_DIR and VMM_HIP_LIBRARY.
+function(vmm_find_hip)
+  set(rocm HINTS ENV ROCM_PATH PATHS /opt/rocm)
+  find_path(VMM_HIP_INCLUDE_DIR hip/hip_runtime_api.h ${rocm} PATH_SUFFIXES include)
+  find_library(VMM_HIP_LIBRARY amdhip64 ${rocm} PATH_SUFFIXES lib)
+endfunction()
+
 # Sets `result` to the backends that VMM_BACKEND allows and this machine can compile. The first is
 # the default, and the last is always `host`.
 function(vmm_find_backends result)
@@ -24,9 +31,7 @@ function(vmm_find_backends result)
   endif()
 
   if(VMM_BACKEND MATCHES "auto|hip")
-    set(rocm HINTS ENV ROCM_PATH PATHS /opt/rocm)
-    find_path(VMM_HIP_INCLUDE_DIR hip/hip_runtime_api.h ${rocm} PATH_SUFFIXES include)
-    find_library(VMM_HIP_LIBRARY amdhip64 ${rocm} PATH_SUFFIXES lib)
+    vmm_find_hip()
     if(VMM_HIP_INCLUDE_DIR AND VMM_HIP_LIBRARY)
       list(APPEND backends hip)
     elseif(VMM_BACKEND STREQUAL "hip")

@@ -1,20 +1,27 @@
-# libvmm.so: the default backend and Host, behind vmm.h.
+# libvmm: the default backend and Host, behind vmm.h.
 
 include(CheckLanguage)
 include(GNUInstallDirs)
 
-add_library(vmm_c SHARED src/allocation.cpp src/arena.cpp src/boundary.cpp src/dlpack.cpp
-            src/hooks.cpp src/pausing.cpp src/tags.cpp)
+set(library_type SHARED)
+if(DEFINED BUILD_SHARED_LIBS AND NOT BUILD_SHARED_LIBS AND NOT VMM_BUILD_PYTHON)
+  set(library_type STATIC)
+endif()
+
+add_library(vmm_c ${library_type} src/allocation.cpp src/arena.cpp src/boundary.cpp
+            src/dlpack.cpp src/hooks.cpp src/pausing.cpp src/tags.cpp)
 add_library(vmm::c ALIAS vmm_c)
-target_include_directories(vmm_c PUBLIC include)
+target_include_directories(vmm_c PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_compile_definitions(vmm_c PRIVATE VMM_VERSION="${PROJECT_VERSION}")
-target_link_libraries(vmm_c PRIVATE vmm::vmm ${CMAKE_DL_LIBS})
+target_link_libraries(vmm_c PRIVATE $<BUILD_INTERFACE:vmm::vmm> Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(vmm_c PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map
   LINKER:-z,nodelete) # Its threads and exit handlers outlive a dlclose.
 set_target_properties(vmm_c PROPERTIES
+  EXPORT_NAME c
   OUTPUT_NAME vmm
   SOVERSION 0
+  POSITION_INDEPENDENT_CODE ON
   CXX_VISIBILITY_PRESET hidden
   VISIBILITY_INLINES_HIDDEN ON
   INSTALL_RPATH_USE_LINK_PATH ON
@@ -46,12 +53,34 @@ if(kernel_language)
     LANGUAGE ${kernel_language} SKIP_UNITY_BUILD_INCLUSION ON)
   target_compile_definitions(vmm_c PRIVATE VMM_HAS_KERNELS)
 elseif(NOT vmm_default_backend STREQUAL "host")
-  message(STATUS "vmm: no GPU compiler, so libvmm.so has no detect_changes, pack or verify")
+  message(STATUS "vmm: no GPU compiler, so libvmm has no detect_changes, pack or verify")
+endif()
+
+# What a static library leaves to the link of its user, who may have neither C++ nor CUDA enabled.
+set(runtime_to_find "")
+if(library_type STREQUAL "STATIC")
+  set(cxx_runtime ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES})
+  list(FILTER cxx_runtime INCLUDE REGEX "c\\+\\+|^m$")
+  foreach(library IN LISTS cxx_runtime)
+    target_link_libraries(vmm_c INTERFACE $<$<NOT:$<LINK_LANGUAGE:CXX>>:${library}>)
+  endforeach()
+  # As for the shared library, in case the user is one.
+  target_link_options(vmm_c INTERFACE LINKER:-z,nodelete)
+
+  if(kernel_language STREQUAL "CUDA")
+    target_link_libraries(vmm_c PRIVATE $<BUILD_INTERFACE:CUDA::cudart_static>)
+    set(runtime_to_find cudart)
+  elseif(vmm_default_backend STREQUAL "hip")
+    set(runtime_to_find amdhip64)
+  endif()
 endif()
 
 if(VMM_INSTALL)
-  install(TARGETS vmm_c LIBRARY)
+  install(TARGETS vmm_c EXPORT vmm-c-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
   install(FILES include/vmm.h TYPE INCLUDE)
+  install(EXPORT vmm-c-targets NAMESPACE vmm:: DESTINATION ${package_dir})
+  configure_file(vmm-c.cmake.in vmm-c.cmake @ONLY)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/vmm-c.cmake DESTINATION ${package_dir})
 endif()
 
 if(VMM_BUILD_TESTS)
