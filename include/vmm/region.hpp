@@ -83,9 +83,8 @@ class Region {
   /// Waits for the device, then sets one device's rights on present and future chunks. No work
   /// may be queued on the region meanwhile, not even work that only reads.
   void set_access(const Device<B>& device, Access access) {
-    const detail::AccessList old = impl().access();
-    if (committed_bytes() != 0) old.synchronize();
-    impl().set_access(old.with(detail::erase_backend(device), access));
+    if (committed_bytes() != 0) impl().access().synchronize();
+    impl().set_access(detail::erase_backend(device), access);
   }
 
  private:

@@ -256,6 +256,15 @@ VMM_INLINE AccessList RegionImpl::access() const {
 
 VMM_INLINE void RegionImpl::set_access(AccessList access) {
   const std::lock_guard lock{change_mutex_};
+  set_access_locked(std::move(access));
+}
+
+VMM_INLINE void RegionImpl::set_access(const AnyDevice& device, Access access) {
+  const std::lock_guard lock{change_mutex_};
+  set_access_locked(access_.with(device, access));
+}
+
+VMM_INLINE void RegionImpl::set_access_locked(AccessList access) {
   try {
     for (auto& entry : slots_) access.apply(entry.second.mapping, access_);
   } catch (...) {

@@ -82,6 +82,8 @@ class RegionImpl {
   [[nodiscard]] AccessList access() const;
   /// Applies to mapped chunks now, and to all others when they are mapped.
   void set_access(AccessList access);
+  /// The same for one device. The others keep what they have when the change is made.
+  void set_access(const AnyDevice& device, Access access);
 
   /// A descriptor for each chunk that has memory, in order.
   [[nodiscard]] std::vector<FileDescriptor> export_chunks() const;
@@ -114,6 +116,7 @@ class RegionImpl {
   [[nodiscard]] Charges charge(std::size_t bytes) const;
   std::shared_ptr<Memory> create(Identity& identity, std::size_t bytes, Charges& charges) const;
   void map(std::size_t offset, Slot& slot);
+  void set_access_locked(AccessList access);
   void unmap_locked(Range range);
   void undo_unmap(Range range) noexcept;
   void set_needs_remap(Slot& slot, bool needs_remap) noexcept;
