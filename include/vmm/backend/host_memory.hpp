@@ -16,6 +16,7 @@
 #include "vmm/backend/backend.hpp"
 #include "vmm/detail/base/arithmetic.hpp"
 #include "vmm/detail/os/file_descriptor.hpp"
+#include "vmm/detail/os/file_space.hpp"
 #include "vmm/detail/os/system_memory.hpp"
 #include "vmm/error.hpp"
 
@@ -30,10 +31,12 @@ class HostMemory {
     int fd = -1;
     off_t offset = 0;
     off_t size = 0;
+    void* anonymous = nullptr;  ///< For memory with no file: a mapping that keeps its pages.
   };
 
   /// Shareable memory has a file of its own. The rest lies in one sparse file, so that the number
-  /// of handles is not bound by the number of descriptors.
+  /// of handles is not bound by the number of descriptors. Where `RLIMIT_FSIZE` stops that file
+  /// from growing, the memory is anonymous.
   Handle create(std::size_t size, MemoryProperties properties) {
     const std::size_t available = excess(available_host_memory(), 64_MiB);
     if (size > available) throw OutOfMemory(Resource::device, "create", size, available);
@@ -42,7 +45,8 @@ class HostMemory {
     const Handle handle = properties.shareable
                               ? Handle{own.get(), 0, length}
                               : Handle{pool_.get(), pool_end_.fetch_add(length), length};
-    if (const int code = ::posix_fallocate(handle.fd, handle.offset, length); code != 0) {
+    if (const int code = allocate_file_space(handle.fd, handle.offset, length); code != 0) {
+      if (code == EFBIG && !properties.shareable) return create_anonymous(size);
       fail_system(code == ENOSPC ? ENOMEM : code, "fallocate", size, Resource::device);
     }
     static_cast<void>(own.release());
@@ -50,6 +54,9 @@ class HostMemory {
   }
 
   void release(Handle handle) const {
+    if (handle.anonymous != nullptr) {
+      return check(::munmap(handle.anonymous, static_cast<std::size_t>(handle.size)), "release");
+    }
     check(handle.fd == pool_.get()
               ? ::fallocate(handle.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, handle.offset,
                             handle.size)
@@ -95,8 +102,12 @@ class HostMemory {
   void map(std::byte* address, std::size_t size, Handle handle) {
     const std::lock_guard lock{mutex_};
     const auto entry = mappings_.insert_or_assign(address_of(address), Mapped{size}).first;
-    if (::mmap(address, size, PROT_NONE, MAP_SHARED | MAP_FIXED, handle.fd, handle.offset) ==
-        MAP_FAILED) {
+    // With an old size of zero, `mremap` makes a second mapping of the same pages.
+    const void* mapped =
+        handle.anonymous != nullptr
+            ? ::mremap(handle.anonymous, 0, size, MREMAP_MAYMOVE | MREMAP_FIXED, address)
+            : ::mmap(address, size, PROT_NONE, MAP_SHARED | MAP_FIXED, handle.fd, handle.offset);
+    if (mapped == MAP_FAILED) {
       const int code = errno;
       mappings_.erase(entry);
       fail_system(code, "mmap", size, Resource::address_space);
@@ -151,6 +162,19 @@ class HostMemory {
   };
 
   static FileDescriptor make_file() { return {::memfd_create("vmm", MFD_CLOEXEC), "memfd_create"}; }
+
+  static Handle create_anonymous(std::size_t size) {
+    void* pages = ::mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                         MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    if (pages == MAP_FAILED || ::mprotect(pages, size, PROT_NONE) != 0) {
+      const int code = errno;
+      if (pages != MAP_FAILED) ::munmap(pages, size);
+      fail_system(code, "mmap", size, Resource::device);
+    }
+    ::madvise(pages, size, MADV_DONTNEED);  // Shared pages stay, and are not counted twice.
+    ::madvise(pages, size, MADV_DONTFORK);
+    return {.size = static_cast<off_t>(size), .anonymous = pages};
+  }
 
   static void check(int result, const char* call) {
     if (result == 0) return;

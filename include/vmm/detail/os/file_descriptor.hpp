@@ -1,5 +1,6 @@
 #pragma once
 
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -34,6 +35,13 @@ class FileDescriptor {
 
  private:
   int fd_ = -1;
+};
+
+/// Ends an `flock`. Closing the descriptor would not, while a mapping or a forked child has the
+/// file.
+struct FileUnlock {
+  int fd;
+  ~FileUnlock() { ::flock(fd, LOCK_UN); }
 };
 
 }  // namespace vmm::detail

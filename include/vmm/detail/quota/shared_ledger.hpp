@@ -16,6 +16,7 @@
 
 #include "vmm/detail/base/arithmetic.hpp"
 #include "vmm/detail/os/file_descriptor.hpp"
+#include "vmm/detail/os/file_space.hpp"
 #include "vmm/error.hpp"
 
 namespace vmm::detail {
@@ -30,10 +31,13 @@ class SharedLedger {
   /// The first member sets the limit; later ones adopt it.
   SharedLedger(std::string_view name, std::size_t limit) : path_(path_of(name)) {
     const FileDescriptor file = open_locked();
-    const Unlock unlock{file.get()};
+    const FileUnlock unlock{file.get()};
     probe_ = open_own_file();
-    if (::ftruncate(file.get(), sizeof(Page)) != 0) fail_here();
     const bool first = !is_locked(0, slots);
+    if (const int code = allocate_file_space(file.get(), 0, sizeof(Page)); code != 0) {
+      if (first) ::unlink(path_.c_str());
+      fail_here(code);
+    }
     while (slot_ < slots && lock(file.get(), F_OFD_SETLK, slot_, 1) < 0) ++slot_;
     if (slot_ == slots) fail(Cause::invalid_state, "the quota at " + path_ + " has no slot left");
 
@@ -54,7 +58,7 @@ class SharedLedger {
   ~SharedLedger() {
     ::munmap(page_, sizeof(Page));
     if (::flock(probe_.get(), LOCK_EX | LOCK_NB) != 0) return;
-    const Unlock unlock{probe_.get()};
+    const FileUnlock unlock{probe_.get()};
     if (!is_locked(0, slots) && is_linked(probe_.get())) ::unlink(path_.c_str());
   }
 
@@ -92,11 +96,6 @@ class SharedLedger {
     std::array<std::atomic<std::size_t>, slots> used;
   };
 
-  struct Unlock {
-    int fd;
-    ~Unlock() { ::flock(fd, LOCK_UN); }
-  };
-
   /// The name is spelled in hexadecimal, so that no text in it can act as a path.
   static std::string path_of(std::string_view name) {
     if (name.empty() || name.size() > 100) {
@@ -111,8 +110,11 @@ class SharedLedger {
     return path;
   }
 
-  [[noreturn]] void fail_here() const {
-    const int code = errno;
+  [[noreturn]] void fail_here(int code = errno) const {
+    if (code == ENOSPC || code == EDQUOT) {
+      throw OutOfMemory(Resource::host, "open the quota at " + path_ + " (/dev/shm is full)",
+                        sizeof(Page), 0, code);
+    }
     fail_system(code, "open the quota at " + path_);
   }
 
