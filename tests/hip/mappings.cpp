@@ -37,6 +37,29 @@ TEST_CASE("a map that fails is caught even if it reports success") {
   CHECK(reports.messages().empty());
 }
 
+TEST_CASE("a map that fails right after a mapped chunk is not taken for mapped") {
+  stand_in::Controls& controls = require_stand_in();
+  const auto gpu = open_device();
+  const std::size_t page = gpu.granularity();
+  Reservation range{gpu, 2 * page};
+  const RawAllocation memory{gpu, page};
+  const Mapping first = range.map(0, memory);
+  controls.failing_map = 1;
+  CHECK_REFUSED(range.map(page, memory, Access::none),
+                rocm_version() < 714 ? Cause::driver : Cause::out_of_memory, "hipMemMap");
+}
+
+TEST_CASE("a copy or fill that runs into the hole right after a mapped chunk is refused") {
+  const auto gpu = open_device();
+  const std::size_t page = gpu.granularity();
+  Reservation range{gpu, 2 * page};
+  const Mapping first = range.map(0, RawAllocation{gpu, page});
+  std::byte byte{};
+  CHECK_REFUSED(gpu.copy(&byte, byte_at(range.data(), page), 1), Cause::invalid_argument,
+                "readable");
+  CHECK_REFUSED(gpu.fill(range.data(), byte, page + 1), Cause::invalid_argument, "writable");
+}
+
 TEST_CASE("a resume whose map silently fails keeps the backup") {
   stand_in::Controls& controls = require_stand_in();
   const auto gpu = open_device();

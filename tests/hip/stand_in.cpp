@@ -55,6 +55,17 @@ TEST_CASE("the stand-in misreports overlaps and refuses access as its version do
   CHECK(hipMemSetAccess(pair.range.data(), 8_MiB, &rights, 1) == hipErrorInvalidValue);
 }
 
+TEST_CASE("the stand-in takes the address just past a mapping for part of it") {
+  require_stand_in();
+  const UnequalPair pair;
+  expect_hip(hipMemUnmap(pair.second, 4_MiB), "hipMemUnmap");
+  const hipMemLocation location = detail::hip_location(0);
+  unsigned long long flags = 0;
+  CHECK(hipMemGetAccess(&flags, &location, pair.second) == hipSuccess);
+  CHECK(hipMemGetAccess(&flags, &location, byte_at(pair.second, 1)) == hipErrorInvalidValue);
+  expect_hip(hipMemMap(pair.second, 4_MiB, 0, pair.large.native(), 0), "hipMemMap");
+}
+
 struct Misuse {
   const char* version;
   const char* complaint;

@@ -178,6 +178,10 @@ hipError_t hipMemGetAccess(unsigned long long* flags, const hipMemLocation* loca
                            void* address) {
   return serve(__func__, [&](RuntimeLock&) {
     const auto* mapping = mapping_around(address);
+    // The runtime's test of the range includes its end.
+    if (mapping == nullptr && address != nullptr) {
+      mapping = mapping_around(static_cast<std::byte*>(address) - 1);
+    }
     require(flags != nullptr && location != nullptr && mapping != nullptr &&
             location->type == hipMemLocationTypeDevice && is_device(location->id));
     const Access access = mapping->second.access.at(static_cast<std::size_t>(location->id));

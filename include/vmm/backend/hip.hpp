@@ -181,7 +181,7 @@ struct Hip {
     const Scope scope{c};
     check(hipMemMap(address, size, 0, handle, 0), "hipMemMap", size);
     // Up to 7.2 a failed map reports success, and on 6.4 unmapping it would crash.
-    if (!detail::hip_access_at(c.device, address)) {
+    if (!detail::hip_access_at(c.device, address + size - 1)) {
       detail::fail(Cause::driver,
                    "hipMemMap reported success but mapped nothing for " + format_size(size));
     }

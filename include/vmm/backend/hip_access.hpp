@@ -28,10 +28,14 @@ inline hipMemLocation hip_location(int device) {
 }
 
 /// Empty unless `address` lies in a mapping. Safe on any address.
+///
+/// The runtime takes the address just past a mapping for part of it. No mapping ends at an odd
+/// address, so this asks about the odd one of each pair of bytes.
 inline std::optional<Access> hip_access_at(int device, const void* address) {
   const hipMemLocation location = hip_location(device);
   unsigned long long flags = 0;
-  if (hipMemGetAccess(&flags, &location, const_cast<void*>(address)) != hipSuccess) return {};
+  void* const odd = reinterpret_cast<void*>(address_of(address) | 1U);
+  if (hipMemGetAccess(&flags, &location, odd) != hipSuccess) return {};
   return flags == hipMemAccessFlagsProtReadWrite ? Access::read_write
          : flags == hipMemAccessFlagsProtRead    ? Access::read
                                                  : Access::none;
