@@ -14,7 +14,7 @@ find_package(Threads REQUIRED)
 add_library(vmm_headers INTERFACE)
 target_include_directories(vmm_headers INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(vmm_headers INTERFACE cxx_std_20)
-target_link_libraries(vmm_headers INTERFACE Threads::Threads)
+target_link_libraries(vmm_headers INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 
 foreach(backend IN LISTS vmm_backends)
   add_library(vmm_${backend} INTERFACE)

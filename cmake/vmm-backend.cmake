@@ -56,7 +56,6 @@ function(vmm_use_backend target backend)
     if(IS_DIRECTORY ${VMM_CUDA_INCLUDE_DIR}/cccl) # CUDA 13 keeps CCCL apart.
       target_include_directories(${target} SYSTEM INTERFACE ${VMM_CUDA_INCLUDE_DIR}/cccl)
     endif()
-    target_link_libraries(${target} INTERFACE ${CMAKE_DL_LIBS})
   elseif(backend STREQUAL "hip")
     target_compile_definitions(${target} INTERFACE __HIP_PLATFORM_AMD__)
     target_include_directories(${target} SYSTEM INTERFACE ${VMM_HIP_INCLUDE_DIR})

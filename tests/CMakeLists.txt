@@ -42,4 +42,5 @@ if("hip" IN_LIST vmm_backends)
 endif()
 
 add_subdirectory(compatibility)
+add_subdirectory(shared_libraries)
 add_subdirectory(system_faults)

@@ -121,7 +121,7 @@ class Device {
     std::size_t granularity;
     Capabilities capabilities;
     ErrorHandler on_error;
-    unsigned generation = detail::Process::generation();
+    detail::Process::Generation generation = detail::Process::generation();
   };
 
   Device(std::in_place_t /*unused*/, State state)

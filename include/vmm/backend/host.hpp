@@ -9,6 +9,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -16,12 +17,14 @@
 #include "vmm/backend/host_memory.hpp"
 #include "vmm/backend/host_queue.hpp"
 #include "vmm/detail/base/process.hpp"
+#include "vmm/detail/os/shared_libraries.hpp"
 #include "vmm/detail/os/system_memory.hpp"
 
 namespace vmm {
 
 /// The machine's own memory as one device, on any Linux. Aliases, faults and returned memory are
-/// real, and streams are threads, so ordering bugs show without a GPU.
+/// real, and streams are threads, so ordering bugs show without a GPU. All the shared libraries
+/// of a process share the device, and one that has used it stays loaded.
 struct Host {
   static constexpr const char* name = "host";
   static constexpr bool needs_equal_chunks = false;
@@ -134,24 +137,46 @@ struct Host {
  private:
   /// What a GPU's driver would hold. It is never destroyed, so it outlives every owner.
   struct Driver {
-    unsigned generation = detail::Process::generation();
+    detail::Process::Generation generation = detail::Process::generation();
     detail::HostMemory memory;
     detail::HostQueues queues;
     detail::HostEvents events;
   };
 
-  /// A forked child gets a driver of its own.
-  static Driver& driver() {
-    static std::atomic<Driver*> current{nullptr};
-    Driver* known = current;
-    if (known != nullptr && detail::Process::is(known->generation)) return *known;
-    auto fresh = std::make_unique<Driver>();
-    if (!current.compare_exchange_strong(known, fresh.get())) return *known;
-    detail::Process::watch_exit();
-    return *fresh.release();
+  /// Libraries share a driver only if they agree on its layout. Raise the number when that changes.
+  static std::string driver_name() {
+    return "vmm-host-1-" + std::to_string(sizeof(Driver)) + "-" +
+           std::to_string(sizeof(detail::HostQueue));
   }
 
-  static detail::HostQueue& queue(Stream stream) { return driver().queues.resolve(stream); }
+  // These three are hidden so that each shared library runs its own copy, and so is kept loaded:
+  // the driver's threads and objects may have its code in them.
+
+  [[gnu::visibility("hidden")]] static std::atomic<void*>& current_driver() {
+    static std::atomic<std::atomic<void*>*> found{nullptr};
+    if (found == nullptr) {
+      std::atomic<void*>& current = detail::process_wide_pointer(driver_name());
+      detail::keep_loaded(&found);
+      std::atomic<void*>* none = nullptr;
+      if (found.compare_exchange_strong(none, &current)) detail::Process::watch_exit();
+    }
+    return *found;
+  }
+
+  /// A forked child gets a driver of its own.
+  [[gnu::visibility("hidden")]] static Driver& driver() {
+    std::atomic<void*>& current = current_driver();
+    void* known = current;
+    if (known == nullptr || !detail::Process::is(static_cast<Driver*>(known)->generation)) {
+      auto fresh = std::make_unique<Driver>();
+      if (current.compare_exchange_strong(known, fresh.get())) return *fresh.release();
+    }
+    return *static_cast<Driver*>(known);
+  }
+
+  [[gnu::visibility("hidden")]] static detail::HostQueue& queue(Stream stream) {
+    return driver().queues.resolve(stream);
+  }
 };
 
 static_assert(Backend<Host>);

@@ -18,6 +18,13 @@ namespace vmm::detail {
 /// Knows when a driver must be left alone: in a forked child, and once the process is exiting.
 class Process {
  public:
+  /// Tells a process from its forked child. It points to the counter that it was read from, since
+  /// each shared library may have one of its own.
+  struct Generation {
+    const std::atomic<unsigned>* counter;
+    unsigned forks;
+  };
+
   /// A backend calls this once its driver is up, so that the exit flag is raised before the
   /// driver's own exit handlers run.
   static void watch_exit() {
@@ -30,18 +37,17 @@ class Process {
 
   [[nodiscard]] static bool exiting() noexcept { return exit_begun; }
 
-  /// Differs between a process and its forked child.
-  [[nodiscard]] static unsigned generation() noexcept {
+  [[nodiscard]] static Generation generation() noexcept {
     [[maybe_unused]] static const int watching = ::pthread_atfork(nullptr, nullptr, [] {
       ++forks;
       exit_guards = 0;
     });
-    return forks.load(std::memory_order_relaxed);
+    return {&forks, forks.load(std::memory_order_relaxed)};
   }
 
   /// Whether `earlier`, which `generation` gave, is this process's.
-  [[nodiscard]] static bool is(unsigned earlier) noexcept {
-    return earlier == forks.load(std::memory_order_relaxed);
+  [[nodiscard]] static bool is(Generation earlier) noexcept {
+    return earlier.forks == earlier.counter->load(std::memory_order_relaxed);
   }
 
   /// Held by a background thread while it may be inside the driver. Exit waits for it.

@@ -86,7 +86,7 @@ class Account {
   std::atomic<std::size_t> limit_{0};
   std::atomic<std::size_t> used_{0};
   std::shared_ptr<SharedLedger> ledger_;  // If set, it stands in for the two counters.
-  unsigned generation_ = Process::generation();
+  Process::Generation generation_ = Process::generation();
   std::shared_ptr<Account> parent_;
   std::string label_;
   Resource resource_ = Resource::quota;
