@@ -16,7 +16,8 @@ def squeezed(code: str) -> str:
 def faults(page: Path, sources: list[str]) -> Iterator[str]:
     text = page.read_text()
     for block in re.findall(r"^```cpp\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
-        if not any(squeezed(block) in source for source in sources):
+        # tests/readme compiles the README's block itself.
+        if page != ROOT / "README.md" and not any(squeezed(block) in source for source in sources):
             yield f"this is in no example:\n{block}"
     for target in re.findall(r"\]\(([^):#]+)(?:#[^)]*)?\)", text):
         if not (page.parent / target).exists():

@@ -58,7 +58,8 @@ test_preset() {
 stage_format() {
   { all_sources include src tests examples benchmarks && find tests -name '*.hip' -o -name '*.c'; } |
     xargs "clang-format-$llvm" --dry-run --Werror
-  shellcheck .ci/run .ci/*.sh scripts/* tests/packaging/{c_library,engine,run} tests/fuzz/run
+  shellcheck .ci/{check_cpp17,run} .ci/*.sh scripts/* tests/packaging/{c_library,engine,run} \
+    tests/fuzz/run
   python3 .ci/check_docs.py
 }
 
@@ -72,6 +73,7 @@ stage_test() {
 }
 
 # Each header compiles alone, and sees a vendor's headers only if its name says that it needs them.
+# Under C++17 each public one gives one error.
 stage_headers() {
   python3 .ci/check_includes.py
   local compiler kind
@@ -81,7 +83,9 @@ stage_headers() {
       sources "$kind" include |
         for_each "$compiler" "${strict_flags[@]}" "${flags[@]}" -fsyntax-only \
           -include {} -include {} -x c++ /dev/null
+      sources "$kind" include | grep -v /detail/ | for_each .ci/check_cpp17 {} "$compiler" "${flags[@]}"
     done
+    .ci/check_cpp17 include/vmm/coding/gpu_kernels.cuh "$compiler"
   done
 }
 

@@ -1,5 +1,6 @@
 // A KV cache that grows in place.
 
+#include <vmm/backend/host.hpp>
 #include <vmm/vmm.hpp>
 
 using namespace vmm::literals;

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdio>
 
+#include <vmm/backend/host.hpp>
 #include <vmm/vmm.hpp>
 
 using namespace vmm::literals;

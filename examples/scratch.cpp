@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <utility>
 
+#include <vmm/backend/host.hpp>
 #include <vmm/vmm.hpp>
 
 using namespace vmm::literals;

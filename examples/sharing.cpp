@@ -4,6 +4,7 @@
 
 #include <cstddef>
 
+#include <vmm/backend/host.hpp>
 #include <vmm/vmm.hpp>
 
 using namespace vmm::literals;

@@ -6,6 +6,7 @@
 #include <random>
 #include <vector>
 
+#include <vmm/backend/host.hpp>
 #include <vmm/vmm.hpp>
 
 #if defined(VMM_BACKEND_CUDA)

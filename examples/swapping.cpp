@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include <vmm/backend/host.hpp>
 #include <vmm/vmm.hpp>
 
 using namespace vmm::literals;

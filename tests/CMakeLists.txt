@@ -42,5 +42,6 @@ if("hip" IN_LIST vmm_backends)
 endif()
 
 add_subdirectory(compatibility)
+add_subdirectory(readme)
 add_subdirectory(shared_libraries)
 add_subdirectory(system_faults)

@@ -6,6 +6,8 @@
 #include <string>
 #include <utility>
 
+#include "vmm/detail/base/require_cpp20.hpp"
+
 namespace vmm {
 
 class Buffer;

@@ -2,6 +2,8 @@
 
 #include <cstddef>
 
+#include "vmm/detail/base/require_cpp20.hpp"
+
 namespace vmm {
 namespace detail {
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "vmm/detail/base/require_cpp20.hpp"
+
 namespace vmm {
 
 /// What a pause does with some bytes of a buffer.

@@ -4,6 +4,8 @@
 #include <functional>
 #include <vector>
 
+#include "vmm/detail/base/require_cpp20.hpp"
+
 namespace vmm {
 
 /// Some bytes of device memory.

@@ -2,6 +2,8 @@
 
 #include <cstddef>
 
+#include "vmm/detail/base/require_cpp20.hpp"
+
 namespace vmm {
 
 /// What a pause, a resume or a swap did. The bytes come from the library's own records.

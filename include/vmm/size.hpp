@@ -5,6 +5,8 @@
 #include <limits>
 #include <string>
 
+#include "vmm/detail/base/require_cpp20.hpp"
+
 namespace vmm {
 
 /// As a limit: none.

@@ -4,6 +4,8 @@
 #include <functional>
 #include <string>
 
+#include "vmm/detail/base/require_cpp20.hpp"
+
 namespace vmm {
 
 /// What a tag's buffers hold after a pause and a resume.

@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "vmm/detail/base/require_cpp20.hpp"
+
 namespace vmm {
 
 namespace detail {

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "vmm/detail/base/require_cpp20.hpp"
+
 namespace vmm {
 
 /// What a device may do with mapped memory. Each value includes the ones before it.

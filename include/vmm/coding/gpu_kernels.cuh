@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "vmm/detail/base/require_cpp20.hpp"
 #include "vmm/detail/codec/gpu_digest.cuh"
 #include "vmm/detail/codec/gpu_packing.cuh"
 #include "vmm/detail/codec/gpu_vendor.cuh"
