@@ -55,7 +55,8 @@ class PausableArena : public VmmAllocator<B> {
   Report prepare(const Tags& tags, const PauseOptions& options);
 
   /// Waits for the device, saves what is to be kept, and gives the memory back. No work may be
-  /// queued on the tags until they are resumed. After a failure they are all still resident.
+  /// queued on the tags until they are resumed. After a failure they are all still resident, unless
+  /// the driver also refuses to map one again: that one is then paused, with nothing lost.
   Report pause(const Tags& tags = Tags::all()) { return pause(tags, {}); }
   Report pause(const Tags& tags, const PauseOptions& options) {
     return run(&tags, nullptr, options);

@@ -62,18 +62,17 @@ class LockedTag {
     return views;
   }
 
-  /// In the order of their addresses.
-  [[nodiscard]] std::vector<BufferView> buffers_in(const RegionImpl& region) const {
+  /// Calls `visit(BufferView)` in the order of their addresses, under the allocator's lock.
+  template <class Visit>
+  void for_each_buffer(const RegionImpl& region, Visit visit) const {
     const Segment& segment = *tag_->segments.at(address_of(region.data()));
-    std::vector<BufferView> views;
+    const bool is_heap = segment.kind == Segment::Kind::heap;
     const Lock lock = registry().lock();
     for (const Block* block = segment.first; block != nullptr; block = block->after) {
       if (!block->is_occupied()) continue;
       const std::size_t size = usable_size(*block);
-      views.push_back(
-          {range_of(*block).begin, size, segment.kind == Segment::Kind::heap ? block->size : size});
+      visit(BufferView{range_of(*block).begin, size, is_heap ? block->size : size});
     }
-    return views;
   }
 
   /// Whether any chunk is committed at two addresses.

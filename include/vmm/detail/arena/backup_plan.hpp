@@ -28,10 +28,10 @@ class BackupPlan {
     for (const LockedTag::SegmentView& view : tag.memory.segments()) {
       SegmentBackup& segment = tag.backups().of_segment(*view.region);
       // A rollback that failed can have left chunks unmapped, and reading those would fault.
-      segment.region.restore({segment.released, segment.region.size()});
+      segment.region.restore({segment.released_end, segment.region.size()});
       std::vector<Range> kept = kept_ranges(view);
       if (may_share && view.is_growable) kept = without_shared_chunks(segment, kept);
-      plan(segment.backup, kept, segment.released);
+      plan(segment.backup, kept, segment.released_end);
       segments_.push_back(&segment);
     }
     for (const SharedChunk& chunk : shared_chunks_) {
@@ -55,7 +55,27 @@ class BackupPlan {
     return ranges;
   }
 
-  /// What the tag's `Contents` and the marks keep of a segment, less what is absent or unused.
+  /// What the tag's `Contents` and the marks keep of a segment.
+  [[nodiscard]] std::vector<Range> wanted_ranges(const RegionImpl& region) const {
+    const std::size_t base = address_of(region.data());
+    const bool keeps_unmarked = is_kept(tag_.state->saved_contents());
+    std::vector<Range> wanted;
+    tag_.memory.for_each_buffer(region, [&](const LockedTag::BufferView& buffer) {
+      if (const RangeMap<Mark>* marks = tag_.state->marks_of(base + buffer.offset)) {
+        marks->for_each({0, buffer.size}, [&](Range part, Mark mark) {
+          if (mark == Mark::keep || (mark == Mark::inherit && keeps_unmarked)) {
+            append(wanted, {buffer.offset + part.begin, buffer.offset + part.end});
+          }
+        });
+      } else if (keeps_unmarked) {
+        // With their padding, small buffers that are neighbours make one copy.
+        append(wanted, {buffer.offset, buffer.offset + buffer.padded_size});
+      }
+    });
+    return wanted;
+  }
+
+  /// The same, less what is not committed or is unused.
   [[nodiscard]] std::vector<Range> kept_ranges(const LockedTag::SegmentView& segment) const {
     const std::size_t base = address_of(segment.region->data());
     std::vector<Range> kept;
@@ -64,23 +84,12 @@ class BackupPlan {
         if (!is_unused) append(kept, {part.begin - base, part.end - base});
       });
     };
-    const auto keep = [&](Range range) {
-      if (!segment.is_growable) return keep_if_used(range);
-      for (const Range part : segment.region->committed(range)) keep_if_used(overlap(range, part));
-    };
-
-    const bool keeps_unmarked = is_kept(tag_.state->saved_contents());
-    for (const LockedTag::BufferView& buffer : tag_.memory.buffers_in(*segment.region)) {
-      if (const RangeMap<Mark>* marks = tag_.state->marks_of(base + buffer.offset)) {
-        marks->for_each({0, buffer.size}, [&](Range part, Mark mark) {
-          if (mark == Mark::keep || (mark == Mark::inherit && keeps_unmarked)) {
-            keep({buffer.offset + part.begin, buffer.offset + part.end});
-          }
-        });
-      } else if (keeps_unmarked) {
-        // With their padding, small buffers that are neighbours make one copy.
-        keep({buffer.offset, buffer.offset + buffer.padded_size});
+    for (const Range range : wanted_ranges(*segment.region)) {
+      if (!segment.is_growable) {
+        keep_if_used(range);
+        continue;
       }
+      for (const Range part : segment.region->committed(range)) keep_if_used(overlap(range, part));
     }
     return kept;
   }
@@ -98,7 +107,7 @@ class BackupPlan {
       SharedChunk& shared = shared_chunks_[entry->second];
 
       const std::size_t origin = chunk.range.begin;
-      if (origin >= segment.released) shared.data = segment.region.data() + origin;
+      if (origin >= segment.released_end) shared.data = segment.region.data() + origin;
       rest.for_each(chunk.range, [&](Range part, bool is_set) {
         if (is_set) shared.kept.assign({part.begin - origin, part.end - origin}, true);
       });
@@ -107,12 +116,12 @@ class BackupPlan {
     return ranges_of(rest);
   }
 
-  /// The device has lost what lies before `released`, so that stays as it was saved.
-  void plan(Backup& backup, const std::vector<Range>& kept, std::size_t released) {
+  /// The device has lost what lies before `released_end`, so that stays as it was saved.
+  void plan(Backup& backup, const std::vector<Range>& kept, std::size_t released_end) {
     std::vector<Range> on_device;
     for (const Range range : kept) {
       kept_bytes_ += range.size();
-      append(on_device, overlap(range, {released, unlimited}));
+      append(on_device, overlap(range, {released_end, unlimited}));
     }
     if (!tag_.state->is_paused()) backup.apply_options(*tag_.options);
     backup.plan(on_device);

@@ -32,8 +32,8 @@ class Operation {
       if (!selection.is_out(tag.name())) {
         if (paused) in_.push_back(arena_->tag(tag));
       } else if (paused ? tag.resident_bytes() != 0 : tag.has_had_buffer()) {
-        out_.push_back(
-            arena_->tag(tag));  // A paused tag has memory only if an earlier call failed.
+        // A paused tag has memory only if an earlier call failed.
+        out_.push_back(arena_->tag(tag));
         out_names_.insert(tag.name());
       }
     }

@@ -59,7 +59,7 @@ class PauseSteps {
     for (; next_to_release_ < segments_.size(); ++next_to_release_) {
       const auto [segment, number] = segments_[next_to_release_];
       const RegionImpl& region = segment->region;
-      const std::vector<Range> left = region.committed({segment->released, region.size()});
+      const std::vector<Range> left = region.committed({segment->released_end, region.size()});
       if (left.empty()) continue;
       const std::size_t window_end = left.front().begin + arena_.backup_context().window_size();
       const std::size_t end = std::min(round_up(window_end, region.chunk_size()), region.size());
@@ -79,7 +79,7 @@ class PauseSteps {
     saver_->finish();
     const auto timer = reporter_.mapping();
     phase_ = Phase::releasing;
-    // Unmapping can fail and can be undone. Evicting can do neither.
+    // Unmapping can fail, and can be undone. Evicting cannot fail, and cannot be undone.
     for (const auto& [segment, number] : segments_) segment->region.unmap(segment->region.whole());
     for (const ArenaTag& tag : tags_) evict(tag);
     phase_ = Phase::done;
@@ -180,8 +180,8 @@ class PauseSteps {
   /// For a tag that is wholly saved. Memory that cannot be unmapped now goes with the next call.
   void evict(const ArenaTag& tag) noexcept {
     tag.backups().for_each_segment([&](SegmentBackup& segment) {
-      segment.released = segment.region.size();
-      device().quietly([&] { segment.release_until(segment.released); });
+      segment.released_end = segment.region.size();
+      device().quietly([&] { segment.release_until(segment.released_end); });
     });
     keep_new_storage(tag);
     tag.state->mark_paused();

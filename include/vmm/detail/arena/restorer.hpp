@@ -34,7 +34,7 @@ class Restorer {
       for (const Range window : committed_windows(segment.region)) {
         Sources sources = std::move(shared[window.begin]);
         BackupBlock* own = segment.backup.block_at(window.begin);
-        if (own != nullptr && window.begin < segment.released) sources.push_back({own, 0});
+        if (own != nullptr && window.begin < segment.released_end) sources.push_back({own, 0});
         steps_.push_back({&tag, &segment.region, window, std::move(sources)});
       }
     }
@@ -112,7 +112,8 @@ class Restorer {
   /// loaded once, through the first alias that has lost its memory.
   std::map<std::size_t, Sources> shared_sources(const ArenaTag& tag, const SegmentBackup& segment) {
     std::map<std::size_t, Sources> sources;
-    for (const RegionImpl::Chunk& chunk : segment.region.committed_chunks({0, segment.released})) {
+    for (const RegionImpl::Chunk& chunk :
+         segment.region.committed_chunks({0, segment.released_end})) {
       Backup* backup = tag.backups().find_shared_chunk(chunk.id);
       if (backup == nullptr || !shared_loaded_.insert(backup).second) continue;
       for (auto& [offset, block] : backup->blocks()) {

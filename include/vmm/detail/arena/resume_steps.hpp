@@ -84,7 +84,7 @@ class ResumeSteps {
     if (!planned_ || arrivals_.were_awaited()) return;
     for (const ArenaTag& tag : tags_) {
       tag.backups().for_each_segment([&](SegmentBackup& segment) {
-        arena_.device().quietly([&] { segment.release_until(segment.released); });
+        arena_.device().quietly([&] { segment.release_until(segment.released_end); });
       });
     }
   }
@@ -95,7 +95,7 @@ class ResumeSteps {
     if (tag.memory.resident_bytes() != 0) {
       tag.memory.synchronize();
       tag.backups().for_each_segment(
-          [](SegmentBackup& segment) { segment.release_until(segment.released); });
+          [](SegmentBackup& segment) { segment.release_until(segment.released_end); });
     }
     tag.backups().for_each_segment(
         [&](SegmentBackup& segment) { tag.memory.reapply_access(segment.region); });

@@ -19,14 +19,14 @@ struct SegmentBackup {
   void release_until(std::size_t end) {
     region.unmap({0, end});
     region.evict({0, end});
-    if (end > released) released = end;
+    if (end > released_end) released_end = end;
   }
 
   RegionImpl& region;
   Backup backup;
-  /// Before this offset the device has lost the contents. It lies between the two ends only while a
-  /// swap makes room, or after one could neither go on nor go back.
-  std::size_t released = 0;
+  /// Before this offset the device has lost the contents. It is 0 while resident and the region's
+  /// size while paused. It lies in between while a swap makes room, or after a failed rollback.
+  std::size_t released_end = 0;
 };
 
 /// The backups of one tag. Each segment has one. So has each *shared* chunk, one that has been
@@ -72,7 +72,7 @@ class TagBackups {
   /// Whether the device has lost any of the contents.
   [[nodiscard]] bool any_released() noexcept {
     bool any = false;
-    for_each_segment([&](const SegmentBackup& segment) { any = any || segment.released != 0; });
+    for_each_segment([&](const SegmentBackup& segment) { any = any || segment.released_end != 0; });
     return any;
   }
 

@@ -51,8 +51,9 @@ class TagState final : public TagExtension {
   /// For when the contents are all on the device.
   void mark_resident() noexcept {
     if (paused_ || backups_.any_released()) ++generation_;
-    backups_.for_each_segment([](SegmentBackup& segment) { segment.released = 0; });
-    // A tag that was frozen while paused may have bytes that its backups left out.
+    backups_.for_each_segment([](SegmentBackup& segment) { segment.released_end = 0; });
+    // A frozen tag's backups stay current, unless it was frozen while paused with its contents
+    // discarded: those backups lack bytes that it must keep from now on.
     if (!frozen_ || !is_kept(saved_contents_)) outdate_backups();
     paused_ = false;
   }

@@ -57,7 +57,8 @@ class Saver {
   void scan() {
     set_up_engine();
     find_changes();
-    // Measuring all blocks first would leave the link idle for 2% of the time, so a few go ahead.
+    // Measuring all blocks first would leave the link idle for 2% of the time, so the first few are
+    // started early: those that are encoded, and still have pinned memory from an earlier pause.
     const std::span<Job> jobs{jobs_};
     std::size_t head = 0;
     while (head < std::min<std::size_t>(jobs.size(), 8) && jobs[head].codec != CodecId::plain &&

@@ -43,6 +43,11 @@ class StoragePlanner {
       }
       if (!requests.empty()) (*tier)->allocate(requests);
     }
+    // A block with no extent would be taken for one with nothing to store.
+    if (!std::ranges::all_of(entries_,
+                             [](const Entry& entry) { return entry.request.extent != nullptr; })) {
+      fail(Cause::invalid_state, "back up: a tier left a required request unanswered");
+    }
     for (Entry& entry : entries_) {
       entry.backup->set_extent(*entry.block, std::move(entry.request.extent));
     }

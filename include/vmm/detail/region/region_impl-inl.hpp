@@ -97,6 +97,12 @@ VMM_INLINE std::size_t RegionImpl::committed_bytes() const {
 
 VMM_INLINE bool RegionImpl::is_committed(Range range) const {
   const std::lock_guard lock{query_mutex_};
+  // A buffer that has only grown has no gaps, so it needs no search.
+  const std::size_t gapless_end = slots_.size() * chunk_size_;
+  if (!has_needed_remap_ && !slots_.empty() &&
+      slots_.rbegin()->first + chunk_size_ == gapless_end) {
+    return range.empty() || range.end <= gapless_end;
+  }
   for (range = rounded_out(range); range.begin < range.end; range.begin += chunk_size_) {
     const auto slot = slots_.find(range.begin);
     if (slot == slots_.end() || slot->second.needs_remap) return false;
@@ -336,6 +342,7 @@ VMM_INLINE void RegionImpl::undo_unmap(Range range) noexcept {
 VMM_INLINE void RegionImpl::set_needs_remap(Slot& slot, bool needs_remap) noexcept {
   const std::lock_guard publish{query_mutex_};
   slot.needs_remap = needs_remap;
+  has_needed_remap_ |= needs_remap;
 }
 
 /// New, unmapped slots for the memory of `range`, numbered from `offset`.

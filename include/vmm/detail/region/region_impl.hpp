@@ -132,6 +132,7 @@ class RegionImpl {
   mutable Mutex query_mutex_;   // Held briefly.
   AccessList access_;
   Slots slots_;
+  bool has_needed_remap_ = false;  ///< Any slot, ever. Under `query_mutex_`.
 };
 
 }  // namespace vmm::detail
