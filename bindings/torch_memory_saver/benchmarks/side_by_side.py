@@ -82,7 +82,9 @@ def first(result: Results, phases: tuple[str, ...] = ("pause", "resume")) -> flo
 
 
 def later(result: Results, phases: tuple[str, ...] = ("pause", "resume")) -> float:
-    return statistics.mean(sum(cycle[phase] for phase in phases) for cycle in result["cycles"][1:])
+    return statistics.median(
+        sum(cycle[phase] for phase in phases) for cycle in result["cycles"][1:]
+    )
 
 
 def host(result: Results) -> float:

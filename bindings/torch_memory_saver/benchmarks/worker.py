@@ -48,7 +48,8 @@ def time_cycles(arguments: argparse.Namespace) -> dict[str, Any]:
     size = sum(tensor.nbytes for tensor in weights)
     expected = [torch.empty_like(tensor) for tensor in weights]
     cycles: list[dict[str, float]] = []
-    for cycle in range(arguments.cycles):
+    # Retaining cycles are one copy each way, so the link's drift needs more of them to even out.
+    for cycle in range(arguments.cycles * (3 if arguments.retain else 1)):
         if cycle == 0 or arguments.rewrite:
             for tensor, copy in zip(weights, expected, strict=True):
                 copy.copy_(tensor.normal_(0, 0.02))

@@ -5,12 +5,13 @@ import ctypes
 import os
 import subprocess
 import threading
+from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
 
 import vmm
-from torch_memory_saver import configure_subprocess, torch_memory_saver, utils
+from torch_memory_saver import _requirement, configure_subprocess, torch_memory_saver, utils
 from torch_memory_saver._binary import BinaryWrapper
 from torch_memory_saver._directory import make_backup_directory
 
@@ -221,3 +222,15 @@ def test_a_directory_that_cannot_be_made_refuses_the_allocation_and_not_the_paus
     p = start(tmp_path)
     with p.region(enable_disk_backup=True):
         p.malloc(2 * MIB, expect=INVALID_VALUE)
+
+
+@pytest.mark.parametrize("installed", [None, "0.0.1"])
+def test_the_import_says_which_vmm_is_missing(monkeypatch, installed):
+    def version(name):
+        if name == "gpu-vmm" and installed is None:
+            raise metadata.PackageNotFoundError(name)
+        return installed if name == "gpu-vmm" else "7.0"
+
+    monkeypatch.setattr(metadata, "version", version)
+    with pytest.raises(ImportError, match=f"needs gpu-vmm 7.0, and {installed or 'none'} is"):
+        _requirement.check_for_vmm()
