@@ -51,14 +51,14 @@ class PausableArena : public VmmAllocator<B> {
 
   /// Gets the backup memory now, so that the next pause runs at link speed. The device can work
   /// meanwhile. With `pack`, call it once the buffers hold their data.
-  Report prepare(const Tags& tags = Tags::all()) { return prepare(tags, {}); }
-  Report prepare(const Tags& tags, const PauseOptions& options);
+  Report prepare(const Tags& tags = Tags::all()) { return prepare_with(tags, {}); }
+  Report prepare_with(const Tags& tags, const PauseOptions& options);
 
   /// Waits for the device, saves what is to be kept, and gives the memory back. No work may be
   /// queued on the tags until they are resumed. After a failure they are all still resident, unless
   /// the driver also refuses to map one again: that one is then paused, with nothing lost.
-  Report pause(const Tags& tags = Tags::all()) { return pause(tags, {}); }
-  Report pause(const Tags& tags, const PauseOptions& options) {
+  Report pause(const Tags& tags = Tags::all()) { return pause_with(tags, {}); }
+  Report pause_with(const Tags& tags, const PauseOptions& options) {
     return run(&tags, nullptr, options);
   }
 
@@ -69,8 +69,8 @@ class PausableArena : public VmmAllocator<B> {
   /// Pauses `out` and resumes `in` at the same time, even if they do not fit together. As `out`,
   /// `Tags::all()` means all the others. After a failure `in` is still paused, and each tag of
   /// `out` is resident, or paused if it had begun to make room.
-  Report swap(const Tags& out, const Tags& in) { return swap(out, in, {}); }
-  Report swap(const Tags& out, const Tags& in, const PauseOptions& options) {
+  Report swap(const Tags& out, const Tags& in) { return swap_with(out, in, {}); }
+  Report swap_with(const Tags& out, const Tags& in, const PauseOptions& options) {
     return run(&out, &in, options);
   }
 
@@ -175,7 +175,7 @@ void PausableArena<B>::configure(std::string_view tag, TagOptions options) {
 }
 
 template <Backend B>
-Report PausableArena<B>::prepare(const Tags& tags, const PauseOptions& options) {
+Report PausableArena<B>::prepare_with(const Tags& tags, const PauseOptions& options) {
   return impl().prepare(tags, options);
 }
 

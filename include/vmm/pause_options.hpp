@@ -14,7 +14,7 @@ struct ByteRange {
   std::size_t size = 0;
 };
 
-/// For one call of `pause`, `swap` or `prepare`. Nothing of it is remembered.
+/// For one call of `pause_with`, `swap_with` or `prepare_with`. Nothing of it is kept.
 struct PauseOptions {
   /// For an allocator that is built on the arena's buffers. It lists the bytes that hold nothing,
   /// in any order; they are not saved, and come back unspecified. It runs after `before_unmap`,

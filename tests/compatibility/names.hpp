@@ -241,10 +241,14 @@ struct Names {
   VMM_PIN(Report, arena.resume());
   VMM_PIN(Report, arena.resume(tags));
   VMM_PIN(Report, arena.swap(tags, tags));
-  VMM_PIN(Report, arena.prepare(tags, PauseOptions{}));
-  VMM_PIN(Report, arena.pause(tags, PauseOptions{}));
-  VMM_PIN(Report, arena.swap(tags, tags, PauseOptions{}));
+  VMM_PIN(Report, arena.prepare_with(tags, PauseOptions{}));
+  VMM_PIN(Report, arena.pause_with(tags, PauseOptions{}));
+  VMM_PIN(Report, arena.swap_with(tags, tags, PauseOptions{}));
   VMM_PIN(std::function<std::vector<ByteRange>()>, PauseOptions{}.find_unused);
+  // Programs take their addresses, as for std::async, so these cannot be overloaded.
+  VMM_PIN(Report, (arena.*&PausableArena<B>::pause)(tags));
+  VMM_PIN(Report, (arena.*&PausableArena<B>::prepare)(tags));
+  VMM_PIN(Report, (arena.*&PausableArena<B>::swap)(tags, tags));
   VMM_PIN(const void*, ByteRange{view, size}.data);
   VMM_PIN(Size, ByteRange{view, size}.size);
   VMM_PIN(Transfer<B>, arena.pause_async());

@@ -18,7 +18,7 @@ TEST_CASE("unused bytes are left out of one pause and saved by the next") {
                                       {byte_at(buffer.data(), rig.page), 200},
                                       {nullptr, 0}};
 
-  CHECK(rig.arena.pause("a", {[&] { return unused; }}).kept_bytes == rig.page);
+  CHECK(rig.arena.pause_with("a", {[&] { return unused; }}).kept_bytes == rig.page);
   rig.arena.resume();
   CHECK(holds(rig.gpu, buffer.data(), rig.page, 1));
 
@@ -41,7 +41,7 @@ TEST_CASE("unused bytes are listed after the hook, while only their tag is not w
   };
   rig.arena.configure("a", {.before_unmap = look, .after_remap = look});
 
-  rig.arena.pause("a", {look});
+  rig.arena.pause_with("a", {look});
   look();
   rig.arena.resume();
   rig.arena.freeze("a");
@@ -55,9 +55,9 @@ TEST_CASE("a pause whose list of unused bytes fails leaves the tag as it was") {
   const PauseOptions throwing{[]() -> std::vector<ByteRange> { throw Cancelled{}; }};
   const PauseOptions endless{[&] { return std::vector{ByteRange{buffer.data(), unlimited}}; }};
 
-  CHECK_THROWS_AS(rig.arena.prepare("a", throwing), Cancelled);
-  CHECK_THROWS_AS(rig.arena.swap("a", "b", throwing), Cancelled);
-  CHECK_REFUSED(rig.arena.pause("a", endless), Cause::invalid_argument, "find_unused");
+  CHECK_THROWS_AS(rig.arena.prepare_with("a", throwing), Cancelled);
+  CHECK_THROWS_AS(rig.arena.swap_with("a", "b", throwing), Cancelled);
+  CHECK_REFUSED(rig.arena.pause_with("a", endless), Cause::invalid_argument, "find_unused");
   CHECK(rig.arena.is_writable(buffer.data()));
   CHECK(holds(rig.gpu, buffer.data(), buffer.size(), 1));
 }

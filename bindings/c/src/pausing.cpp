@@ -58,8 +58,9 @@ vmm_status vmm_prepare(vmm_arena* arena, vmm_tags tags, vmm_report* report) {
 
 vmm_status vmm_prepare_with(vmm_arena* arena, vmm_tags tags, const vmm_pause_options* options,
                             vmm_report* report) {
-  return run_reporting(
-      arena, report, [&](auto& a) { return a.prepare(tags_of(tags), pause_options_of(options)); });
+  return run_reporting(arena, report, [&](auto& a) {
+    return a.prepare_with(tags_of(tags), pause_options_of(options));
+  });
 }
 
 vmm_status vmm_pause(vmm_arena* arena, vmm_tags tags, vmm_report* report) {
@@ -68,8 +69,9 @@ vmm_status vmm_pause(vmm_arena* arena, vmm_tags tags, vmm_report* report) {
 
 vmm_status vmm_pause_with(vmm_arena* arena, vmm_tags tags, const vmm_pause_options* options,
                           vmm_report* report) {
-  return run_reporting(arena, report,
-                       [&](auto& a) { return a.pause(tags_of(tags), pause_options_of(options)); });
+  return run_reporting(arena, report, [&](auto& a) {
+    return a.pause_with(tags_of(tags), pause_options_of(options));
+  });
 }
 
 vmm_status vmm_resume(vmm_arena* arena, vmm_tags tags, vmm_report* report) {
@@ -83,7 +85,7 @@ vmm_status vmm_swap(vmm_arena* arena, vmm_tags out, vmm_tags in, vmm_report* rep
 vmm_status vmm_swap_with(vmm_arena* arena, vmm_tags out, vmm_tags in,
                          const vmm_pause_options* options, vmm_report* report) {
   return run_reporting(arena, report, [&](auto& a) {
-    return a.swap(tags_of(out), tags_of(in), pause_options_of(options));
+    return a.swap_with(tags_of(out), tags_of(in), pause_options_of(options));
   });
 }
 
