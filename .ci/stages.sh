@@ -81,10 +81,14 @@ stage_headers() {
     for kind in host cuda hip; do
       local -n flags=${kind}_flags
       sources "$kind" include |
-        for_each "$compiler" "${strict_flags[@]}" "${flags[@]}" -fsyntax-only \
+        for_each "$compiler" "${strict_flags[@]}" "${flags[@]}" -DVMM_COMPILED -fsyntax-only \
           -include {} -include {} -x c++ /dev/null
       sources "$kind" include | grep -v /detail/ | for_each .ci/check_cpp17 {} "$compiler" "${flags[@]}"
     done
+    # Those that include an -inl.hpp file do so only header-only.
+    grep -rl 'ifndef VMM_COMPILED' include |
+      for_each "$compiler" "${strict_flags[@]}" "${host_flags[@]}" -fsyntax-only \
+        -include {} -include {} -x c++ /dev/null
     .ci/check_cpp17 include/vmm/coding/gpu_kernels.cuh "$compiler"
   done
 }

@@ -15,7 +15,7 @@ template <Backend B>
 class ImportedBuffer;
 
 namespace detail {
-class AllocatorImpl;
+class AllocatorImpl;  // NOLINT(cppcoreguidelines-virtual-class-destructor): it is final.
 }
 
 /// A buffer as file descriptors, on its way to another process. It keeps the memory alive. The

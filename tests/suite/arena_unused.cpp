@@ -14,9 +14,9 @@ TEST_CASE("unused bytes are left out of one pause and saved by the next") {
   RealRig rig;
   rig.arena.configure("a", {.detect_changes = GENERATE(false, true)});
   const Buffer buffer = rig.filled(2 * rig.page, "a", 1);
-  const std::vector<ByteRange> unused{{byte_at(buffer.data(), rig.page + 100), rig.page},
-                                      {byte_at(buffer.data(), rig.page), 200},
-                                      {nullptr, 0}};
+  std::vector<ByteRange> unused{{byte_at(buffer.data(), rig.page + 100), rig.page},
+                                {byte_at(buffer.data(), rig.page), 200},
+                                {nullptr, 0}};
 
   CHECK(rig.arena.pause_with("a", {[&] { return unused; }}).kept_bytes == rig.page);
   rig.arena.resume();

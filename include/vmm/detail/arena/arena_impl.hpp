@@ -16,7 +16,7 @@
 
 namespace vmm::detail {
 
-class AllocatorImpl;
+class AllocatorImpl;  // NOLINT(cppcoreguidelines-virtual-class-destructor): it is final.
 class ArenaState;
 
 /// What a `PausableArena` forwards to: see there.
