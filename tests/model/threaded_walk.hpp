@@ -27,9 +27,9 @@ struct SharedArena {
   const Quota quota;
   WatchedRig<DefaultBackend> rig{{.quota = quota, .threads = 1},
                                  device_is_host ? small_machine : Machine{}};
-  /// A user's one duty: to queue no work on a tag while it is paused, frozen or unfrozen. Work
-  /// holds this alone. Those calls share it, so they do race with each other and with all other
-  /// calls.
+  /// A user's one duty: to queue no work on a tag while it is paused, prepared, frozen or unfrozen.
+  /// Work holds this alone. Those calls share it, so they do race with each other and with all
+  /// other calls.
   std::array<std::shared_mutex, names.size()> no_work;
 
   std::atomic<std::size_t> refusals{0};
@@ -282,11 +282,17 @@ class ThreadedWalk {
     shared_.rig.faults.fail_nth(one_in(2) ? Call::create : Call::register_host, 1 + pick(8));
   }
 
+  /// With packing, `prepare` reads the buffers to learn how much host memory they will need.
+  void prepare(std::size_t tag) {
+    const std::shared_lock no_work{shared_.no_work.at(tag)};
+    arena().prepare(name(tag));
+  }
+
   void maintain(std::size_t tag) {
     switch (pick(4)) {
       case 0: arena().trim(); break;
       case 1: arena().drop_backups(name(tag)); break;
-      case 2: arena().prepare(name(tag)); break;
+      case 2: prepare(tag); break;
       default: expect(arena().to_json().ends_with("]}"), "the dump is whole");
     }
   }
