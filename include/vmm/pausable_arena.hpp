@@ -139,9 +139,13 @@ class PausableArena : public VmmAllocator<B> {
   /// that is on its way back has gone. On a GPU that waits for the device.
   void drop_backups(const Tags& tags = Tags::all()) { impl().drop_backups(tags); }
 
+  /// As `VmmAllocator::remove_tag`, and forgets the tag's options and that it was paused or frozen.
+  void remove_tag(std::string_view tag) { impl().remove_tag(tag); }
+
   // These take one tag, so `{"kv", "scratch"}` must not compile.
   void configure(detail::TwoTags, TagOptions) = delete;
   void options(detail::TwoTags) const = delete;
+  void remove_tag(detail::TwoTags) = delete;
   void freeze(detail::TwoTags) = delete;
   void unfreeze(detail::TwoTags) = delete;
   void is_paused(detail::TwoTags) const = delete;

@@ -119,6 +119,11 @@ class VmmAllocator {
     allocator_impl()->set_access(tag, detail::erase_backend(peer), access);
   }
 
+  /// Forgets a tag that has no live or held buffers, with its limit, properties and peers. If it
+  /// has cached memory, this waits for the device and gives that back. An unknown name does
+  /// nothing.
+  void remove_tag(std::string_view tag) { allocator_impl()->remove_tag(tag); }
+
   /// Exports the buffer at `data`, whose tag must be shareable.
   [[nodiscard]] ExportedBuffer export_buffer(const void* data) {
     return allocator_impl()->export_buffer(data);
@@ -128,6 +133,7 @@ class VmmAllocator {
   void allocate(std::size_t, detail::TwoTags) = delete;
   void allocate_async(std::size_t, typename B::Stream, detail::TwoTags) = delete;
   void allocate_growable(std::size_t, detail::TwoTags, const GrowableOptions& = {}) = delete;
+  void remove_tag(detail::TwoTags) = delete;
   void set_limit(detail::TwoTags, std::size_t) = delete;
   void set_properties(detail::TwoTags, MemoryProperties) = delete;
   void set_access(detail::TwoTags, const Device<B>&, Access) = delete;

@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "vmm/detail/allocator/allocator_impl.hpp"
 #include "vmm/detail/allocator/cache.hpp"
@@ -49,7 +50,7 @@ inline Fence fence_after(const AnyDevice& device, FenceTracker& fences, StreamHa
   return fence;
 }
 
-inline BufferLocation location_of(const Block& block) noexcept {
+inline BufferLocation location_of(const Block& block) {
   Segment& segment = *block.segment;
   const std::size_t begin = address_of(block.data);
   return {segment.tag.name,
@@ -171,8 +172,13 @@ VMM_INLINE void AllocatorImpl::record_use(const void* data, StreamHandle stream)
 
 VMM_INLINE void AllocatorImpl::release_held(const Tags& tags) {
   Lock lock = registry_->lock();
-  for (Tag* tag : registry_->find_tags(tags)) {
-    if (tag->held.front() == nullptr) continue;
+  std::vector<std::string> names;  // A tag can be removed while the lock is given up.
+  for (const Tag* tag : registry_->find_tags(tags)) {
+    if (tag->held.front() != nullptr) names.push_back(tag->name);
+  }
+  for (const std::string& name : names) {
+    Tag* tag = registry_->find_tag(name);
+    if (tag == nullptr || tag->held.front() == nullptr) continue;
     // Only those held before the wait: a later one may belong to a graph that is being captured.
     BlockList blocks = std::exchange(tag->held, {});
     try {
@@ -224,6 +230,19 @@ VMM_INLINE void AllocatorImpl::set_limit(std::string_view tag, std::size_t bytes
   registry_->tag(tag).accounts.resident->set_limit(bytes);
 }
 
+VMM_INLINE void AllocatorImpl::remove_tag(std::string_view tag) {
+  TagLock tag_lock{shared_from_this(), tag};
+  tag_lock.quiesce();
+  for (const LockedTag& locked : tag_lock.tags()) {
+    if (locked.has_extension()) {
+      fail(Cause::invalid_state, "remove_tag: " + quoted_tag(tag) +
+                                     " has state in an arena, so call this on the PausableArena");
+    }
+    locked.release_everything();
+    locked.remove();
+  }
+}
+
 VMM_INLINE void AllocatorImpl::set_margin(std::size_t bytes) { margin_->set(bytes); }
 
 VMM_INLINE void AllocatorImpl::set_max_cached_bytes(std::size_t bytes) {
@@ -252,7 +271,7 @@ VMM_INLINE void AllocatorImpl::set_access(std::string_view tag, const AnyDevice&
   add_tag(tag);
   TagLock tag_lock{shared_from_this(), tag};
   tag_lock.quiesce();
-  tag_lock.tags().front().set_access(peer, access);
+  for (const LockedTag& locked : tag_lock.tags()) locked.set_access(peer, access);
 }
 
 VMM_INLINE ExportedBuffer AllocatorImpl::export_buffer(const void* data) {

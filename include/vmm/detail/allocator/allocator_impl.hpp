@@ -28,9 +28,9 @@ struct Segment;
 
 /// Where a live buffer is, for the layer above.
 struct BufferLocation {
-  std::string_view tag;  ///< Valid for as long as the allocator is.
-  RegionImpl* segment;   ///< Valid while the buffer is live, or the tag is quiesced.
-  Range addresses;       ///< Of the bytes that its user may touch.
+  std::string tag;
+  RegionImpl* segment;  ///< Valid while the buffer is live, or the tag is quiesced.
+  Range addresses;      ///< Of the bytes that its user may touch.
   bool is_growable;
 };
 
@@ -56,6 +56,7 @@ class AllocatorImpl final : public BufferSource,
   [[nodiscard]] Stats stats(const Tags& tags) const;
   [[nodiscard]] std::string to_json() const;
   void set_limit(std::string_view tag, std::size_t bytes);
+  void remove_tag(std::string_view tag);
   void set_margin(std::size_t bytes);
   void set_max_cached_bytes(std::size_t bytes);
   void set_properties(std::string_view tag, MemoryProperties properties);
@@ -66,7 +67,7 @@ class AllocatorImpl final : public BufferSource,
 
   /// Makes the tag known, if it is not.
   void add_tag(std::string_view tag);
-  /// Adds the tag too. The extension lasts as long as the allocator, and so as the tag's buffers.
+  /// Adds the tag too. The extension lasts as long as the tag, and so as its buffers.
   void extend_tag(std::string_view tag, std::shared_ptr<TagExtension> extension);
   /// The buffer that holds all `size` bytes at `data`. Throws if there is none.
   [[nodiscard]] BufferLocation locate(const void* data, std::size_t size,

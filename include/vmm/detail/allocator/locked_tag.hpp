@@ -38,6 +38,16 @@ class LockedTag {
     return tag_->has_had_buffer;
   }
 
+  [[nodiscard]] bool has_extension() const {
+    const Lock lock = registry().lock();
+    return tag_->extension != nullptr;
+  }
+
+  [[nodiscard]] Stats stats() const {
+    const Lock lock = registry().lock();
+    return tag_->stats();
+  }
+
   /// Waits for all work on the devices that can reach the tag's memory.
   void synchronize() const { tag_->access_list.synchronize(); }
 
@@ -96,6 +106,27 @@ class LockedTag {
   void release_cache() const {
     Lock lock = registry().lock();
     allocator_->cache_->release_all(*tag_, lock);
+  }
+
+  /// Gives back all memory and addresses of a tag that has no buffers, or throws if it has any.
+  void release_everything() const {
+    const auto refuse_if = [&](bool has_buffers, const char* kind) {
+      if (has_buffers) fail(Cause::invalid_state, "remove_tag: " + quoted_tag(name()) + kind);
+    };
+    const Stats before = stats();
+    refuse_if(before.live_buffers != 0, " has live buffers");
+    refuse_if(before.held_bytes != 0, " has buffers that are held until release_held");
+    if (before.resident_bytes != 0) synchronize();
+    release_cache();
+    refuse_if(stats().reserved_bytes != 0, " has buffers that are still being freed");
+  }
+
+  /// After `release_everything`: resets the tag, and has the allocator forget it when it is
+  /// unlocked. It drops the allocator's share of the extension.
+  void remove() const {
+    const Lock lock = registry().lock();
+    tag_->reset(registry().device());
+    tag_->is_to_be_removed = true;
   }
 
   /// `RegionImpl::restore`, for which the cache makes room if need be.

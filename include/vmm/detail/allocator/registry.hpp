@@ -13,7 +13,6 @@
 #include <string>
 #include <string_view>
 #include <thread>
-#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -49,7 +48,8 @@ class Registry {
   }
   void notify() noexcept { changed_.notify_all(); }
 
-  // Tags. None is ever removed, so references to them stay valid.
+  // Tags. A reference to one outlasts the lock if the caller has pinned it, locked it or waits for
+  // it, or if it has a segment.
 
   [[nodiscard]] const auto& tags() const noexcept { return tags_; }
 
@@ -59,6 +59,19 @@ class Registry {
     return *last_tag_;
   }
 
+  /// Null if it is unknown.
+  [[nodiscard]] Tag* find_tag(std::string_view name) {
+    const auto known = tags_.find(name);
+    return known != tags_.end() ? &known->second : nullptr;
+  }
+
+  /// For a tag that has been reset. If a call has asked for it since, it stays, as a new one.
+  void remove_unless_wanted(Tag& tag) noexcept {
+    if (tag.waiters != 0 || tag.lock_waiters != 0 || tag.extension) return;
+    if (last_tag_ == &tag) last_tag_ = nullptr;
+    tags_.erase(tags_.find(std::string_view{tag.name}));
+  }
+
   /// The tags that `wanted` names, in its order and each once. Unknown names are left out.
   [[nodiscard]] std::vector<Tag*> find_tags(const Tags& wanted) {
     std::vector<Tag*> found;
@@ -66,13 +79,10 @@ class Registry {
       found.reserve(tags_.size());
       for (auto& entry : tags_) found.push_back(&entry.second);
     }
-    std::unordered_set<const Tag*> seen;
+    const std::uint64_t search = ++searches_;
     for (const std::string& name : wanted.names()) {
-      const auto entry = tags_.find(name);
-      if (entry == tags_.end()) continue;
-      if (wanted.names().size() == 1 || seen.insert(&entry->second).second) {
-        found.push_back(&entry->second);
-      }
+      Tag* tag = find_tag(name);
+      if (tag != nullptr && std::exchange(tag->last_search, search) != search) found.push_back(tag);
     }
     return found;
   }
@@ -224,7 +234,7 @@ class Registry {
   }
 
   [[gnu::noinline]] Tag& find_or_add(std::string_view name) {
-    if (const auto known = tags_.find(name); known != tags_.end()) return known->second;
+    if (Tag* known = find_tag(name)) return *known;
     return tags_.try_emplace(std::string(name), name, device_, accounts_).first->second;
   }
 
@@ -265,6 +275,7 @@ class Registry {
   std::condition_variable changed_;
   std::map<std::string, Tag, std::less<>> tags_;
   Tag* last_tag_ = nullptr;
+  std::uint64_t searches_ = 0;  // Calls of `find_tags`.
   // With these two, tags that have no memory cost an allocation or a lookup nothing.
   std::map<std::string_view, Tag*> tags_with_memory_;
   std::map<std::uintptr_t, Segment*> segments_;

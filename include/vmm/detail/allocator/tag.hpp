@@ -80,6 +80,17 @@ struct Tag {
     return all;
   }
 
+  /// Makes a tag that has no segments as good as new.
+  void reset(const AnyDevice& device) {
+    access_list = AccessList{device};
+    accounts.resident->set_limit(unlimited);
+    properties = {};
+    extension.reset();
+    peak_live_bytes = 0;
+    has_had_buffer = false;
+    has_aliases = false;
+  }
+
   const std::string name;
   const Accounts accounts;
   MemoryProperties properties;
@@ -89,7 +100,8 @@ struct Tag {
   Stats counters;  ///< Those that `stats` does not work out.
   std::size_t peak_live_bytes = 0;
   bool has_had_buffer = false;
-  bool has_aliases = false;  ///< `alias` has been called in it.
+  bool has_aliases = false;       ///< `alias` has been called in it.
+  std::uint64_t last_search = 0;  ///< The last call of `Registry::find_tags` that found it.
 
   std::map<std::uintptr_t, std::shared_ptr<Segment>> segments;  ///< By address.
   Heap heap;
@@ -101,7 +113,9 @@ struct Tag {
   // See `TagLock` and `TagPin`.
   bool locked = false;
   bool quiesced = false;
+  bool is_to_be_removed = false;  ///< When it is unlocked.
   std::thread::id lock_owner;
+  int lock_waiters = 0;
   std::uint64_t tickets_issued = 0;
   std::uint64_t tickets_served = 0;
   int waiters = 0;  ///< Calls that wait for it to be no longer quiesced.

@@ -47,7 +47,11 @@ class TagLock {
     Lock lock = registry().lock_to_clean_up();
     reopen(lock);
     set_owner({});
-    for (const LockedTag& locked : tags_) locked.tag_->locked = false;
+    for (const LockedTag& locked : tags_) {
+      Tag& tag = *locked.tag_;
+      tag.locked = false;
+      if (std::exchange(tag.is_to_be_removed, false)) registry().remove_unless_wanted(tag);
+    }
     registry().notify();
   }
 
@@ -116,6 +120,7 @@ class TagLock {
   void wait_for_turn(const std::vector<Tag*>& tags, Lock& lock) {
     std::vector<std::uint64_t> tickets(locks_of_this_thread == 0 ? tags.size() : 0);
     for (std::size_t i = 0; i < tickets.size(); ++i) tickets[i] = tags[i]->tickets_issued++;
+    for (Tag* tag : tags) ++tag->lock_waiters;
     registry().wait(lock, [&] {
       for (std::size_t i = 0; i < tags.size(); ++i) {
         if (tags[i]->locked) return false;
@@ -123,6 +128,7 @@ class TagLock {
       }
       return true;
     });
+    for (Tag* tag : tags) --tag->lock_waiters;
     for (std::size_t i = 0; i < tickets.size(); ++i) ++tags[i]->tickets_served;
   }
 

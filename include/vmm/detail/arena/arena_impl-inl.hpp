@@ -34,7 +34,7 @@ void change_tag(ArenaState& arena, std::string_view name, Change change) {
 template <class Visit>
 void for_each_saved_part(ArenaState& arena, const void* data, std::size_t size,
                          ArenaImpl::Saved saved, const char* operation, Visit visit) {
-  const std::string_view name = arena.allocator()->locate(data, size, operation).tag;
+  const std::string name = arena.allocator()->locate(data, size, operation).tag;
   change_tag(arena, name, [&](const ArenaTag& tag) {
     const BufferLocation buffer = arena.allocator()->locate(data, size, operation);
     if (buffer.tag != name) {
@@ -115,6 +115,15 @@ VMM_INLINE void ArenaImpl::configure(std::string_view tag, TagOptions options) c
   });
 }
 
+VMM_INLINE void ArenaImpl::remove_tag(std::string_view tag) const {
+  TagLock lock{state_->allocator(), tag};
+  lock.quiesce();
+  for (const LockedTag& locked : lock.tags()) {
+    locked.release_everything();
+    state_->remove(locked);
+  }
+}
+
 VMM_INLINE void ArenaImpl::freeze(std::string_view tag) const {
   change_tag(*state_, tag, [&](const ArenaTag& locked) {
     if (!is_kept(locked.options->contents)) {
@@ -142,12 +151,12 @@ VMM_INLINE void ArenaImpl::unfreeze(std::string_view tag) const {
 VMM_INLINE void ArenaImpl::mark(const void* data, std::size_t size, Mark mark) const {
   if (size == 0) return;
   AllocatorImpl& allocator = *state_->allocator();
-  const std::string_view tag = allocator.locate(data, size, "mark").tag;
-  TagState& state = state_->state_of(tag);
+  const std::string tag = allocator.locate(data, size, "mark").tag;
+  const std::shared_ptr<TagState> state = state_->state_of(tag);
   allocator.update_buffer(data, size, "mark", [&](const BufferLocation& buffer) {
     if (buffer.tag != tag) fail(Cause::invalid_argument, "mark: the buffer was freed");
     const std::size_t offset = address_of(data) - buffer.addresses.begin;
-    state.mark(buffer.addresses.begin, {offset, offset + size}, mark);
+    state->mark(buffer.addresses.begin, {offset, offset + size}, mark);
   });
 }
 
@@ -158,12 +167,12 @@ VMM_INLINE TagOptions ArenaImpl::options(std::string_view tag) const {
 VMM_INLINE bool ArenaImpl::is_paused(std::string_view tag) const { return state_->is_paused(tag); }
 
 VMM_INLINE bool ArenaImpl::is_frozen(std::string_view tag) const {
-  const TagState* state = state_->find_state(tag);
+  const auto state = state_->find_state(tag);
   return state != nullptr && state->is_frozen();
 }
 
 VMM_INLINE std::uint64_t ArenaImpl::generation(std::string_view tag) const {
-  const TagState* state = state_->find_state(tag);
+  const auto state = state_->find_state(tag);
   return state != nullptr ? state->generation() : 0;
 }
 
@@ -201,7 +210,7 @@ VMM_INLINE void ArenaImpl::drop_backups(const Tags& tags) const {
     TagLock lock{state_->allocator(), tags};
     lock.quiesce();
     for (const LockedTag& tag : lock.tags()) {
-      TagState* state = state_->find_state(tag.name());
+      const auto state = state_->find_state(tag.name());
       if (state != nullptr && !state->is_paused()) state->backups().discard();
     }
   }

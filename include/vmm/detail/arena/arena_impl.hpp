@@ -39,6 +39,7 @@ class ArenaImpl {
   [[nodiscard]] Report prepare(const Tags& tags, const PauseOptions& options) const;
 
   void configure(std::string_view tag, TagOptions options) const;
+  void remove_tag(std::string_view tag) const;
   void freeze(std::string_view tag) const;
   void unfreeze(std::string_view tag) const;
   void mark(const void* data, std::size_t size, Mark mark) const;

@@ -33,14 +33,14 @@ class ArenaState {
   [[nodiscard]] BackupContext& backup_context() const noexcept { return *backup_context_; }
 
   /// Null for a tag that was never configured, marked or saved, and so is resident and writable.
-  [[nodiscard]] TagState* find_state(std::string_view tag) const {
+  [[nodiscard]] std::shared_ptr<TagState> find_state(std::string_view tag) const {
     const std::lock_guard lock{mutex_};
     const auto found = tags_.find(tag);
-    return found != tags_.end() ? found->second.state.get() : nullptr;
+    return found != tags_.end() ? found->second.state : nullptr;
   }
 
   [[nodiscard]] bool is_paused(std::string_view tag) const {
-    const TagState* state = find_state(tag);
+    const auto state = find_state(tag);
     return state != nullptr && state->is_paused();
   }
 
@@ -51,9 +51,9 @@ class ArenaState {
   }
 
   // These two add the state if it is new.
-  [[nodiscard]] TagState& state_of(std::string_view tag) {
+  [[nodiscard]] std::shared_ptr<TagState> state_of(std::string_view tag) {
     const std::lock_guard lock{mutex_};
-    return *entry_of(tag).state;
+    return entry_of(tag).state;
   }
   [[nodiscard]] ArenaTag tag(const LockedTag& locked) {
     const std::lock_guard lock{mutex_};
@@ -63,7 +63,18 @@ class ArenaState {
 
   void set_options(const ArenaTag& tag, std::shared_ptr<const TagOptions> options) noexcept {
     const std::lock_guard lock{mutex_};
-    tags_.find(tag.memory.name())->second.options.swap(options);
+    tags_.find(std::string_view{tag.memory.name()})->second.options.swap(options);
+  }
+
+  /// For a quiesced tag that has no memory.
+  void remove(const LockedTag& locked) {
+    Entry removed;  // Destroyed once the mutex is unlocked.
+    const std::lock_guard lock{mutex_};
+    locked.remove();
+    const auto found = tags_.find(std::string_view{locked.name()});
+    if (found == tags_.end()) return;
+    removed = std::move(found->second);
+    tags_.erase(found);
   }
 
  private:

@@ -4,10 +4,8 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <span>
 #include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -34,11 +32,11 @@ class Operation {
       } else if (paused ? tag.resident_bytes() != 0 : tag.has_had_buffer()) {
         // A paused tag has memory only if an earlier call failed.
         out_.push_back(arena_->tag(tag));
-        out_names_.insert(tag.name());
+        sides_[tag.name()].is_out = true;
       }
     }
     lock_->quiesce(memory_of(in_));
-    for (const ArenaTag& tag : in_) in_by_name_[tag.memory.name()] = aliased_addresses(tag);
+    for (const ArenaTag& tag : in_) sides_[tag.memory.name()].aliased = aliased_addresses(tag);
     for (const void* data : first) {
       if (data == nullptr) continue;
       for (const Range range : addresses_to_wait_for(locate(data))) first_.push_back(range);
@@ -67,14 +65,21 @@ class Operation {
   /// See `Transfer::block`. Any thread may call it, also after `run`.
   void block(StreamHandle stream, const void* data) {
     const BufferLocation buffer = locate(data);
-    if (in_by_name_.contains(buffer.tag)) {
+    const auto side = sides_.find(buffer.tag);
+    if (side != sides_.end() && !side->second.is_out) {
       arrivals_.block(stream, addresses_to_wait_for(buffer));
-    } else if (out_names_.contains(buffer.tag) || arena_->is_paused(buffer.tag)) {
+    } else if (side != sides_.end() || arena_->is_paused(buffer.tag)) {
       fail(Cause::invalid_state, "block: this transfer does not resume " + quoted_tag(buffer.tag));
     }
   }
 
  private:
+  /// What `block` needs to know of a tag, also once the tag is unlocked.
+  struct Side {
+    bool is_out = false;
+    std::vector<Range> aliased;  ///< Its `aliased_addresses`, if it is resumed.
+  };
+
   /// Saves everything before it releases anything.
   static void pause(PauseSteps& out) {
     out.quiesce();
@@ -166,9 +171,9 @@ class Operation {
 
   /// The addresses that must have been loaded before a buffer is whole.
   [[nodiscard]] std::vector<Range> addresses_to_wait_for(const BufferLocation& buffer) const {
-    const auto tag = in_by_name_.find(buffer.tag);
-    if (buffer.is_growable && tag != in_by_name_.end() && !tag->second.empty()) {
-      return tag->second;
+    const auto side = sides_.find(buffer.tag);
+    if (buffer.is_growable && side != sides_.end() && !side->second.aliased.empty()) {
+      return side->second.aliased;
     }
     return {buffer.addresses};
   }
@@ -180,8 +185,7 @@ class Operation {
   Arrivals arrivals_;
   std::vector<ArenaTag> out_;
   std::vector<ArenaTag> in_;
-  std::set<std::string_view> out_names_;
-  std::map<std::string_view, std::vector<Range>> in_by_name_;  // Their `aliased_addresses`.
+  std::map<std::string, Side> sides_;  // By tag.
   std::vector<Range> first_;
 };
 
