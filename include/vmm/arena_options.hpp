@@ -23,9 +23,11 @@ struct ArenaOptions {
 
   /// `gpu_kernels()`, for the tag options that need them. `Host` has its own.
   Kernels kernels = {};
-  /// The most host memory that backups may take.
+  /// The most host memory that backups may take. A pause that needs more first takes the backups of
+  /// resident tags, if those make up the shortfall.
   std::size_t max_host_bytes = unlimited;
-  /// The threads that get host memory ready. Zero picks up to 14, by the number of cores.
+  /// The threads that get host memory ready, and read files. Zero picks up to 14, by the number of
+  /// cores.
   unsigned threads = 0;
   bool huge_pages = true;
   /// What to do when the driver keeps paused memory, as ROCm 7.2 does: free each address range and

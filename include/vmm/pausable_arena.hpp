@@ -10,9 +10,11 @@
 #include "vmm/arena_options.hpp"
 #include "vmm/detail/arena/arena_impl.hpp"
 #include "vmm/detail/codec/cpu_kernels.hpp"
+#include "vmm/file_range.hpp"
 #include "vmm/mark.hpp"
 #include "vmm/pause_options.hpp"
 #include "vmm/report.hpp"
+#include "vmm/resume_options.hpp"
 #include "vmm/tag_options.hpp"
 #include "vmm/transfer.hpp"
 #include "vmm/vmm_allocator.hpp"
@@ -49,10 +51,29 @@ class PausableArena : public VmmAllocator<B> {
   /// the buffer is freed. Skipped bytes come back unspecified.
   void mark(const void* data, std::size_t size, Mark mark) { impl().mark(data, size, mark); }
 
+  /// Waits for the device, and fills some bytes of one buffer from a file, which then is their
+  /// backup: a pause saves only what has changed, and a resume reads the file again. The file can
+  /// be renamed or deleted. If it is changed while the tag is paused, the resume throws
+  /// `Cause::damaged`. Needs kernels. If reading fails, these bytes are unspecified.
+  Report load(void* data, std::size_t size, FileRange from) {
+    const LoadRange range{data, size, std::move(from)};
+    return load_all({&range, 1});
+  }
+  /// The same for many ranges, which must not overlap. It is faster than a call for each.
+  Report load_all(std::span<const LoadRange> ranges) { return impl().load(ranges); }
+
   /// Gets the backup memory now, so that the next pause runs at link speed. The device can work
   /// meanwhile. With `pack`, call it once the buffers hold their data.
   Report prepare(const Tags& tags = Tags::all()) { return prepare_with(tags, {}); }
   Report prepare_with(const Tags& tags, const PauseOptions& options);
+
+  /// Saves now, while the device works, so that the next pause copies only what has changed since.
+  /// That is exact even if kernels write during this call. Unless a tag is frozen, what it saves is
+  /// not packed. Needs kernels.
+  Report save_ahead(const Tags& tags = Tags::all()) { return save_ahead_with(tags, {}); }
+  Report save_ahead_with(const Tags& tags, const PauseOptions& options) {
+    return impl().save_ahead(tags, options);
+  }
 
   /// Waits for the device, saves what is to be kept, and gives the memory back. No work may be
   /// queued on the tags until they are resumed. After a failure they are all still resident, unless
@@ -60,6 +81,14 @@ class PausableArena : public VmmAllocator<B> {
   Report pause(const Tags& tags = Tags::all()) { return pause_with(tags, {}); }
   Report pause_with(const Tags& tags, const PauseOptions& options) {
     return run(&tags, nullptr, options);
+  }
+
+  /// As `pause`, but gives back only `bytes`, rounded up to whole chunks of at most 256 MiB, and
+  /// first what is cheapest to bring back. A later `release` or `pause` gives back more, and a
+  /// resume loads only what went. A tag's cache goes in any case, as does all of one with aliases.
+  Report release(const Tags& tags, std::size_t bytes) { return release_with(tags, bytes, {}); }
+  Report release_with(const Tags& tags, std::size_t bytes, const PauseOptions& options) {
+    return impl().release(tags, bytes, options);
   }
 
   /// Returns once the contents are on the device; it does not wait for other work there. After a
@@ -79,10 +108,17 @@ class PausableArena : public VmmAllocator<B> {
     return start(&tags, nullptr, {});
   }
   [[nodiscard]] Transfer<B> resume_async(const Tags& tags = Tags::all(), const Order& order = {}) {
-    return start(nullptr, &tags, order);
+    return start(nullptr, &tags, whole_buffers(order));
   }
   [[nodiscard]] Transfer<B> swap_async(const Tags& out, const Tags& in, const Order& order = {}) {
-    return start(&out, &in, order);
+    return start(&out, &in, whole_buffers(order));
+  }
+  [[nodiscard]] Transfer<B> resume_async_with(const Tags& tags, const ResumeOptions& options) {
+    return start(nullptr, &tags, options.order);
+  }
+  [[nodiscard]] Transfer<B> swap_async_with(const Tags& out, const Tags& in,
+                                            const ResumeOptions& options) {
+    return start(&out, &in, options.order);
   }
 
   /// Waits for the device, then makes a tag that keeps its contents `frozen`, and read-only at
@@ -97,7 +133,7 @@ class PausableArena : public VmmAllocator<B> {
   void unfreeze(std::string_view tag) { impl().unfreeze(tag); }
 
   /// Copies the saved bytes of a paused buffer, from `data` on, to host memory. It needs no device,
-  /// so it works after a fault.
+  /// so it works after a fault, except for bytes that a `release` has left on the device.
   void read_backup(void* to, const void* data, std::size_t size) const {
     impl().read_backup(to, data, size);
   }
@@ -109,7 +145,8 @@ class PausableArena : public VmmAllocator<B> {
   }
 
   /// As `view_backup`, but also for a resident tag that retains its backup: the bytes that its last
-  /// pause saved. They last until it is paused or prepared again, or its backup is dropped.
+  /// pause saved. They last until it is paused, prepared or saved ahead, or its backup is dropped
+  /// or moved. Until then the backup does not give way under the cap.
   [[nodiscard]] std::span<const std::byte> view_retained_backup(const void* data,
                                                                 std::size_t size) const {
     return impl().view_backup(data, size, Saved::current_or_retained);
@@ -134,6 +171,11 @@ class PausableArena : public VmmAllocator<B> {
   [[nodiscard]] std::size_t host_bytes() const { return impl().host_bytes(); }
   /// A cap below `host_bytes()` takes nothing away.
   void set_max_host_bytes(std::size_t bytes) { impl().set_max_host_bytes(bytes); }
+
+  /// Moves the tags' backups to `Storage::host`, or to `Storage::disk` in each tag's `directory`,
+  /// and returns the bytes moved. It moves all or none, ends any view of them, and changes no
+  /// option. Like `drop_backups`, it waits until the old memory has gone.
+  std::size_t move_backups(const Tags& tags, Storage to) { return impl().move_backups(tags, to); }
 
   /// Gives back the retained or prepared backups of resident tags, and waits until all host memory
   /// that is on its way back has gone. On a GPU that waits for the device.
@@ -160,8 +202,15 @@ class PausableArena : public VmmAllocator<B> {
     return impl_;
   }
 
+  static std::vector<ByteRange> whole_buffers(const Order& order) {
+    std::vector<ByteRange> ranges;
+    ranges.reserve(order.size());
+    for (const void* data : order) ranges.push_back({data, detail::whole_buffer});
+    return ranges;
+  }
+
   Report run(const Tags* out, const Tags* in, const PauseOptions& options);
-  Transfer<B> start(const Tags* out, const Tags* in, const Order& order);
+  Transfer<B> start(const Tags* out, const Tags* in, const std::vector<ByteRange>& order);
 
   detail::ArenaImpl impl_;
 };
@@ -189,7 +238,8 @@ Report PausableArena<B>::run(const Tags* out, const Tags* in, const PauseOptions
 }
 
 template <Backend B>
-Transfer<B> PausableArena<B>::start(const Tags* out, const Tags* in, const Order& order) {
+Transfer<B> PausableArena<B>::start(const Tags* out, const Tags* in,
+                                    const std::vector<ByteRange>& order) {
   return Transfer<B>{impl().start(out, in, order)};
 }
 

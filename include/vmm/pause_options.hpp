@@ -2,9 +2,10 @@
 
 #include <cstddef>
 #include <functional>
+#include <optional>
 #include <vector>
 
-#include "vmm/detail/base/require_cpp20.hpp"
+#include "vmm/tag_options.hpp"
 
 namespace vmm {
 
@@ -14,13 +15,16 @@ struct ByteRange {
   std::size_t size = 0;
 };
 
-/// For one call of `pause_with`, `swap_with` or `prepare_with`. Nothing of it is kept.
+/// For one call of `pause_with` or another function whose name ends so. Nothing of it is kept.
 struct PauseOptions {
   /// For an allocator that is built on the arena's buffers. It lists the bytes that hold nothing,
   /// in any order; they are not saved, and come back unspecified. It runs after `before_unmap`,
   /// while `is_writable` is false for the tags, so an allocator that asks that after each
   /// allocation never hands out what it has listed. If it throws, the call fails.
   std::function<std::vector<ByteRange>()> find_unused = {};
+  /// Stands in for each tag's `TagOptions::contents`; marks still override it. It cannot be
+  /// `frozen`, and for a frozen tag it can only be `keep`.
+  std::optional<Contents> contents = {};
 };
 
 }  // namespace vmm

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <utility>
 
 #include "vmm/buffer.hpp"
@@ -28,12 +29,16 @@ class Transfer {
   ~Transfer() = default;
 
   /// Holds back later work on `stream` until the buffer that `data` points into has arrived. It
-  /// returns once the buffer's copies are queued; from disk or with `verify`, once they are done.
+  /// returns once the buffer's copies are queued; from a file or with `verify`, once they are done.
   ///
   /// If the transfer fails after this has returned, the tags count as paused but keep their memory,
   /// so that the work does not fault. The next pause or resume takes it back.
   void block(typename B::Stream stream, const void* data) const {
-    impl_.block(detail::stream_handle<B>(stream), data);
+    block(stream, data, detail::whole_buffer);
+  }
+  /// The same for some bytes of one buffer. They arrive in windows of 32 pages.
+  void block(typename B::Stream stream, const void* data, std::size_t size) const {
+    impl_.block(detail::stream_handle<B>(stream), {data, size});
   }
   void block(typename B::Stream stream, const Buffer& buffer) const {
     block(stream, buffer.data());

@@ -39,6 +39,8 @@ struct Tag {
   bool frozen = false;
   /// Paused by a call whose rollback failed, so some of it may be on the device and not saved.
   bool stranded = false;
+  /// Paused by a release, so some of it may be on the device.
+  bool is_partial = false;
 
   [[nodiscard]] bool keeps() const {
     return contents == Contents::keep || contents == Contents::frozen;
@@ -64,7 +66,14 @@ struct Tag {
       });
     }
     paused = true;
-    stranded = false;
+    stranded = is_partial = false;
+  }
+
+  void release() {
+    const bool was_stranded = stranded;
+    pause();
+    stranded = was_stranded;
+    is_partial = true;
   }
 
   /// For a pause that failed after it had given back memory.
@@ -72,7 +81,7 @@ struct Tag {
     if (!paused) for_each_unkept([](Probe&) {});
   }
 
-  void resume() { paused = stranded = false; }
+  void resume() { paused = stranded = is_partial = false; }
 
  private:
   template <class Visit>

@@ -100,7 +100,8 @@ class Subject {
       expect(stats.live_bytes == tag.live_bytes(rig.page), "live_bytes is right");
       expect(stats.resident_bytes + stats.paused_bytes >= stats.live_bytes + stats.cached_bytes,
              "there is memory for what is live or cached");
-      expect(tag.stranded || (tag.paused ? stats.resident_bytes : stats.paused_bytes) == 0,
+      expect(tag.stranded || tag.is_partial ||
+                 (tag.paused ? stats.resident_bytes : stats.paused_bytes) == 0,
              "a tag is wholly paused or wholly resident");
       total += stats;
     }
@@ -165,7 +166,7 @@ class Subject {
     if (tag.stranded) return;
     const auto access = rig.faults.access(data);
     expect(tag.paused || !probe.committed
-               ? !access
+               ? !access || (tag.is_partial && probe.committed)
                : access == (tag.frozen ? Access::read : Access::read_write),
            "the driver has the right mappings");
     if (probe.bytes.empty()) return;

@@ -3,6 +3,7 @@
 // Random operations by several threads on the same tags. Every tag keeps its contents, so whatever
 // the order, each thread knows what its own buffers must hold.
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -11,6 +12,7 @@
 #include <mutex>
 #include <random>
 #include <shared_mutex>
+#include <span>
 #include <stdexcept>
 #include <string_view>
 #include <utility>
@@ -229,7 +231,16 @@ class ThreadedWalk {
       if (*probe.seed != unwritten && !one_in(3)) continue;
       *probe.seed = 1 + pick(1U << 30U);
       shared_.rig.gpu.copy(probe.data, contents(*probe.seed).data(), probe_size);
+      if (one_in(3)) load_again(probe);
     }
+  }
+
+  /// It writes the bytes that are there, so a failure leaves them known.
+  void load_again(const Probe& probe) {
+    const auto read_seed = [seed = *probe.seed](std::uint64_t offset, std::span<std::byte> to) {
+      std::copy_n(contents(seed).data() + offset, to.size(), to.data());
+    };
+    arena().load(probe.data, probe_size, {"seed", 0, read_seed});
   }
 
   void pause(std::size_t tag) {
@@ -240,6 +251,7 @@ class ThreadedWalk {
       arena().pause();
     } else {
       const std::shared_lock no_work{shared_.no_work.at(tag)};
+      if (one_in(3)) return static_cast<void>(arena().release(name(tag), pick(3 * page())));
       one_in(2) ? arena().pause(name(tag)) : arena().pause_async(name(tag)).wait();
     }
   }
@@ -285,14 +297,15 @@ class ThreadedWalk {
   /// With packing, `prepare` reads the buffers to learn how much host memory they will need.
   void prepare(std::size_t tag) {
     const std::shared_lock no_work{shared_.no_work.at(tag)};
-    arena().prepare(name(tag));
+    one_in(2) ? arena().prepare(name(tag)) : arena().save_ahead(name(tag));
   }
 
   void maintain(std::size_t tag) {
-    switch (pick(4)) {
+    switch (pick(5)) {
       case 0: arena().trim(); break;
       case 1: arena().drop_backups(name(tag)); break;
       case 2: prepare(tag); break;
+      case 3: arena().move_backups(name(tag), one_in(2) ? Storage::host : Storage::disk); break;
       default: expect(arena().to_json().ends_with("]}"), "the dump is whole");
     }
   }

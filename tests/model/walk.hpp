@@ -1,22 +1,16 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
-#include <iterator>
-#include <list>
-#include <map>
-#include <utility>
-#include <vector>
 
-#include "model/subject.hpp"
+#include "model/buffer_moves.hpp"
 
 namespace vmm::test::model {
 
 /// Random operations, each on the arena and on its reference.
-class Walk : public Subject {
+class Walk : public BufferMoves {
  public:
-  using Subject::Subject;
+  using BufferMoves::BufferMoves;
 
   const char* last_move = "";
 
@@ -55,153 +49,27 @@ class Walk : public Subject {
     void (Walk::*make)(Tag&);
   };
 
-  static const std::array<Move, 14>& moves() {
-    static constexpr std::array<Move, 14> all{{{"allocate", 17, &Walk::allocate},
-                                               {"free", 8, &Walk::free},
-                                               {"write", 17, &Walk::write},
-                                               {"grow or shrink", 10, &Walk::grow},
-                                               {"mark", 8, &Walk::mark},
+  static const std::array<Move, 19>& moves() {
+    static constexpr std::array<Move, 19> all{{{"allocate", 15, &Walk::allocate},
+                                               {"free", 6, &Walk::free},
+                                               {"write", 10, &Walk::write},
+                                               {"load", 7, &Walk::load},
+                                               {"touch the file", 1, &Walk::touch_file},
+                                               {"grow or shrink", 8, &Walk::grow},
+                                               {"mark", 6, &Walk::mark},
                                                {"freeze", 2, &Walk::freeze},
                                                {"unfreeze", 5, &Walk::unfreeze},
                                                {"configure", 4, &Walk::configure},
                                                {"prepare", 1, &Walk::prepare},
-                                               {"pause", 5, &Walk::pause},
+                                               {"save ahead", 3, &Walk::save_ahead},
+                                               {"release", 4, &Walk::release},
+                                               {"move backups", 2, &Walk::move_backups},
+                                               {"pause", 4, &Walk::pause},
                                                {"resume", 13, &Walk::resume},
                                                {"swap", 3, &Walk::swap},
-                                               {"trim", 3, &Walk::trim},
+                                               {"trim", 2, &Walk::trim},
                                                {"set limits", 4, &Walk::set_limits}}};
     return all;
-  }
-
-  std::list<Item>::iterator any_item(Tag& tag) {
-    if (tag.items.empty()) return tag.items.end();
-    return std::next(tag.items.begin(), static_cast<std::ptrdiff_t>(pick(tag.items.size())));
-  }
-
-  template <class Use>
-  void with_a_probe(Tag& tag, Use use) {
-    const auto item = any_item(tag);
-    if (item != tag.items.end()) use(*item, item->probes.at(pick(item->probes.size())));
-  }
-
-  void* disown(const Item& item) {
-    if (auto entry = growables_.extract(item.data)) {
-      static_cast<void>(std::move(entry.mapped()).into_buffer().release());
-    }
-    return item.data;
-  }
-
-  void fill(const Item& item, Probe& probe) {
-    const std::uint64_t seed = next_seed();
-    probe.bytes = one_in(4)   ? Bytes(probe.size, static_cast<std::byte>(seed % 3))
-                  : one_in(2) ? weight_bytes(probe.size, seed)
-                              : pattern(probe.size, seed);
-    rig.gpu.copy(item.data + probe.offset, probe.bytes.data(), probe.size);
-  }
-
-  /// Mostly short, and sometimes long enough to pack.
-  std::size_t probe_size() { return 2 + pick(one_in(8) ? 30_KiB : 1_KiB); }
-
-  void allocate(Tag& tag) {
-    if (!tag.is_writable()) return expect_refusal([&] { return rig.arena.allocate(1, tag.name); });
-    if (tag.items.size() == 4) return free(tag);
-    Item item;
-    if (!(one_in(4) ? make_growable(tag, item) : make_fixed(tag, item))) return;
-    tag.used = true;
-    const std::size_t extent = item.size != 0 ? item.size : growable_pages * rig.page;
-    // What lies between the probes is seldom kept, since that costs time and shows nothing.
-    if (extent >= rig.page && !one_in(8)) {
-      rig.arena.mark(item.data, extent, Mark::skip);
-      for (const Probe& p : item.probes) rig.arena.mark(item.data + p.offset, p.size, p.mark);
-    }
-    for (Probe& probe : item.probes) {
-      if (probe.committed) fill(item, probe);
-    }
-    tag.items.push_back(std::move(item));
-  }
-
-  bool make_fixed(const Tag& tag, Item& item) {
-    const std::size_t head = probe_size();
-    const std::size_t tail = probe_size();
-    item.size = one_in(3) ? rig.page + tail / 2 : head + tail;
-    item.probes = {{0, head}, {item.size - tail, tail}};
-    const bool ordered = one_in(2);
-    const Stream<Fake>& stream = streams_.at(pick(2));
-    const bool done = attempt([&] {
-      Buffer buffer = ordered ? rig.arena.allocate_async(item.size, stream, tag.name)
-                              : rig.arena.allocate(item.size, tag.name);
-      item.data = static_cast<std::byte*>(buffer.release());
-    });
-    if (ordered) stream.synchronize();
-    return done;
-  }
-
-  bool make_growable(const Tag& tag, Item& item) {
-    for (const std::size_t n : {std::size_t{0}, growable_pages - 2, growable_pages - 1}) {
-      item.probes.push_back({n * rig.page + pick(100), probe_size(), false});
-    }
-    return attempt([&] {
-      auto growable = rig.arena.allocate_growable(growable_pages * rig.page, tag.name);
-      item.data = static_cast<std::byte*>(growable.data());
-      growables_[item.data] = std::move(growable);
-    });
-  }
-
-  void free(Tag& tag) {
-    const auto item = any_item(tag);
-    if (item == tag.items.end()) return;
-    const Stream<Fake>& stream = streams_.at(pick(2));
-    const bool ordered = one_in(2);
-    // If the memory were reused or unmapped too early, this write would show.
-    if (Probe& probe = item->probes[0]; ordered && tag.is_writable() && probe.committed) {
-      const std::uint64_t seed = next_seed();
-      if (one_in(8)) delay(stream, std::chrono::microseconds{300});
-      write_pattern(stream, item->data + probe.offset, probe.size, seed);
-      probe.bytes = pattern(probe.size, seed);
-    }
-    if (!attempt([&] {
-          ordered ? rig.arena.deallocate_async(item->data, stream)
-                  : rig.arena.deallocate(item->data);
-        })) {
-      return stream.synchronize();
-    }
-    disown(*item);
-    tag.items.erase(item);
-  }
-
-  void write(Tag& tag) {
-    with_a_probe(tag, [&](const Item& item, Probe& probe) {
-      if (tag.is_writable() && probe.committed) fill(item, probe);
-    });
-  }
-
-  void grow(Tag& tag) {
-    const auto item =
-        std::ranges::find_if(tag.items, [](const Item& other) { return other.size == 0; });
-    if (item == tag.items.end()) return;
-    Probe& probe = item->probes.at(pick(item->probes.size()));
-    GrowableBuffer<Fake>& growable = growables_.at(item->data);
-    const std::size_t start = probe.offset / rig.page * rig.page;
-    if (probe.committed) {
-      if (!attempt([&] { growable.decommit(start, rig.page); })) return;
-      probe.committed = false;
-      probe.bytes.clear();
-    } else if (!tag.is_writable()) {
-      expect_refusal([&] { growable.commit(start, 1); });
-    } else if (attempt([&] { growable.commit(start, 1); })) {
-      probe.committed = true;
-      fill(*item, probe);
-    }
-  }
-
-  void mark(Tag& tag) {
-    with_a_probe(tag, [&](const Item& item, Probe& probe) {
-      const Mark mark = std::array{Mark::inherit, Mark::keep, Mark::skip}.at(pick(3));
-      const auto call = [&] { rig.arena.mark(item.data + probe.offset, probe.size, mark); };
-      if (!tag.is_writable()) return expect_refusal(call);
-      call();
-      probe.mark = mark;
-    });
   }
 
   void freeze(Tag& tag) {
@@ -235,6 +103,33 @@ class Walk : public Subject {
     attempt([&] { rig.arena.prepare(tag.name); });
   }
 
+  void save_ahead(Tag& tag) {
+    attempt([&] { rig.arena.save_ahead(tag.name); });
+  }
+
+  void move_backups(Tag& tag) {
+    const Storage to = one_in(2) ? Storage::host : Storage::disk;
+    if (!attempt([&] { rig.arena.move_backups(tag.name, to); })) return;
+    const Stats stats = rig.arena.stats(tag.name);
+    expect((to == Storage::host ? stats.disk_bytes : stats.backup_bytes) == 0, "all has moved");
+  }
+
+  void release(Tag& tag) {
+    const std::size_t before = rig.arena.stats(tag.name).resident_bytes;
+    const std::size_t bytes = pick(3 * rig.page);
+    Report report;
+    const std::size_t failures = quota.limit() == unlimited ? 3 : 2;
+    if (!attempt([&] { report = rig.arena.release(tag.name, bytes); }, failures)) {
+      return recover(&tag, nullptr);
+    }
+    if (!tag.used) return;
+    const std::size_t after = rig.arena.stats(tag.name).resident_bytes;
+    expect(report.released_bytes == before - after, "a release reports what it gave back");
+    expect(report.released_bytes >= bytes || after == 0, "a release gives back enough");
+    if (tag.paused && before != 0) tag.frozen = tag.contents == Contents::frozen;
+    tag.release();
+  }
+
   void pause(Tag& tag) { switch_over(&tag, nullptr); }
   void resume(Tag& tag) { switch_over(nullptr, &tag); }
   void swap(Tag& out) {
@@ -262,7 +157,7 @@ class Walk : public Subject {
     if (out != nullptr) {
       expect(report.released_bytes == (out->used ? leaving.resident_bytes : 0),
              "a pause releases all that the tag had");
-      if (out->stranded && leaving.resident_bytes != 0)
+      if (out->paused && leaving.resident_bytes != 0)
         out->frozen = out->contents == Contents::frozen;
       out->pause();
     }
@@ -299,12 +194,6 @@ class Walk : public Subject {
     rig.arena.set_max_host_bytes(host_is_capped ? pick(64_KiB) : unlimited);
     rig.arena.set_max_cached_bytes(one_in(4) ? pick(2) * rig.page : unlimited);
   }
-
-  /// Into a second window.
-  static constexpr std::size_t growable_pages = 34;
-
-  std::array<Stream<Fake>, 2> streams_{Stream{rig.gpu}, Stream{rig.gpu}};
-  std::map<const std::byte*, GrowableBuffer<Fake>> growables_;
 };
 
 }  // namespace vmm::test::model

@@ -29,6 +29,10 @@ struct Comparison {
 
 Comparison same_bytes(std::span<const std::byte> got, std::span<const std::byte> wanted);
 
+inline Bytes slice(const Bytes& bytes, std::size_t offset, std::size_t size) {
+  return {bytes.data() + offset, bytes.data() + offset + size};
+}
+
 inline std::byte* byte_at(void* data, std::size_t offset) {
   return static_cast<std::byte*>(data) + offset;
 }

@@ -8,19 +8,32 @@
 #include <cstdint>
 #include <optional>
 
+#include "support/temporary_file.hpp"
 #include "unit/arena_small.hpp"
 #include "vmm/detail/codec/tile.hpp"
 
 namespace vmm::test {
 namespace {
 
-enum class SweptKind { plain, packed, frozen, disk, detected };
-enum class SweptCall { prepare, pause, resume, swap, freeze, unfreeze };
+enum class SweptKind { plain, packed, frozen, disk, detected, loaded };
+enum class SweptCall {
+  prepare,
+  pause,
+  resume,
+  swap,
+  freeze,
+  unfreeze,
+  save_ahead,
+  release,
+  resume_released,
+  move_back
+};
 enum class SweptForm { blocking, async };
 
 TagOptions options_for(SweptKind kind) {
   switch (kind) {
-    case SweptKind::plain: break;
+    case SweptKind::plain:
+    case SweptKind::loaded: break;
     case SweptKind::packed: return {.pack = true};
     case SweptKind::frozen: return {.contents = Contents::frozen};
     case SweptKind::disk: return {.storage = Storage::disk};
@@ -44,6 +57,15 @@ class SweptTag {
       rig.arena.mark(place(i), size, Mark::inherit);
     }
     write(name[0]);
+    if (kind == SweptKind::loaded) load_two_places();
+  }
+
+  /// With the bytes that they have.
+  void load_two_places() {
+    for (const std::size_t i : {0U, 2U}) {
+      const TemporaryFile file{bytes_.at(i)};
+      rig_.arena.load(place(i), size, {file.path()});
+    }
   }
 
   /// The first place is too random to pack, the second packs, and the last is one value.
@@ -98,6 +120,10 @@ void run_swept(PausableArena<small::Fake>& arena, SweptCall call, SweptForm form
     case SweptCall::swap: async ? arena.swap_async("a", "b").wait() : arena.swap("a", "b"); break;
     case SweptCall::freeze: arena.freeze("a"); break;
     case SweptCall::unfreeze: arena.unfreeze("a"); break;
+    case SweptCall::save_ahead: arena.save_ahead("a"); break;
+    case SweptCall::release: arena.release("a", 2 * small::page); break;
+    case SweptCall::resume_released: arena.resume("a"); break;
+    case SweptCall::move_back: arena.move_backups("a", Storage::host); break;
   }
 }
 
@@ -116,7 +142,9 @@ void run_trial(Trial& trial, SweptKind kind, SweptCall call, SweptForm form) {
     if (kind != SweptKind::frozen) a.write(1);
   }
   if (call == SweptCall::unfreeze) rig.arena.freeze("a");
-  if (call == SweptCall::resume) rig.arena.pause();
+  if (call == SweptCall::resume || call == SweptCall::move_back) rig.arena.pause();
+  if (call == SweptCall::resume_released) rig.arena.release("a", small::page);
+  if (call == SweptCall::move_back) rig.arena.move_backups("a", Storage::disk);
   const Stats before = rig.arena.stats();
   const bool was_frozen = rig.arena.is_frozen("a");
 
@@ -138,7 +166,8 @@ void run_trial(Trial& trial, SweptKind kind, SweptCall call, SweptForm form) {
   // After an odd number of calls it tries again, and after an even one it gives up.
   if (done || trial.faults.calls() % 2 != 0) {
     if (!done) run_swept(rig.arena, call, form);
-    CHECK(a.is_paused() == (call == SweptCall::pause || call == SweptCall::swap));
+    CHECK(a.is_paused() == (call == SweptCall::pause || call == SweptCall::swap ||
+                            call == SweptCall::release || call == SweptCall::move_back));
     a.check();
     if (b) b->check();
   } else if (!a.is_paused()) {
@@ -160,14 +189,27 @@ void sweep_arena(SweptKind kind, SweptCall call, SweptForm form, std::size_t sec
   sweep({small_machine, second_within}, [&](Trial& trial) { run_trial(trial, kind, call, form); });
 }
 
-constexpr std::array swept_kinds{SweptKind::plain, SweptKind::packed, SweptKind::frozen,
-                                 SweptKind::disk, SweptKind::detected};
-constexpr std::array swept_calls{SweptCall::prepare, SweptCall::pause,  SweptCall::resume,
-                                 SweptCall::swap,    SweptCall::freeze, SweptCall::unfreeze};
+constexpr std::array swept_kinds{SweptKind::plain, SweptKind::packed,   SweptKind::frozen,
+                                 SweptKind::disk,  SweptKind::detected, SweptKind::loaded};
+constexpr std::array swept_calls{
+    SweptCall::prepare,         SweptCall::pause,    SweptCall::resume,     SweptCall::swap,
+    SweptCall::freeze,          SweptCall::unfreeze, SweptCall::save_ahead, SweptCall::release,
+    SweptCall::resume_released, SweptCall::move_back};
 
 TEST_CASE("an arena loses nothing whichever driver call fails") {
   const SweptKind kind = GENERATE(from_range(swept_kinds));
   for (const SweptCall call : swept_calls) sweep_arena(kind, call, SweptForm::blocking, 0);
+}
+
+TEST_CASE("a load loses nothing whichever driver call fails") {
+  sweep({small_machine}, [](Trial& trial) {
+    Rig<small::Fake> rig{{.threads = 1}};
+    SweptTag a{rig, "a", SweptKind::plain};
+    trial.attempt([&] { a.load_two_places(); });
+    rig.arena.pause();
+    rig.arena.resume();
+    a.check();
+  });
 }
 
 TEST_CASE("a transfer loses nothing whichever driver call fails") {

@@ -118,6 +118,38 @@ TEST_CASE("the buffer that is asked for first can be used before the others are 
   CHECK(checker.mismatches() == 0);
 }
 
+TEST_CASE("the bytes of one buffer can arrive in any order, and be used as they do") {
+  SmallRig rig;
+  const Buffer weights = rig.filled(3 * rig.window, "w", 1);
+  const Buffer other = rig.arena.allocate(1, "other");
+  const Bytes expected = pattern(weights.size(), 1);
+  const Stream stream{rig.gpu};
+  const auto layer = [&](std::size_t i) { return byte_at(weights.data(), i * rig.window + 7); };
+  rig.arena.configure("other", {.contents = Contents::discard});
+  rig.arena.pause("w");
+  CHECK_REFUSED(rig.arena.resume_async_with("w", {{{layer(2), rig.window}}}),
+                Cause::invalid_argument, "lie outside");
+  std::atomic<int> copies{0};
+  std::atomic<int> allowed{1};
+  rig.faults.before(Call::copy, [&] {
+    comes_true([&] { return copies < allowed; });
+    ++copies;
+  });
+
+  const ResumeOptions options{.order = {{layer(2), 100}, {layer(1), 0}, {layer(0), 100}}};
+  const Transfer transfer = GENERATE(false, true) ? rig.arena.swap_async_with("other", "w", options)
+                                                  : rig.arena.resume_async_with("w", options);
+  transfer.block(stream, layer(1), 0);
+  for (const std::size_t i : {2U, 0U, 1U}) {
+    if (i != 2) ++allowed;
+    transfer.block(stream, layer(i), 100);
+    stream.synchronize();
+    CHECK(copies == allowed);
+    CHECK(same_bytes({layer(i), 100}, slice(expected, i * rig.window + 7, 100)));
+  }
+  transfer.wait();
+}
+
 TEST_CASE("work behind block runs after a copy that is queued but slow") {
   SmallRig rig{{.kernels = slow_to_unpack()}};
   rig.arena.configure("w", {.pack = true, .storage = GENERATE(Storage::host, Storage::disk)});

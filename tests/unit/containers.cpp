@@ -31,6 +31,21 @@ TEST_CASE("a range map agrees with an array and joins equal neighbours") {
   }
 }
 
+TEST_CASE("subtracting ranges agrees with subtracting bits") {
+  const auto ranges_of = [](unsigned bits) {
+    std::vector<detail::Range> ranges;
+    for (std::size_t i = 0; i < 6; ++i) {
+      if ((bits >> i & 1U) != 0) detail::append(ranges, {i, i + 1});
+    }
+    return ranges;
+  };
+  for (unsigned whole = 0; whole < 64; ++whole) {
+    for (unsigned holes = 0; holes < 64; ++holes) {
+      REQUIRE(detail::subtract(ranges_of(whole), ranges_of(holes)) == ranges_of(whole & ~holes));
+    }
+  }
+}
+
 TEST_CASE("the table of live blocks finds exactly those that were not erased") {
   std::mt19937_64 random{2};
   std::vector<detail::Block> blocks(500);

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
-#include <cstdint>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -55,20 +54,14 @@ class LockedTag {
 
   /// Heap segments first, and then the others as they were allocated.
   [[nodiscard]] std::vector<SegmentView> segments() const {
-    std::vector<std::pair<std::uint64_t, Segment*>> by_age;
-    by_age.reserve(tag_->segments.size());
+    std::vector<SegmentView> by_address;
+    std::multimap<std::size_t, std::size_t> by_age;
     for (const auto& [address, segment] : tag_->segments) {
-      by_age.emplace_back(segment->only_block.serial, segment.get());
+      by_age.emplace(std::size_t{segment->only_block.serial}, by_address.size());
+      by_address.push_back({&segment->region, segment->kind == Segment::Kind::growable});
     }
-    std::ranges::sort(by_age, [](const auto& a, const auto& b) {
-      return a.first != b.first ? a.first < b.first
-                                : address_of(a.second->data) < address_of(b.second->data);
-    });
     std::vector<SegmentView> views;
-    views.reserve(by_age.size());
-    for (const auto& [serial, segment] : by_age) {
-      views.push_back({&segment->region, segment->kind == Segment::Kind::growable});
-    }
+    for (const auto& [serial, index] : by_age) views.push_back(by_address[index]);
     return views;
   }
 
@@ -147,7 +140,14 @@ class LockedTag {
   /// Lets no device do more than `limit`.
   void limit_access(Access limit) const { change_access(tag_->access_list.limited_to(limit)); }
 
-  /// Mends a segment after such a failed rollback. No work may be using it.
+  /// The same with no driver call: it holds for each segment from its next `reapply_access`.
+  void limit_access_later(Access limit) const {
+    AccessList access = tag_->access_list.limited_to(limit);
+    const Lock lock = registry().lock_to_clean_up();
+    tag_->access_list = std::move(access);
+  }
+
+  /// Also mends a segment after a failed rollback. No work may be using it.
   void reapply_access(RegionImpl& region) const { region.set_access(tag_->access_list); }
 
  private:

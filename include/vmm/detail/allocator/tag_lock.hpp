@@ -24,19 +24,24 @@ namespace vmm::detail {
 /// not change: allocations wait, and frees are deferred.
 class TagLock {
  public:
+  /// What to do about a tag that another call has locked, or waits to lock.
+  enum class IfBusy { wait, leave_out };
+
   /// Locks all the tags at once, so two locks never wait for each other, and in the order of
   /// arrival. Unknown names are left out.
-  TagLock(std::shared_ptr<AllocatorImpl> allocator, const Tags& wanted)
+  TagLock(std::shared_ptr<AllocatorImpl> allocator, const Tags& wanted,
+          IfBusy if_busy = IfBusy::wait)
       : allocator_(std::move(allocator)) {
     Lock lock = registry().lock();
     const std::vector<Tag*> found = registry().find_tags(wanted);
     tags_.reserve(found.size());
     for (Tag* tag : found) {
+      if (if_busy == IfBusy::leave_out && (tag->locked || tag->lock_waiters != 0)) continue;
       Registry::refuse_reentry(*tag);
       tags_.push_back(LockedTag{*allocator_, *tag});
     }
-    wait_for_turn(found, lock);
-    for (Tag* tag : found) tag->locked = true;
+    if (if_busy == IfBusy::wait) wait_for_turn(found, lock);
+    for (const LockedTag& locked : tags_) locked.tag_->locked = true;
     set_owner(std::this_thread::get_id());
   }
 

@@ -12,9 +12,12 @@
 #include "vmm/detail/allocator/allocator_impl-inl.hpp"
 #include "vmm/detail/arena/arena_impl.hpp"
 #include "vmm/detail/arena/arena_state.hpp"
+#include "vmm/detail/arena/early_save.hpp"
+#include "vmm/detail/arena/file_load.hpp"
 #include "vmm/detail/arena/operation.hpp"
+#include "vmm/detail/arena/saved_buffer.hpp"
 #include "vmm/detail/arena/transfer_impl-inl.hpp"
-#include "vmm/detail/backup/backup_reader.hpp"
+#include "vmm/detail/backup/backup_mover.hpp"
 #include "vmm/detail/base/inline.hpp"
 #include "vmm/detail/codec/cpu_kernels-inl.hpp"
 
@@ -28,27 +31,11 @@ void change_tag(ArenaState& arena, std::string_view name, Change change) {
   if (!lock.tags().empty()) change(arena.tag(lock.tags().front()));
 }
 
-/// Calls `visit(tag, block, range in it, offset from data)` for the parts of some bytes of a
-/// buffer, with its tag quiesced. The block is null unless it has the whole part, saved as `saved`
-/// asks.
-template <class Visit>
-void for_each_saved_part(ArenaState& arena, const void* data, std::size_t size,
-                         ArenaImpl::Saved saved, const char* operation, Visit visit) {
-  const std::string name = arena.allocator()->locate(data, size, operation).tag;
-  change_tag(arena, name, [&](const ArenaTag& tag) {
-    const BufferLocation buffer = arena.allocator()->locate(data, size, operation);
-    if (buffer.tag != name) {
-      fail(Cause::invalid_argument, operation + std::string(": the buffer was freed"));
-    }
-    const std::size_t begin = address_of(data) - address_of(buffer.segment->data());
-    const auto visit_part = [&](BackupBlock* block, Range range, std::size_t offset) {
-      const bool usable =
-          block != nullptr && holds_all(*block, range) &&
-          (saved == ArenaImpl::Saved::current ? block->is_current() : block->is_saved());
-      visit(tag, usable ? block : nullptr, range, offset - begin);
-    };
-    tag.backups().for_each_block(*buffer.segment, {begin, begin + size}, visit_part);
-  });
+/// `needers` is the subject of the error's sentence, with its verb.
+inline void require_kernels(const ArenaState& arena, const char* needers) {
+  if (arena.backup_context().has_kernels()) return;
+  fail(Cause::unavailable,
+       needers + std::string(" the arena to be made with {.kernels = vmm::gpu_kernels()}"));
 }
 
 VMM_INLINE ArenaImpl::ArenaImpl(const std::shared_ptr<AllocatorImpl>& allocator,
@@ -70,44 +57,45 @@ VMM_INLINE Report ArenaImpl::run(const Tags* out, const Tags* in,
 }
 
 VMM_INLINE TransferImpl ArenaImpl::start(const Tags* out, const Tags* in,
-                                         std::span<const void* const> order) const {
+                                         std::span<const ByteRange> order) const {
   return TransferImpl{std::make_unique<Operation>(state_, TagSelection{out, in}, order)};
 }
 
+VMM_INLINE Report ArenaImpl::release(const Tags& tags, std::size_t bytes,
+                                     const PauseOptions& options) const {
+  return Operation{state_, TagSelection{&tags, nullptr}}.run(options, bytes);
+}
+
 VMM_INLINE Report ArenaImpl::prepare(const Tags& tags, const PauseOptions& options) const {
-  TagLock lock{state_->allocator(), tags};
-  std::vector<ArenaTag> resident;
-  for (const LockedTag& tag : lock.tags()) {
-    if (tag.has_had_buffer() && !state_->is_paused(tag.name()))
-      resident.push_back(state_->tag(tag));
-  }
-  Reporter reporter{state_->options()};
-  PauseSteps steps{*state_, lock, reporter, resident, options};
+  return save_early(*state_, tags, options, EarlySave::storage);
+}
+
+VMM_INLINE Report ArenaImpl::save_ahead(const Tags& tags, const PauseOptions& options) const {
+  require_kernels(*state_, "save_ahead needs");
+  return save_early(*state_, tags, options, EarlySave::contents);
+}
+
+VMM_INLINE Report ArenaImpl::load(std::span<const LoadRange> ranges) const {
+  require_kernels(*state_, "load needs");
   try {
-    const auto timer = reporter.all("prepare");
-    steps.prepare();
-  } catch (...) {
-    steps.roll_back();
+    return FileLoad{*state_, ranges}.run();
+  } catch (Error& error) {
+    add_context(error, "load");
     throw;
   }
-  return reporter.report();
 }
 
 VMM_INLINE void ArenaImpl::configure(std::string_view tag, TagOptions options) const {
   try {
-    const bool needs_kernels =
-        options.detect_changes || options.verify || select_codec(options) != CodecId::plain;
-    if (needs_kernels && !state_->backup_context().has_kernels()) {
-      fail(Cause::unavailable,
-           "detect_changes, pack and verify need the arena to be made with "
-           "{.kernels = vmm::gpu_kernels()}");
+    if (options.detect_changes || options.verify || select_codec(options) != CodecId::plain) {
+      require_kernels(*state_, "detect_changes, pack and verify need");
     }
     check_storage(state_->backup_context(), options);
   } catch (Error& error) {
     add_context(error, "configure " + quoted_tag(tag));
     throw;
   }
-  const auto shared = std::make_shared<const TagOptions>(std::move(options));
+  const auto shared = std::make_shared<TagOptions>(std::move(options));
   state_->allocator()->add_tag(tag);
   change_tag(*state_, tag, [&](const ArenaTag& locked) {
     if (shared->contents != Contents::frozen) locked.unfreeze();
@@ -179,30 +167,41 @@ VMM_INLINE std::uint64_t ArenaImpl::generation(std::string_view tag) const {
 VMM_INLINE void ArenaImpl::read_backup(void* to, const void* data, std::size_t size) const {
   if (size == 0) return;
   if (to == nullptr) fail(Cause::invalid_argument, "read_backup: the target is null");
-  const auto read = [&](const ArenaTag& tag, BackupBlock* block, Range range, std::size_t offset) {
-    if (block == nullptr) {
-      fail(Cause::invalid_state,
-           "read_backup: " + quoted_tag(tag.memory.name()) +
-               (tag.state->is_paused() ? " did not keep all of those bytes" : " is not paused"));
-    }
-    read_block(*block, range, static_cast<std::byte*>(to) + offset);
-  };
-  for_each_saved_part(*state_, data, size, Saved::current, "read_backup", read);
+  SavedBuffer{*state_, data, size, "read_backup"}.read(static_cast<std::byte*>(to));
 }
 
 VMM_INLINE std::span<const std::byte> ArenaImpl::view_backup(const void* data, std::size_t size,
                                                              Saved saved) const {
   if (size == 0) return {};
-  const std::byte* start = nullptr;
-  bool contiguous = true;
-  const auto follow = [&](const ArenaTag&, BackupBlock* block, Range range, std::size_t offset) {
-    const std::byte* part = block != nullptr ? find_in_host_memory(*block, range) : nullptr;
-    if (offset == 0) start = part;
-    contiguous = contiguous && part != nullptr && address_of(part) == address_of(start) + offset;
-  };
-  for_each_saved_part(*state_, data, size, saved,
-                      saved == Saved::current ? "view_backup" : "view_retained_backup", follow);
-  return contiguous ? std::span{start, size} : std::span<const std::byte>{};
+  const char* operation = saved == Saved::current ? "view_backup" : "view_retained_backup";
+  return SavedBuffer{*state_, data, size, operation}.view(saved);
+}
+
+VMM_INLINE std::size_t ArenaImpl::move_backups(const Tags& tags, Storage to) const try {
+  if (to == Storage::spill) fail(Cause::invalid_argument, "the storage must be host or disk");
+  std::size_t moved = 0;
+  {
+    TagLock lock{state_->allocator(), tags};
+    lock.quiesce();
+    std::vector<ArenaTag> targets;  // With options of their own, which the mover points to.
+    BackupMover mover{state_->backup_context()};
+    for (const LockedTag& locked : lock.tags()) {
+      if (!state_->find_state(locked.name())) continue;
+      ArenaTag tag = state_->tag(locked);
+      auto options = std::make_shared<TagOptions>();
+      options->storage = to;
+      options->directory = tag.options->directory;
+      tag.options = options;
+      targets.push_back(tag);
+      tag.backups().for_each_backup([&](Backup& backup) { mover.add(backup, *options); });
+    }
+    moved = mover.run();
+  }
+  state_->backup_context().wait_for_background();
+  return moved;
+} catch (Error& error) {
+  add_context(error, "move_backups");
+  throw;
 }
 
 VMM_INLINE void ArenaImpl::drop_backups(const Tags& tags) const {
@@ -211,7 +210,9 @@ VMM_INLINE void ArenaImpl::drop_backups(const Tags& tags) const {
     lock.quiesce();
     for (const LockedTag& tag : lock.tags()) {
       const auto state = state_->find_state(tag.name());
-      if (state != nullptr && !state->is_paused()) state->backups().discard();
+      if (state == nullptr || state->is_paused()) continue;
+      state->backups().discard();
+      state->end_views();
     }
   }
   state_->backup_context().wait_for_background();

@@ -8,6 +8,7 @@
 
 #include "vmm/arena_options.hpp"
 #include "vmm/detail/arena/transfer_impl.hpp"
+#include "vmm/file_range.hpp"
 #include "vmm/mark.hpp"
 #include "vmm/pause_options.hpp"
 #include "vmm/report.hpp"
@@ -35,8 +36,12 @@ class ArenaImpl {
   /// A pause has no `in`, a resume has no `out`, and a swap has both.
   [[nodiscard]] Report run(const Tags* out, const Tags* in, const PauseOptions& options) const;
   [[nodiscard]] TransferImpl start(const Tags* out, const Tags* in,
-                                   std::span<const void* const> order) const;
+                                   std::span<const ByteRange> order) const;
+  [[nodiscard]] Report release(const Tags& tags, std::size_t bytes,
+                               const PauseOptions& options) const;
   [[nodiscard]] Report prepare(const Tags& tags, const PauseOptions& options) const;
+  [[nodiscard]] Report save_ahead(const Tags& tags, const PauseOptions& options) const;
+  [[nodiscard]] Report load(std::span<const LoadRange> ranges) const;
 
   void configure(std::string_view tag, TagOptions options) const;
   void remove_tag(std::string_view tag) const;
@@ -52,6 +57,7 @@ class ArenaImpl {
   void read_backup(void* to, const void* data, std::size_t size) const;
   [[nodiscard]] std::span<const std::byte> view_backup(const void* data, std::size_t size,
                                                        Saved saved) const;
+  [[nodiscard]] std::size_t move_backups(const Tags& tags, Storage to) const;
   void drop_backups(const Tags& tags) const;
   [[nodiscard]] std::size_t host_bytes() const;
   void set_max_host_bytes(std::size_t bytes) const;

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "vmm/arena_options.hpp"
 #include "vmm/detail/allocator/allocator_impl.hpp"
@@ -48,6 +49,16 @@ class ArenaState {
     const std::lock_guard lock{mutex_};
     const auto found = tags_.find(tag);
     return found != tags_.end() ? found->second.options : default_options_;
+  }
+
+  [[nodiscard]] std::vector<std::string> resident_tags_with_host_backups() const {
+    std::vector<std::string> names;
+    const std::lock_guard lock{mutex_};
+    for (const auto& [name, entry] : tags_) {
+      TagState& state = *entry.state;
+      if (!state.is_paused() && state.backups().usage().host_bytes != 0) names.push_back(name);
+    }
+    return names;
   }
 
   // These two add the state if it is new.
@@ -102,7 +113,7 @@ class ArenaState {
   const std::shared_ptr<AllocatorImpl> allocator_;
   const ArenaOptions options_;
   const std::shared_ptr<BackupContext> backup_context_;
-  const std::shared_ptr<const TagOptions> default_options_ = std::make_shared<const TagOptions>();
+  const std::shared_ptr<const TagOptions> default_options_ = std::make_shared<TagOptions>();
   mutable Mutex mutex_;
   std::map<std::string, Entry, std::less<>> tags_;
 };

@@ -22,11 +22,17 @@ struct ArenaTag {
     return options->retain || options->detect_changes || options->contents == Contents::frozen;
   }
 
-  // These two need the tag quiesced. After a failure it is as it was.
+  // These need the tag quiesced. After a failure it is as it was.
 
   void freeze() const {
     if (state->is_frozen()) return;
     memory.limit_access(Access::read);
+    state->mark_frozen();
+  }
+
+  /// For a paused tag, whose resume changes the access to any memory that it still has.
+  void freeze_when_resumed() const {
+    memory.limit_access_later(Access::read);
     state->mark_frozen();
   }
 

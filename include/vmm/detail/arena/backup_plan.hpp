@@ -21,16 +21,19 @@ class BackupPlan {
   };
 
   /// `unused` is by address.
-  BackupPlan(const ArenaTag& tag, const RangeMap<bool>& unused) : tag_(tag), unused_(unused) {
-    if (!tag.state->is_paused()) tag.state->set_saved_contents(tag.options->contents);
+  BackupPlan(const ArenaTag& tag, const RangeMap<bool>& unused) : tag_(tag) {
     tag.backups().remove_decommitted_chunks();
-    const bool may_share = tag.backups().has_shared_chunks() || tag.memory.has_aliases();
+    has_aliases_ = tag.backups().has_shared_chunks() || tag.memory.has_aliases();
     for (const LockedTag::SegmentView& view : tag.memory.segments()) {
       SegmentBackup& segment = tag.backups().of_segment(*view.region);
       // A rollback that failed can have left chunks unmapped, and reading those would fault.
       segment.region.restore({segment.released_end, segment.region.size()});
-      std::vector<Range> kept = kept_ranges(view);
-      if (may_share && view.is_growable) kept = without_shared_chunks(segment, kept);
+      std::vector<Range> kept = kept_ranges(view, segment.files, unused);
+      const bool notes_unkept = is_filled(tag.state->saved_contents()) && !has_aliases_;
+      segment.unkept =
+          notes_unkept ? subtract({segment.region.whole()}, kept) : std::vector<Range>{};
+      if (has_aliases_ && view.is_growable) kept = without_shared_chunks(segment, kept);
+      if (!segment.files.frames().empty()) kept = without_file_frames(segment, kept);
       plan(segment.backup, kept, segment.released_end);
       segments_.push_back(&segment);
     }
@@ -45,6 +48,7 @@ class BackupPlan {
     return shared_chunks_;
   }
   [[nodiscard]] std::size_t kept_bytes() const noexcept { return kept_bytes_; }
+  [[nodiscard]] bool has_aliases() const noexcept { return has_aliases_; }
 
  private:
   static std::vector<Range> ranges_of(const RangeMap<bool>& map) {
@@ -56,7 +60,8 @@ class BackupPlan {
   }
 
   /// What the tag's `Contents` and the marks keep of a segment.
-  [[nodiscard]] std::vector<Range> wanted_ranges(const RegionImpl& region) const {
+  [[nodiscard]] std::vector<Range> wanted_ranges(const RegionImpl& region,
+                                                 const FileBackup& files) const {
     const std::size_t base = address_of(region.data());
     const bool keeps_unmarked = is_kept(tag_.state->saved_contents());
     std::vector<Range> wanted;
@@ -68,23 +73,28 @@ class BackupPlan {
           }
         });
       } else if (keeps_unmarked) {
-        // With their padding, small buffers that are neighbours make one copy.
-        append(wanted, {buffer.offset, buffer.offset + buffer.padded_size});
+        // With their padding, small buffers that are neighbours make one copy. But padding alone
+        // is not worth one.
+        const Range padded{buffer.offset, buffer.offset + buffer.padded_size};
+        const bool is_tied = !files.frames().empty() && !files.frames_in(padded).empty();
+        append(wanted, is_tied ? Range{buffer.offset, buffer.offset + buffer.size} : padded);
       }
     });
     return wanted;
   }
 
   /// The same, less what is not committed or is unused.
-  [[nodiscard]] std::vector<Range> kept_ranges(const LockedTag::SegmentView& segment) const {
+  [[nodiscard]] std::vector<Range> kept_ranges(const LockedTag::SegmentView& segment,
+                                               const FileBackup& files,
+                                               const RangeMap<bool>& unused) const {
     const std::size_t base = address_of(segment.region->data());
     std::vector<Range> kept;
     const auto keep_if_used = [&](Range range) {
-      unused_.for_each({base + range.begin, base + range.end}, [&](Range part, bool is_unused) {
+      unused.for_each({base + range.begin, base + range.end}, [&](Range part, bool is_unused) {
         if (!is_unused) append(kept, {part.begin - base, part.end - base});
       });
     };
-    for (const Range range : wanted_ranges(*segment.region)) {
+    for (const Range range : wanted_ranges(*segment.region, files)) {
       if (!segment.is_growable) {
         keep_if_used(range);
         continue;
@@ -102,7 +112,7 @@ class BackupPlan {
     for (const RegionImpl::Chunk& chunk : segment.region.committed_chunks(segment.region.whole())) {
       if (!chunk.is_aliased && tag_.backups().find_shared_chunk(chunk.id) == nullptr) continue;
       Backup* backup = &tag_.backups().of_shared_chunk(chunk.id);
-      const auto [entry, is_new] = shared_index_.try_emplace(backup, shared_chunks_.size());
+      const auto [entry, is_new] = shared_index_.emplace(address_of(backup), shared_chunks_.size());
       if (is_new) shared_chunks_.push_back({backup});
       SharedChunk& shared = shared_chunks_[entry->second];
 
@@ -114,6 +124,22 @@ class BackupPlan {
       rest.assign(chunk.range, false);
     }
     return ranges_of(rest);
+  }
+
+  /// A frame is loaded whole, so one that is not kept whole is untied, unless it is current.
+  std::vector<Range> without_file_frames(SegmentBackup& segment, const std::vector<Range>& kept) {
+    const Range whole = segment.region.whole();
+    if (!segment.files.is_current()) {
+      const std::vector<Range> unkept = subtract(segment.files.ranges_in(whole), kept);
+      auto next = unkept.begin();
+      segment.untie_if([&](const FileFrame& frame) {
+        while (next != unkept.end() && next->end <= frame.offset) ++next;
+        return next != unkept.end() && next->begin < frame.range().end;
+      });
+    }
+    const std::vector<Range> tied = segment.files.ranges_in(whole);
+    for (const Range range : tied) kept_bytes_ += range.size();
+    return subtract(kept, tied);
   }
 
   /// The device has lost what lies before `released_end`, so that stays as it was saved.
@@ -128,11 +154,11 @@ class BackupPlan {
   }
 
   const ArenaTag& tag_;
-  const RangeMap<bool>& unused_;
   std::vector<SegmentBackup*> segments_;
   std::vector<SharedChunk> shared_chunks_;
-  std::map<const Backup*, std::size_t> shared_index_;
+  std::map<std::size_t, std::size_t> shared_index_;  // By the address of the backup.
   std::size_t kept_bytes_ = 0;
+  bool has_aliases_ = false;
 };
 
 }  // namespace vmm::detail

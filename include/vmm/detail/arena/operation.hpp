@@ -12,15 +12,16 @@
 #include "vmm/detail/arena/pause_steps.hpp"
 #include "vmm/detail/arena/resume_steps.hpp"
 #include "vmm/detail/arena/tag_selection.hpp"
+#include "vmm/detail/arena/transfer_impl.hpp"
 
 namespace vmm::detail {
 
-/// One pause, resume or swap. Making it locks the tags.
+/// One pause, release, resume or swap. Making it locks the tags.
 class Operation {
  public:
-  /// The buffers that `first` points into are loaded before the rest.
+  /// The bytes in `first` are loaded before the rest.
   Operation(std::shared_ptr<ArenaState> arena, const TagSelection& selection,
-            std::span<const void* const> first = {})
+            std::span<const ByteRange> first = {})
       : arena_(std::move(arena)),
         title_(selection.title()),
         lock_(std::in_place, arena_->allocator(), selection.tags()),
@@ -30,16 +31,16 @@ class Operation {
       if (!selection.is_out(tag.name())) {
         if (paused) in_.push_back(arena_->tag(tag));
       } else if (paused ? tag.resident_bytes() != 0 : tag.has_had_buffer()) {
-        // A paused tag has memory only if an earlier call failed.
+        // A paused tag has memory after a release, or if an earlier call failed.
         out_.push_back(arena_->tag(tag));
         sides_[tag.name()].is_out = true;
       }
     }
     lock_->quiesce(memory_of(in_));
     for (const ArenaTag& tag : in_) sides_[tag.memory.name()].aliased = aliased_addresses(tag);
-    for (const void* data : first) {
-      if (data == nullptr) continue;
-      for (const Range range : addresses_to_wait_for(locate(data))) first_.push_back(range);
+    for (const ByteRange bytes : first) {
+      if (bytes.data == nullptr || bytes.size == 0) continue;
+      for (const Range range : addresses_to_wait_for(locate(bytes))) first_.push_back(range);
     }
   }
 
@@ -48,12 +49,12 @@ class Operation {
   /// Call this before another thread calls `run`.
   void detach() { lock_->detach(); }
 
-  /// Runs once, and unlocks the tags.
-  Report run(const PauseOptions& options = {}) {
+  /// Runs once, and unlocks the tags. A release gives back only about `most_bytes`.
+  Report run(const PauseOptions& options = {}, std::size_t most_bytes = unlimited) {
     try {
       lock_->attach();
       const auto timer = reporter_.all(title_.c_str());
-      run_or_roll_back(options);
+      run_or_roll_back(options, most_bytes);
     } catch (...) {
       end(std::current_exception());
       throw;
@@ -63,8 +64,8 @@ class Operation {
   }
 
   /// See `Transfer::block`. Any thread may call it, also after `run`.
-  void block(StreamHandle stream, const void* data) {
-    const BufferLocation buffer = locate(data);
+  void block(StreamHandle stream, ByteRange bytes) {
+    const BufferLocation buffer = locate(bytes);
     const auto side = sides_.find(buffer.tag);
     if (side != sides_.end() && !side->second.is_out) {
       arrivals_.block(stream, addresses_to_wait_for(buffer));
@@ -120,8 +121,8 @@ class Operation {
     throw;
   }
 
-  void run_or_roll_back(const PauseOptions& options) {
-    PauseSteps out{*arena_, *lock_, reporter_, out_, options};
+  void run_or_roll_back(const PauseOptions& options, std::size_t most_bytes) {
+    PauseSteps out{*arena_, *lock_, reporter_, out_, options, most_bytes};
     ResumeSteps in{*arena_, *lock_, reporter_, arrivals_, in_};
     try {
       run_steps(out, in);
@@ -154,8 +155,13 @@ class Operation {
     lock_.reset();
   }
 
-  [[nodiscard]] BufferLocation locate(const void* data) const {
-    return arena_->allocator()->locate(data, 0, title_.c_str());
+  /// Its `addresses` are those of `bytes`.
+  [[nodiscard]] BufferLocation locate(ByteRange bytes) const {
+    const bool is_whole = bytes.size == whole_buffer;
+    BufferLocation buffer =
+        arena_->allocator()->locate(bytes.data, is_whole ? 0 : bytes.size, title_.c_str());
+    if (!is_whole) buffer.addresses = {address_of(bytes.data), address_of(bytes.data) + bytes.size};
+    return buffer;
   }
 
   /// All growable buffers of a tag that has aliases, since a shared chunk arrives through any one.
@@ -169,7 +175,7 @@ class Operation {
     return addresses;
   }
 
-  /// The addresses that must have been loaded before a buffer is whole.
+  /// The addresses that must have been loaded before those of `buffer` can be used.
   [[nodiscard]] std::vector<Range> addresses_to_wait_for(const BufferLocation& buffer) const {
     const auto side = sides_.find(buffer.tag);
     if (buffer.is_growable && side != sides_.end() && !side->second.aliased.empty()) {

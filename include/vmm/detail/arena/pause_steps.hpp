@@ -4,12 +4,13 @@
 #include <cstddef>
 #include <optional>
 #include <span>
-#include <vector>
 
 #include "vmm/detail/allocator/tag_lock.hpp"
 #include "vmm/detail/arena/arena_state.hpp"
-#include "vmm/detail/arena/backup_plan.hpp"
+#include "vmm/detail/arena/backup_eviction.hpp"
+#include "vmm/detail/arena/file_check.hpp"
 #include "vmm/detail/arena/restorer.hpp"
+#include "vmm/detail/arena/save_plan.hpp"
 #include "vmm/detail/backup/saver.hpp"
 #include "vmm/pause_options.hpp"
 
@@ -19,13 +20,20 @@ namespace vmm::detail {
 /// order.
 class PauseSteps {
  public:
+  /// A release gives back only about `most_bytes`.
   PauseSteps(ArenaState& arena, TagLock& lock, Reporter& reporter, std::span<const ArenaTag> tags,
-             const PauseOptions& options)
-      : arena_(arena), lock_(lock), reporter_(reporter), tags_(tags), options_(options) {}
+             const PauseOptions& options, std::size_t most_bytes)
+      : arena_(arena),
+        lock_(lock),
+        reporter_(reporter),
+        tags_(tags),
+        options_(options),
+        most_bytes_(most_bytes) {}
 
   /// Runs the hooks, stops the tags from changing, and waits until no work uses them.
   void quiesce() {
     const auto timer = reporter_.waiting();
+    check_options(tags_, options_);
     for (const ArenaTag& tag : tags_) {
       if (!tag.state->is_paused() && tag.options->before_unmap) tag.options->before_unmap();
       ++hooks_run_;
@@ -33,10 +41,8 @@ class PauseSteps {
     lock_.quiesce(memory_of(tags_));
     phase_ = Phase::saving;
     for (const ArenaTag& tag : tags_) refuse_if_exported(tag);
-    for (const ArenaTag& tag : tags_) {
-      reporter_.report().released_bytes += tag.memory.resident_bytes();
-      tag.memory.synchronize();
-    }
+    resident_before_ = resident_bytes();
+    for (const ArenaTag& tag : tags_) tag.memory.synchronize();
   }
 
   /// Finds what has to be copied, and gets the storage for it.
@@ -56,43 +62,40 @@ class PauseSteps {
   /// left.
   bool release_next_window() {
     if (phase_ == Phase::done) return false;
-    for (; next_to_release_ < segments_.size(); ++next_to_release_) {
-      const auto [segment, number] = segments_[next_to_release_];
-      const RegionImpl& region = segment->region;
-      const std::vector<Range> left = region.committed({segment->released_end, region.size()});
-      if (left.empty()) continue;
-      const std::size_t window_end = left.front().begin + arena_.backup_context().window_size();
+    for (; next_to_release_ < plan_->segments().size(); ++next_to_release_) {
+      const PlannedSegment& planned = plan_->segments()[next_to_release_];
+      const RegionImpl& region = planned.segment->region;
+      const Range chunk =
+          region.first_committed_chunk({planned.segment->released_end, region.size()});
+      if (chunk.empty()) continue;
+      const std::size_t window_end = chunk.begin + arena_.backup_context().window_size();
       const std::size_t end = std::min(round_up(window_end, region.chunk_size()), region.size());
-      saver_->finish_until(number, end);
+      saver_->finish_until(planned.number, end);
       const auto timer = reporter_.mapping();
       phase_ = Phase::releasing;
-      segment->release_until(end);
+      planned.segment->release_until(end);
       return true;
     }
     finish();
     return true;
   }
 
-  /// Saves the rest, and then gives back all memory.
+  /// Saves the rest, and then gives back the memory.
   void finish() {
     if (phase_ == Phase::done) return;
     saver_->finish();
     const auto timer = reporter_.mapping();
     phase_ = Phase::releasing;
     // Unmapping can fail, and can be undone. Evicting cannot fail, and cannot be undone.
-    for (const auto& [segment, number] : segments_) segment->region.unmap(segment->region.whole());
+    for (const PlannedSegment& planned : plan_->segments()) {
+      planned.segment->region.unmap({0, planned.end});
+    }
+    for (const PlannedSegment& planned : plan_->segments())
+      planned.segment->released_end = planned.end;
     for (const ArenaTag& tag : tags_) evict(tag);
     phase_ = Phase::done;
+    reporter_.report().released_bytes = resident_before_ - resident_bytes();
     if (free_before_) check_for_hoarding();
-  }
-
-  /// Instead of all the steps above: only gets the storage.
-  void prepare() {
-    lock_.quiesce(memory_of(tags_));
-    phase_ = Phase::saving;
-    plan();
-    saver_->prepare();
-    for (const ArenaTag& tag : tags_) keep_new_storage(tag);
   }
 
   /// After a failure: leaves each tag resident, or paused if it has lost memory.
@@ -104,13 +107,16 @@ class PauseSteps {
     for (const ArenaTag& tag : tags_) {
       if (try_to_keep_resident(tag)) {
         tag.state->mark_resident();
-        tag.backups().for_each_backup([](Backup& backup) { backup.drop_provisional(); });
+        tag.backups().drop_provisional();
       } else if (phase_ == Phase::releasing && tag.backups().are_current()) {
+        tag.backups().for_each_segment(
+            [](SegmentBackup& segment) { segment.released_end = segment.region.size(); });
         evict(tag);
       } else {
         // What is not saved is still on the device. Another pause or a resume goes on from here.
-        keep_new_storage(tag);
+        tag.backups().keep_provisional();
         tag.state->mark_paused();
+        tag.state->mark_needs_clean_up();
       }
     }
   }
@@ -128,11 +134,6 @@ class PauseSteps {
     done,
   };
 
-  struct PlannedSegment {
-    SegmentBackup* segment;
-    std::size_t number;  ///< In the saver's order.
-  };
-
   [[nodiscard]] const AnyDevice& device() const noexcept { return arena_.device(); }
 
   static void refuse_if_exported(const ArenaTag& tag) {
@@ -143,50 +144,48 @@ class PauseSteps {
                                    " is exported, so pausing it would free nothing");
   }
 
-  /// By address.
-  [[nodiscard]] RangeMap<bool> find_unused() const {
-    RangeMap<bool> unused;
-    if (!options_.find_unused || tags_.empty()) return unused;
-    for (const ByteRange& range : options_.find_unused()) {
-      const std::size_t begin = address_of(range.data);
-      check_within(begin, range.size, unlimited, "find_unused");
-      unused.assign({begin, begin + range.size}, true);
-    }
-    return unused;
+  [[nodiscard]] std::size_t resident_bytes() const {
+    std::size_t bytes = 0;
+    for (const ArenaTag& tag : tags_) bytes += tag.memory.resident_bytes();
+    return bytes;
   }
 
   void plan() {
     const auto timer = reporter_.scanning();
-    const RangeMap<bool> unused = find_unused();
-    saver_.emplace(arena_.backup_context(), reporter_);
     for (const ArenaTag& tag : tags_) {
-      const BackupPlan plan{tag, unused};
-      reporter_.report().kept_bytes += plan.kept_bytes();
-      // Shared chunks first, so that they are saved before any of their aliases is released.
-      for (const BackupPlan::SharedChunk& chunk : plan.shared_chunks()) {
-        saver_->add(*chunk.backup, chunk.data, *tag.options);
-      }
-      for (SegmentBackup* segment : plan.segments()) {
-        segments_.push_back(
-            {segment, saver_->add(segment->backup, segment->region.data(), *tag.options)});
-      }
+      if (!tag.backups().has_had_files()) continue;
+      untie_modified_files(tag);
+      untie_changed_frames(arena_.backup_context(), tag);
     }
-  }
+    plan_.emplace(tags_, options_);
+    for (const PlannedSegment& planned : plan_->segments()) planned.segment->files.mark_current();
 
-  static void keep_new_storage(const ArenaTag& tag) noexcept {
-    tag.backups().for_each_backup([](Backup& backup) { backup.keep_provisional(); });
-  }
-
-  /// For a tag that is wholly saved. Memory that cannot be unmapped now goes with the next call.
-  void evict(const ArenaTag& tag) noexcept {
-    tag.backups().for_each_segment([&](SegmentBackup& segment) {
-      segment.released_end = segment.region.size();
-      device().quietly([&] { segment.release_until(segment.released_end); });
+    reporter_.report().kept_bytes += plan_->kept_bytes();
+    if (most_bytes_ < resident_before_) {
+      const std::size_t from_cache = resident_before_ - resident_bytes();
+      plan_->limit_to(excess(most_bytes_, from_cache));
+    }
+    saver_.emplace(arena_.backup_context(), reporter_, [this](const OutOfMemory& error) {
+      return error.resource() == Resource::host &&
+             evict_resident_backups(arena_, error.requested());
     });
-    keep_new_storage(tag);
+    plan_->add_to(*saver_, SavePlan::DeviceIs::idle);
+  }
+
+  /// For a tag that is saved up to each segment's `released_end`. Memory that cannot be unmapped
+  /// now goes with the next call.
+  void evict(const ArenaTag& tag) noexcept {
+    tag.state->mark_cleaned_up();
+    tag.backups().for_each_segment([&](SegmentBackup& segment) {
+      if (!device().quietly([&] { segment.release_until(segment.released_end); })) {
+        tag.state->mark_needs_clean_up();
+      }
+    });
+    tag.backups().keep_provisional();
     tag.state->mark_paused();
     // If this fails the tag stays writable, and is saved again by the next pause.
-    if (tag.options->contents == Contents::frozen) device().quietly([&] { tag.freeze(); });
+    if (tag.options->contents == Contents::frozen)
+      device().quietly([&] { tag.freeze_when_resumed(); });
   }
 
   /// Makes a tag whole on the device again, unless it has lost memory and is wholly saved.
@@ -220,8 +219,9 @@ class PauseSteps {
     hoarded = measure_hoarding();
     if (hoarded == 0 || !arena_.options().renew_addresses) return;
     // A lost address does not undo the pause either. It fails a resume, if it is still taken then.
-    for (const PlannedSegment& planned : segments_) {
-      device().quietly([&] { planned.segment->region.renew_addresses(); });
+    for (const PlannedSegment& planned : plan_->segments()) {
+      RegionImpl& region = planned.segment->region;
+      if (planned.end == region.size()) device().quietly([&] { region.renew_addresses(); });
     }
     hoarded = measure_hoarding();
   }
@@ -231,10 +231,12 @@ class PauseSteps {
   Reporter& reporter_;
   const std::span<const ArenaTag> tags_;
   const PauseOptions& options_;
+  const std::size_t most_bytes_;
   Phase phase_ = Phase::starting;
   std::size_t hooks_run_ = 0;
+  std::size_t resident_before_ = 0;
+  std::optional<SavePlan> plan_;
   std::optional<Saver> saver_;
-  std::vector<PlannedSegment> segments_;
   std::size_t next_to_release_ = 0;
   std::optional<std::size_t> free_before_;  // Only for a driver that may keep released memory.
 };

@@ -4,8 +4,7 @@
 #include <cstddef>
 #include <map>
 #include <optional>
-#include <set>
-#include <utility>
+#include <span>
 #include <vector>
 
 #include "vmm/detail/arena/arena_tag.hpp"
@@ -28,26 +27,28 @@ class Restorer {
   void add(const ArenaTag& tag) {
     for (const LockedTag::SegmentView& view : tag.memory.segments()) {
       SegmentBackup& segment = tag.backups().of_segment(*view.region);
-      std::map<std::size_t, Sources> shared;
-      if (view.is_growable && tag.backups().has_shared_chunks())
-        shared = shared_sources(tag, segment);
+      const std::size_t first_step = steps_.size();
       for (const Range window : committed_windows(segment.region)) {
-        Sources sources = std::move(shared[window.begin]);
-        BackupBlock* own = segment.backup.block_at(window.begin);
-        if (own != nullptr && window.begin < segment.released_end) sources.push_back({own, 0});
-        steps_.push_back({&tag, &segment.region, window, std::move(sources)});
+        steps_.push_back({&tag, &segment.region, window});
+        add_sources(steps_.back(), segment);
+      }
+      if (view.is_growable && tag.backups().has_shared_chunks()) {
+        add_shared_sources(tag, segment, std::span{steps_}.subspan(first_step));
       }
     }
   }
 
   /// Windows go in the order of the addresses in `first`, and then as they were added.
   void plan(const std::vector<Range>& first) {
-    std::multimap<std::size_t, Step*> by_rank;
-    for (Step& step : steps_) by_rank.emplace(rank_of(step, first), &step);
-    for (const auto& [rank, step] : by_rank) {
-      order_.push_back(step);
-      loader_.add({step->region->data(), step->window, step->sources, step->tag->options.get(),
-                   step->tag->memory.name()});
+    std::multimap<std::size_t, std::size_t> by_rank;
+    for (std::size_t i = 0; i < steps_.size(); ++i) {
+      by_rank.emplace(rank_of(steps_[i], first), std::size_t{i});
+    }
+    for (const auto& [rank, index] : by_rank) {
+      const Step& step = steps_[index];
+      order_.push_back(index);
+      loader_.add({step.region->data(), step.window, step.sources, step.file_frames,
+                   step.tag->options.get(), step.tag->memory.name()});
     }
     loader_.plan();
   }
@@ -57,11 +58,11 @@ class Restorer {
   /// Gives a window its memory. It can be tried again after `OutOfMemory`.
   void map(std::size_t window) {
     const auto timer = reporter_.mapping();
-    Step& step = *order_[window];
+    Step& step = steps_[order_[window]];
     const std::vector<Range> created = step.tag->memory.restore(*step.region, step.window);
     const std::optional<std::byte> value = fill_value(*step.tag);
     if (!value) return;
-    step.to_fill.insert(step.to_fill.end(), created.begin(), created.end());
+    for (const Range range : created) step.to_fill.push_back(range);
     for (const Range range : step.to_fill) {
       loader_.fill(writable_base(step, range) + range.begin, *value, range.size());
     }
@@ -70,8 +71,9 @@ class Restorer {
   /// Queues the copies into a window that is mapped. Windows are started in order.
   void start(std::size_t window) {
     const auto timer = reporter_.copying();
-    const Step& step = *order_[window];
-    loader_.start(window, step.sources.empty() ? nullptr : writable_base(step, step.window));
+    const Step& step = steps_[order_[window]];
+    const bool loads = !step.sources.empty() || !step.file_frames.empty();
+    loader_.start(window, loads ? writable_base(step, step.window) : nullptr);
   }
 
   void finish() { loader_.finish(); }
@@ -84,14 +86,17 @@ class Restorer {
   }
 
  private:
-  using Sources = std::vector<Loader::Source>;
-
   struct Step {
     const ArenaTag* tag;
     RegionImpl* region;
     Range window;
-    Sources sources;
-    std::vector<Range> to_fill = {};  ///< New memory, which a second `map` would not see as new.
+    std::vector<Loader::Source> sources = {};
+    std::span<const FileFrame> file_frames = {};
+    /// Unkept bytes that never lost their memory; and new memory, which a second `map` would not
+    /// see as new.
+    std::vector<Range> to_fill = {};
+
+    [[nodiscard]] Range range() const noexcept { return window; }
   };
 
   [[nodiscard]] std::vector<Range> committed_windows(const RegionImpl& region) const {
@@ -108,20 +113,39 @@ class Restorer {
     return windows;
   }
 
-  /// By window, the blocks of the shared chunks that are loaded through this segment. Each is
-  /// loaded once, through the first alias that has lost its memory.
-  std::map<std::size_t, Sources> shared_sources(const ArenaTag& tag, const SegmentBackup& segment) {
-    std::map<std::size_t, Sources> sources;
+  /// Only what the device has lost is loaded.
+  static void add_sources(Step& step, SegmentBackup& segment) {
+    const Range lost = overlap(step.window, {0, segment.released_end});
+    if (!lost.empty()) {
+      BackupBlock* own = segment.backup.block_at(lost.begin);
+      if (own != nullptr) step.sources.push_back({own, 0, lost.end});
+      step.file_frames = segment.files.frames_in(lost);
+    }
+    const Range rest = overlap(step.window, {segment.released_end, unlimited});
+    if (rest.empty() || segment.unkept.empty() || !step.tag->state->is_paused()) return;
+    for (const Range committed : segment.region.committed(rest)) {
+      for (const Range range : segment.unkept) {
+        append(step.to_fill, overlap(range, overlap(committed, rest)));
+      }
+    }
+  }
+
+  /// Adds the blocks of the shared chunks that are loaded through this segment. Each is loaded
+  /// once, through the first alias that has lost its memory.
+  void add_shared_sources(const ArenaTag& tag, const SegmentBackup& segment,
+                          std::span<Step> steps) {
     for (const RegionImpl::Chunk& chunk :
          segment.region.committed_chunks({0, segment.released_end})) {
       Backup* backup = tag.backups().find_shared_chunk(chunk.id);
-      if (backup == nullptr || !shared_loaded_.insert(backup).second) continue;
+      if (backup == nullptr || !shared_loaded_.emplace(address_of(backup), std::size_t{0}).second)
+        continue;
       for (auto& [offset, block] : backup->blocks()) {
-        const std::size_t window = round_down(chunk.range.begin + offset, context_.window_size());
-        sources[window].push_back({&block, chunk.range.begin});
+        const std::size_t begin = chunk.range.begin + offset;
+        overlapping(steps, {begin, begin + 1})
+            .front()
+            .sources.push_back({&block, chunk.range.begin});
       }
     }
-    return sources;
   }
 
   static std::size_t rank_of(const Step& step, const std::vector<Range>& first) {
@@ -151,8 +175,8 @@ class Restorer {
   BackupContext& context_;
   Reporter& reporter_;
   std::vector<Step> steps_;
-  std::vector<Step*> order_;
-  std::set<const Backup*> shared_loaded_;
+  std::vector<std::size_t> order_;                    // Indices of `steps_`.
+  std::map<std::size_t, std::size_t> shared_loaded_;  // Keyed by the address of the backup.
   std::map<const RegionImpl*, WritableAlias> aliases_;
   Loader loader_;  // After the aliases, since it waits for the copies through them.
 };

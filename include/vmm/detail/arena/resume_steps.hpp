@@ -26,7 +26,7 @@ class ResumeSteps {
     const auto timer = reporter_.scanning();
     restorer_.emplace(arena_.backup_context(), reporter_, arrivals_);
     for (const ArenaTag& tag : tags_) {
-      clean_up_after_failures(tag);
+      clean_up(tag);
       evicted_bytes_ += tag.memory.evicted_bytes();
       restorer_->add(tag);
     }
@@ -90,9 +90,12 @@ class ResumeSteps {
   }
 
  private:
-  /// An earlier call can have left a paused tag with memory, or a segment with the wrong access.
-  static void clean_up_after_failures(const ArenaTag& tag) {
-    if (tag.memory.resident_bytes() != 0) {
+  /// A failure can have left a paused tag with memory, and that or a freeze a segment with the
+  /// wrong access.
+  static void clean_up(const ArenaTag& tag) {
+    const bool needs_clean_up = tag.state->needs_clean_up();
+    tag.state->mark_needs_clean_up();  // In case this call fails too.
+    if (needs_clean_up && tag.memory.resident_bytes() != 0) {
       tag.memory.synchronize();
       tag.backups().for_each_segment(
           [](SegmentBackup& segment) { segment.release_until(segment.released_end); });

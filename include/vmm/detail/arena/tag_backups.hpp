@@ -1,16 +1,19 @@
 #pragma once
 
 #include <cstddef>
+#include <iterator>
 #include <map>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "vmm/detail/backup/backup.hpp"
+#include "vmm/detail/backup/file_backup.hpp"
 #include "vmm/detail/region/region_impl.hpp"
 
 namespace vmm::detail {
 
-/// A segment's backup, and how much of the segment has given up its memory.
+/// A segment's backups, and how much of the segment has given up its memory.
 struct SegmentBackup {
   SegmentBackup(RegionImpl& of, std::shared_ptr<BackupContext> context, BackupUsage& usage) noexcept
       : region(of), backup(std::move(context), usage) {}
@@ -22,11 +25,25 @@ struct SegmentBackup {
     if (end > released_end) released_end = end;
   }
 
+  /// Unties the file frames that `test` accepts, so that the next plan has them saved instead. It
+  /// sees them in order, and only in the windows that the device has whole.
+  template <class Test>
+  void untie_if(Test test) noexcept {
+    const std::size_t first = round_up(released_end, backup.window_size());
+    if (files.untie_if([&](const FileFrame& f) { return f.offset >= first && test(f); })) {
+      backup.mark_outdated(first);
+    }
+  }
+
   RegionImpl& region;
   Backup backup;
-  /// Before this offset the device has lost the contents. It is 0 while resident and the region's
-  /// size while paused. It lies in between while a swap makes room, or after a failed rollback.
+  FileBackup files;  ///< What this has, `backup` leaves out.
+  /// Before this offset the device has lost the contents. It is 0 while resident, and the region's
+  /// size after a pause. It lies in between after a release, while a swap makes room, or after a
+  /// failed rollback.
   std::size_t released_end = 0;
+  /// What a resume has to fill even if it kept its memory, for `Contents::zero` and `poison`.
+  std::vector<Range> unkept;
 };
 
 /// The backups of one tag. Each segment has one. So has each *shared* chunk, one that has been
@@ -47,6 +64,18 @@ class TagBackups {
     return shared_chunks_.try_emplace(chunk, context_, usage_).first->second;
   }
 
+  /// Null if it has never been planned or loaded.
+  [[nodiscard]] SegmentBackup* find_segment(const std::byte* segment) noexcept {
+    const auto found = segments_.find(segment);
+    return found != segments_.end() ? &found->second : nullptr;
+  }
+
+  void tie(RegionImpl& region, const std::vector<FileFrame>& frames) {
+    has_had_files_ = true;
+    of_segment(region).files.tie(frames);
+  }
+  [[nodiscard]] bool has_had_files() const noexcept { return has_had_files_; }
+
   [[nodiscard]] bool has_shared_chunks() const noexcept { return !shared_chunks_.empty(); }
   [[nodiscard]] Backup* find_shared_chunk(const ChunkId& chunk) noexcept {
     const auto found = shared_chunks_.find(chunk);
@@ -66,6 +95,7 @@ class TagBackups {
   [[nodiscard]] bool are_current() noexcept {
     bool current = true;
     for_each_backup([&](const Backup& backup) { current = current && backup.is_current(); });
+    for_each_segment([&](const SegmentBackup& s) { current = current && s.files.is_current(); });
     return current;
   }
 
@@ -85,8 +115,8 @@ class TagBackups {
         visit(backup != nullptr ? backup->block_at(in.begin) : nullptr, in, origin + in.begin);
       });
     };
-    const auto segment = segments_.find(region.data());
-    Backup* own = segment != segments_.end() ? &segment->second.backup : nullptr;
+    SegmentBackup* segment = find_segment(region.data());
+    Backup* own = segment != nullptr ? &segment->backup : nullptr;
     if (has_shared_chunks()) {
       for (const RegionImpl::Chunk& chunk : region.committed_chunks(range)) {
         Backup* shared = find_shared_chunk(chunk.id);
@@ -100,17 +130,30 @@ class TagBackups {
     visit_backup(own, 0, range);
   }
 
+  // A call that may have got extents ends with one of these.
+  void keep_provisional() noexcept {
+    for_each_backup([](Backup& backup) { backup.keep_provisional(); });
+  }
+  void drop_provisional() noexcept {
+    for_each_backup([](Backup& backup) { backup.drop_provisional(); });
+  }
+
+  /// Files stay tied.
   void discard() noexcept {
     for_each_backup([](Backup& backup) { backup.discard(); });
   }
 
-  void forget(const std::byte* segment, Range range) noexcept {
-    const auto found = segments_.find(segment);
-    if (found != segments_.end()) found->second.backup.forget(range);
+  /// For when the device's bytes can change again.
+  void mark_outdated() noexcept {
+    for_each_backup([](Backup& backup) { backup.mark_outdated(); });
+    for_each_segment([](SegmentBackup& segment) { segment.files.mark_outdated(); });
   }
+
   void remove_segment(const std::byte* segment) noexcept { segments_.erase(segment); }
   void remove_decommitted_chunks() noexcept {
-    std::erase_if(shared_chunks_, [](const auto& entry) { return entry.first.expired(); });
+    for (auto entry = shared_chunks_.begin(); entry != shared_chunks_.end();) {
+      entry = entry->first.expired() ? shared_chunks_.erase(entry) : std::next(entry);
+    }
   }
 
  private:
@@ -118,6 +161,7 @@ class TagBackups {
   BackupUsage usage_;
   std::map<const std::byte*, SegmentBackup> segments_;
   std::map<ChunkId, Backup, std::owner_less<>> shared_chunks_;
+  bool has_had_files_ = false;
 };
 
 }  // namespace vmm::detail

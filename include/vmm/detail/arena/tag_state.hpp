@@ -20,6 +20,11 @@ inline bool is_kept(Contents contents) noexcept {
   return contents == Contents::keep || contents == Contents::frozen;
 }
 
+/// Whether bytes that are not saved come back with a known value.
+inline bool is_filled(Contents contents) noexcept {
+  return contents == Contents::zero || contents == Contents::poison;
+}
+
 /// Whether a tag is paused or frozen, and its marks and backups.
 ///
 /// Any thread may call the first group of functions. The rest are for the thread that has quiesced
@@ -48,20 +53,26 @@ class TagState final : public TagExtension {
 
   void mark_paused() noexcept { paused_ = true; }
 
+  /// Whether a failed call may have left the paused tag with memory that it should have given back,
+  /// or with work running on its memory.
+  [[nodiscard]] bool needs_clean_up() const noexcept { return needs_clean_up_; }
+  void mark_needs_clean_up() noexcept { needs_clean_up_ = true; }
+  void mark_cleaned_up() noexcept { needs_clean_up_ = false; }
+
   /// For when the contents are all on the device.
   void mark_resident() noexcept {
     if (paused_ || backups_.any_released()) ++generation_;
     backups_.for_each_segment([](SegmentBackup& segment) { segment.released_end = 0; });
     // A frozen tag's backups stay current, unless it was frozen while paused with its contents
     // discarded: those backups lack bytes that it must keep from now on.
-    if (!frozen_ || !is_kept(saved_contents_)) outdate_backups();
+    if (!frozen_ || !is_kept(saved_contents_)) backups_.mark_outdated();
     paused_ = false;
   }
 
   void mark_frozen() noexcept { frozen_ = true; }
 
   void mark_unfrozen() noexcept {
-    if (!paused_) outdate_backups();
+    if (!paused_) backups_.mark_outdated();
     frozen_ = false;
   }
 
@@ -72,6 +83,11 @@ class TagState final : public TagExtension {
   /// What the options said when the backups were planned. They can change before the resume.
   [[nodiscard]] Contents saved_contents() const noexcept { return saved_contents_; }
   void set_saved_contents(Contents contents) noexcept { saved_contents_ = contents; }
+
+  /// Whether a user may have a view of the retained backup, which therefore must not give way.
+  [[nodiscard]] bool is_viewed() const noexcept { return is_viewed_; }
+  void mark_viewed() noexcept { is_viewed_ = true; }
+  void end_views() noexcept { is_viewed_ = false; }
 
   /// By offsets in the buffer at that address; null if it was never marked.
   [[nodiscard]] const RangeMap<Mark>* marks_of(std::uintptr_t buffer) const noexcept {
@@ -96,19 +112,22 @@ class TagState final : public TagExtension {
   }
 
  private:
-  void outdate_backups() noexcept {
-    backups_.for_each_backup([](Backup& backup) { backup.mark_outdated(); });
-  }
-
-  /// A writable tag needs none of this, since its next pause plans every block again.
-  void forget(const std::byte* segment, Range range) noexcept {
-    if (paused_ || frozen_) backups_.forget(segment, range);
+  void forget(const std::byte* data, Range range) noexcept {
+    // A writable tag's blocks need none of this, since its next pause plans them all again.
+    const bool has_lasting_blocks = paused_ || frozen_;
+    if (!has_lasting_blocks && !backups_.has_had_files()) return;
+    SegmentBackup* segment = backups_.find_segment(data);
+    if (segment == nullptr) return;
+    if (has_lasting_blocks) segment->backup.forget(range);
+    segment->files.forget(range);
   }
 
   std::atomic<bool> paused_{false};
   std::atomic<bool> frozen_{false};
   std::atomic<std::uint64_t> generation_{0};
   Contents saved_contents_ = Contents::keep;
+  bool needs_clean_up_ = false;
+  bool is_viewed_ = false;
   std::map<std::uintptr_t, RangeMap<Mark>> marks_;
   TagBackups backups_;
 };

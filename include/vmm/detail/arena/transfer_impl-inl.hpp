@@ -71,8 +71,8 @@ VMM_INLINE TransferImpl::State& TransferImpl::state_to_wait_for() const {
   return *state_;
 }
 
-VMM_INLINE void TransferImpl::block(StreamHandle stream, const void* data) const {
-  if (data != nullptr) state_to_wait_for().operation->block(stream, data);
+VMM_INLINE void TransferImpl::block(StreamHandle stream, ByteRange range) const {
+  if (range.data != nullptr && range.size != 0) state_to_wait_for().operation->block(stream, range);
 }
 
 VMM_INLINE bool TransferImpl::is_done() const {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -47,20 +46,32 @@ class Backup {
     return found != blocks_.end() ? &found->second : nullptr;
   }
 
+  /// What its extents add to `BackupUsage::host_bytes`.
+  [[nodiscard]] std::size_t host_bytes() const noexcept {
+    std::size_t bytes = 0;
+    for (const auto& entry : blocks_) {
+      const Extent* extent = entry.second.extent();
+      if (extent != nullptr && extent->medium() == Medium::host) bytes += extent->size();
+    }
+    return bytes;
+  }
+
   [[nodiscard]] bool is_current() const noexcept {
-    return std::ranges::all_of(blocks_,
-                               [](const auto& entry) { return entry.second.is_current(); });
+    for (const auto& entry : blocks_) {
+      if (!entry.second.is_current()) return false;
+    }
+    return true;
   }
 
   /// Makes the blocks describe the `kept` ranges, which the device must have. Current blocks stay
   /// as they are.
   void plan(const std::vector<Range>& kept) {
     reclaim();
-    std::map<std::size_t, std::vector<FrameRecord>> wanted;
+    Blocks wanted;
     for (const Range range : kept) {
       split_at(window_size(), range, [&](Range part) {
         if (const BackupBlock* block = block_at(part.begin); block && block->is_current()) return;
-        std::vector<FrameRecord>& frames = wanted[round_down(part.begin, window_size())];
+        std::vector<FrameRecord>& frames = wanted[round_down(part.begin, window_size())].frames_;
         split_at(context_->frame_size(), part, [&](Range frame) {
           const auto size = static_cast<std::uint32_t>(frame.size());
           frames.push_back({.offset = frame.begin, .size = size, .live_bytes = size});
@@ -70,7 +81,7 @@ class Backup {
     drop_if([&](std::size_t window, const BackupBlock& block) {
       return !block.is_current() && !wanted.contains(window);
     });
-    for (auto& [window, frames] : wanted) blocks_[window].plan(std::move(frames));
+    for (auto& [window, block] : wanted) blocks_[window].plan(std::move(block.frames_));
   }
 
   /// Has the blocks that were saved under other options saved again, even if their bytes have not
@@ -84,9 +95,18 @@ class Backup {
     }
   }
 
-  /// For when the device's bytes can change again.
-  void mark_outdated() noexcept {
-    for (auto& entry : blocks_) entry.second.mark_outdated();
+  /// For when the device's bytes can change again: in the windows from `offset` on.
+  void mark_outdated(std::size_t offset = 0) noexcept {
+    for (auto& [window, block] : blocks_) {
+      if (window >= offset) block.mark_outdated();
+    }
+  }
+
+  /// For an extent that has the same bytes as the old one, which goes back in the background.
+  void replace_extent(BackupBlock& block, std::unique_ptr<Extent> extent) noexcept {
+    give_back_extent(block);
+    block.extent_ = std::move(extent);
+    count(block);
   }
 
   /// Gives the old extent back at once. The block is provisional from now.
@@ -115,8 +135,10 @@ class Backup {
         const std::size_t freed = overlap(frame.range(), range).size();
         frame.live_bytes = static_cast<std::uint32_t>(excess(frame.live_bytes, freed));
       }
-      const bool is_live = std::ranges::any_of(
-          block.frames_, [](const FrameRecord& frame) { return frame.is_live(); });
+      bool is_live = false;
+      for (auto frame = block.frames_.begin(); !is_live && frame != block.frames_.end(); ++frame) {
+        is_live = frame->is_live();
+      }
       entry = is_live ? std::next(entry) : drop(entry);
     }
   }
@@ -138,8 +160,8 @@ class Backup {
 
  private:
   struct Discarded {
-    std::atomic<bool> taken{
-        false};  ///< By the background thread or by `reclaim`, whichever is first.
+    /// By the background thread or by `reclaim`, whichever is first.
+    std::atomic<bool> taken{false};
     Blocks blocks;
   };
 
@@ -161,10 +183,13 @@ class Backup {
     if (const Extent* extent = block.extent()) usage_.of(extent->medium()) -= extent->size();
   }
 
+  void give_back_extent(BackupBlock& block) noexcept {
+    uncount(block);
+    context_->device().quietly([&] { context_->destroy_in_background(std::move(block.extent_)); });
+  }
+
   Blocks::iterator drop(Blocks::iterator entry) noexcept {
-    uncount(entry->second);
-    context_->device().quietly(
-        [&] { context_->destroy_in_background(std::move(entry->second.extent_)); });
+    give_back_extent(entry->second);
     return blocks_.erase(entry);
   }
 

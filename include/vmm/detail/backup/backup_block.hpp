@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -45,10 +44,7 @@ class BackupBlock {
   /// In order, and back to back in the extent.
   [[nodiscard]] std::span<FrameRecord> frames() noexcept { return frames_; }
   [[nodiscard]] std::span<FrameRecord> frames_in(Range range) noexcept {
-    const auto ends_before = [&](const FrameRecord& f) { return f.range().end <= range.begin; };
-    const auto starts_inside = [&](const FrameRecord& f) { return f.offset < range.end; };
-    const auto first = std::ranges::partition_point(frames_, ends_before);
-    return {first, std::partition_point(first, frames_.end(), starts_inside)};
+    return overlapping(frames(), range);
   }
 
   [[nodiscard]] CodecId codec() const noexcept { return codec_; }
@@ -72,6 +68,9 @@ class BackupBlock {
   [[nodiscard]] bool is_saved() const noexcept { return state_ != State::unsaved; }
   /// The frames' digests describe what is stored.
   [[nodiscard]] bool has_digests() const noexcept { return has_digests_; }
+
+  /// It was saved while the device could write, so the next pause compares its digests.
+  [[nodiscard]] bool is_saved_ahead() const noexcept { return has_digests_ && is_saved_ahead_; }
 
   /// Whether its extent is allowed, holds it, and wastes under 2%.
   [[nodiscard]] bool has_suitable_extent(const TagOptions& options) const noexcept {
@@ -107,7 +106,15 @@ class BackupBlock {
   void mark_saved(const TagOptions& options, Digests digests) {
     state_ = State::current;
     has_digests_ = digests == Digests::present;
+    is_saved_ahead_ = false;
     selected_codec_ = select_codec(options);
+  }
+
+  /// The digests describe the extent, whose bytes the device may never have held all at once.
+  void mark_saved_ahead(const TagOptions& options) {
+    mark_saved(options, Digests::present);
+    state_ = State::unsaved;
+    is_saved_ahead_ = true;
   }
 
  private:
@@ -124,10 +131,11 @@ class BackupBlock {
   /// It keeps its extent, and its digests if the frames are the same.
   void plan(std::vector<FrameRecord> frames) noexcept {
     state_ = State::unsaved;
-    const auto same = [](const FrameRecord& a, const FrameRecord& b) {
-      return a.range() == b.range();
-    };
-    if (std::ranges::equal(frames, frames_, same)) {
+    bool is_same = frames.size() == frames_.size();
+    for (std::size_t i = 0; is_same && i < frames.size(); ++i) {
+      is_same = frames[i].range() == frames_[i].range();
+    }
+    if (is_same) {
       for (FrameRecord& frame : frames_) frame.live_bytes = frame.size;
     } else {
       frames_ = std::move(frames);
@@ -146,6 +154,7 @@ class BackupBlock {
   CodecId selected_codec_ = CodecId::plain;  // Differs from `codec_` where that would not pay.
   State state_ = State::unsaved;
   bool has_digests_ = false;
+  bool is_saved_ahead_ = false;
   bool is_provisional_ = false;  // It is dropped if the call that got its extent fails.
 };
 

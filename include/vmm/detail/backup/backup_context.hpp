@@ -11,6 +11,7 @@
 #include "vmm/arena_options.hpp"
 #include "vmm/detail/backup/copy_streams.hpp"
 #include "vmm/detail/backup/host_memory_source.hpp"
+#include "vmm/detail/backup/source_file.hpp"
 #include "vmm/detail/backup/tiers.hpp"
 #include "vmm/detail/base/background_thread.hpp"
 #include "vmm/detail/codec/digest.hpp"
@@ -37,10 +38,12 @@ class BackupContext {
   [[nodiscard]] bool has_kernels() const noexcept { return kernels_.load != nullptr; }
   [[nodiscard]] const Kernels& kernels() const noexcept { return kernels_; }
   [[nodiscard]] const DigestKey& key() const noexcept { return key_; }
-  /// How many threads touch new host memory.
+  /// How many threads touch new host memory, digest it, or read files.
   [[nodiscard]] std::size_t threads() const noexcept { return threads_; }
   [[nodiscard]] const HostMemorySource& host_memory() const noexcept { return host_memory_; }
   [[nodiscard]] const Tiers& tiers() const noexcept { return tiers_; }
+
+  [[nodiscard]] SourceFiles& source_files() noexcept { return source_files_; }
 
   /// 64 MiB with the usual pages: large enough for link speed, small enough to pipeline.
   [[nodiscard]] std::size_t window_size() const noexcept { return 32 * device_.granularity(); }
@@ -86,6 +89,7 @@ class BackupContext {
   const DigestKey key_ = random_digest_key();
   const HostMemorySource host_memory_;
   const Tiers tiers_ = make_tiers(host_memory_, key_);
+  SourceFiles source_files_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<CopyStreams>> spare_streams_;
   BackgroundThread background_;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "vmm/detail/backup/backup.hpp"
+#include "vmm/detail/backup/file_backup.hpp"
 #include "vmm/detail/codec/codecs.hpp"
 
 namespace vmm::detail {
@@ -39,6 +40,18 @@ inline void read_block(BackupBlock& block, Range range, std::byte* to) {
     std::memcpy(to + (wanted.begin - range.begin), frame + (wanted.begin - record.offset),
                 wanted.size());
   }
+}
+
+/// Copies the part of a frame that lies in `range`. `to` is where the start of `range` goes.
+inline void read_file_frame(const FileFrame& frame, const DigestKey& key, Range range,
+                            std::byte* to) {
+  std::vector<std::byte> bytes(frame.size);
+  frame.file->read(frame.file_offset, bytes);
+  if (digest_of(key, bytes) != frame.digest)
+    frame.file->fail_changed(frame.file_offset, frame.size);
+  const Range wanted = overlap(frame.range(), range);
+  std::memcpy(to + (wanted.begin - range.begin), bytes.data() + (wanted.begin - frame.offset),
+              wanted.size());
 }
 
 /// Where `range`, which the block holds, lies in host memory; null unless it is stored plain there.

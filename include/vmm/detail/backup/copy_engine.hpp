@@ -2,13 +2,16 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "vmm/detail/backup/backup_block.hpp"
 #include "vmm/detail/backup/backup_context.hpp"
+#include "vmm/detail/backup/file_backup.hpp"
 
 namespace vmm::detail {
 
@@ -17,6 +20,11 @@ struct CopyJob {
   BackupBlock* block = nullptr;
   std::byte* base = nullptr;  ///< The device address of the backup's offset zero.
   Range rows = {};  ///< In the frame table: one for each live frame, if kernels need them.
+  std::size_t end = unlimited;  ///< A load leaves out the frames from this offset on.
+
+  [[nodiscard]] std::span<FrameRecord> frames() const noexcept {
+    return block->frames_in({0, end});
+  }
 };
 
 /// Queues the copies and kernels that move blocks across the link. Destroying it waits for all of
@@ -46,20 +54,32 @@ class CopyEngine {
     if (reusable) context_.device().quietly([&] { context_.return_streams(streams_); });
   }
 
-  // Setting up: `assign_rows` for each job that needs a kernel, and then `reserve`.
+  // Setting up: rows for each job that needs a kernel, and then `reserve`.
+
+  [[nodiscard]] Range add_rows(std::size_t count) noexcept {
+    rows_ += count;
+    return {rows_ - count, rows_};
+  }
 
   void assign_rows(CopyJob& job) noexcept {
-    job.rows.begin = rows_;
-    for (const FrameRecord& record : job.block->frames()) rows_ += record.is_live() ? 1 : 0;
-    job.rows.end = rows_;
+    std::size_t count = 0;
+    for (const FrameRecord& record : job.frames()) count += record.is_live() ? 1 : 0;
+    job.rows = add_rows(count);
   }
 
   void reserve(std::size_t events) {
-    while (streams_->events.size() < events) streams_->events.emplace_back(context_.device());
-    std::shared_ptr<PinnedBuffer>& table = streams_->frame_table;
-    if (rows_ * sizeof(Frame) <= (table ? table->size() : 0)) return;
-    auto larger = context_.host_memory().make_scratch((rows_ + rows_ / 4) * sizeof(Frame));
-    context_.destroy_in_background(std::exchange(table, std::move(larger)));
+    grow(streams_->events, events);
+    if (rows_ * sizeof(Frame) > size_of(streams_->frame_table)) {
+      replace(streams_->frame_table, (rows_ + rows_ / 4) * sizeof(Frame));
+    }
+  }
+
+  /// With at least that many bytes and events.
+  [[nodiscard]] CopyStreams::FileStaging& file_staging(std::size_t size, std::size_t events) {
+    CopyStreams::FileStaging& staging = streams_->file_staging;
+    grow(staging.events, events);
+    if (size > size_of(staging.buffer)) replace(staging.buffer, size);
+    return staging;
   }
 
   /// False if rows were assigned, but the driver cannot show host memory to kernels.
@@ -70,6 +90,9 @@ class CopyEngine {
   // Streams and events.
 
   [[nodiscard]] const AnyStream& side_stream() const noexcept { return streams_->side; }
+  [[nodiscard]] const AnyStream& main_stream(std::size_t index) const noexcept {
+    return streams_->main[index];
+  }
   /// Plain copies all take one stream, so that they arrive in order.
   [[nodiscard]] const AnyStream& stream_for(const BackupBlock& block) noexcept {
     return streams_->main[block.is_plain() ? 0 : turn_++ % 2];
@@ -88,11 +111,15 @@ class CopyEngine {
 
   // The frame table.
 
+  [[nodiscard]] std::span<Frame> rows(Range range) const noexcept {
+    return {reinterpret_cast<Frame*>(streams_->frame_table->data()) + range.begin, range.size()};
+  }
+
   /// Calls `visit(record, frame)` for each row of a job.
   template <class Visit>
   void for_each_row(const CopyJob& job, Visit visit) const {
-    auto* frame = reinterpret_cast<Frame*>(streams_->frame_table->data()) + job.rows.begin;
-    for (FrameRecord& record : job.block->frames()) {
+    Frame* frame = rows(job.rows).data();
+    for (FrameRecord& record : job.frames()) {
       if (record.is_live()) visit(record, *frame++);
     }
   }
@@ -105,11 +132,19 @@ class CopyEngine {
     });
   }
 
+  /// For frames that are only digested. `base` is the device address of their offset zero.
+  void fill_rows(Range range, std::span<const FileFrame> frames, std::byte* base) const noexcept {
+    Frame* row = rows(range).data();
+    for (const FileFrame& frame : frames) {
+      *row++ = {base + frame.offset, nullptr, static_cast<std::uint32_t>(frame.size), 0, 0, {}};
+    }
+  }
+
   // These queue work. The first two need their rows filled.
 
-  void digest(Range rows, const AnyStream& stream) const {
+  void digest(Range range, const AnyStream& stream) const {
     const AnyBackend::Scope scope{context_.device().context()};
-    context_.kernels().digest(rows_on_device(rows), rows.size(), context_.key(), stream.native());
+    context_.kernels().digest(rows_on_device(range), range.size(), context_.key(), stream.native());
   }
 
   void measure(CodecId codec, Range rows, const AnyStream& stream) const {
@@ -131,15 +166,30 @@ class CopyEngine {
   /// Copies the live frames from `from`, which is null if nothing is stored. It fills the rows.
   void load(const CopyJob& job, const PinnedBuffer* from, const AnyStream& stream) const {
     if (!job.rows.empty()) fill_rows(job, from);
-    if (!job.block->is_plain())
-      return launch(codec_of(job.block->codec()).decode, job.rows, stream);
+    if (!job.block->is_plain()) {
+      if (!job.rows.empty()) launch(codec_of(job.block->codec()).decode, job.rows, stream);
+      return;
+    }
     const auto is_live = [](const FrameRecord& record) { return record.is_live(); };
-    for_each_run(job.block->frames(), is_live, [&](const FrameRecord& first, std::size_t size) {
+    for_each_run(job.frames(), is_live, [&](const FrameRecord& first, std::size_t size) {
       stream.copy(job.base + first.offset, from->data() + first.stored_offset, size);
     });
   }
 
  private:
+  static std::size_t size_of(const std::shared_ptr<PinnedBuffer>& buffer) noexcept {
+    return buffer ? buffer->size() : 0;
+  }
+
+  void replace(std::shared_ptr<PinnedBuffer>& buffer, std::size_t size) {
+    context_.destroy_in_background(
+        std::exchange(buffer, context_.host_memory().make_scratch(size)));
+  }
+
+  void grow(std::vector<AnyEvent>& events, std::size_t count) const {
+    while (events.size() < count) events.emplace_back(context_.device());
+  }
+
   /// Calls `copy(first frame, bytes)` for each run of adjacent frames that are `wanted`.
   template <class Wanted, class Copy>
   static void for_each_run(std::span<const FrameRecord> frames, Wanted wanted, Copy copy) {

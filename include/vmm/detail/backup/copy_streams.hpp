@@ -12,6 +12,12 @@ namespace vmm::detail {
 /// What one direction of a transfer needs from the driver. It takes no device memory, and is kept
 /// for the next transfer.
 struct CopyStreams {
+  /// What a `FileReader` reads through.
+  struct FileStaging {
+    std::shared_ptr<PinnedBuffer> buffer;
+    std::vector<AnyEvent> events;
+  };
+
   explicit CopyStreams(const AnyDevice& device)
       : main{AnyStream{device}, AnyStream{device}}, side(device) {}
 
@@ -20,6 +26,7 @@ struct CopyStreams {
   AnyStream side;  ///< For short work that must not queue behind copies.
   std::vector<AnyEvent> events;
   std::shared_ptr<PinnedBuffer> frame_table;  ///< The `Frame`s that kernels work on.
+  FileStaging file_staging;
 };
 
 }  // namespace vmm::detail

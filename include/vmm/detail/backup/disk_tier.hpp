@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -29,16 +28,17 @@ class DiskTier final : public Tier {
   }
 
   void allocate(std::span<ExtentRequest* const> requests) override {
-    std::map<std::string, std::vector<ExtentRequest*>> by_directory;
-    for (ExtentRequest* request : requests) {
-      by_directory[request->options->directory].push_back(request);
-    }
-    for (const auto& [directory, in_one_file] : by_directory) {
+    for (const ExtentRequest* first : requests) {
+      if (first->extent) continue;
+      const std::string& directory = first->options->directory;
       std::size_t total = 0;
-      for (const ExtentRequest* request : in_one_file) total += request->size;
+      for (const ExtentRequest* request : requests) {
+        if (request->options->directory == directory) total += request->size;
+      }
       const auto file = std::make_shared<const DirectFile>(directory, total);
       Range range;
-      for (ExtentRequest* request : in_one_file) {
+      for (ExtentRequest* request : requests) {
+        if (request->options->directory != directory) continue;
         range = {range.end, range.end + request->size};
         request->extent = std::make_unique<DiskExtent>(file, range, key_);
       }

@@ -2,33 +2,37 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <span>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "vmm/detail/backup/arrivals.hpp"
 #include "vmm/detail/backup/copy_engine.hpp"
+#include "vmm/detail/backup/file_reader.hpp"
 #include "vmm/detail/backup/reporter.hpp"
 #include "vmm/detail/base/parallel_jobs.hpp"
 #include "vmm/tags.hpp"
 
 namespace vmm::detail {
 
-/// Copies blocks to device memory that the caller has mapped, a window at a time. It never changes
-/// a backup.
+/// Copies blocks and file frames to device memory that the caller has mapped, a window at a time.
+/// It never changes a backup.
 ///
 /// After `add`, call `plan`, `start` for each window in order, and `finish`.
 class Loader {
  public:
   struct Source {
     BackupBlock* block;
-    std::size_t origin;  ///< Where its backup's offset zero is, from the window's `base`.
+    std::size_t origin;           ///< Where its backup's offset zero is, from the window's `base`.
+    std::size_t end = unlimited;  ///< The device still has the frames from this offset on.
   };
 
   struct Window {
     std::byte* base;  ///< Of the addresses that users have.
     Range range;      ///< From `base`.
     std::vector<Source> sources;
+    std::span<const FileFrame> file_frames;
     const TagOptions* options;
     std::string_view tag;  ///< For an error message.
 
@@ -39,7 +43,7 @@ class Loader {
 
   /// `arrivals` must be closed before this is destroyed.
   Loader(BackupContext& context, Reporter& reporter, Arrivals& arrivals)
-      : reporter_(reporter), arrivals_(arrivals), engine_(context) {}
+      : reporter_(reporter), arrivals_(arrivals), engine_(context), files_(context, engine_) {}
 
   /// Windows are numbered from zero as they are added.
   void add(Window window) { jobs_.push_back({std::move(window)}); }
@@ -49,7 +53,8 @@ class Loader {
     for (Job& job : jobs_) {
       arrivals_.expect(job.window.addresses());
       if (!job.window.sources.empty()) job.event = events++;
-      for (const Source& source : job.window.sources) plan_copy(job, *source.block);
+      for (const Source& source : job.window.sources) plan_copy(job, source);
+      if (job.reads_files()) plan_reading(job);
       reporter_.expect(job.bytes);
     }
     engine_.reserve(events);
@@ -66,7 +71,11 @@ class Loader {
   void start(std::size_t window, std::byte* base) {
     if (std::exchange(is_filling_, false)) engine_.side_stream().synchronize();
     Job& job = jobs_[window];
-    if (job.copies.empty()) return arrivals_.announce(job.window.addresses(), nullptr);
+    if (job.reads_files()) files_.set_base(job.file_job, base);
+    if (job.copies.empty()) {
+      if (!job.reads_files()) arrivals_.announce(job.window.addresses(), nullptr);
+      return;
+    }
     for (std::size_t i = 0; i < job.copies.size(); ++i) {
       job.copies[i].base = base + job.window.sources[i].origin;
     }
@@ -76,24 +85,26 @@ class Loader {
     for (const CopyJob& copy : job.copies) load(job, copy, copy.block->buffer(), stream);
     AnyEvent& loaded = engine_.event(job.event);
     loaded.record(stream);
-    if (!job.verifies) arrivals_.announce(job.window.addresses(), &loaded);
+    if (!job.verifies && !job.reads_files()) arrivals_.announce(job.window.addresses(), &loaded);
   }
 
-  /// Loads the windows that need staging, and waits for all.
+  /// Loads the windows that need staging or files, and waits for all.
   void finish() {
     const auto timer = reporter_.copying();
     ParallelJobs staging_threads{
         staged_.size(), CopyEngine::staging_threads, [this](std::size_t job, std::size_t thread) {
           load_staged(*staged_[job], engine_.staging(thread, staging_size_));
         }};
+    files_.start();
     std::size_t staged_finished = 0;
     for (const Job& job : jobs_) {
-      if (job.copies.empty()) continue;
+      if (job.copies.empty() && !job.reads_files()) continue;
       if (job.needs_staging) {
         staging_threads.wait_for(++staged_finished);
-      } else {
+      } else if (!job.copies.empty()) {
         engine_.event(job.event).synchronize();
       }
+      if (job.reads_files()) finish_reading(job);
       verify(job);
       arrivals_.announce(job.window.addresses(), nullptr);
       reporter_.report().loaded_bytes += job.bytes;
@@ -107,24 +118,44 @@ class Loader {
     std::vector<CopyJob> copies = {};  ///< One for each source.
     std::size_t bytes = 0;             ///< As stored.
     std::size_t event = 0;
+    std::size_t file_job = 0;
     bool needs_staging = false;
     bool verifies = false;
+
+    [[nodiscard]] bool reads_files() const noexcept { return !window.file_frames.empty(); }
   };
 
   static bool is_verified(const Job& job, const CopyJob& copy) {
     return job.window.options->verify && copy.block->has_digests();
   }
 
-  void plan_copy(Job& job, BackupBlock& block) {
-    CopyJob& copy = job.copies.emplace_back();
-    copy.block = &block;
+  void plan_reading(Job& job) {
+    job.file_job = files_.add(job.window.file_frames);
+    for (const FileFrame& frame : job.window.file_frames) {
+      reporter_.report().kept_bytes += frame.size;
+      job.bytes += frame.size;
+    }
+  }
+
+  void finish_reading(const Job& job) {
+    const Frame* arrived = files_.finish(job.file_job).data();
+    for (const FileFrame& frame : job.window.file_frames) {
+      if (arrived++->digest != frame.digest)
+        frame.file->fail_changed(frame.file_offset, frame.size);
+    }
+  }
+
+  void plan_copy(Job& job, const Source& source) {
+    const BackupBlock& block = *source.block;
+    job.copies.push_back({.block = source.block, .end = source.end});
+    CopyJob& copy = job.copies.back();
     job.verifies = job.verifies || is_verified(job, copy);
     if (!block.is_plain() || is_verified(job, copy)) engine_.assign_rows(copy);
     if (block.needs_staging()) {
       job.needs_staging = true;
       staging_size_ = std::max(staging_size_, block.extent()->size());
     }
-    for (const FrameRecord& record : block.frames()) {
+    for (const FrameRecord& record : copy.frames()) {
       reporter_.report().kept_bytes += record.live_bytes;
       if (record.is_live()) job.bytes += record.stored_size;
     }
@@ -133,7 +164,7 @@ class Loader {
   void load(const Job& job, const CopyJob& copy, const PinnedBuffer* from,
             const AnyStream& stream) const {
     engine_.load(copy, from, stream);
-    if (is_verified(job, copy)) engine_.digest(copy.rows, stream);
+    if (is_verified(job, copy) && !copy.rows.empty()) engine_.digest(copy.rows, stream);
   }
 
   void load_staged(const Job& job, const CopyEngine::Staging& staging) const {
@@ -149,7 +180,7 @@ class Loader {
 
   void verify(const Job& job) const {
     for (std::size_t i = 0; i < job.copies.size(); ++i) {
-      if (!is_verified(job, job.copies[i])) continue;
+      if (!is_verified(job, job.copies[i]) || job.copies[i].rows.empty()) continue;
       const std::byte* base = job.window.base + job.window.sources[i].origin;
       engine_.for_each_row(job.copies[i], [&](const FrameRecord& record, const Frame& frame) {
         if (frame.digest == record.digest) return;
@@ -167,6 +198,7 @@ class Loader {
   bool is_filling_ = false;
   std::vector<const Job*> staged_;
   std::size_t staging_size_ = 0;
+  FileReader files_;
 };
 
 }  // namespace vmm::detail

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <map>
 #include <optional>
 #include <span>
 #include <utility>
@@ -12,30 +11,37 @@
 #include "vmm/detail/backup/copy_engine.hpp"
 #include "vmm/detail/backup/pinner.hpp"
 #include "vmm/detail/backup/reporter.hpp"
+#include "vmm/detail/backup/save_job.hpp"
+#include "vmm/detail/backup/scanner.hpp"
 #include "vmm/detail/backup/storage_planner.hpp"
 #include "vmm/detail/base/parallel_jobs.hpp"
 
 namespace vmm::detail {
 
-/// Makes some planned backups current. It reads the device and never changes it.
+/// Saves some planned backups. It reads the device and never changes it.
 ///
 /// After `add`, call either `prepare`, or `scan`, `start` and `finish`.
 class Saver {
  public:
-  Saver(BackupContext& context, Reporter& reporter)
-      : context_(context), reporter_(reporter), engine_(context) {}
+  /// The device memory that a backup is of.
+  struct Source {
+    std::byte* base = nullptr;    ///< The address of the backup's offset zero.
+    std::size_t end = unlimited;  ///< Windows that start here or later are left out.
+    bool may_change = false;      ///< See `SaveJob`. Its blocks then do not become current.
+  };
 
-  /// `base` is the device address of the backup's offset zero. Backups are saved in the order in
-  /// which they are added. Returns its number in that order.
-  std::size_t add(Backup& backup, std::byte* base, const TagOptions& options) {
+  Saver(BackupContext& context, Reporter& reporter, StoragePlanner::MakeRoom make_room)
+      : context_(context),
+        reporter_(reporter),
+        make_room_(std::move(make_room)),
+        engine_(context) {}
+
+  /// Backups are saved in the order in which they are added. Returns its number in that order.
+  std::size_t add(Backup& backup, const Source& source, const TagOptions& options) {
     for (auto& [window, block] : backup.blocks()) {
-      if (block.is_current()) continue;
-      jobs_.push_back({{&block, base},
-                       &backup,
-                       &options,
-                       {backups_, window},
-                       select_codec(options),
-                       options.detect_changes || options.verify});
+      if (block.is_current() || window >= source.end) continue;
+      jobs_.push_back(
+          {{&block, source.base}, &backup, &options, {backups_, window}, source.may_change});
     }
     return backups_++;
   }
@@ -43,32 +49,35 @@ class Saver {
   /// Only gets the extents. The device may be at work meanwhile.
   void prepare() {
     // A block with digests may turn out to be unchanged, so its stored bytes must stay.
-    std::erase_if(jobs_, [](const Job& job) { return job.copy.block->has_digests(); });
+    drop_jobs_if([](const SaveJob& job) { return job.block().has_digests(); });
     set_up_engine();
     get_extents(jobs_);
     const auto timer = reporter_.pinning();
-    Pinner pinner{context_, buffers_to_pin()};
-    for (const Job& job : jobs_) {
-      if (job.copy.block->needs_pinning()) pinner.pin_next();
-    }
+    const std::vector<PinnedBuffer*> buffers = buffers_to_pin();
+    Pinner pinner{context_, buffers};
+    for (std::size_t i = 0; i < buffers.size(); ++i) pinner.pin_next();
   }
 
-  /// Finds out what has to be copied, and gets extents for it. The device must be idle.
+  /// Finds out what has to be copied, and gets extents for it.
   void scan() {
     set_up_engine();
-    find_changes();
+    {
+      const auto timer = reporter_.scanning();
+      find_changes(engine_, jobs_);
+      drop_jobs_if([](const SaveJob& job) { return job.is_unchanged; });
+    }
     // Measuring all blocks first would leave the link idle for 2% of the time, so the first few are
     // started early: those that are encoded, and still have pinned memory from an earlier pause.
-    const std::span<Job> jobs{jobs_};
+    const std::span<SaveJob> jobs{jobs_};
     std::size_t head = 0;
     while (head < std::min<std::size_t>(jobs.size(), 8) && jobs[head].codec != CodecId::plain &&
-           jobs[head].copy.block->buffer() != nullptr) {
+           jobs[head].block().buffer() != nullptr) {
       ++head;
     }
     get_extents(jobs.first(head));
-    while (started_ < head && !jobs[started_].copy.block->needs_pinning()) start_next();
+    while (started_ < head && !jobs[started_].block().needs_pinning()) start_next();
     get_extents(jobs.subspan(head));
-    for (const Job& job : jobs_) reporter_.expect(bytes_to_copy(job));
+    for (const SaveJob& job : jobs_) reporter_.expect(job.bytes_to_copy());
   }
 
   /// Returns once every copy is under way. Each starts as soon as its buffer is pinned.
@@ -76,7 +85,7 @@ class Saver {
     start_staging_threads();
     Pinner pinner{context_, buffers_to_pin()};
     while (started_ < jobs_.size()) {
-      if (jobs_[started_].copy.block->needs_pinning()) {
+      if (jobs_[started_].block().needs_pinning()) {
         const auto timer = reporter_.pinning();
         pinner.pin_next();
       }
@@ -88,194 +97,156 @@ class Saver {
   /// Waits until the backups before number `backup` are current, and that one up to offset `end`.
   void finish_until(std::size_t backup, std::size_t end) {
     const auto timer = reporter_.copying();
-    while (finished_ < started_ && jobs_[finished_].position < Position{backup, end}) finish_next();
+    const SaveJob::Position position{backup, end};
+    while (finished_ < started_ && jobs_[finished_].position < position) finish_next();
   }
 
   /// Waits for all that was started.
   void finish() { finish_until(backups_, 0); }
 
- private:
-  using Position = std::pair<std::size_t, std::size_t>;  // The backup's number, and the window.
-
-  struct Job {
-    CopyJob copy;
-    Backup* backup;
-    const TagOptions* options;
-    Position position;
-    CodecId codec;
-    bool needs_digests;
-  };
-
-  static std::size_t bytes_to_copy(const Job& job) {
-    std::size_t bytes = 0;
-    for (const FrameRecord& record : job.copy.block->frames()) {
-      if (record.needs_copy) bytes += record.stored_size;
+  /// After `finish`, if any source may change: completes the blocks that were saved from those.
+  void digest_stored_bytes() {
+    const auto timer = reporter_.scanning();
+    const auto digest = [this](std::size_t number, std::size_t /*thread*/) {
+      const SaveJob& job = jobs_[number];
+      const PinnedBuffer* buffer = job.block().buffer();
+      if (job.may_change && buffer != nullptr) digest_copied_frames(job, *buffer);
+    };
+    ParallelJobs{jobs_.size(), context_.threads(), digest}.wait_for(jobs_.size());
+    for (const SaveJob& job : jobs_) {
+      if (job.may_change) job.mark_saved();
     }
-    return bytes;
   }
 
-  static void copy_all_frames(const Job& job) {
-    for (FrameRecord& record : job.copy.block->frames()) record.needs_copy = true;
-  }
-
-  static void mark_saved(const Job& job) {
-    using Digests = BackupBlock::Digests;
-    job.copy.block->mark_saved(*job.options,
-                               job.needs_digests ? Digests::present : Digests::absent);
+ private:
+  void drop_jobs_if(bool (*test)(const SaveJob&)) noexcept {
+    std::size_t count = 0;
+    for (const SaveJob& job : jobs_) {
+      if (!test(job)) jobs_[count++] = job;
+    }
+    while (jobs_.size() > count) jobs_.pop_back();
   }
 
   [[nodiscard]] std::vector<PinnedBuffer*> buffers_to_pin() const {
     std::vector<PinnedBuffer*> buffers;
-    for (const Job& job : jobs_) {
-      if (job.copy.block->needs_pinning()) buffers.push_back(job.copy.block->buffer());
+    for (const SaveJob& job : jobs_) {
+      if (job.block().needs_pinning()) buffers.push_back(job.block().buffer());
     }
     return buffers;
   }
 
   void set_up_engine() {
     const auto timer = reporter_.scanning();
-    for (Job& job : jobs_) {
-      copy_all_frames(job);
+    for (SaveJob& job : jobs_) {
+      job.copy_all_frames();
+      job.choose_kernels(true);
       if (job.needs_digests || job.codec != CodecId::plain) engine_.assign_rows(job.copy);
     }
     engine_.reserve(jobs_.size());
     if (engine_.can_run_kernels()) return;
-    // Codecs and change detection only save time. Verifying is a promise, and fails at its kernel.
-    for (Job& job : jobs_) {
-      job.codec = CodecId::plain;
-      job.needs_digests = job.options->verify;
-    }
+    for (SaveJob& job : jobs_) job.choose_kernels(false);
   }
 
-  /// Drops the jobs that have nothing to copy.
-  void find_changes() {
-    const auto timer = reporter_.scanning();
-    std::vector<Range> rows;  // Joined, for as few launches as can be.
-    for (const Job& job : jobs_) {
-      if (!job.needs_digests) continue;
-      engine_.fill_rows(job.copy);
-      append(rows, job.copy.rows);
+  void get_extents(std::span<SaveJob> jobs) {
+    {
+      const auto timer = reporter_.scanning();
+      measure_frames(engine_, jobs);
     }
-    for (const Range run : rows) engine_.digest(run, engine_.side_stream());
-    if (!rows.empty()) engine_.side_stream().synchronize();
-
-    for (const Job& job : jobs_) {
-      const bool comparable =
-          job.needs_digests && job.options->detect_changes && job.copy.block->has_digests();
-      job.copy.block->begin_saving();
-      if (!job.needs_digests) continue;
-      bool changed = false;
-      engine_.for_each_row(job.copy, [&](FrameRecord& record, const Frame& frame) {
-        record.needs_copy = !comparable || record.digest != frame.digest;
-        record.digest = frame.digest;
-        changed = changed || record.needs_copy;
-      });
-      if (!changed) mark_saved(job);
-    }
-    std::erase_if(jobs_, [](const Job& job) { return job.copy.block->is_current(); });
-  }
-
-  /// Has each job's codec say how large its frames will be.
-  void measure(std::span<Job> jobs) {
-    const auto timer = reporter_.scanning();
-    std::map<CodecId, std::vector<Range>> rows;
-    for (const Job& job : jobs) {
-      if (job.codec == CodecId::plain) continue;
-      engine_.fill_rows(job.copy);
-      append(rows[job.codec], job.copy.rows);
-    }
-    for (const auto& [codec, runs] : rows) {
-      for (const Range run : runs) engine_.measure(codec, run, engine_.side_stream());
-    }
-    if (!rows.empty()) engine_.side_stream().synchronize();
-
-    for (const Job& job : jobs) {
-      if (job.codec == CodecId::plain) continue;
-      engine_.for_each_row(job.copy, [](FrameRecord& record, const Frame& frame) {
-        record.stored_size = frame.packed_size;
-        record.pattern = frame.pattern;
-      });
-    }
-  }
-
-  void get_extents(std::span<Job> jobs) {
-    measure(jobs);
     const auto timer = reporter_.pinning();
-    StoragePlanner planner{context_};
-    for (const Job& job : jobs) {
-      BackupBlock& block = *job.copy.block;
+    StoragePlanner planner;
+    for (const SaveJob& job : jobs) {
+      BackupBlock& block = job.block();
       const bool was_plain = block.is_plain();
       block.lay_out(job.codec);
       const bool keeps_extent = block.has_suitable_extent(*job.options);
-      if (!keeps_extent) planner.add(*job.backup, block, *job.options);
+      if (!keeps_extent) {
+        job.backup->set_extent(block, nullptr);
+        planner.add(*job.backup, block, *job.options);
+      }
       // Only plain bytes that the device reaches directly can be updated frame by frame.
       const bool updatable =
           keeps_extent && was_plain && block.is_plain() && !block.needs_staging();
-      if (!updatable) copy_all_frames(job);
+      if (!updatable) job.copy_all_frames();
     }
-    planner.allocate();
+    if (planner.entries().empty()) return;
+    context_.wait_for_background();  // What is on its way back counts against every limit.
+    planner.allocate(context_.tiers(), make_room_);
+    for (StoragePlanner::Entry& entry : planner.entries()) {
+      entry.backup->set_extent(*entry.block, std::move(entry.request.extent));
+    }
   }
 
   void start_staging_threads() {
     std::size_t largest = 0;
-    for (const Job& job : jobs_) {
-      if (!job.copy.block->needs_staging()) continue;
-      staged_.push_back(&job.copy);
-      largest = std::max(largest, job.copy.block->extent()->size());
+    for (std::size_t i = 0; i < jobs_.size(); ++i) {
+      if (!jobs_[i].block().needs_staging()) continue;
+      staged_.push_back(i);
+      largest = std::max(largest, jobs_[i].block().extent()->size());
     }
     staging_threads_.emplace(staged_.size(), CopyEngine::staging_threads,
                              [this, largest](std::size_t job, std::size_t thread) {
-                               save_staged(*staged_[job], engine_.staging(thread, largest));
+                               save_staged(jobs_[staged_[job]], engine_.staging(thread, largest));
                              });
   }
 
-  void save_staged(const CopyJob& job, const CopyEngine::Staging& staging) const {
-    engine_.save(job, *staging.buffer, *staging.stream);
+  void save_staged(const SaveJob& job, const CopyEngine::Staging& staging) const {
+    engine_.save(job.copy, *staging.buffer, *staging.stream);
     staging.stream->synchronize();
-    job.block->extent()->write({staging.buffer->data(), job.block->stored_size()});
+    if (job.may_change) digest_copied_frames(job, *staging.buffer);
+    job.block().extent()->write({staging.buffer->data(), job.block().stored_size()});
+  }
+
+  /// For a plain block.
+  void digest_copied_frames(const SaveJob& job, const PinnedBuffer& stored) const {
+    for (FrameRecord& record : job.block().frames()) {
+      if (!record.needs_copy) continue;
+      record.digest =
+          digest_of(context_.key(), {stored.data() + record.stored_offset, record.size});
+    }
   }
 
   void start_next() {
     const auto timer = reporter_.copying();
-    const CopyJob& job = jobs_[started_].copy;
-    if (const PinnedBuffer* buffer = job.block->buffer()) {
-      const AnyStream& stream = engine_.stream_for(*job.block);
-      engine_.save(job, *buffer, stream);
+    const SaveJob& job = jobs_[started_];
+    if (const PinnedBuffer* buffer = job.block().buffer()) {
+      const AnyStream& stream = engine_.stream_for(job.block());
+      engine_.save(job.copy, *buffer, stream);
       engine_.event(started_).record(stream);
     }
     ++started_;
   }
 
   bool is_next_done() {
-    const BackupBlock& block = *jobs_[finished_].copy.block;
+    const BackupBlock& block = jobs_[finished_].block();
     if (block.needs_staging()) return staging_threads_->has_done(staged_finished_ + 1);
     return block.buffer() == nullptr || engine_.event(finished_).is_complete();
   }
 
   void finish_next() {
-    const Job& job = jobs_[finished_];
-    if (job.copy.block->needs_staging()) {
+    const SaveJob& job = jobs_[finished_];
+    if (job.block().needs_staging()) {
       staging_threads_->wait_for(staged_finished_ + 1);
       ++staged_finished_;
-    } else if (job.copy.block->buffer() != nullptr) {
+    } else if (job.block().buffer() != nullptr) {
       engine_.event(finished_).synchronize();
     }
     ++finished_;
-    mark_saved(job);
-    const std::size_t bytes = bytes_to_copy(job);
+    if (!job.may_change) job.mark_saved();
+    const std::size_t bytes = job.bytes_to_copy();
     reporter_.report().saved_bytes += bytes;
     reporter_.advance(bytes);
   }
 
   BackupContext& context_;
   Reporter& reporter_;
+  const StoragePlanner::MakeRoom make_room_;
   CopyEngine engine_;
   std::size_t backups_ = 0;
-  std::vector<Job> jobs_;
+  std::vector<SaveJob> jobs_;
   std::size_t started_ = 0;
   std::size_t finished_ = 0;
 
-  std::vector<const CopyJob*> staged_;
+  std::vector<std::size_t> staged_;  // The numbers of the jobs that need staging.
   std::size_t staged_finished_ = 0;
   std::optional<ParallelJobs> staging_threads_;  // Last, so that they stop first.
 };

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
-#include <iterator>
-#include <utility>
+#include <functional>
+#include <memory>
+#include <span>
 #include <vector>
 
 #include "vmm/detail/backup/backup.hpp"
@@ -15,11 +15,17 @@ namespace vmm::detail {
 /// cannot be had is refused before any memory is touched.
 class StoragePlanner {
  public:
-  explicit StoragePlanner(BackupContext& context) noexcept : context_(context) {}
+  struct Entry {
+    Backup* backup;
+    BackupBlock* block;
+    ExtentRequest request;
+  };
 
-  /// Gives up the block's present extent. Blocks of one backup must be added together, in order.
+  /// Called when a tier has no room. Returns whether it has made some, for another attempt.
+  using MakeRoom = std::function<bool(const OutOfMemory&)>;
+
+  /// Blocks of one backup must be added together, in order. One that stores nothing is left out.
   void add(Backup& backup, BackupBlock& block, const TagOptions& options) {
-    backup.set_extent(block, nullptr);
     if (block.stored_size() == 0) return;
     // Encoded sizes drift as data changes, and a little room saves pinning again.
     const std::size_t size =
@@ -27,40 +33,42 @@ class StoragePlanner {
     entries_.push_back({&backup, &block, {round_up(size, system_page_size()), &options, &backup}});
   }
 
-  /// After a failure no block has an extent.
-  void allocate() {
-    if (entries_.empty()) return;
-    context_.wait_for_background();  // What is on its way back counts against every limit.
-    const Tiers& tiers = context_.tiers();
-    for (auto tier = tiers.begin(); tier != tiers.end(); ++tier) {
-      std::vector<ExtentRequest*> requests;
-      for (Entry& entry : entries_) {
-        ExtentRequest& request = entry.request;
-        const auto accepts = [&](const auto& some) { return some->accepts(*request.options); };
-        if (request.extent || !accepts(*tier)) continue;
-        request.is_required = std::none_of(std::next(tier), tiers.end(), accepts);
-        requests.push_back(&request);
+  [[nodiscard]] std::span<Entry> entries() noexcept { return entries_; }
+
+  /// Sets the `extent` of each entry's request, or throws.
+  void allocate(const Tiers& tiers, const MakeRoom& make_room = {}) {
+    for (std::size_t tier = 0; tier < tiers.size(); ++tier) {
+      while (true) {
+        try {
+          ask(*tiers[tier], std::span{tiers}.subspan(tier + 1));
+          break;
+        } catch (const OutOfMemory& error) {
+          if (!make_room || !make_room(error)) throw;
+        }
       }
-      if (!requests.empty()) (*tier)->allocate(requests);
     }
-    // A block with no extent would be taken for one with nothing to store.
-    if (!std::ranges::all_of(entries_,
-                             [](const Entry& entry) { return entry.request.extent != nullptr; })) {
+    for (const Entry& entry : entries_) {
+      // A block with no extent would be taken for one with nothing to store.
+      if (entry.request.extent) continue;
       fail(Cause::invalid_state, "back up: a tier left a required request unanswered");
-    }
-    for (Entry& entry : entries_) {
-      entry.backup->set_extent(*entry.block, std::move(entry.request.extent));
     }
   }
 
  private:
-  struct Entry {
-    Backup* backup;
-    BackupBlock* block;
-    ExtentRequest request;
-  };
+  void ask(Tier& tier, std::span<const std::unique_ptr<Tier>> later_tiers) {
+    std::vector<ExtentRequest*> requests;
+    for (Entry& entry : entries_) {
+      ExtentRequest& request = entry.request;
+      if (request.extent || !tier.accepts(*request.options)) continue;
+      request.is_required = true;
+      for (const auto& later : later_tiers) {
+        if (later->accepts(*request.options)) request.is_required = false;
+      }
+      requests.push_back(&request);
+    }
+    if (!requests.empty()) tier.allocate(requests);
+  }
 
-  BackupContext& context_;
   std::vector<Entry> entries_;
 };
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <iterator>
 #include <map>
+#include <span>
 #include <vector>
 
 namespace vmm::detail {
@@ -41,6 +42,32 @@ inline void append(std::vector<Range>& ranges, Range range) {
   } else {
     ranges.push_back(range);
   }
+}
+
+/// What is left of `ranges` without `holes`. Each list is in order, and has no overlaps.
+inline std::vector<Range> subtract(const std::vector<Range>& ranges,
+                                   const std::vector<Range>& holes) {
+  std::vector<Range> left;
+  std::size_t next = 0;
+  for (Range range : ranges) {
+    while (next < holes.size() && holes[next].end <= range.begin) ++next;
+    for (std::size_t i = next; i < holes.size() && holes[i].begin < range.end; ++i) {
+      append(left, overlap(range, {0, holes[i].begin}));
+      range.begin = std::min(holes[i].end, range.end);
+    }
+    append(left, range);
+  }
+  return left;
+}
+
+/// Those of some items that overlap `range`. Each has a `range()`, and these are in order.
+template <class Item>
+std::span<Item> overlapping(std::span<Item> items, Range range) noexcept {
+  const auto ends_before = [&](const Item& item) { return item.range().end <= range.begin; };
+  const auto starts_inside = [&](const Item& item) { return item.range().begin < range.end; };
+  Item* const end = items.data() + items.size();
+  Item* const first = std::partition_point(items.data(), end, ends_before);
+  return {first, std::partition_point(first, end, starts_inside)};
 }
 
 /// A value for every offset; at first, `T{}` for all.

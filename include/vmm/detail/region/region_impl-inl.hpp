@@ -126,13 +126,22 @@ VMM_INLINE std::vector<RegionImpl::Chunk> RegionImpl::committed_chunks(Range ran
   return chunks;
 }
 
+VMM_INLINE Range RegionImpl::first_committed_chunk(Range range) const {
+  range = rounded_out(range);
+  const std::lock_guard lock{query_mutex_};
+  const auto slot = slots_.lower_bound(range.begin);
+  return slot != slots_.end() && slot->first < range.end ? chunk_at(slot->first) : Range{};
+}
+
 VMM_INLINE std::size_t RegionImpl::exclusive_bytes(std::span<const RegionImpl* const> regions) {
-  std::map<const Identity*, long> aliases_seen;
+  std::map<std::size_t, std::size_t> aliases_seen;  // By the address of the identity.
   std::size_t bytes = 0;
   for (const RegionImpl* region : regions) {
     const std::lock_guard lock{region->query_mutex_};
     for (const auto& [offset, slot] : region->slots_) {
-      if (++aliases_seen[slot.identity.get()] == slot.identity.use_count()) {
+      std::size_t& seen =
+          aliases_seen.emplace(address_of(slot.identity.get()), std::size_t{0}).first->second;
+      if (++seen == static_cast<std::size_t>(slot.identity.use_count())) {
         bytes += region->chunk_at(offset).size();
       }
     }

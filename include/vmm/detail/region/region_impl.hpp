@@ -62,6 +62,8 @@ class RegionImpl {
   /// Neighbours are joined.
   [[nodiscard]] std::vector<Range> committed(Range range) const;
   [[nodiscard]] std::vector<Chunk> committed_chunks(Range range) const;
+  /// Empty if there is none.
+  [[nodiscard]] Range first_committed_chunk(Range range) const;
   /// The committed memory that only `regions` have, with aliases counted once.
   [[nodiscard]] static std::size_t exclusive_bytes(std::span<const RegionImpl* const> regions);
 

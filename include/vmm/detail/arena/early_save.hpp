@@ -1,0 +1,53 @@
+#pragma once
+
+#include <vector>
+
+#include "vmm/detail/allocator/tag_lock.hpp"
+#include "vmm/detail/arena/arena_state.hpp"
+#include "vmm/detail/arena/save_plan.hpp"
+
+namespace vmm::detail {
+
+/// How much of the next pause is done now.
+enum class EarlySave { storage, contents };
+
+/// `prepare` or `save_ahead`. The tags stay resident, and the device can work on them meanwhile.
+inline Report save_early(ArenaState& arena, const Tags& names, const PauseOptions& options,
+                         EarlySave what) {
+  TagLock lock{arena.allocator(), names};
+  std::vector<ArenaTag> tags;
+  for (const LockedTag& tag : lock.tags()) {
+    if (tag.has_had_buffer() && !arena.is_paused(tag.name())) tags.push_back(arena.tag(tag));
+  }
+  check_options(tags, options);
+  lock.quiesce(memory_of(tags));
+
+  Reporter reporter{arena.options()};
+  try {
+    const auto timer = reporter.all(what == EarlySave::storage ? "prepare" : "save_ahead");
+    Saver saver{arena.backup_context(), reporter, {}};
+    {
+      const auto planning = reporter.scanning();
+      SavePlan plan{tags, options};
+      reporter.report().kept_bytes = plan.kept_bytes();
+      // `prepare` gets the storage for the form in which a pause will save.
+      using DeviceIs = SavePlan::DeviceIs;
+      plan.add_to(saver, what == EarlySave::storage ? DeviceIs::idle : DeviceIs::working);
+    }
+    if (what == EarlySave::storage) {
+      saver.prepare();
+    } else {
+      saver.scan();
+      saver.start();
+      saver.finish();
+      saver.digest_stored_bytes();
+    }
+  } catch (...) {
+    for (const ArenaTag& tag : tags) tag.backups().drop_provisional();
+    throw;
+  }
+  for (const ArenaTag& tag : tags) tag.backups().keep_provisional();
+  return reporter.report();
+}
+
+}  // namespace vmm::detail

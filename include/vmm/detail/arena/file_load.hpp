@@ -1,0 +1,158 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "vmm/detail/allocator/tag_lock.hpp"
+#include "vmm/detail/arena/arena_state.hpp"
+#include "vmm/detail/backup/file_reader.hpp"
+#include "vmm/detail/backup/reporter.hpp"
+#include "vmm/file_range.hpp"
+
+namespace vmm::detail {
+
+/// One call of `load`. Making it locks the tags and checks everything, and changes nothing.
+class FileLoad {
+ public:
+  /// The ranges must outlive this.
+  FileLoad(ArenaState& arena, std::span<const LoadRange> ranges)
+      : arena_(arena), reporter_(arena.options()), lock_(arena.allocator(), tags_of(ranges)) {
+    lock_.quiesce();
+    std::multimap<std::size_t, std::size_t> by_address;
+    std::vector<FileFrame> wholes;  // Each range as one, with its file.
+    for (std::size_t i = 0; i < ranges.size(); ++i) {
+      const FileRange& from = ranges[i].from;
+      const bool is_open = i != 0 && name_one_file(from, ranges[i - 1].from);
+      wholes.push_back(
+          {0, ranges[i].size,
+           is_open ? wholes.back().file : arena.backup_context().source_files().open(from),
+           from.offset});
+      wholes.back().file->check_has(from.offset, ranges[i].size);
+      if (ranges[i].size != 0) by_address.emplace(address_of(ranges[i].data), std::size_t{i});
+    }
+    std::size_t end = 0;
+    for (const auto& [address, index] : by_address) {
+      if (address < std::exchange(end, address + ranges[index].size)) {
+        fail(Cause::invalid_argument,
+             "two ranges overlap at " + format_address(ranges[index].data));
+      }
+      add(ranges[index].data, wholes[index]);
+    }
+  }
+
+  Report run() {
+    {
+      const auto timer = reporter_.all("load");
+      wait_for_device();
+      read();
+      for (const Target& target : targets_) target.tag.backups().tie(*target.region, target.frames);
+    }
+    return reporter_.report();
+  }
+
+ private:
+  /// What goes into one segment.
+  struct Target {
+    ArenaTag tag;
+    RegionImpl* region;
+    std::vector<FileFrame> frames = {};
+  };
+
+  [[nodiscard]] std::vector<std::string> tags_of(std::span<const LoadRange> ranges) const {
+    std::vector<std::string> names;
+    for (const LoadRange& range : ranges) {
+      if (range.size == 0) continue;
+      std::string name = arena_.allocator()->locate(range.data, range.size, "the target").tag;
+      if (names.empty() || names.back() != name) names.push_back(std::move(name));
+    }
+    return names;
+  }
+
+  static bool name_one_file(const FileRange& a, const FileRange& b) noexcept {
+    return !a.read && !b.read && a.path == b.path;
+  }
+
+  [[nodiscard]] ArenaTag writable_tag(const std::string& name) const {
+    for (const LockedTag& locked : lock_.tags()) {
+      if (locked.name() != name) continue;
+      ArenaTag tag = arena_.tag(locked);
+      if (tag.state->access() == Access::read_write) return tag;
+      fail(Cause::invalid_state, quoted_tag(name) + " is " + tag.state->state_name());
+    }
+    fail(Cause::invalid_argument, "the buffer was freed");
+  }
+
+  /// Cuts a range into frames. Ranges come in the order of their addresses.
+  void add(const void* data, const FileFrame& whole) {
+    const BufferLocation buffer = arena_.allocator()->locate(data, whole.size, "the target");
+    if (targets_.empty() || targets_.back().region != buffer.segment) {
+      targets_.push_back({writable_tag(buffer.tag), buffer.segment});
+    }
+    const std::size_t begin = address_of(data) - address_of(buffer.segment->data());
+    if (!buffer.segment->is_committed({begin, begin + whole.size})) {
+      fail(Cause::invalid_argument,
+           "the target at " + format_address(data) + " is not all committed");
+    }
+    split_at(arena_.backup_context().frame_size(), {begin, begin + whole.size}, [&](Range frame) {
+      targets_.back().frames.push_back(
+          {frame.begin, frame.size(), whole.file, whole.file_offset + (frame.begin - begin)});
+    });
+    reporter_.expect(whole.size);
+  }
+
+  void wait_for_device() {
+    const auto timer = reporter_.waiting();
+    for (const LockedTag& tag : lock_.tags()) tag.synchronize();
+  }
+
+  /// Calls `visit(target, frames)` for the frames of each window that has any.
+  template <class Visit>
+  void for_each_window(Visit visit) {
+    const std::size_t size = arena_.backup_context().window_size();
+    for (Target& target : targets_) {
+      for (std::span<FileFrame> rest{target.frames}; !rest.empty();) {
+        const std::size_t end = round_down(rest.front().offset, size) + size;
+        const std::span<FileFrame> frames = overlapping(rest, {0, end});
+        visit(target, frames);
+        rest = rest.subspan(frames.size());
+      }
+    }
+  }
+
+  void read() {
+    const auto timer = reporter_.copying();
+    CopyEngine engine{arena_.backup_context()};
+    FileReader reader{arena_.backup_context(), engine};
+    for_each_window([&](const Target& target, std::span<FileFrame> frames) {
+      reader.set_base(reader.add(frames), target.region->data());
+    });
+    engine.reserve(0);
+    if (!engine.can_run_kernels()) {
+      fail(Cause::unavailable, "kernels need registered host memory, which this driver lacks");
+    }
+    reader.start();
+    std::size_t job = 0;
+    for_each_window([&](const Target&, std::span<FileFrame> frames) {
+      const Frame* arrived = reader.finish(job++).data();
+      std::size_t bytes = 0;
+      for (FileFrame& frame : frames) {
+        frame.digest = arrived++->digest;
+        bytes += frame.size;
+      }
+      reporter_.report().loaded_bytes += bytes;
+      reporter_.advance(bytes);
+    });
+  }
+
+  ArenaState& arena_;
+  Reporter reporter_;
+  TagLock lock_;
+  std::vector<Target> targets_;
+};
+
+}  // namespace vmm::detail

@@ -1,0 +1,105 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "vmm/detail/arena/backup_plan.hpp"
+#include "vmm/detail/arena/release_plan.hpp"
+#include "vmm/detail/backup/saver.hpp"
+#include "vmm/pause_options.hpp"
+
+namespace vmm::detail {
+
+/// Throws unless `options` can apply to `tags`.
+inline void check_options(std::span<const ArenaTag> tags, const PauseOptions& options) {
+  if (!options.contents || *options.contents == Contents::keep) return;
+  if (*options.contents == Contents::frozen) {
+    fail(Cause::invalid_argument, "the contents for one call cannot be frozen: configure the tag");
+  }
+  for (const ArenaTag& tag : tags) {
+    if (tag.options->contents != Contents::frozen) continue;
+    fail(Cause::invalid_state,
+         quoted_tag(tag.memory.name()) + " is frozen, so its contents must be kept");
+  }
+}
+
+/// The `BackupPlan`s of some quiesced tags, in the order in which they are saved.
+class SavePlan {
+ public:
+  enum class DeviceIs { idle, working };
+
+  SavePlan(std::span<const ArenaTag> tags, const PauseOptions& options) : tags_(tags) {
+    const RangeMap<bool> unused = find_unused(options);
+    plans_.reserve(tags.size());
+    for (const ArenaTag& tag : tags) {
+      if (!tag.state->is_paused()) {
+        tag.state->set_saved_contents(options.contents.value_or(tag.options->contents));
+        tag.state->end_views();
+      }
+      const BackupPlan& plan = plans_.emplace_back(tag, unused);
+      for (SegmentBackup* segment : plan.segments()) {
+        segments_.push_back({segment, segment->region.size()});
+      }
+    }
+  }
+
+  [[nodiscard]] const std::vector<PlannedSegment>& segments() const noexcept { return segments_; }
+
+  [[nodiscard]] std::size_t kept_bytes() const noexcept {
+    std::size_t bytes = 0;
+    for (const BackupPlan& plan : plans_) bytes += plan.kept_bytes();
+    return bytes;
+  }
+
+  /// Has the segments give back only about `bytes`, rather than all.
+  void limit_to(std::size_t bytes) {
+    std::size_t chosen = 0;
+    PlannedSegment* planned = segments_.data();
+    for (std::size_t i = 0; i < plans_.size(); ++i) {
+      // A shared chunk goes only with its last alias, so a tag that has any is not divided.
+      if (plans_[i].has_aliases()) chosen += tags_[i].memory.resident_bytes();
+      for (const SegmentBackup* segment : plans_[i].segments()) {
+        if (!plans_[i].has_aliases()) planned->end = segment->released_end;
+        ++planned;
+      }
+    }
+    ReleasePlan{segments_}.choose(excess(bytes, chosen));
+  }
+
+  void add_to(Saver& saver, DeviceIs device) {
+    PlannedSegment* planned = segments_.data();
+    for (std::size_t i = 0; i < plans_.size(); ++i) {
+      const TagOptions& options = *tags_[i].options;
+      const bool may_change = device == DeviceIs::working && !tags_[i].state->is_frozen();
+      // Shared chunks first, so that they are saved before any of their aliases is released.
+      for (const BackupPlan::SharedChunk& chunk : plans_[i].shared_chunks()) {
+        saver.add(*chunk.backup, {chunk.data, unlimited, may_change}, options);
+      }
+      for (SegmentBackup* segment : plans_[i].segments()) {
+        planned->number =
+            saver.add(segment->backup, {segment->region.data(), planned->end, may_change}, options);
+        ++planned;
+      }
+    }
+  }
+
+ private:
+  /// By address.
+  [[nodiscard]] RangeMap<bool> find_unused(const PauseOptions& options) const {
+    RangeMap<bool> unused;
+    if (!options.find_unused || tags_.empty()) return unused;
+    for (const ByteRange& range : options.find_unused()) {
+      const std::size_t begin = address_of(range.data);
+      check_within(begin, range.size, unlimited, "find_unused");
+      unused.assign({begin, begin + range.size}, true);
+    }
+    return unused;
+  }
+
+  const std::span<const ArenaTag> tags_;
+  std::vector<BackupPlan> plans_;
+  std::vector<PlannedSegment> segments_;
+};
+
+}  // namespace vmm::detail
