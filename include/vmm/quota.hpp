@@ -2,12 +2,16 @@
 
 #include <cstddef>
 #include <memory>
-#include <string>
 #include <string_view>
 #include <utility>
 
-#include "vmm/detail/quota/account.hpp"
+#include "vmm/detail/quota/quota_impl.hpp"
+#include "vmm/error.hpp"
 #include "vmm/size.hpp"
+
+#ifndef VMM_COMPILED
+#include "vmm/detail/quota/quota_impl-inl.hpp"
+#endif
 
 namespace vmm {
 
@@ -23,11 +27,9 @@ inline std::shared_ptr<Account> account_of(const Quota& quota);
 class Quota {
  public:
   Quota() : Quota(unlimited) {}
-  explicit Quota(std::size_t limit)
-      : account_(std::make_shared<detail::Account>(limit, nullptr, "the quota")) {}
+  explicit Quota(std::size_t limit) : impl_(limit, nullptr) {}
   /// What is charged to this quota is charged to `parent` as well, and must fit both.
-  Quota(std::size_t limit, const Quota& parent)
-      : account_(std::make_shared<detail::Account>(limit, parent.account_, "the quota")) {}
+  Quota(std::size_t limit, const Quota& parent) : impl_(limit, &parent.impl_) {}
 
   // Moving copies, so that no handle is ever empty.
   Quota(const Quota&) = default;
@@ -38,27 +40,25 @@ class Quota {
   /// living process has it open; otherwise the present limit stays. A process's share comes back
   /// when it ends, however it ends.
   [[nodiscard]] static Quota named(std::string_view name, std::size_t limit) {
-    return Quota{std::make_shared<detail::Account>(
-        detail::make_process_local<detail::SharedLedger>(name, limit),
-        "the quota \"" + std::string(name) + '"')};
+    return Quota{detail::QuotaImpl::named(name, limit)};
   }
 
-  [[nodiscard]] std::size_t limit() const { return account_->limit(); }
+  [[nodiscard]] std::size_t limit() const { return impl_.limit(); }
   /// A limit below `used()` takes nothing away: it refuses more until enough is given back.
-  void set_limit(std::size_t bytes) const { account_->set_limit(bytes); }
-  [[nodiscard]] std::size_t used() const { return account_->used(); }
+  void set_limit(std::size_t bytes) const { impl_.set_limit(bytes); }
+  [[nodiscard]] std::size_t used() const { return impl_.used(); }
   /// What can still be charged, parents included.
-  [[nodiscard]] std::size_t available() const { return account_->available(); }
+  [[nodiscard]] std::size_t available() const { return impl_.available(); }
 
  private:
-  explicit Quota(std::shared_ptr<detail::Account> account) : account_(std::move(account)) {}
+  explicit Quota(detail::QuotaImpl impl) : impl_(std::move(impl)) {}
   friend std::shared_ptr<detail::Account> detail::account_of(const Quota& quota);
 
-  std::shared_ptr<detail::Account> account_;
+  detail::QuotaImpl impl_;
 };
 
 inline std::shared_ptr<detail::Account> detail::account_of(const Quota& quota) {
-  return quota.account_;
+  return quota.impl_.account();
 }
 
 }  // namespace vmm

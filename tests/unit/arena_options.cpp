@@ -5,6 +5,7 @@
 #include <cstddef>
 
 #include "unit/arena_small.hpp"
+#include "vmm/detail/os/host_memory_limits.hpp"
 
 namespace vmm::test {
 namespace {

@@ -9,6 +9,7 @@
 #include "support/bytes.hpp"
 #include "support/errors.hpp"
 #include "vmm/backend/host.hpp"
+#include "vmm/detail/os/host_memory_limits.hpp"
 #include "vmm/detail/os/system_memory.hpp"
 #include "vmm/region.hpp"
 

@@ -8,6 +8,7 @@
 
 #include "support/child.hpp"
 #include "support/errors.hpp"
+#include "vmm/detail/quota/account.hpp"
 #include "vmm/quota.hpp"
 
 namespace vmm::test {

@@ -17,6 +17,7 @@
 #include "vmm/backend/host_memory.hpp"
 #include "vmm/backend/host_queue.hpp"
 #include "vmm/detail/base/process.hpp"
+#include "vmm/detail/os/host_memory_limits.hpp"
 #include "vmm/detail/os/shared_libraries.hpp"
 #include "vmm/detail/os/system_memory.hpp"
 

@@ -17,6 +17,7 @@
 #include "vmm/detail/base/arithmetic.hpp"
 #include "vmm/detail/os/file_descriptor.hpp"
 #include "vmm/detail/os/file_space.hpp"
+#include "vmm/detail/os/host_memory_limits.hpp"
 #include "vmm/detail/os/system_memory.hpp"
 #include "vmm/error.hpp"
 

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "vmm/detail/base/process.hpp"
+#include "vmm/detail/base/start_thread.hpp"
 #include "vmm/error.hpp"
 
 namespace vmm::detail {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <set>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -20,10 +20,9 @@ class TagSelection {
     if (out->is_all() && in->is_all()) {
       fail(Cause::invalid_argument, "swap: only one side can be all tags");
     }
-    named_out_.insert(out->names().begin(), out->names().end());
-    named_in_.insert(in->names().begin(), in->names().end());
+    for (const std::string& name : out->names()) is_named_out_.emplace(name, true);
     for (const std::string& name : in->names()) {
-      if (!named_out_.contains(name)) continue;
+      if (!is_named_out_.emplace(name, false).first->second) continue;
       fail(Cause::invalid_argument, "swap: " + quoted_tag(name) + " is on both sides");
     }
   }
@@ -33,14 +32,15 @@ class TagSelection {
     if (out_ == nullptr || in_ == nullptr) return out_ != nullptr ? *out_ : *in_;
     if (out_->is_all() || in_->is_all()) return Tags::all();
     std::vector<std::string> names = out_->names();
-    names.insert(names.end(), in_->names().begin(), in_->names().end());
+    for (const std::string& name : in_->names()) names.push_back(name);
     return names;
   }
 
   /// For one of `tags()`: whether it is to be paused, rather than resumed.
   [[nodiscard]] bool is_out(std::string_view name) const {
     if (out_ == nullptr || in_ == nullptr) return out_ != nullptr;
-    return out_->is_all() ? !named_in_.contains(name) : named_out_.contains(name);
+    const auto named = is_named_out_.find(name);
+    return named != is_named_out_.end() ? named->second : out_->is_all();
   }
 
   /// For error messages and profilers.
@@ -61,8 +61,7 @@ class TagSelection {
 
   const Tags* out_;
   const Tags* in_;
-  std::set<std::string_view> named_out_;  // These two only for a swap.
-  std::set<std::string_view> named_in_;
+  std::map<std::string_view, bool> is_named_out_;  // Only for a swap.
 };
 
 }  // namespace vmm::detail

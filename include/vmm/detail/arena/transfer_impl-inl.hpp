@@ -12,6 +12,7 @@
 #include "vmm/detail/arena/operation.hpp"
 #include "vmm/detail/arena/transfer_impl.hpp"
 #include "vmm/detail/base/inline.hpp"
+#include "vmm/detail/base/start_thread.hpp"
 
 namespace vmm::detail {
 

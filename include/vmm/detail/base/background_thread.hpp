@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "vmm/detail/base/process.hpp"
+#include "vmm/detail/base/start_thread.hpp"
 
 namespace vmm::detail {
 

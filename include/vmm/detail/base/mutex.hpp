@@ -1,6 +1,5 @@
 #pragma once
 
-#include <condition_variable>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -30,8 +29,8 @@ class Mutex {
   }
 
   /// Needs this mutex held.
-  template <class Predicate>
-  void wait(std::condition_variable& changed, Predicate until) {
+  template <class ConditionVariable, class Predicate>
+  void wait(ConditionVariable& changed, Predicate until) {
     while (!until()) {
       std::unique_lock borrowed{mutex_, std::adopt_lock};
       changed.wait(borrowed);

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "vmm/detail/base/process.hpp"
+#include "vmm/detail/base/start_thread.hpp"
 
 namespace vmm::detail {
 

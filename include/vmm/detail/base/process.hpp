@@ -5,13 +5,10 @@
 
 #include <atomic>
 #include <cstdlib>
-#include <functional>
 #include <memory>
-#include <system_error>
-#include <thread>
 #include <utility>
 
-#include "vmm/error.hpp"
+#include "vmm/detail/base/require_cpp20.hpp"
 
 namespace vmm::detail {
 
@@ -72,14 +69,6 @@ std::shared_ptr<T> make_process_local(Args&&... args) {
   return {new T(std::forward<Args>(args)...), [home = Process::generation()](T* object) {
             if (Process::is(home)) delete object;
           }};
-}
-
-inline std::thread start_thread(std::function<void()> body) {
-  try {
-    return std::thread{std::move(body)};
-  } catch (const std::system_error& error) {
-    fail_system(error.code().value(), "start a thread");
-  }
 }
 
 }  // namespace vmm::detail

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "vmm/detail/os/file_descriptor.hpp"
+#include "vmm/detail/os/host_memory_limits.hpp"
 #include "vmm/detail/os/system_memory.hpp"
 #include "vmm/detail/quota/account.hpp"
 

@@ -2,10 +2,11 @@
 
 #include <memory>
 
-#include "vmm/detail/quota/account.hpp"
+#include "vmm/detail/base/require_cpp20.hpp"
 
 namespace vmm::detail {
 
+class Account;
 class Margin;
 
 /// Where the chunks of a region are counted. Each may be null.

@@ -11,6 +11,7 @@
 
 #include "vmm/detail/base/arithmetic.hpp"
 #include "vmm/detail/base/inline.hpp"
+#include "vmm/detail/quota/account.hpp"
 #include "vmm/detail/region/margin.hpp"
 #include "vmm/detail/region/region_impl.hpp"
 
