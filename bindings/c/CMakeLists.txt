@@ -53,7 +53,7 @@ if(kernel_language)
     LANGUAGE ${kernel_language} SKIP_UNITY_BUILD_INCLUSION ON)
   target_compile_definitions(vmm_c PRIVATE VMM_HAS_KERNELS)
 elseif(NOT vmm_default_backend STREQUAL "host")
-  message(STATUS "vmm: no GPU compiler, so libvmm has no detect_changes, pack or verify")
+  message(STATUS "vmm: no GPU compiler, so libvmm has none of the features that need kernels")
 endif()
 
 # What a static library leaves to the link of its user, who may have neither C++ nor CUDA enabled.

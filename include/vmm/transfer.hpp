@@ -36,7 +36,8 @@ class Transfer {
   void block(typename B::Stream stream, const void* data) const {
     block(stream, data, detail::whole_buffer);
   }
-  /// The same for some bytes of one buffer. They arrive in windows of 32 pages.
+  /// The same for some bytes of one buffer. They arrive in windows of 32 pages. A `size` of
+  /// `unlimited` means all of the buffer.
   void block(typename B::Stream stream, const void* data, std::size_t size) const {
     impl_.block(detail::stream_handle<B>(stream), {data, size});
   }

@@ -138,7 +138,7 @@ typedef struct vmm_device_info {
   size_t struct_size;
   const char* backend; /* "cuda", "hip" or "host". */
   int ordinal;
-  bool has_kernels; /* Whether `detect_changes`, `pack` and `verify` can be used. */
+  bool has_kernels; /* For `detect_changes`, `pack`, `verify`, `vmm_load` and `vmm_save_ahead`. */
   size_t granularity;
 } vmm_device_info;
 
@@ -225,6 +225,8 @@ typedef struct vmm_tag_options {
 } vmm_tag_options;
 
 vmm_status vmm_configure(vmm_arena* arena, const char* tag, const vmm_tag_options* options);
+/* Forgets a tag that has no buffers. */
+vmm_status vmm_remove_tag(vmm_arena* arena, const char* tag);
 vmm_status vmm_mark(vmm_arena* arena, const void* data, size_t size, vmm_marking mark);
 vmm_status vmm_freeze(vmm_arena* arena, const char* tag);
 vmm_status vmm_unfreeze(vmm_arena* arena, const char* tag);
@@ -264,6 +266,8 @@ typedef struct vmm_pause_options {
   /* Lists bytes that need not be saved. The array must last until the call returns. */
   int (*find_unused)(const vmm_range** ranges, size_t* count, void* user);
   void* user;
+  bool overrides_contents; /* If true, `contents` stands in for each tag's own. */
+  vmm_contents contents;
 } vmm_pause_options;
 
 vmm_status vmm_prepare_with(vmm_arena* arena, vmm_tags tags, const vmm_pause_options* options,
@@ -272,6 +276,12 @@ vmm_status vmm_pause_with(vmm_arena* arena, vmm_tags tags, const vmm_pause_optio
                           vmm_report* report);
 vmm_status vmm_swap_with(vmm_arena* arena, vmm_tags out, vmm_tags in,
                          const vmm_pause_options* options, vmm_report* report);
+/* Saves while the device works, so that the next pause copies only what has changed since. */
+vmm_status vmm_save_ahead(vmm_arena* arena, vmm_tags tags, const vmm_pause_options* options,
+                          vmm_report* report);
+/* Pauses the tags, but gives back only `bytes`, rounded up to whole chunks. */
+vmm_status vmm_release(vmm_arena* arena, vmm_tags tags, size_t bytes,
+                       const vmm_pause_options* options, vmm_report* report);
 
 /* `order` is null, or a null-terminated array of pointers into the buffers to load first. */
 vmm_status vmm_pause_async(vmm_arena* arena, vmm_tags tags, vmm_transfer** transfer);
@@ -279,8 +289,15 @@ vmm_status vmm_resume_async(vmm_arena* arena, vmm_tags tags, const void* const* 
                             vmm_transfer** transfer);
 vmm_status vmm_swap_async(vmm_arena* arena, vmm_tags out, vmm_tags in, const void* const* order,
                           vmm_transfer** transfer);
+/* The same with `count` ranges. Here and below, a size of VMM_UNLIMITED means the whole buffer. */
+vmm_status vmm_resume_async_with(vmm_arena* arena, vmm_tags tags, const vmm_range* order,
+                                 size_t count, vmm_transfer** transfer);
+vmm_status vmm_swap_async_with(vmm_arena* arena, vmm_tags out, vmm_tags in, const vmm_range* order,
+                               size_t count, vmm_transfer** transfer);
 /* Holds back later work on `stream` until the buffer around `data` has arrived. */
 vmm_status vmm_transfer_block(vmm_transfer* transfer, void* stream, const void* data);
+vmm_status vmm_transfer_block_range(vmm_transfer* transfer, void* stream, const void* data,
+                                    size_t size);
 vmm_status vmm_transfer_is_done(const vmm_transfer* transfer, bool* done);
 vmm_status vmm_transfer_wait(vmm_transfer* transfer, vmm_report* report);
 /* Waits for the end. */
@@ -293,7 +310,32 @@ vmm_status vmm_view_backup(const vmm_arena* arena, const void* data, size_t size
 /* The same, also for a resident tag that retains its backup: what its last pause saved. */
 vmm_status vmm_view_retained_backup(const vmm_arena* arena, const void* data, size_t size,
                                     const void** view);
+/* To VMM_STORAGE_HOST or VMM_STORAGE_DISK: all or none. */
+vmm_status vmm_move_backups(vmm_arena* arena, vmm_tags tags, vmm_storage to, size_t* moved_or_null);
 vmm_status vmm_drop_backups(vmm_arena* arena, vmm_tags tags);
+
+/* Files as backups */
+
+typedef struct vmm_file {
+  size_t struct_size;
+  const char* path;
+  /* If set, it stands in for the file, and `path` only names it. Several threads call it at once,
+   * in the load and in every resume. It fills all `size` bytes and returns 0. */
+  int (*read)(uint64_t offset, void* to, size_t size, void* user);
+  /* Called once, on any thread, when `read` is no longer needed; also after a load that fails. */
+  void (*release)(void* user);
+  void* user;
+} vmm_file;
+
+typedef struct vmm_load_range {
+  void* data;
+  size_t size;
+  uint64_t offset; /* In the file. */
+} vmm_load_range;
+
+/* Fills ranges of buffers from a file, which then is their backup. */
+vmm_status vmm_load(vmm_arena* arena, const vmm_file* file, const vmm_load_range* ranges,
+                    size_t count, vmm_report* report);
 
 /* Statistics */
 

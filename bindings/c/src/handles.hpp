@@ -78,6 +78,12 @@ struct vmm_buffer {
 
 namespace vmm::c {
 
+/// `needers` is the subject of the error's sentence, with its verb.
+inline void require_kernels(const vmm_arena& arena, const char* needers) {
+  if (arena.why_no_kernels.empty()) return;
+  throw Refusal{VMM_UNAVAILABLE, needers + (" kernels: " + arena.why_no_kernels)};
+}
+
 /// `automatic` is what VMM_AUTO stands for.
 std::unique_ptr<vmm_arena> make_arena(int device, const vmm_arena_options* given,
                                       vmm_backend automatic);

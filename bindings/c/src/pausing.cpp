@@ -35,19 +35,49 @@ std::vector<const void*> order_of(const void* const* order) {
   return pointers;
 }
 
+template <class T>
+std::span<const T> array_of(const T* items, std::size_t count, const char* name) {
+  if (count != 0) required(items, name);
+  return {items, count};
+}
+
+std::vector<vmm::ByteRange> ranges_of(const vmm_range* ranges, std::size_t count,
+                                      const char* name) {
+  std::vector<vmm::ByteRange> converted;
+  for (const vmm_range& range : array_of(ranges, count, name)) {
+    converted.push_back({range.data, range.size});
+  }
+  return converted;
+}
+
 vmm::PauseOptions pause_options_of(const vmm_pause_options* options) {
   const vmm_pause_options given = read_struct(options, {});
-  if (given.find_unused == nullptr) return {};
-  return {.find_unused = [given] {
+  vmm::PauseOptions converted;
+  if (given.overrides_contents) {
+    converted.contents = enum_of(given.contents, vmm::Contents::poison, "contents");
+  }
+  if (given.find_unused == nullptr) return converted;
+  converted.find_unused = [given] {
     const vmm_range* ranges = nullptr;
     std::size_t count = 0;
     check_callback(given.find_unused(&ranges, &count, given.user), "find_unused");
-    if (count != 0) required(ranges, "find_unused's array");
-    std::vector<vmm::ByteRange> unused;
-    for (const vmm_range& range : std::span{ranges, count})
-      unused.push_back({range.data, range.size});
-    return unused;
-  }};
+    return ranges_of(ranges, count, "find_unused's array");
+  };
+  return converted;
+}
+
+/// At offset zero. The last copy of it calls `release`.
+vmm::FileRange file_range_of(const vmm_file* file) {
+  const vmm_file given = read_struct(&required(file, "the file"), {});
+  const std::shared_ptr<void> user{given.user, [release = given.release](void* pointer) {
+                                     if (release != nullptr) release(pointer);
+                                   }};
+  vmm::FileRange range{&required(given.path, "the path")};
+  if (given.read == nullptr) return range;
+  range.read = [read = given.read, user](std::uint64_t offset, std::span<std::byte> to) {
+    check_callback(read(offset, to.data(), to.size(), user.get()), "read");
+  };
+  return range;
 }
 
 }  // namespace
@@ -71,6 +101,35 @@ vmm_status vmm_pause_with(vmm_arena* arena, vmm_tags tags, const vmm_pause_optio
                           vmm_report* report) {
   return run_reporting(arena, report, [&](auto& a) {
     return a.pause_with(tags_of(tags), pause_options_of(options));
+  });
+}
+
+vmm_status vmm_save_ahead(vmm_arena* arena, vmm_tags tags, const vmm_pause_options* options,
+                          vmm_report* report) {
+  return run_reporting(arena, report, [&](auto& a) {
+    require_kernels(*arena, "save_ahead needs");
+    return a.save_ahead_with(tags_of(tags), pause_options_of(options));
+  });
+}
+
+vmm_status vmm_release(vmm_arena* arena, vmm_tags tags, size_t bytes,
+                       const vmm_pause_options* options, vmm_report* report) {
+  return run_reporting(arena, report, [&](auto& a) {
+    return a.release_with(tags_of(tags), bytes, pause_options_of(options));
+  });
+}
+
+vmm_status vmm_load(vmm_arena* arena, const vmm_file* file, const vmm_load_range* ranges,
+                    size_t count, vmm_report* report) {
+  vmm::FileRange from;  // First, so that `release` is called whatever else is wrong.
+  if (const vmm_status status = guarded([&] { from = file_range_of(file); })) return status;
+  return run_reporting(arena, report, [&](auto& a) {
+    require_kernels(*arena, "load needs");
+    std::vector<vmm::LoadRange> converted;
+    for (const vmm_load_range& range : array_of(ranges, count, "the array of ranges")) {
+      converted.push_back({range.data, range.size, {from.path, range.offset, from.read}});
+    }
+    return a.load_all(converted);
   });
 }
 
@@ -108,8 +167,29 @@ vmm_status vmm_swap_async(vmm_arena* arena, vmm_tags out, vmm_tags in, const voi
   });
 }
 
+vmm_status vmm_resume_async_with(vmm_arena* arena, vmm_tags tags, const vmm_range* order,
+                                 size_t count, vmm_transfer** transfer) {
+  return ask(arena, transfer, [&](auto& a) {
+    return new vmm_transfer{
+        a.resume_async_with(tags_of(tags), {ranges_of(order, count, "the order")})};
+  });
+}
+
+vmm_status vmm_swap_async_with(vmm_arena* arena, vmm_tags out, vmm_tags in, const vmm_range* order,
+                               size_t count, vmm_transfer** transfer) {
+  return ask(arena, transfer, [&](auto& a) {
+    return new vmm_transfer{
+        a.swap_async_with(tags_of(out), tags_of(in), {ranges_of(order, count, "the order")})};
+  });
+}
+
 vmm_status vmm_transfer_block(vmm_transfer* transfer, void* stream, const void* data) {
   return run(transfer, [&](auto& t) { t.block(stream_for(t, stream), data); });
+}
+
+vmm_status vmm_transfer_block_range(vmm_transfer* transfer, void* stream, const void* data,
+                                    size_t size) {
+  return run(transfer, [&](auto& t) { t.block(stream_for(t, stream), data, size); });
 }
 
 vmm_status vmm_transfer_is_done(const vmm_transfer* transfer, bool* done) {
@@ -134,6 +214,14 @@ vmm_status vmm_view_backup(const vmm_arena* arena, const void* data, size_t size
 vmm_status vmm_view_retained_backup(const vmm_arena* arena, const void* data, size_t size,
                                     const void** view) {
   return ask(arena, view, [&](auto& a) { return a.view_retained_backup(data, size).data(); });
+}
+
+vmm_status vmm_move_backups(vmm_arena* arena, vmm_tags tags, vmm_storage to, size_t* moved) {
+  return run(arena, [&](auto& a) {
+    const std::size_t bytes =
+        a.move_backups(tags_of(tags), enum_of(to, vmm::Storage::spill, "storage"));
+    if (moved != nullptr) *moved = bytes;
+  });
 }
 
 vmm_status vmm_drop_backups(vmm_arena* arena, vmm_tags tags) {

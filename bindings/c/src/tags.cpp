@@ -34,12 +34,15 @@ vmm::TagOptions options_of(const vmm_tag_options& given) {
 vmm_status vmm_configure(vmm_arena* arena, const char* tag, const vmm_tag_options* options) {
   return run(arena, [&](auto& a) {
     const vmm_tag_options given = read_struct(options, {});
-    if ((given.detect_changes || given.pack || given.verify) && !arena->why_no_kernels.empty()) {
-      throw Refusal{VMM_UNAVAILABLE,
-                    "detect_changes, pack and verify need kernels: " + arena->why_no_kernels};
+    if (given.detect_changes || given.pack || given.verify) {
+      require_kernels(*arena, "detect_changes, pack and verify need");
     }
     a.configure(tag_of(tag), options_of(given));
   });
+}
+
+vmm_status vmm_remove_tag(vmm_arena* arena, const char* tag) {
+  return run(arena, [&](auto& a) { a.remove_tag(tag_of(tag)); });
 }
 
 vmm_status vmm_mark(vmm_arena* arena, const void* data, size_t size, vmm_marking mark) {

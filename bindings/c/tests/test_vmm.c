@@ -181,9 +181,73 @@ static void hooks_allocate_in_the_arena_of_the_process(void) {
   CHECK(stats_of(arena, VMM_ALL_TAGS).live_buffers == 0);
 }
 
+typedef struct {
+  int result;
+  int releases;
+} reader_state;
+
+static int read_sevens(uint64_t offset, void* to, size_t size, void* user) {
+  memset(to, offset >= 100 ? 7 : 0, size);
+  return ((reader_state*)user)->result;
+}
+
+static void count_release(void* user) { ++((reader_state*)user)->releases; }
+
+static void a_callback_backs_what_it_loaded(vmm_arena* arena) {
+  reader_state state = {0};
+  const vmm_file file = {sizeof file, "sevens", read_sevens, count_release, &state};
+  void* data = filled(arena, "w", 2 * MIB, 1);
+  const vmm_load_range range = {data, 2 * MIB, 100};
+  CHECK(vmm_load(NULL, &file, &range, 1, NULL) == VMM_INVALID_ARGUMENT && state.releases == 1);
+  OK(vmm_load(arena, &file, &range, 1, NULL));
+
+  vmm_report report = {.struct_size = sizeof report};
+  OK(vmm_pause(arena, VMM_ALL_TAGS, &report));
+  CHECK(report.kept_bytes == 2 * MIB && report.saved_bytes == 0);
+  state.result = 5;
+  CHECK(vmm_resume(arena, VMM_ALL_TAGS, NULL) == VMM_CANCELLED && vmm_last_error()->code == 5);
+  state.result = 0;
+  OK(vmm_resume(arena, VMM_ALL_TAGS, NULL));
+  CHECK(byte_at(arena, data, 0) == 7 && state.releases == 1);
+  CHECK(vmm_remove_tag(arena, "w") == VMM_INVALID_STATE);
+  OK(vmm_deallocate(arena, data));
+  CHECK(state.releases == 2);
+  OK(vmm_remove_tag(arena, "w"));
+}
+
+static void a_tag_is_saved_ahead_released_moved_and_woken_by_range(vmm_arena* arena) {
+  void* first = filled(arena, "w", 2 * MIB, 1);
+  void* second = filled(arena, "w", 2 * MIB, 2);
+  vmm_report report = {.struct_size = sizeof report};
+  OK(vmm_save_ahead(arena, VMM_ALL_TAGS, NULL, &report));
+  CHECK(report.saved_bytes == 4 * MIB);
+  OK(vmm_release(arena, VMM_ALL_TAGS, 1, NULL, &report));
+  CHECK(report.released_bytes == 2 * MIB && report.saved_bytes == 0);
+  size_t moved = 0;
+  OK(vmm_move_backups(arena, VMM_ALL_TAGS, VMM_STORAGE_DISK, &moved));
+  CHECK(moved == 4 * MIB && stats_of(arena, VMM_ALL_TAGS).backup_bytes == 0);
+
+  const vmm_range order[] = {{second, 10}, {first, VMM_UNLIMITED}};
+  vmm_transfer* transfer = NULL;
+  OK(vmm_resume_async_with(arena, VMM_ALL_TAGS, order, 2, &transfer));
+  OK(vmm_transfer_block_range(transfer, NULL, second, 10));
+  CHECK(byte_at(arena, second, 9) == 2);
+  CHECK(vmm_transfer_block_range(transfer, NULL, second, 3 * MIB) == VMM_INVALID_ARGUMENT);
+  OK(vmm_transfer_wait(transfer, NULL));
+  vmm_transfer_destroy(transfer);
+
+  const vmm_pause_options zero = {
+      .struct_size = sizeof zero, .overrides_contents = true, .contents = VMM_CONTENTS_ZERO};
+  OK(vmm_pause_with(arena, VMM_ALL_TAGS, &zero, NULL));
+  OK(vmm_resume(arena, VMM_ALL_TAGS, NULL));
+  CHECK(byte_at(arena, first, 0) == 0);
+}
+
 static void test_on(vmm_backend chosen) {
   void (*const tests[])(vmm_arena*) = {each_kind_of_contents_comes_back,
                                        the_kernels_are_built_in,
+                                       a_callback_backs_what_it_loaded,
+                                       a_tag_is_saved_ahead_released_moved_and_woken_by_range,
                                        stream_ordered_memory_is_cached_until_trimmed,
                                        a_callback_can_cancel_a_pause,
                                        structs_can_be_older_or_newer,

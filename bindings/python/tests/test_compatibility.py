@@ -103,7 +103,10 @@ def test_every_version_is_the_one_in_cmake():
 
 def test_no_install_fetches_a_package_by_one_of_our_names():
     assert not importlib.metadata.requires("vmm-torch-memory-saver")
-    assert importlib.metadata.requires("gpu-vmm") == ['torch>=2.10; extra == "torch"']
+    assert importlib.metadata.requires("gpu-vmm") == [
+        'safetensors>=0.6; extra == "torch"',
+        'torch>=2.10; extra == "torch"',
+    ]
 
 
 if __name__ == "__main__":

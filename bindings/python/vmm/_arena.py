@@ -3,24 +3,29 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from ._buffer import Buffer, address_of
+from ._buffer import Buffer, address_of, range_of
 from ._device import Device
 from ._library import native
 from ._memory_map import MemoryMap
 from ._options import (
     Access,
     ArenaOptions,
+    Contents,
+    File,
     Mark,
     Size,
+    Storage,
     TagOptions,
     Tags,
     choice,
     native_arena_options,
+    native_file,
+    native_pause_options,
     native_tag_options,
     native_tags,
 )
 from ._results import BufferInfo, Report, Stats
-from ._sizes import parse_size
+from ._sizes import UNLIMITED, parse_size
 from ._text import text
 from ._transfer import Transfer
 
@@ -76,6 +81,10 @@ class Arena:
         """Replaces all of a tag's options, at any time."""
         native.configure(self._handle, text(tag), native_tag_options(options))
 
+    def remove_tag(self, tag: str) -> None:
+        """Forgets a tag that has no buffers, with its options, limit and state."""
+        native.remove_tag(self._handle, text(tag))
+
     def mark(self, data: Buffer | int, size: Size, mark: Mark) -> None:
         """Overrides the tag's `contents` for some bytes of one buffer."""
         native.mark(self._handle, address_of(data), parse_size(size), choice(mark, Mark))
@@ -106,48 +115,96 @@ class Arena:
     def set_max_host_bytes(self, size: Size) -> None:
         native.set_max_host_bytes(self._handle, parse_size(size))
 
+    def load(self, data: Buffer | int, size: Size, file: File, offset: int = 0) -> Report:
+        """Fills some bytes of one buffer from a file, which then is their backup."""
+        return self.load_all(file, [(data, size, offset)])
+
+    def load_all(self, file: File, ranges: Iterable[tuple[Buffer | int, Size, int]]) -> Report:
+        """The same for each (data, size, offset). It is faster than a call for each."""
+        triples = [(address_of(data), parse_size(size), offset) for data, size, offset in ranges]
+        return Report(**native.load(self._handle, *native_file(file), triples))
+
     def prepare(
         self, tags: Tags = None, *, unused: Callable[[], Iterable[tuple[int, int]]] | None = None
     ) -> Report:
         """Gets the backup memory now, so that the next pause runs at link speed."""
-        return Report(**native.prepare(self._handle, native_tags(tags), unused))
+        options = native_pause_options(unused, None)
+        return Report(**native.prepare(self._handle, native_tags(tags), options))
+
+    def save_ahead(
+        self, tags: Tags = None, *, unused: Callable[[], Iterable[tuple[int, int]]] | None = None
+    ) -> Report:
+        """Saves while the device works, so that the next pause copies only what changed since."""
+        options = native_pause_options(unused, None)
+        return Report(**native.save_ahead(self._handle, native_tags(tags), options))
 
     def pause(
-        self, tags: Tags = None, *, unused: Callable[[], Iterable[tuple[int, int]]] | None = None
+        self,
+        tags: Tags = None,
+        *,
+        unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
+        contents: Contents | None = None,
     ) -> Report:
         """Waits for the device, saves, and gives the memory back. It does all of that or none.
 
-        `unused` gives the (address, size) pairs that this one call need not save.
+        `unused` gives the (address, size) pairs that this one call need not save, and `contents`
+        stands in for each tag's own.
         """
-        return Report(**native.pause(self._handle, native_tags(tags), unused))
+        return self.release(tags, UNLIMITED, unused=unused, contents=contents)
+
+    def release(
+        self,
+        tags: Tags,
+        size: Size,
+        *,
+        unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
+        contents: Contents | None = None,
+    ) -> Report:
+        """As `pause`, but gives back only `size`, rounded up to whole chunks."""
+        options = native_pause_options(unused, contents)
+        return Report(**native.release(self._handle, native_tags(tags), parse_size(size), options))
 
     def resume(self, tags: Tags = None) -> Report:
         """After a failure the tags are all still paused, and their backups whole."""
         return Report(**native.resume(self._handle, native_tags(tags)))
 
     def swap(
-        self, out: Tags, in_: Tags, *, unused: Callable[[], Iterable[tuple[int, int]]] | None = None
+        self,
+        out: Tags,
+        in_: Tags,
+        *,
+        unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
+        contents: Contents | None = None,
     ) -> Report:
         """Pauses `out` and resumes `in_` at the same time, even if they do not fit together."""
-        return Report(**native.swap(self._handle, native_tags(out), native_tags(in_), unused))
+        options = native_pause_options(unused, contents)
+        return Report(**native.swap(self._handle, native_tags(out), native_tags(in_), options))
 
     def pause_async(self, tags: Tags = None) -> Transfer:
         return Transfer(native.pause_async(self._handle, native_tags(tags)))
 
-    def resume_async(self, tags: Tags = None, order: Iterable[Buffer | int] = ()) -> Transfer:
-        """The buffers in `order` arrive first."""
-        first = map(address_of, order)
+    def resume_async(
+        self, tags: Tags = None, order: Iterable[Buffer | int | tuple[Buffer | int, Size]] = ()
+    ) -> Transfer:
+        """The buffers in `order`, and the (data, size) pairs, arrive first."""
+        first = map(range_of, order)
         return Transfer(native.resume_async(self._handle, native_tags(tags), first))
 
-    def swap_async(self, out: Tags, in_: Tags, order: Iterable[Buffer | int] = ()) -> Transfer:
+    def swap_async(
+        self, out: Tags, in_: Tags, order: Iterable[Buffer | int | tuple[Buffer | int, Size]] = ()
+    ) -> Transfer:
         sides = native_tags(out), native_tags(in_)
-        return Transfer(native.swap_async(self._handle, *sides, map(address_of, order)))
+        return Transfer(native.swap_async(self._handle, *sides, map(range_of, order)))
 
     def read_backup(self, data: Buffer | int, size: Size) -> bytearray:
         """The saved bytes of a paused buffer. It needs no device, so it works after a fault."""
         saved = bytearray(parse_size(size))
         native.read_backup(self._handle, address_of(data), saved)
         return saved
+
+    def move_backups(self, tags: Tags, to: Storage) -> int:
+        """Moves backups to "host" or to "disk", all or none, and returns their bytes."""
+        return native.move_backups(self._handle, native_tags(tags), choice(to, Storage))
 
     def drop_backups(self, tags: Tags = None) -> None:
         """Gives back the retained or prepared backups of resident tags, and waits for that."""

@@ -5,6 +5,8 @@ from typing import Any
 from ._device import Device
 from ._errors import InvalidArgument
 from ._library import native
+from ._options import Size
+from ._sizes import UNLIMITED, parse_size
 
 _DLPACK_DEVICES = {"host": 1, "cuda": 2, "hip": 10}
 
@@ -71,3 +73,9 @@ class Buffer:
 
 def address_of(data: Buffer | int) -> int:
     return data.data if isinstance(data, Buffer) else data
+
+
+def range_of(item: Buffer | int | tuple[Buffer | int, Size]) -> tuple[int, int]:
+    """A pair of an address and a size; or, for anything else, all of the buffer around it."""
+    data, size = item if isinstance(item, tuple) else (item, UNLIMITED)
+    return address_of(data), parse_size(size)

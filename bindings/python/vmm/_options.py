@@ -14,6 +14,9 @@ Size = int | str
 Tags = str | Iterable[str] | None
 """One tag, several, or None for all."""
 
+File = str | os.PathLike[str] | Callable[[int, int], Any]
+"""A path, or a function that stands in for a file: `read(offset, size)` gives those bytes."""
+
 # Each is in the order of its enum in vmm.h.
 Backend = Literal["auto", "gpu", "host"]
 Contents = Literal["keep", "frozen", "discard", "zero", "poison"]
@@ -95,6 +98,23 @@ def native_tag_options(options: TagOptions) -> dict[str, object]:
         "before_unmap": callback("before_unmap", options.get("before_unmap")),
         "after_remap": callback("after_remap", options.get("after_remap")),
     }
+
+
+def native_pause_options(unused: object, contents: Contents | None) -> dict[str, object]:
+    return {
+        "unused": callback("unused", unused),
+        "contents": None if contents is None else choice(contents, Contents),
+    }
+
+
+def native_file(file: File) -> tuple[bytes, Callable[[int, int], object] | None]:
+    """The path, or a name for errors, and the function."""
+    if callable(file):
+        return getattr(file, "__qualname__", type(file).__name__).encode(errors="replace"), file
+    path = os.fsencode(os.path.expanduser(file))
+    if b"\0" in path:
+        raise InvalidArgument(f"{file!r} holds a null character")
+    return path, None
 
 
 def callback(name: str, function: object) -> object:

@@ -1,7 +1,8 @@
 from __future__ import annotations
 
-from ._buffer import Buffer, address_of
+from ._buffer import Buffer, range_of
 from ._library import native
+from ._options import Size
 from ._results import Report
 
 
@@ -14,9 +15,9 @@ class Transfer:
     def __init__(self, handle: native.Transfer) -> None:
         self._handle = handle
 
-    def block(self, stream: int, data: Buffer | int) -> None:
-        """Holds back later work on `stream` until the buffer around `data` has arrived."""
-        self._handle.block(stream, address_of(data))
+    def block(self, stream: int, data: Buffer | int, size: Size | None = None) -> None:
+        """Holds back later work on `stream` until `size` bytes, or the whole buffer, arrive."""
+        self._handle.block(stream, *range_of(data if size is None else (data, size)))
 
     def is_done(self) -> bool:
         return self._handle.is_done()

@@ -1,7 +1,6 @@
 #include "callbacks.hpp"
 
 #include <algorithm>
-#include <limits>
 #include <utility>
 
 #include "callback_scope.hpp"
@@ -13,12 +12,6 @@ namespace {
 
 /// What a callback returns when it has no exception of its own to show.
 constexpr int cancelled = -1;
-
-int next_failure_code() {
-  static int code = 0;
-  code = code % std::numeric_limits<int>::max() + 1;
-  return code;
-}
 
 }  // namespace
 
@@ -69,6 +62,21 @@ void Callbacks::attach(vmm_arena_options& options, Ref on_progress, Ref trace_be
   }
 }
 
+template <class Call>
+void Callbacks::replace_hooks(const std::string& tag, const std::shared_ptr<Hooks>& hooks,
+                              Call call) {
+  refuse_if_threads_were_stopped();
+  const auto replaced = hooks_[tag];  // These were set before this call began.
+  const vmm_status status = without_gil(call);
+  auto& kept = hooks_[tag];
+  if (status == VMM_OK) {
+    std::erase_if(kept, [&](const auto& one) { return std::ranges::count(replaced, one) != 0; });
+    if (hooks) kept.push_back(hooks);
+  }
+  if (kept.empty()) hooks_.erase(tag);
+  check(status);
+}
+
 void Callbacks::configure(vmm_arena* arena, const std::string& tag, vmm_tag_options options,
                           Ref before_unmap, Ref after_remap) {
   if (before_unmap) options.before_unmap = run_hook<&Hooks::before_unmap>;
@@ -76,17 +84,11 @@ void Callbacks::configure(vmm_arena* arena, const std::string& tag, vmm_tag_opti
   const auto hooks =
       std::make_shared<Hooks>(Hooks{*this, tag, std::move(before_unmap), std::move(after_remap)});
   options.user = hooks.get();
+  replace_hooks(tag, hooks, [&] { return vmm_configure(arena, tag.c_str(), &options); });
+}
 
-  refuse_if_threads_were_stopped();
-  auto& kept = hooks_[tag];
-  const auto replaced = kept;  // These were set before this call began.
-  const vmm_status status =
-      without_gil([&] { return vmm_configure(arena, tag.c_str(), &options); });
-  if (status == VMM_OK) {
-    std::erase_if(kept, [&](const auto& one) { return std::ranges::count(replaced, one) != 0; });
-    kept.push_back(hooks);
-  }
-  check(status);
+void Callbacks::remove_tag(vmm_arena* arena, const std::string& tag) {
+  replace_hooks(tag, nullptr, [&] { return vmm_remove_tag(arena, tag.c_str()); });
 }
 
 void Callbacks::transfer_ends() noexcept {
@@ -111,21 +113,22 @@ void Callbacks::traverse(Visitor& visit) const {
   for (const auto& [code, exception] : transfer_failures_) visit(exception);
 }
 
-UnusedRanges::UnusedRanges(Callbacks& owner, Ref function_or_null)
-    : owner_(owner), function_(std::move(function_or_null)), options_(sized<vmm_pause_options>()) {
-  options_.find_unused = find;
+PauseOptions::PauseOptions(Callbacks& owner, const Ref& given)
+    : owner_(owner),
+      function_(item_of<Ref>(given, "unused")),
+      options_(sized<vmm_pause_options>()) {
+  if (function_) options_.find_unused = find;
   options_.user = this;
+  if (const auto contents = item_of<std::optional<vmm_contents>>(given, "contents")) {
+    options_.overrides_contents = true;
+    options_.contents = *contents;
+  }
 }
 
-int UnusedRanges::find(const vmm_range** ranges, std::size_t* count, void* user) noexcept {
-  UnusedRanges& self = *static_cast<UnusedRanges*>(user);
+int PauseOptions::find(const vmm_range** ranges, std::size_t* count, void* user) noexcept {
+  PauseOptions& self = *static_cast<PauseOptions*>(user);
   return self.owner_.call_back(nullptr, [&] {
-    self.ranges_.clear();
-    for_each_item(checked(PyObject_CallNoArgs(self.function_.get())).get(), [&](PyObject* item) {
-      const auto pair = from_python<std::vector<std::size_t>>(item);
-      if (pair.size() != 2) refuse(VMM_INVALID_ARGUMENT, "unused must give (address, size) pairs");
-      self.ranges_.push_back({reinterpret_cast<const void*>(pair[0]), pair[1]});
-    });
+    self.ranges_ = ranges_of(checked(PyObject_CallNoArgs(self.function_.get())), "unused");
     *ranges = self.ranges_.data();
     *count = self.ranges_.size();
   });

@@ -23,6 +23,9 @@ class Callbacks {
   void configure(vmm_arena* arena, const std::string& tag, vmm_tag_options options,
                  Ref before_unmap, Ref after_remap);
 
+  /// `vmm_remove_tag`, which also lets go of the hooks.
+  void remove_tag(vmm_arena* arena, const std::string& tag);
+
   /// Each transfer is counted from before it starts until its outcome is known.
   void transfer_begins() noexcept { ++transfers_; }
   void transfer_ends() noexcept;
@@ -32,7 +35,7 @@ class Callbacks {
   void traverse(Visitor& visit) const;
 
  private:
-  friend class UnusedRanges;
+  friend class PauseOptions;
 
   struct Hooks {
     Callbacks& owner;
@@ -40,6 +43,10 @@ class Callbacks {
     Ref before_unmap;
     Ref after_remap;
   };
+
+  /// Runs a call that replaces a tag's hooks with `hooks`, which may be null.
+  template <class Call>
+  void replace_hooks(const std::string& tag, const std::shared_ptr<Hooks>& hooks, Call call);
 
   /// Runs `body` with the GIL, and returns what a C callback must.
   template <class Body>
@@ -57,14 +64,15 @@ class Callbacks {
   int transfers_ = 0;
 };
 
-/// The `unused` function of one call.
-class UnusedRanges {
+/// The options of one call, with its `unused` function.
+class PauseOptions {
  public:
-  UnusedRanges(Callbacks& owner, Ref function_or_null);
-  UnusedRanges(const UnusedRanges&) = delete;
-  UnusedRanges& operator=(const UnusedRanges&) = delete;
+  /// `given` is a dictionary.
+  PauseOptions(Callbacks& owner, const Ref& given);
+  PauseOptions(const PauseOptions&) = delete;
+  PauseOptions& operator=(const PauseOptions&) = delete;
 
-  [[nodiscard]] const vmm_pause_options* options() const { return function_ ? &options_ : nullptr; }
+  [[nodiscard]] const vmm_pause_options* get() const { return &options_; }
 
  private:
   static int find(const vmm_range** ranges, std::size_t* count, void* user) noexcept;

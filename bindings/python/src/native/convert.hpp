@@ -81,6 +81,19 @@ T from_python(PyObject* object) {
   }
 }
 
+/// From an iterable of pairs. `name` is for the error.
+inline std::vector<vmm_range> ranges_of(const Ref& pairs, const char* name) {
+  std::vector<vmm_range> ranges;
+  for_each_item(pairs ? pairs.get() : Py_None, [&](PyObject* item) {
+    const auto pair = from_python<std::vector<std::size_t>>(item);
+    if (pair.size() != 2) {
+      refuse(VMM_INVALID_ARGUMENT, name + std::string(" must give (address, size) pairs"));
+    }
+    ranges.push_back({reinterpret_cast<const void*>(pair[0]), pair[1]});
+  });
+  return ranges;
+}
+
 template <class T>
 T item_of(const Ref& dictionary, const char* key) {
   return from_python<T>(checked(PyMapping_GetItemString(dictionary.get(), key)).get());

@@ -1,12 +1,14 @@
 #include "errors.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <list>
 #include <thread>
 #include <utility>
 
 #include "callback_scope.hpp"
 #include "convert.hpp"
+#include "file_callback.hpp"
 
 namespace vmm::python {
 namespace {
@@ -91,7 +93,17 @@ void refuse(vmm_status status, const std::string& message) {
   throw_exception(exception_for({status, 0, message.c_str(), VMM_RESOURCE_HOST, 0, 0}));
 }
 
-Ref last_error() { return exception_for(*vmm_last_error()); }
+Ref last_error() {
+  const vmm_error& error = *vmm_last_error();
+  Ref from_file = error.status == VMM_CANCELLED ? FileCallback::take_failure(error.code) : Ref{};
+  return from_file ? std::move(from_file) : exception_for(error);
+}
+
+int next_failure_code() noexcept {
+  static int code = 0;
+  code = code % std::numeric_limits<int>::max() + 1;
+  return code;
+}
 
 void keep_failure(int code, Ref exception) {
   kept().push_back(

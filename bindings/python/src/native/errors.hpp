@@ -18,6 +18,9 @@ void load_error_classes();
 /// The exception for this thread's last error.
 Ref last_error();
 
+/// What a callback returns for an exception, so that the failed call can find that again.
+int next_failure_code() noexcept;
+
 /// Keeps a callback's exception for the `check` that follows the call on this thread. `code` is
 /// what the callback returns.
 void keep_failure(int code, Ref exception);

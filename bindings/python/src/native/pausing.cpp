@@ -1,8 +1,11 @@
 // Pauses, resumes and swaps, and the backups that they leave.
 
+#include <cstddef>
+#include <string>
 #include <vector>
 
 #include "arena.hpp"
+#include "file_callback.hpp"
 #include "host_memory.hpp"
 #include "report.hpp"
 #include "tags.hpp"
@@ -11,15 +14,6 @@
 namespace vmm::python {
 namespace {
 
-/// Addresses in the buffers to load first.
-using Order = std::vector<const void*>;
-
-Order null_terminated(Order order) {
-  std::erase(order, nullptr);
-  order.push_back(nullptr);
-  return order;
-}
-
 template <class Function, class... Arguments>
 Ref run_reporting(Function function, Arguments... arguments) {
   auto report = sized<vmm_report>();
@@ -27,26 +21,47 @@ Ref run_reporting(Function function, Arguments... arguments) {
   return dictionary_of(report);
 }
 
-Ref prepare(const Held<Arena>& arena, const Tags& tags, const Ref& unused) {
-  UnusedRanges ranges{arena->callbacks, unused};
-  return run_reporting(vmm_prepare_with, arena->get(), TagArray{tags}.get(), ranges.options());
+template <auto Function>
+Ref save_early(const Held<Arena>& arena, const Tags& tags, const Ref& given) {
+  PauseOptions options{arena->callbacks, given};
+  return run_reporting(Function, arena->get(), TagArray{tags}.get(), options.get());
 }
 
-Ref pause_tags(const Held<Arena>& arena, const Tags& tags, const Ref& unused) {
-  UnusedRanges ranges{arena->callbacks, unused};
+/// A pause releases `VMM_UNLIMITED`.
+Ref release_tags(const Held<Arena>& arena, const Tags& tags, std::size_t bytes, const Ref& given) {
+  PauseOptions options{arena->callbacks, given};
   const auto change = arena->copies.begin(CopyGuard::Kind::pause, tags);
-  return run_reporting(vmm_pause_with, arena->get(), TagArray{tags}.get(), ranges.options());
+  return run_reporting(vmm_release, arena->get(), TagArray{tags}.get(), bytes, options.get());
+}
+
+/// `triples` gives the address, size and offset of each range. `read` may be null.
+Ref load(const Held<Arena>& arena, const std::string& path, const Ref& read,
+         const std::vector<std::vector<std::size_t>>& triples) {
+  std::vector<vmm_load_range> ranges;
+  ranges.reserve(triples.size());
+  for (const auto& triple : triples) {
+    ranges.push_back({reinterpret_cast<void*>(triple.at(0)), triple.at(1), triple.at(2)});
+  }
+  refuse_if_threads_were_stopped();
+  auto file = sized<vmm_file>();
+  file.path = path.c_str();
+  const auto callback = read ? FileCallback::attach(file, read) : nullptr;  // For its failure.
+  return run_reporting(vmm_load, arena->get(), &file, ranges.data(), ranges.size());
+}
+
+std::size_t move_backups(const Held<Arena>& arena, const Tags& tags, vmm_storage to) {
+  return ask<std::size_t>(vmm_move_backups, arena->get(), TagArray{tags}.get(), to);
 }
 
 Ref resume_tags(const Held<Arena>& arena, const Tags& tags) {
   return run_reporting(vmm_resume, arena->get(), TagArray{tags}.get());
 }
 
-Ref swap_tags(const Held<Arena>& arena, const Tags& out, const Tags& in, const Ref& unused) {
-  UnusedRanges ranges{arena->callbacks, unused};
+Ref swap_tags(const Held<Arena>& arena, const Tags& out, const Tags& in, const Ref& given) {
+  PauseOptions options{arena->callbacks, given};
   const auto change = arena->copies.begin(CopyGuard::Kind::pause, out);
   return run_reporting(vmm_swap_with, arena->get(), TagArray{out}.get(), TagArray{in}.get(),
-                       ranges.options());
+                       options.get());
 }
 
 Ref pause_async(const Held<Arena>& arena, const Tags& tags) {
@@ -56,20 +71,21 @@ Ref pause_async(const Held<Arena>& arena, const Tags& tags) {
   });
 }
 
-Ref resume_async(const Held<Arena>& arena, const Tags& tags, const Order& order) {
+Ref resume_async(const Held<Arena>& arena, const Tags& tags, const Ref& order) {
   const TagArray names{tags};
-  const Order first = null_terminated(order);
+  const std::vector<vmm_range> first = ranges_of(order, "order");
   return start_transfer(arena, std::vector<std::string>{}, [&](vmm_transfer** transfer) {
-    return vmm_resume_async(arena->get(), names.get(), first.data(), transfer);
+    return vmm_resume_async_with(arena->get(), names.get(), first.data(), first.size(), transfer);
   });
 }
 
-Ref swap_async(const Held<Arena>& arena, const Tags& out, const Tags& in, const Order& order) {
+Ref swap_async(const Held<Arena>& arena, const Tags& out, const Tags& in, const Ref& order) {
   const TagArray out_names{out};
   const TagArray in_names{in};
-  const Order first = null_terminated(order);
+  const std::vector<vmm_range> first = ranges_of(order, "order");
   return start_transfer(arena, out, [&](vmm_transfer** transfer) {
-    return vmm_swap_async(arena->get(), out_names.get(), in_names.get(), first.data(), transfer);
+    return vmm_swap_async_with(arena->get(), out_names.get(), in_names.get(), first.data(),
+                               first.size(), transfer);
   });
 }
 
@@ -81,8 +97,11 @@ void read_backup(const Held<Arena>& arena, const void* data, const Ref& target) 
 }  // namespace
 
 void define_pausing(PyObject* module) {
-  static PyMethodDef functions[] = {bind<prepare>("prepare"),
-                                    bind<pause_tags>("pause"),
+  static PyMethodDef functions[] = {bind<save_early<vmm_prepare_with>>("prepare"),
+                                    bind<save_early<vmm_save_ahead>>("save_ahead"),
+                                    bind<load>("load"),
+                                    bind<move_backups>("move_backups"),
+                                    bind<release_tags>("release"),
                                     bind<resume_tags>("resume"),
                                     bind<swap_tags>("swap"),
                                     bind<pause_async>("pause_async"),

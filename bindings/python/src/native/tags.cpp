@@ -25,6 +25,10 @@ void configure(const Held<Arena>& arena, const std::string& tag, const Ref& give
                              item_of<Ref>(given, "after_remap"));
 }
 
+void remove_tag(const Held<Arena>& arena, const std::string& tag) {
+  arena->callbacks.remove_tag(arena->get(), tag);
+}
+
 void mark(const Held<Arena>& arena, const void* data, std::size_t size, vmm_marking marking) {
   run([&] { return vmm_mark(arena->get(), data, size, marking); });
 }
@@ -61,6 +65,7 @@ T ask_tag(const Held<Arena>& arena, const std::string& tag) {
 void define_tags(PyObject* module) {
   static PyMethodDef functions[] = {
       bind<configure>("configure"),
+      bind<remove_tag>("remove_tag"),
       bind<mark>("mark"),
       bind<freeze>("freeze"),
       bind<set_properties>("set_properties"),

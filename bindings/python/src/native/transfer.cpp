@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "callback_scope.hpp"
+#include "file_callback.hpp"
 #include "report.hpp"
 
 namespace vmm::python {
@@ -73,9 +74,10 @@ class Transfer {
     started_transfers().push_back(handle_);
   }
 
-  void block(void* stream, const void* data) {
+  void block(void* stream, const void* data, std::size_t size) {
     refuse_if_threads_were_stopped();
-    const vmm_status status = without_gil([&] { return vmm_transfer_block(get(), stream, data); });
+    const vmm_status status =
+        without_gil([&] { return vmm_transfer_block_range(get(), stream, data, size); });
     if (status == VMM_CANCELLED && take_callback_failure()) throw_exception(failure_);
     check(status);
   }
@@ -139,7 +141,9 @@ class Transfer {
   }
 
   bool take_callback_failure() {
-    if (!failure_) failure_ = arena_->callbacks.take_failure(vmm_last_error()->code);
+    const int code = vmm_last_error()->code;
+    if (!failure_) failure_ = arena_->callbacks.take_failure(code);
+    if (!failure_) failure_ = FileCallback::take_failure(code);
     return static_cast<bool>(failure_);
   }
 
@@ -156,8 +160,9 @@ class Transfer {
   bool has_ended_ = false;
 };
 
-void block_stream(const Held<Transfer>& transfer, void* stream, const void* data) {
-  transfer->block(stream, data);
+void block_stream(const Held<Transfer>& transfer, void* stream, const void* data,
+                  std::size_t size) {
+  transfer->block(stream, data, size);
 }
 
 bool is_done(const Held<Transfer>& transfer) {

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -15,10 +16,11 @@ import torch
 
 from .. import _errors, _results
 from .._arena import Arena
-from .._options import ArenaOptions, TagOptions, Tags, names
+from .._options import ArenaOptions, Contents, Size, TagOptions, Tags, names
 from .._results import Report
+from .._sizes import UNLIMITED
 from .._text import text
-from . import _graphs, _install, _kept, _pausing, _scope, _segments
+from . import _graphs, _install, _kept, _pausing, _safetensors, _scope, _segments
 from ._out_of_memory import OutOfMemory, as_torch_error
 
 if TYPE_CHECKING:
@@ -31,10 +33,13 @@ __all__ = [
     "freeze",
     "graph",
     "keep",
+    "load_file",
     "pause",
     "prepare",
     "region",
+    "release",
     "resume",
+    "save_ahead",
     "stats",
     "swap",
     "trim",
@@ -95,15 +100,52 @@ def graph(
         yield
 
 
-def pause(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
+def load_file(
+    path: str | os.PathLike[str],
+    tag: str = "default",
+    *,
+    device: torch.types.Device = None,
+    **options: Unpack[TagOptions],
+) -> dict[str, torch.Tensor]:
+    """Loads a safetensors checkpoint into `tag`, with its own files as the backup.
+
+    `path` is a file, the index of a sharded checkpoint, or a directory that has one of those.
+    """
+    ordinal = _ordinal(device)
+    shards = _safetensors.shards_of(path)
+    with region(tag, device=ordinal, all_threads=False, **options):
+        tensors = {
+            entry.name: torch.empty(entry.shape, dtype=entry.dtype, device=f"cuda:{ordinal}")
+            for shard in shards
+            for entry in shard.entries
+        }
+    for shard in shards:
+        ranges = [(tensors[e.name].data_ptr(), e.size, e.offset) for e in shard.entries]
+        with as_torch_error():
+            arena(ordinal).load_all(shard.path, ranges)
+        shard.check_unchanged()
+    return tensors
+
+
+def pause(
+    tags: Tags = None, *, device: torch.types.Device = None, contents: Contents | None = None
+) -> Report:
     """Waits for the device, saves the live tensors, and gives the memory back.
 
     It empties PyTorch's cache too. No tensor of the tags may be used until they are resumed.
+    `contents` stands in for each tag's own, in this call.
     """
+    return release(tags, UNLIMITED, device=device, contents=contents)
+
+
+def release(
+    tags: Tags, size: Size, *, device: torch.types.Device = None, contents: Contents | None = None
+) -> Report:
+    """As `pause`, but of the memory that holds tensors it gives back only about `size`."""
     ordinal, tags = _ordinal(device), names(tags)
     _kept.unmark_dead(ordinal)
     with _pausing.around_pause(ordinal, tags):
-        return arena(ordinal).pause(tags, unused=_pausing.unused_blocks)
+        return arena(ordinal).release(tags, size, unused=_pausing.unused_blocks, contents=contents)
 
 
 def resume(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
@@ -128,6 +170,14 @@ def prepare(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
     _pausing.trim(ordinal, tags)
     with as_torch_error():
         return arena(ordinal).prepare(tags, unused=_pausing.unused_blocks)
+
+
+def save_ahead(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
+    """Saves the live tensors while the device works, so that the next pause copies only changes."""
+    ordinal, tags = _ordinal(device), names(tags)
+    _kept.unmark_dead(ordinal)
+    with as_torch_error():
+        return arena(ordinal).save_ahead(tags, unused=_pausing.unused_blocks)
 
 
 def freeze(tag: str, *, device: torch.types.Device = None) -> None:
