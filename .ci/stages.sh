@@ -63,32 +63,35 @@ stage_format() {
   python3 .ci/check_docs.py
 }
 
-# The README's two commands, unoptimised to save time. The benchmarks are built but not run.
+# The README's two commands. The benchmarks are built but not run.
 stage_test() {
-  scripts/test "${cmake_flags[@]}" -DVMM_BUILD_BENCHMARKS=ON -DCMAKE_CXX_FLAGS_DEBUG=-O0 \
-    -DCMAKE_CUDA_FLAGS=-O0 -DCMAKE_CUDA_FLAGS_DEBUG=
+  scripts/test -DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DVMM_BUILD_BENCHMARKS=ON
   # Without a device the GPU suite must show as skipped, and not as passed.
   CUDA_VISIBLE_DEVICES='' ctest --test-dir "$VMM_BUILD_DIR/test" -R cuda/all | grep '(Skipped)'
   scripts/example -DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DCMAKE_CXX_FLAGS_RELEASE=-O0
 }
 
+# Compiles each header named in the input alone, with the compiler and flags given.
+compile_alone() {
+  for_each "$@" "${strict_flags[@]}" -fsyntax-only -include {} -include {} -x c++ /dev/null
+}
+
 # Each header compiles alone, and sees a vendor's headers only if its name says that it needs them.
-# Under C++17 each public one gives one error.
+# Under C++17 each public one gives one error. Both compilers use one standard library, so one is
+# enough to find a missing include; other stages build all the code with each.
 stage_headers() {
   python3 .ci/check_includes.py
   local compiler kind
-  for compiler in g++ "clang++-$llvm"; do
-    for kind in host cuda hip; do
-      local -n flags=${kind}_flags
-      sources "$kind" include |
-        for_each "$compiler" "${strict_flags[@]}" "${flags[@]}" -DVMM_COMPILED -fsyntax-only \
-          -include {} -include {} -x c++ /dev/null
+  for kind in host cuda hip; do
+    local -n flags=${kind}_flags
+    sources "$kind" include | compile_alone g++ "${flags[@]}" -DVMM_COMPILED
+    for compiler in g++ "clang++-$llvm"; do
       sources "$kind" include | grep -v /detail/ | for_each .ci/check_cpp17 {} "$compiler" "${flags[@]}"
     done
-    # Those that include an -inl.hpp file do so only header-only.
-    grep -rl 'ifndef VMM_COMPILED' include |
-      for_each "$compiler" "${strict_flags[@]}" "${host_flags[@]}" -fsyntax-only \
-        -include {} -include {} -x c++ /dev/null
+  done
+  # Those that include an -inl.hpp file do so only header-only.
+  grep -rl 'ifndef VMM_COMPILED' include | compile_alone "clang++-$llvm" "${host_flags[@]}"
+  for compiler in g++ "clang++-$llvm"; do
     .ci/check_cpp17 include/vmm/coding/gpu_kernels.cuh "$compiler"
   done
 }
@@ -110,6 +113,7 @@ stage_nvcc() {
 stage_packaging() {
   (
     tests/packaging/engine
+    export CXX=clang++-$llvm
     tests/packaging/run add_subdirectory host -DVMM_BACKEND=host
     tests/packaging/c_library shared host
     tests/packaging/c_library static hip "${hip_cmake_flags[@]}"

@@ -87,7 +87,7 @@ def portable_walk(front_end, seed, result, folder, library):
 
 @time_limit
 @pytest.mark.stand_in
-@pytest.mark.parametrize("seed", SEEDS[:2])
+@pytest.mark.parametrize("seed", SEEDS[: (len(SEEDS) + 1) // 2])
 @pytest.mark.parametrize("front_end", ["torch_mode", "preload_mode", "whole_process"])
 def test_the_drop_in_needs_no_more_memory_than_the_original(front_end, seed, tmp_path):
     from torch_memory_saver import utils
