@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -43,9 +42,9 @@ class PausableArena : public VmmAllocator<B> {
   /// Replaces a tag's options, at any time. What is paused already comes back as it was saved,
   /// and the next pause stores it as the new options say. `Contents` other than `frozen` unfreeze
   /// the tag, as `unfreeze` does. Throws if backups may go to a `directory` that cannot take them.
-  void configure(std::string_view tag, TagOptions options);
+  void configure(TagName tag, TagOptions options);
 
-  [[nodiscard]] TagOptions options(std::string_view tag) const { return impl().options(tag); }
+  [[nodiscard]] TagOptions options(TagName tag) const { return impl().options(tag); }
 
   /// Overrides the tag's `Contents` for some bytes of one buffer, until they are marked again or
   /// the buffer is freed. Skipped bytes come back unspecified.
@@ -126,11 +125,11 @@ class PausableArena : public VmmAllocator<B> {
   ///
   /// No work may be queued on the tag during this call or `unfreeze`, not even work that only
   /// reads: a GPU faults if the access to memory changes under a kernel.
-  void freeze(std::string_view tag) { impl().freeze(tag); }
+  void freeze(TagName tag) { impl().freeze(tag); }
 
   /// Waits for the device, then makes a frozen tag writable, with `Contents::keep` and its backup
   /// memory retained.
-  void unfreeze(std::string_view tag) { impl().unfreeze(tag); }
+  void unfreeze(TagName tag) { impl().unfreeze(tag); }
 
   /// Copies the saved bytes of a paused buffer, from `data` on, to host memory. It needs no device,
   /// so it works after a fault, except for bytes that a `release` has left on the device.
@@ -158,14 +157,12 @@ class PausableArena : public VmmAllocator<B> {
     return this->allocator_impl()->is_writable(pointer);
   }
 
-  [[nodiscard]] bool is_paused(std::string_view tag) const { return impl().is_paused(tag); }
+  [[nodiscard]] bool is_paused(TagName tag) const { return impl().is_paused(tag); }
   /// Whether the tag is read-only now.
-  [[nodiscard]] bool is_frozen(std::string_view tag) const { return impl().is_frozen(tag); }
+  [[nodiscard]] bool is_frozen(TagName tag) const { return impl().is_frozen(tag); }
 
   /// Rises whenever the tag gets other physical memory, which voids a network card's registration.
-  [[nodiscard]] std::uint64_t generation(std::string_view tag) const {
-    return impl().generation(tag);
-  }
+  [[nodiscard]] std::uint64_t generation(TagName tag) const { return impl().generation(tag); }
 
   /// What counts against the cap: `Stats::backup_bytes`, and memory that is still on its way back.
   [[nodiscard]] std::size_t host_bytes() const { return impl().host_bytes(); }
@@ -182,17 +179,7 @@ class PausableArena : public VmmAllocator<B> {
   void drop_backups(const Tags& tags = Tags::all()) { impl().drop_backups(tags); }
 
   /// As `VmmAllocator::remove_tag`, and forgets the tag's options and that it was paused or frozen.
-  void remove_tag(std::string_view tag) { impl().remove_tag(tag); }
-
-  // These take one tag, so `{"kv", "scratch"}` must not compile.
-  void configure(detail::TwoTags, TagOptions) = delete;
-  void options(detail::TwoTags) const = delete;
-  void remove_tag(detail::TwoTags) = delete;
-  void freeze(detail::TwoTags) = delete;
-  void unfreeze(detail::TwoTags) = delete;
-  void is_paused(detail::TwoTags) const = delete;
-  void is_frozen(detail::TwoTags) const = delete;
-  void generation(detail::TwoTags) const = delete;
+  void remove_tag(TagName tag) { impl().remove_tag(tag); }
 
  private:
   using Saved = detail::ArenaImpl::Saved;
@@ -223,7 +210,7 @@ PausableArena<B>::PausableArena(const Device<B>& device, const ArenaOptions& opt
       impl_(this->allocator_impl(), options, detail::built_in_kernels<B>()) {}
 
 template <Backend B>
-void PausableArena<B>::configure(std::string_view tag, TagOptions options) {
+void PausableArena<B>::configure(TagName tag, TagOptions options) {
   impl().configure(tag, std::move(options));
 }
 

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <concepts>
+#include <cstddef>
 #include <initializer_list>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -14,8 +16,7 @@ namespace vmm {
 namespace detail {
 
 /// Matches `{"kv", "scratch"}`, which a `std::string_view` would take for the two ends of one
-/// string. Each function that takes one tag has a deleted overload for it, so that such a call does
-/// not compile.
+/// string.
 struct TwoTags {
   TwoTags(const char* first, const char* second);
 };
@@ -26,6 +27,26 @@ inline std::string quoted_tag(std::string_view name) { return "tag \"" + std::st
 
 /// The tag of buffers that were given none.
 inline constexpr std::string_view default_tag = "default";
+
+/// One tag, as an argument. It takes what a `std::string_view` does, except for two pointers, so
+/// that `{"kv", "scratch"}` does not compile. It owns nothing.
+class TagName {
+ public:
+  TagName() = default;
+  // NOLINTBEGIN(google-explicit-constructor)
+  template <std::convertible_to<std::string_view> Name>
+    requires(!std::same_as<std::remove_cvref_t<Name>, TagName>)
+  TagName(Name&& name) : text_(std::forward<Name>(name)) {}
+  operator std::string_view() const noexcept { return text_; }
+  // NOLINTEND(google-explicit-constructor)
+  TagName(const char* data, std::size_t size) noexcept : text_(data, size) {}
+  template <class Iterator>
+    requires std::is_class_v<Iterator>
+  TagName(Iterator first, Iterator last) : text_(first, last) {}
+
+ private:
+  std::string_view text_;
+};
 
 /// Which tags a call is about: `"kv"`, `{"weights", "kv"}`, a vector of names, or `Tags::all()`.
 /// An empty list names none.
@@ -49,13 +70,12 @@ class Tags {
   /// Empty for `all()`.
   [[nodiscard]] const std::vector<std::string>& names() const noexcept { return names_; }
 
-  [[nodiscard]] bool contains(std::string_view name) const noexcept {
+  [[nodiscard]] bool contains(TagName name) const noexcept {
     for (const std::string& own : names_) {
-      if (own == name) return true;
+      if (own == std::string_view{name}) return true;
     }
     return all_;
   }
-  bool contains(detail::TwoTags) const = delete;
 
  private:
   std::vector<std::string> names_;

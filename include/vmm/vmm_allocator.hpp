@@ -4,7 +4,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <string_view>
 
 #include "vmm/allocator_options.hpp"
 #include "vmm/buffer.hpp"
@@ -39,18 +38,17 @@ class VmmAllocator {
   }
 
   /// The memory can be used at once, on any stream.
-  [[nodiscard]] Buffer allocate(std::size_t size, std::string_view tag = default_tag);
+  [[nodiscard]] Buffer allocate(std::size_t size, TagName tag = default_tag);
 
   /// The memory can be used by work that is ordered after what `stream` holds now. Under pressure
   /// it waits for earlier frees, but only until they make up the shortfall.
   [[nodiscard]] Buffer allocate_async(std::size_t size, typename B::Stream stream,
-                                      std::string_view tag = default_tag) {
+                                      TagName tag = default_tag) {
     return own(allocator_impl()->allocate(size, tag, detail::stream_handle<B>(stream)), size);
   }
 
   /// Reserves at least `capacity` bytes of addresses, and commits none.
-  [[nodiscard]] GrowableBuffer<B> allocate_growable(std::size_t capacity,
-                                                    std::string_view tag = default_tag,
+  [[nodiscard]] GrowableBuffer<B> allocate_growable(std::size_t capacity, TagName tag = default_tag,
                                                     const GrowableOptions& options = {}) {
     return GrowableBuffer<B>{detail::GrowableImpl{allocator_impl(), capacity, tag, options}};
   }
@@ -101,42 +99,31 @@ class VmmAllocator {
   [[nodiscard]] std::string to_json() const { return allocator_impl()->to_json(); }
 
   /// Limits a tag's resident bytes, as `Quota::set_limit` does.
-  void set_limit(std::string_view tag, std::size_t bytes) {
-    allocator_impl()->set_limit(tag, bytes);
-  }
+  void set_limit(TagName tag, std::size_t bytes) { allocator_impl()->set_limit(tag, bytes); }
   void set_margin(std::size_t bytes) { allocator_impl()->set_margin(bytes); }
   void set_max_cached_bytes(std::size_t bytes) { allocator_impl()->set_max_cached_bytes(bytes); }
 
   /// Sets what a tag's memory is made able to do. It can change only while the tag has none. Each
   /// buffer of a shareable tag gets pages of its own, which start as zeros.
-  void set_properties(std::string_view tag, MemoryProperties properties) {
+  void set_properties(TagName tag, MemoryProperties properties) {
     allocator_impl()->set_properties(tag, properties);
   }
 
   /// Waits for the device, then sets a peer's rights on a tag's present and future memory. No work
   /// may be queued on the tag meanwhile, not even work that only reads.
-  void set_access(std::string_view tag, const Device<B>& peer, Access access) {
+  void set_access(TagName tag, const Device<B>& peer, Access access) {
     allocator_impl()->set_access(tag, detail::erase_backend(peer), access);
   }
 
   /// Forgets a tag that has no live or held buffers, with its limit, properties and peers. If it
   /// has cached memory, this waits for the device and gives that back. An unknown name does
   /// nothing.
-  void remove_tag(std::string_view tag) { allocator_impl()->remove_tag(tag); }
+  void remove_tag(TagName tag) { allocator_impl()->remove_tag(tag); }
 
   /// Exports the buffer at `data`, whose tag must be shareable.
   [[nodiscard]] ExportedBuffer export_buffer(const void* data) {
     return allocator_impl()->export_buffer(data);
   }
-
-  // These take one tag, so `{"kv", "scratch"}` must not compile.
-  void allocate(std::size_t, detail::TwoTags) = delete;
-  void allocate_async(std::size_t, typename B::Stream, detail::TwoTags) = delete;
-  void allocate_growable(std::size_t, detail::TwoTags, const GrowableOptions& = {}) = delete;
-  void remove_tag(detail::TwoTags) = delete;
-  void set_limit(detail::TwoTags, std::size_t) = delete;
-  void set_properties(detail::TwoTags, MemoryProperties) = delete;
-  void set_access(detail::TwoTags, const Device<B>&, Access) = delete;
 
  protected:
   /// For the layer above. It is not part of the public interface.
@@ -162,7 +149,7 @@ VmmAllocator<B>::VmmAllocator(const Device<B>& device, const AllocatorOptions& o
       impl_(detail::AllocatorImpl::create(detail::erase_backend(device), options)) {}
 
 template <Backend B>
-Buffer VmmAllocator<B>::allocate(std::size_t size, std::string_view tag) {
+Buffer VmmAllocator<B>::allocate(std::size_t size, TagName tag) {
   return own(allocator_impl()->allocate(size, tag, std::nullopt), size);
 }
 

@@ -13,29 +13,29 @@ namespace {
 template <class Arena, class... Names>
 constexpr int functions_accepting([[maybe_unused]] Names... names) {
   [[maybe_unused]] Arena* arena = nullptr;
-  int count = 0;
-  for (const bool accepts : {requires { arena->allocate(1, {names...});
+  // clang-format off
+  return requires { arena->allocate(1, {names...}); } +
+         requires { arena->allocate_async(1, nullptr, {names...}); } +
+         requires { arena->allocate_growable(1, {names...}); } +
+         requires { arena->set_limit({names...}, 1); } +
+         requires { arena->set_properties({names...}, {}); } +
+         requires { arena->set_access({names...}, arena->device(), {}); } +
+         requires { arena->configure({names...}, {}); } +
+         requires { arena->options({names...}); } +
+         requires { arena->freeze({names...}); } +
+         requires { arena->unfreeze({names...}); } +
+         requires { arena->is_paused({names...}); } +
+         requires { arena->is_frozen({names...}); } +
+         requires { arena->generation({names...}); } +
+         requires { arena->remove_tag({names...}); } +
+         requires { arena->pause({{names...}}); } +
+         requires { Tags::all().contains({names...}); };
+  // clang-format on
 }
-, requires { arena->allocate_async(1, nullptr, {names...}); },
-    requires { arena->allocate_growable(1, {names...}); },
-    requires { arena->set_limit({names...}, 1); },
-    requires { arena->set_properties({names...}, {}); },
-    requires { arena->set_access({names...}, arena->device(), {}); },
-    requires { arena->configure({names...}, {}); }, requires { arena->options({names...}); },
-    requires { arena->freeze({names...}); }, requires { arena->unfreeze({names...}); },
-    requires { arena->is_paused({names...}); }, requires { arena->is_frozen({names...}); },
-    requires { arena->generation({names...}); }, requires { arena->pause({{names...}}); },
-    requires { Tags::all().contains({names...}); }
-}  // namespace
-) {
-    count += accepts ? 1 : 0;
-  }
-return count;
-}  // namespace vmm::test
 
 TEST_CASE("two tags do not compile where one is expected") {
-  CHECK(functions_accepting<PausableArena<Host>>("kv") == 15);
-  CHECK(functions_accepting<PausableArena<Host>>("kv", std::size_t{2}) == 15);
+  CHECK(functions_accepting<PausableArena<Host>>("kv") == 16);
+  CHECK(functions_accepting<PausableArena<Host>>("kv", std::size_t{2}) == 16);
   CHECK(functions_accepting<PausableArena<Host>>("kv", "scratch") == 0);
 }
 

@@ -31,9 +31,8 @@ class CudaResource {
  public:
   static constexpr std::size_t default_alignment = detail::buffer_alignment;
 
-  explicit CudaResource(VmmAllocator<Cuda>& allocator, std::string_view tag = default_tag)
-      : allocator_(&allocator), tag_(tag) {}
-  CudaResource(VmmAllocator<Cuda>&, detail::TwoTags) = delete;
+  explicit CudaResource(VmmAllocator<Cuda>& allocator, TagName tag = default_tag)
+      : allocator_(&allocator), tag_(std::string_view{tag}) {}
 
   [[nodiscard]] void* allocate(cuda::stream_ref stream, std::size_t bytes,
                                std::size_t alignment = default_alignment) const {
