@@ -23,7 +23,8 @@ struct PauseOptions {
   /// allocation never hands out what it has listed. If it throws, the call fails.
   std::function<std::vector<ByteRange>()> find_unused = {};
   /// Stands in for each tag's `TagOptions::contents`; marks still override it. It cannot be
-  /// `frozen`, and for a frozen tag it can only be `keep`.
+  /// `frozen`, and for a frozen tag it can only be `keep`. A tag that has been released in part
+  /// goes on with the contents that it began with.
   std::optional<Contents> contents = {};
 };
 

@@ -162,8 +162,11 @@ class BufferMoves : public Subject {
     });
   }
 
-  /// Writes the bytes that it has, so a pause must stop relying on it and a resume can go on.
-  void touch_file(Tag& /*unused*/) { file_.overwrite(0, slice(in_file_, 0, 1)); }
+  /// Writes the bytes that it has, so a pause must stop relying on it and a resume can go on. A tag
+  /// that is released in part could then refuse to give back more.
+  void touch_file(Tag& /*unused*/) {
+    if (std::ranges::none_of(tags, &Tag::is_partial)) file_.overwrite(0, slice(in_file_, 0, 1));
+  }
 
  private:
   /// Into a second window.

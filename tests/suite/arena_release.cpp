@@ -5,6 +5,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "suite/arena_rig.hpp"
@@ -149,6 +150,45 @@ TEST_CASE("a release gives back a tag with aliases whole, and buffers can be fre
   check_pages(rig, buffers);
   CHECK(holds(rig.gpu, views[0], 1));
   CHECK(holds(rig.gpu, views[1].data(), rig.page, 1));
+}
+
+TEST_CASE("a free on a stream gives back a released tag's memory at once") {
+  RealRig rig;
+  const Stream stream{rig.gpu};
+  std::vector<Buffer> buffers = pages_in(rig, "w", 3);
+  rig.arena.release("w", rig.page);
+  for (Buffer& buffer : buffers) rig.arena.deallocate_async(std::move(buffer), stream);
+  CHECK(rig.arena.stats() == Stats{});
+}
+
+TEST_CASE("a tag that was released in part cannot go on with other contents") {
+  RealRig rig;
+  const std::vector<Buffer> buffers = pages_in(rig, "w", 2);
+  rig.arena.release_with("w", rig.page, {.contents = Contents::zero});
+  CHECK_REFUSED(rig.arena.pause_with("w", {.contents = Contents::keep}), Cause::invalid_state,
+                "other contents");
+  CHECK(rig.arena.pause_with("w", {.contents = Contents::zero}).released_bytes == rig.page);
+}
+
+TEST_CASE("what a release left on the device is not given up for a file that has changed since") {
+  RealRig rig;
+  const Bytes bytes = pattern(rig.page, 1);
+  const TemporaryFile file{bytes};
+  GrowableBuffer buffer = rig.arena.allocate_growable(2 * rig.page, "w");
+  buffer.resize(buffer.capacity());
+  upload(rig.gpu, buffer.data(), rig.page, 2);
+  std::byte* loaded = byte_at(buffer.data(), rig.page);
+  rig.arena.load(loaded, rig.page, {file.path()});
+  rig.arena.release("w", rig.page);
+  file.overwrite(0, pattern(rig.page, 3));
+
+  CHECK_REFUSED(rig.arena.pause(), Cause::invalid_state, "resume that first");
+  CHECK(same_bytes(slice(rig.backup_of(buffer.data(), buffer.size()), rig.page, rig.page), bytes));
+  rig.arena.resume();
+  rig.arena.pause();
+  rig.arena.resume();
+  CHECK(holds(rig.gpu, buffer.data(), rig.page, 2));
+  CHECK(holds(rig.gpu, loaded, rig.page, 1));
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "unit/arena_small.hpp"
 #include "vmm/detail/backup/storage_planner.hpp"
@@ -125,6 +126,19 @@ TEST_CASE("one pause can neither freeze a tag nor discard a frozen one") {
                 "\"w\" is frozen");
   CHECK_REFUSED(rig.arena.pause_with("w", {.contents = Contents::frozen}), Cause::invalid_argument);
   CHECK(holds(rig.gpu, weights, 1));
+}
+
+TEST_CASE("a resume reads no block that a failed second pause left unwritten") {
+  SmallRig rig;
+  rig.arena.configure("w", {.storage = Storage::disk});
+  GrowableBuffer buffer = rig.arena.allocate_growable(2 * rig.page, "w");
+  buffer.resize(buffer.capacity());
+  const auto all_of_it = [&] { return std::vector<ByteRange>{{buffer.data(), buffer.size()}}; };
+  rig.arena.release_with("w", rig.page, {.find_unused = all_of_it});
+  rig.faults.fail_all(Call::copy);
+  CHECK_REFUSED(rig.arena.pause(), Cause::driver, "injected");
+  rig.faults.heal();
+  CHECK(rig.arena.resume().restored_bytes == rig.page);
 }
 
 TEST_CASE("a tier that leaves a required request unanswered fails the call") {

@@ -150,6 +150,27 @@ TEST_CASE("the bytes of one buffer can arrive in any order, and be used as they 
   transfer.wait();
 }
 
+TEST_CASE("a range waits for a shared chunk that starts in the window before it") {
+  SmallRig rig{{.kernels = slow_to_unpack()}};
+  rig.arena.configure("w", {.pack = true});
+  const GrowableOptions three_pages{.page_size = 3 * rig.page};
+  GrowableBuffer buffer = rig.arena.allocate_growable(36 * rig.page, "w", three_pages);
+  buffer.commit(30 * rig.page, 3 * rig.page);
+  rig.gpu.fill(byte_at(buffer.data(), 30 * rig.page), std::byte{7}, 3 * rig.page);
+  {
+    GrowableBuffer alias = rig.arena.allocate_growable(3 * rig.page, "w", three_pages);
+    alias.alias(0, buffer, 30 * rig.page, 3 * rig.page);
+    rig.arena.pause();
+  }
+  const Stream stream{rig.gpu};
+  const Transfer transfer = rig.arena.resume_async();
+  std::byte seen{};
+  transfer.block(stream, byte_at(buffer.data(), rig.window), 1);
+  stream.copy(&seen, byte_at(buffer.data(), rig.window), 1);
+  stream.synchronize();
+  CHECK(seen == std::byte{7});
+}
+
 TEST_CASE("work behind block runs after a copy that is queued but slow") {
   SmallRig rig{{.kernels = slow_to_unpack()}};
   rig.arena.configure("w", {.pack = true, .storage = GENERATE(Storage::host, Storage::disk)});

@@ -32,8 +32,8 @@ class Cache {
     Tag& tag = segment.tag;
     if (tag.quiesced) return tag.deferred.push(block);
     if (tag.extension) {
-      // No work can be using memory that is evicted.
-      if (tag.resident_bytes() == 0 && tag.access() == Access::none) block.fence = {};
+      const bool is_evicted = tag.resident_bytes() == 0 && tag.access() == Access::none;
+      if (is_evicted || tag.extension->is_idle()) block.fence = {};
       tag.extension->on_buffer_freed(segment.data, range_of(block));
     }
     block.uses.reset();

@@ -27,6 +27,9 @@ class TagExtension {
   // While the tag is quiesced, only calls of the thread that holds its `TagLock` lead to these.
   // A segment is named by its first address, and a range is of offsets in it.
 
+  /// Whether no work can be using the tag's memory, so that a free need not wait for its stream.
+  [[nodiscard]] virtual bool is_idle() const noexcept = 0;
+
   virtual void on_buffer_freed(const std::byte* segment, Range range) noexcept = 0;
   /// For a growable buffer that lives on.
   virtual void on_decommitted(const std::byte* segment, Range range) noexcept = 0;

@@ -8,15 +8,24 @@
 namespace vmm::detail {
 
 /// Unties what lies in files that were written to, while the device still has the only good copy.
-inline void untie_modified_files(const ArenaTag& tag) noexcept {
+inline void untie_modified_files(const ArenaTag& tag) {
   const SourceFile* last = nullptr;
   bool was_modified = false;
+  const auto is_in_modified_file = [&](const FileFrame& frame) {
+    if (frame.file.get() != last) was_modified = frame.file->was_modified();
+    last = frame.file.get();
+    return was_modified;
+  };
   tag.backups().for_each_segment([&](SegmentBackup& segment) {
-    segment.untie_if([&](const FileFrame& frame) {
-      if (frame.file.get() != last) was_modified = frame.file->was_modified();
-      last = frame.file.get();
-      return was_modified;
-    });
+    // The block of a window that has been released in part cannot be saved again.
+    const Range rest_of_window{segment.released_end, segment.first_whole_window()};
+    for (const FileFrame& frame : segment.files.frames_in(rest_of_window)) {
+      if (rest_of_window.empty() || !is_in_modified_file(frame)) continue;
+      fail(Cause::invalid_state, frame.file->name() + " was written to after " +
+                                     quoted_tag(tag.memory.name()) +
+                                     " was released in part, so resume that first");
+    }
+    segment.untie_if(is_in_modified_file);
   });
 }
 

@@ -164,10 +164,11 @@ class Operation {
     return buffer;
   }
 
-  /// All growable buffers of a tag that has aliases, since a shared chunk arrives through any one.
+  /// All growable buffers of a tag that has shared chunks, since those arrive through any alias,
+  /// and in the window where they start.
   static std::vector<Range> aliased_addresses(const ArenaTag& tag) {
     std::vector<Range> addresses;
-    if (!tag.memory.has_aliases()) return addresses;
+    if (!tag.memory.has_aliases() && !tag.backups().has_shared_chunks()) return addresses;
     for (const LockedTag::SegmentView& segment : tag.memory.segments()) {
       const std::size_t begin = address_of(segment.region->data());
       if (segment.is_growable) addresses.push_back({begin, begin + segment.region->size()});

@@ -118,7 +118,8 @@ class Restorer {
     const Range lost = overlap(step.window, {0, segment.released_end});
     if (!lost.empty()) {
       BackupBlock* own = segment.backup.block_at(lost.begin);
-      if (own != nullptr) step.sources.push_back({own, 0, lost.end});
+      if (own != nullptr && !own->frames_in(lost).empty())
+        step.sources.push_back({own, 0, lost.end});
       step.file_frames = segment.files.frames_in(lost);
     }
     const Range rest = overlap(step.window, {segment.released_end, unlimited});

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "vmm/detail/arena/backup_plan.hpp"
@@ -13,14 +14,22 @@ namespace vmm::detail {
 
 /// Throws unless `options` can apply to `tags`.
 inline void check_options(std::span<const ArenaTag> tags, const PauseOptions& options) {
-  if (!options.contents || *options.contents == Contents::keep) return;
-  if (*options.contents == Contents::frozen) {
+  if (!options.contents) return;
+  const Contents contents = *options.contents;
+  if (contents == Contents::frozen) {
     fail(Cause::invalid_argument, "the contents for one call cannot be frozen: configure the tag");
   }
+  const auto differs_from = [&](Contents other) {
+    return is_kept(other) ? !is_kept(contents) : other != contents;
+  };
   for (const ArenaTag& tag : tags) {
-    if (tag.options->contents != Contents::frozen) continue;
-    fail(Cause::invalid_state,
-         quoted_tag(tag.memory.name()) + " is frozen, so its contents must be kept");
+    const std::string name = quoted_tag(tag.memory.name());
+    if (tag.options->contents == Contents::frozen && !is_kept(contents)) {
+      fail(Cause::invalid_state, name + " is frozen, so its contents must be kept");
+    }
+    if (tag.state->is_paused() && differs_from(tag.state->saved_contents())) {
+      fail(Cause::invalid_state, name + " has been released in part with other contents");
+    }
   }
 }
 

@@ -30,14 +30,17 @@ class SavedBuffer {
   }
 
   void read(std::byte* to) const {
-    std::vector<Range> rest{range_};
     const SegmentBackup* segment = state_->backups().find_segment(region_->data());
-    if (segment != nullptr && segment->files.is_current()) {
-      for (const FileFrame& frame : segment->files.frames_in(range_)) {
+    const bool is_paused = state_->is_paused() && segment != nullptr;
+    const Range gone = overlap(range_, {0, is_paused ? segment->released_end : unlimited});
+    std::vector<Range> rest{gone};
+    if (segment != nullptr && segment->files.is_current() && !gone.empty()) {
+      for (const FileFrame& frame : segment->files.frames_in(gone)) {
         read_file_frame(frame, arena_.backup_context().key(), range_, to);
       }
-      rest = subtract(rest, segment->files.ranges_in(range_));
+      rest = subtract(rest, segment->files.ranges_in(gone));
     }
+    rest.push_back({gone.end, range_.end});
     const auto read_part = [&](BackupBlock* block, Range range, std::size_t offset) {
       std::byte* target = to + (offset - range_.begin);
       if (has(block, range, ArenaImpl::Saved::current)) return read_block(*block, range, target);

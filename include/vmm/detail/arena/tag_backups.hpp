@@ -25,11 +25,16 @@ struct SegmentBackup {
     if (end > released_end) released_end = end;
   }
 
+  /// The offset from which the device has whole windows.
+  [[nodiscard]] std::size_t first_whole_window() const noexcept {
+    return round_up(released_end, backup.window_size());
+  }
+
   /// Unties the file frames that `test` accepts, so that the next plan has them saved instead. It
   /// sees them in order, and only in the windows that the device has whole.
   template <class Test>
   void untie_if(Test test) noexcept {
-    const std::size_t first = round_up(released_end, backup.window_size());
+    const std::size_t first = first_whole_window();
     if (files.untie_if([&](const FileFrame& f) { return f.offset >= first && test(f); })) {
       backup.mark_outdated(first);
     }

@@ -96,7 +96,9 @@ class TagState final : public TagExtension {
   }
   void mark(std::uintptr_t buffer, Range range, Mark mark) { marks_[buffer].assign(range, mark); }
 
-  // What the allocator reports.
+  // What the allocator asks and reports.
+
+  [[nodiscard]] bool is_idle() const noexcept override { return paused_ && !needs_clean_up_; }
 
   void on_buffer_freed(const std::byte* segment, Range range) noexcept override {
     if (!marks_.empty()) marks_.erase(address_of(segment) + range.begin);
