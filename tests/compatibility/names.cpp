@@ -101,6 +101,11 @@ VMM_PIN(bool, Capabilities::rdma);
 VMM_PIN(int, Capabilities::numa_node);
 VMM_PIN(Capabilities, Capabilities{.shareable = {}, .rdma = {}, .numa_node = {}});
 
+VMM_PIN(FileRange, FileRange{.path = {}, .offset = {}, .read = {}});
+VMM_PIN(LoadRange, LoadRange{.data = {}, .size = {}, .from = {}});
+VMM_PIN(PauseOptions, PauseOptions{.find_unused = {}, .contents = Contents::keep});
+VMM_PIN(ResumeOptions, ResumeOptions{.order = {}});
+
 VMM_PIN(bool, MemoryProperties::shareable);
 VMM_PIN(bool, MemoryProperties::rdma);
 VMM_PIN(MemoryProperties, MemoryProperties{.shareable = {}, .rdma = {}});

@@ -26,41 +26,9 @@ inline constexpr bool are_owners =
       !std::is_copy_constructible_v<T>) &&
      ...);
 
-/// Some of the arena's names. With any more in `Names` itself, nvcc 13.0 aborts.
-template <Backend B>
-struct MoreArenaNames {
-  using Size = std::size_t;
-
-  static const Size size;
-  static const void* const view;
-  static const std::string_view tag;
-  static const Tags tags;
-  static const typename B::Stream stream;
-  static PausableArena<B> arena;
-  static const Transfer<B> transfer;
-
-  VMM_PIN(void, (arena.*&PausableArena<B>::configure)(tag, TagOptions{}));
-  VMM_PIN(void, (arena.*&PausableArena<B>::freeze)(tag));
-  VMM_PIN(Buffer, (arena.*&PausableArena<B>::allocate)(size, tag));
-  VMM_PIN(void, arena.freeze({"weights", 7}));
-  VMM_PIN(void, arena.freeze({std::string{}.begin(), std::string{}.end()}));
-  VMM_PIN(void, arena.remove_tag(tag));
-  VMM_PIN(Report, arena.load(nullptr, size, FileRange{"model.gguf", size}));
-  VMM_PIN(Report, arena.load_all(std::vector{LoadRange{.data = {}, .size = {}, .from = {}}}));
-  VMM_PIN(FileRange, FileRange{.path = {}, .offset = {}, .read = {}});
-  VMM_PIN(Report, arena.save_ahead());
-  VMM_PIN(Report, arena.save_ahead_with(tags, PauseOptions{}));
-  VMM_PIN(Report, arena.release(tags, size));
-  VMM_PIN(Report, arena.release_with(tags, size, {.find_unused = {}, .contents = Contents::keep}));
-  VMM_PIN(Size, arena.move_backups(tags, Storage::disk));
-  VMM_PIN(Transfer<B>, arena.resume_async_with(tags, ResumeOptions{.order = {}}));
-  VMM_PIN(Transfer<B>, arena.swap_async_with(tags, tags, ResumeOptions{}));
-  VMM_PIN(void, transfer.block(stream, view, size));
-};
-
 /// Nothing here is evaluated or defined, so it costs little to compile.
 template <Backend B>
-struct Names : MoreArenaNames<B> {
+struct Names {
   using Size = std::size_t;
   using NativeStream = typename B::Stream;
   using NativeEvent = typename B::Event;
@@ -281,6 +249,21 @@ struct Names : MoreArenaNames<B> {
   VMM_PIN(Report, (arena.*&PausableArena<B>::pause)(tags));
   VMM_PIN(Report, (arena.*&PausableArena<B>::prepare)(tags));
   VMM_PIN(Report, (arena.*&PausableArena<B>::swap)(tags, tags));
+  VMM_PIN(void, (arena.*&PausableArena<B>::configure)(tag, TagOptions{}));
+  VMM_PIN(void, (arena.*&PausableArena<B>::freeze)(tag));
+  VMM_PIN(Buffer, (arena.*&PausableArena<B>::allocate)(size, tag));
+  VMM_PIN(void, arena.freeze({"weights", 7}));
+  VMM_PIN(void, arena.freeze({std::string{}.begin(), std::string{}.end()}));
+  VMM_PIN(void, arena.remove_tag(tag));
+  VMM_PIN(Report, arena.load(nullptr, size, FileRange{"model.gguf", size}));
+  VMM_PIN(Report, arena.load_all(std::vector<LoadRange>{}));
+  VMM_PIN(Report, arena.save_ahead());
+  VMM_PIN(Report, arena.save_ahead_with(tags, PauseOptions{}));
+  VMM_PIN(Report, arena.release(tags, size));
+  VMM_PIN(Report, arena.release_with(tags, size, PauseOptions{}));
+  VMM_PIN(Size, arena.move_backups(tags, Storage::disk));
+  VMM_PIN(Transfer<B>, arena.resume_async_with(tags, ResumeOptions{}));
+  VMM_PIN(Transfer<B>, arena.swap_async_with(tags, tags, ResumeOptions{}));
   VMM_PIN(const void*, ByteRange{view, size}.data);
   VMM_PIN(Size, ByteRange{view, size}.size);
   VMM_PIN(Transfer<B>, arena.pause_async());
@@ -307,6 +290,7 @@ struct Names : MoreArenaNames<B> {
 
   static const Transfer<B> transfer;
   VMM_PIN(void, transfer.block(stream, view));
+  VMM_PIN(void, transfer.block(stream, view, size));
   VMM_PIN(void, transfer.block(stream, std::as_const(buffer)));
   VMM_PIN(bool, transfer.is_done());
   VMM_PIN(Report, transfer.wait());
