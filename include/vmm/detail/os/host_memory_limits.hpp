@@ -3,20 +3,11 @@
 #include <algorithm>
 #include <cstddef>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "vmm/detail/os/system_memory.hpp"
 
 namespace vmm::detail {
-
-/// The rest of the line after `key`.
-inline std::string_view field_of(std::string_view text, std::string_view key) {
-  const std::size_t at = text.find(key);
-  if (at == std::string_view::npos) return {};
-  text.remove_prefix(at + key.size());
-  return text.substr(0, text.find('\n'));
-}
 
 /// A bound on this process's host memory: the machine's size, or the limit of a cgroup.
 struct HostMemoryLimit {

@@ -31,6 +31,14 @@ inline std::string read_kernel_file(const std::string& path) {
   return {text.data(), static_cast<std::size_t>(std::max<ssize_t>(size, 0))};
 }
 
+/// The rest of the line after `key`.
+inline std::string_view field_of(std::string_view text, std::string_view key) {
+  const std::size_t at = text.find(key);
+  if (at == std::string_view::npos) return {};
+  text.remove_prefix(at + key.size());
+  return text.substr(0, text.find('\n'));
+}
+
 inline std::optional<std::size_t> number_in(std::string_view text) {
   text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
   std::size_t value = 0;
