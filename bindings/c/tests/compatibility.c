@@ -103,10 +103,24 @@ SIZE(vmm_range, 16);
 FIELD(vmm_range, data, 0, const void*);
 FIELD(vmm_range, size, 8, size_t);
 
-SIZE(vmm_pause_options, 24);
+SIZE(vmm_pause_options, 32);
 FIELD(vmm_pause_options, struct_size, 0, size_t);
 FIELD(vmm_pause_options, find_unused, 8, int (*)(const vmm_range**, size_t*, void*));
 FIELD(vmm_pause_options, user, 16, void*);
+FIELD(vmm_pause_options, overrides_contents, 24, bool);
+FIELD(vmm_pause_options, contents, 28, vmm_contents);
+
+SIZE(vmm_file, 40);
+FIELD(vmm_file, struct_size, 0, size_t);
+FIELD(vmm_file, path, 8, const char*);
+FIELD(vmm_file, read, 16, int (*)(uint64_t, void*, size_t, void*));
+FIELD(vmm_file, release, 24, void (*)(void*));
+FIELD(vmm_file, user, 32, void*);
+
+SIZE(vmm_load_range, 24);
+FIELD(vmm_load_range, data, 0, void*);
+FIELD(vmm_load_range, size, 8, size_t);
+FIELD(vmm_load_range, offset, 16, uint64_t);
 
 SIZE(vmm_buffer_info, 32);
 FIELD(vmm_buffer_info, struct_size, 0, size_t);
@@ -227,6 +241,18 @@ FUNCTION(vmm_read_backup, vmm_status(const vmm_arena*, void*, const void*, size_
 FUNCTION(vmm_view_backup, vmm_status(const vmm_arena*, const void*, size_t, const void**));
 FUNCTION(vmm_view_retained_backup, vmm_status(const vmm_arena*, const void*, size_t, const void**));
 FUNCTION(vmm_drop_backups, vmm_status(vmm_arena*, vmm_tags));
+FUNCTION(vmm_remove_tag, vmm_status(vmm_arena*, const char*));
+FUNCTION(vmm_load,
+         vmm_status(vmm_arena*, const vmm_file*, const vmm_load_range*, size_t, vmm_report*));
+FUNCTION(vmm_save_ahead, vmm_status(vmm_arena*, vmm_tags, const vmm_pause_options*, vmm_report*));
+FUNCTION(vmm_release,
+         vmm_status(vmm_arena*, vmm_tags, size_t, const vmm_pause_options*, vmm_report*));
+FUNCTION(vmm_move_backups, vmm_status(vmm_arena*, vmm_tags, vmm_storage, size_t*));
+FUNCTION(vmm_resume_async_with,
+         vmm_status(vmm_arena*, vmm_tags, const vmm_range*, size_t, vmm_transfer**));
+FUNCTION(vmm_swap_async_with,
+         vmm_status(vmm_arena*, vmm_tags, vmm_tags, const vmm_range*, size_t, vmm_transfer**));
+FUNCTION(vmm_transfer_block_range, vmm_status(vmm_transfer*, void*, const void*, size_t));
 FUNCTION(vmm_stats, vmm_status(const vmm_arena*, vmm_tags, vmm_statistics*));
 FUNCTION(vmm_host_bytes, vmm_status(const vmm_arena*, size_t*));
 FUNCTION(vmm_to_json, vmm_status(const vmm_arena*, char**));

@@ -69,12 +69,16 @@ static void each_kind_of_contents_comes_back(vmm_arena* arena) {
   CHECK(byte_at(arena, kv, 3) == 2 && byte_at(arena, kv, 4) == 0xff);
 }
 
-static void the_kernels_are_built_in(vmm_arena* arena) {
+static bool has_kernels(vmm_arena* arena) {
   vmm_device_info device = {.struct_size = sizeof device};
   OK(vmm_device(arena, &device));
+  return device.has_kernels;
+}
+
+static void the_kernels_are_built_in(vmm_arena* arena) {
   const vmm_tag_options options = {
       .struct_size = sizeof options, .detect_changes = true, .pack = true, .verify = true};
-  if (!device.has_kernels) {
+  if (!has_kernels(arena)) {
     CHECK(vmm_configure(arena, NULL, &options) == VMM_UNAVAILABLE);
     return;
   }
@@ -199,6 +203,10 @@ static void a_callback_backs_what_it_loaded(vmm_arena* arena) {
   void* data = filled(arena, "w", 2 * MIB, 1);
   const vmm_load_range range = {data, 2 * MIB, 100};
   CHECK(vmm_load(NULL, &file, &range, 1, NULL) == VMM_INVALID_ARGUMENT && state.releases == 1);
+  if (!has_kernels(arena)) {
+    CHECK(vmm_load(arena, &file, &range, 1, NULL) == VMM_UNAVAILABLE && state.releases == 2);
+    return;
+  }
   OK(vmm_load(arena, &file, &range, 1, NULL));
 
   vmm_report report = {.struct_size = sizeof report};
@@ -219,13 +227,14 @@ static void a_tag_is_saved_ahead_released_moved_and_woken_by_range(vmm_arena* ar
   void* first = filled(arena, "w", 2 * MIB, 1);
   void* second = filled(arena, "w", 2 * MIB, 2);
   vmm_report report = {.struct_size = sizeof report};
-  OK(vmm_save_ahead(arena, VMM_ALL_TAGS, NULL, &report));
-  CHECK(report.saved_bytes == 4 * MIB);
+  const bool saves_ahead = has_kernels(arena);
+  CHECK(vmm_save_ahead(arena, VMM_ALL_TAGS, NULL, NULL) ==
+        (saves_ahead ? VMM_OK : VMM_UNAVAILABLE));
   OK(vmm_release(arena, VMM_ALL_TAGS, 1, NULL, &report));
-  CHECK(report.released_bytes == 2 * MIB && report.saved_bytes == 0);
+  CHECK(report.released_bytes == 2 * MIB && report.saved_bytes == (saves_ahead ? 0 : 2 * MIB));
   size_t moved = 0;
   OK(vmm_move_backups(arena, VMM_ALL_TAGS, VMM_STORAGE_DISK, &moved));
-  CHECK(moved == 4 * MIB && stats_of(arena, VMM_ALL_TAGS).backup_bytes == 0);
+  CHECK(moved == (saves_ahead ? 4 : 2) * MIB && stats_of(arena, VMM_ALL_TAGS).backup_bytes == 0);
 
   const vmm_range order[] = {{second, 10}, {first, VMM_UNLIMITED}};
   vmm_transfer* transfer = NULL;
