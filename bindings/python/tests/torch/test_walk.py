@@ -80,7 +80,7 @@ def portable_walk(front_end, seed, result, folder, library):
     environment["PYTHONPATH"] = os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])
     if front_end in PRELOADED:
         environment["LD_PRELOAD"] = str(library)
-    command = [sys.executable, "-m", "walk", front_end, str(seed), str(STEPS), result]
+    command = [sys.executable, "-m", "portable_walk", front_end, str(seed), str(STEPS), result]
     assert subprocess.run(command, env=environment).returncode == 0, f"it failed on {folder}"
     return json.loads(result.read_text())
 
