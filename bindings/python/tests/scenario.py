@@ -51,10 +51,15 @@ class Scenario:
         self.disturb("unused")
         return []
 
+    def wait_until_backup_is_gone(self) -> None:
+        """A pause that takes back a backup on its way out pins nothing, so it traces less."""
+        self.arena.drop_backups("first")
+
     def run_blocking_calls(self) -> None:
         self.arena.prepare(unused=self.unused)
         self.arena.pause(unused=self.unused)
         self.arena.resume("first")
+        self.wait_until_backup_is_gone()
         self.arena.swap("first", "second", unused=self.unused)
         self.arena.resume()
 
@@ -63,6 +68,7 @@ class Scenario:
         transfer = self.arena.resume_async("first", order=self.buffers[:1])
         transfer.block(0, self.buffers[0])
         transfer.wait()
+        self.wait_until_backup_is_gone()
         self.arena.swap_async("first", "second").wait()
 
     def run_other_calls(self) -> None:
