@@ -100,8 +100,9 @@ class KernelsBenchmark {
     }
     harness_.row("packed size", Samples{static_cast<double>(paused.saved_bytes)}, {"x", size});
     harness_.row("measure", scan);
-    harness_.row("pack", pack);
-    harness_.row("unpack", unpack);
+    const double target = static_cast<double>(paused.saved_bytes) / size + 0.04;
+    harness_.row("pack", pack, target);
+    harness_.row("unpack", unpack, target);
 
     warm_up({.detect_changes = true});
     Timings digest;

@@ -33,7 +33,8 @@ struct TagOptions {
   bool retain = false;
   /// Copies only what differs from the retained backup. Implies `retain`. Needs kernels.
   bool detect_changes = false;
-  /// Stores bf16 and repeated values in fewer bytes, without loss. Needs kernels.
+  /// Stores floats of 8 to 32 bits, and repeated values, in fewer bytes without loss. Needs
+  /// kernels.
   bool pack = false;
   /// Checks device memory after each resume against digests from the pause. Needs kernels.
   bool verify = false;

@@ -5,6 +5,8 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <memory>
 #include <optional>
 #include <span>
 
@@ -37,6 +39,13 @@ std::optional<Bytes> unpack(Packed packed, std::size_t size, std::size_t offset 
   CHECK((memory == Bytes(memory.size(), packing_guard)));
   return result;
 }
+
+struct ReversedThreads : detail::coding::SerialThreads {
+  template <class Work>
+  static void step(Work work) {
+    for (std::uint32_t thread = detail::coding::columns; thread > 0; --thread) work(thread - 1);
+  }
+};
 
 double packed_ratio(const Bytes& data) {
   return static_cast<double>(pack(data).bytes.size()) / static_cast<double>(data.size());
@@ -95,15 +104,48 @@ TEST_CASE("one stray byte anywhere in a repeating frame is kept", "[packing]") {
   CHECK((unpack(pack(data), size) == data));
 }
 
-TEST_CASE("bf16 weights pack to at most 0.708 of their size", "[packing]") {
+TEST_CASE("each type of float is recognised, and packs nearly to its entropy", "[packing]") {
+  const auto [kind, most] = GENERATE(table<Kind, double>({{{"bf16", bf16}, 0.675},
+                                                          {{"widened bf16", widened_bf16}, 0.34},
+                                                          {{"fp32", fp32}, 0.84},
+                                                          {{"squares", squares}, 0.84},
+                                                          {{"fp16", fp16}, 0.86},
+                                                          {{"fp8", fp8}, 0.84}}));
+  INFO(kind.name);
   Random random{6};
-  for (int i = 0; i < 4; ++i) CHECK(packed_ratio(bf16(full, random)) <= 0.708);
-  CHECK(packed_ratio(bf16(full - 1, random)) <= 0.72);
+  for (int i = 0; i < 2; ++i) CHECK(packed_ratio(kind.make(full, random)) <= most);
+  // All but one tile, with the rest stored plain.
+  CHECK(packed_ratio(kind.make(full - 1, random)) <= (most * 15 + 1) / 16);
 }
 
-TEST_CASE("fp32 weights shrink a little", "[packing]") {
+TEST_CASE("weights that are half zeros pack better than others", "[packing]") {
   Random random{7};
-  CHECK(packed_ratio(fp32(full, random)) <= 0.95);
+  const Bytes pruned =
+      generate(full, [&] { return random() % 2 == 0 ? std::uint16_t{0} : normal_bf16(random); });
+  CHECK(packed_ratio(pruned) < packed_ratio(bf16(full, random)));
+}
+
+TEST_CASE("the order in which threads take a step does not matter", "[packing]") {
+  namespace coding = detail::coding;
+  Random random{14};
+  for (const Kind& kind : kinds) {
+    INFO(kind.name);
+    Bytes data = kind.make(2 * tile + 9, random);
+    const Packed expected = pack(data);
+    const auto memory = std::make_unique<coding::PackingMemory>();
+    detail::Frame frame = frame_over(data);
+    coding::measure<ReversedThreads>(frame, memory->ranking);
+    Packed packed{Bytes(frame.packed_size), frame.pattern};
+    frame.packed = packed.bytes.data();
+    CHECK(coding::pack<ReversedThreads>(frame, *memory));
+    CHECK((packed == expected));
+
+    Bytes unpacked(data.size(), packing_guard);
+    frame.data = unpacked.data();
+    CHECK(coding::unpack<ReversedThreads>(frame, *std::make_unique<coding::UnpackingMemory>()) ==
+          coding::Damage::none);
+    CHECK((unpacked == data));
+  }
 }
 
 TEST_CASE("noise is stored as it is", "[packing]") {
@@ -113,7 +155,7 @@ TEST_CASE("noise is stored as it is", "[packing]") {
 }
 
 TEST_CASE("each tile of a mixed frame is stored in the form that suits it", "[packing]") {
-  Random random{9};
+  Random random{GENERATE(9U, 11U, 12U)};
   Bytes data;
   for (const auto make : {zeros, bf16, noise, zeros}) {
     const Bytes quarter = make(full / 4, random);
@@ -147,18 +189,21 @@ TEST_CASE("a packed frame of the wrong length is refused", "[packing]") {
 }
 
 TEST_CASE("a packed frame that contradicts itself is refused", "[packing]") {
-  using detail::coding::CodedTile;
-  using detail::coding::TileHeader;
   Random random{12};
   Packed packed = pack(bf16(tile, random));
-  const std::span<std::byte> bytes = packed.bytes;
-  const std::span<std::byte> codes = bytes.subspan(
-      detail::coding::directory_bytes + offsetof(CodedTile, codes), sizeof(CodedTile::codes));
+  detail::coding::TileHeader header{};
+  std::memcpy(&header, packed.bytes.data(), sizeof header);
+  const std::span<std::byte> quotients =
+      std::span{packed.bytes}.subspan(detail::coding::directory_bytes + unary_start(header) / 8);
 
-  SECTION("an unknown kind of tile") { bytes[offsetof(TileHeader, kind)] = std::byte{3}; }
-  SECTION("more escapes than fit") { bytes[offsetof(TileHeader, escapes) + 1] = std::byte{0xff}; }
-  SECTION("codes that all escape") { std::ranges::fill(codes, std::byte{0xff}); }
-  SECTION("codes that never escape") { std::ranges::fill(codes, std::byte{0}); }
+  SECTION("an unknown width of value") { header.value_bits = GENERATE(as<std::uint8_t>{}, 0, 12); }
+  SECTION("another width of value") { header.value_bits = 32; }
+  SECTION("a remainder as long as a symbol") { header.remainder_bits = 8; }
+  SECTION("more planes than fit") { header.planes = ~0U; }
+  SECTION("too many quotients") { std::ranges::fill(quotients, std::byte{0xff}); }
+  SECTION("no quotients") { std::ranges::fill(quotients, std::byte{0}); }
+  SECTION("one quotient too few or too many") { quotients[100] ^= std::byte{1}; }
+  std::memcpy(packed.bytes.data(), &header, sizeof header);
   CHECK(!unpack(packed, tile).has_value());
 }
 

@@ -3,6 +3,7 @@
 // Seeded data for the tests of the digest and the codec, on the CPU and on a GPU.
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -61,6 +62,56 @@ inline Bytes fp32(std::size_t size, Random& random) {
   return generate(size, [&] { return normal_bits(random); });
 }
 
+inline Bytes widened_bf16(std::size_t size, Random& random) {
+  return generate(size, [&] { return std::uint32_t{normal_bf16(random)} << 16; });
+}
+
+/// The bits of a value from N(0, `deviation`) in a smaller type of float, rounded toward zero.
+template <class Bits>
+Bits normal_small_float(Random& random, float deviation, int exponent_bits) {
+  const int mantissa_bits = static_cast<int>(sizeof(Bits)) * 8 - 1 - exponent_bits;
+  const int least_exponent = 2 - (1 << (exponent_bits - 1));
+  const float value = std::normal_distribution<float>{0, deviation}(random);
+  const int exponent = std::max(std::ilogb(value), least_exponent);
+  const int significand = static_cast<int>(std::ldexp(std::abs(value), mantissa_bits - exponent));
+  const int sign = value < 0 ? 1 << (exponent_bits + mantissa_bits) : 0;
+  return static_cast<Bits>(sign + ((exponent - least_exponent) << mantissa_bits) + significand);
+}
+
+inline std::uint16_t normal_fp16(Random& random) {
+  return normal_small_float<std::uint16_t>(random, 0.02F, 5);
+}
+
+/// As e4m3, scaled so that the largest weights reach the end of its range.
+inline std::uint8_t normal_fp8(Random& random) {
+  return normal_small_float<std::uint8_t>(random, 64, 4);
+}
+
+inline Bytes fp16(std::size_t size, Random& random) {
+  return generate(size, [&] { return normal_fp16(random); });
+}
+
+inline Bytes fp8(std::size_t size, Random& random) {
+  return generate(size, [&] { return normal_fp8(random); });
+}
+
+/// Small squares, as in Adam's second moment: no sign, and a wider spread of exponents.
+inline Bytes squares(std::size_t size, Random& random) {
+  return generate(size, [&] {
+    const float gradient = std::normal_distribution<float>{0, 1e-4F}(random);
+    return gradient * gradient;
+  });
+}
+
+/// A few bytes among zeros, which a sample mostly misses.
+inline Bytes sparse(std::size_t size, Random& random) {
+  Bytes bytes(size);
+  for (std::size_t i = 0; i <= size / 500; ++i) {
+    bytes[random() % size] = static_cast<std::byte>(random());
+  }
+  return bytes;
+}
+
 /// Weights among which up to a half are zeros, denormals, infinities and NaNs of either sign.
 inline Bytes special_values(std::size_t size, Random& random) {
   const std::uint64_t percent = 1 + random() % 50;
@@ -71,7 +122,7 @@ inline Bytes special_values(std::size_t size, Random& random) {
   });
 }
 
-/// Exponents around 0 and 255, so that the best window wraps.
+/// Exponents around 0 and 255, so that the search for near symbols wraps.
 inline Bytes extreme_exponents(std::size_t size, Random& random) {
   return generate(size, [&] {
     const std::uint64_t exponent = (252 + random() % 8) % 256;
@@ -82,7 +133,7 @@ inline Bytes extreme_exponents(std::size_t size, Random& random) {
 /// Weights with so much noise among them that some tiles just shrink and others just do not.
 inline Bytes borderline(std::size_t size, Random& random) {
   return generate(size, [&] {
-    return random() % 1000 < 627 ? static_cast<std::uint16_t>(random()) : normal_bf16(random);
+    return random() % 1000 < 622 ? static_cast<std::uint16_t>(random()) : normal_bf16(random);
   });
 }
 
@@ -118,6 +169,11 @@ inline constexpr Kind kinds[] = {
     {"noise", noise},
     {"bf16", bf16},
     {"fp32", fp32},
+    {"widened bf16", widened_bf16},
+    {"fp16", fp16},
+    {"fp8", fp8},
+    {"squares", squares},
+    {"sparse", sparse},
     {"special values", special_values},
     {"extreme exponents", extreme_exponents},
     {"borderline", borderline},

@@ -198,7 +198,7 @@ TEST_CASE("the unpack kernel leaves a malformed frame alone", "[kernels]") {
   Frame& frame = *rig.frames();
   SECTION("a wrong size") { frame.packed_size -= 16; }
   SECTION("a damaged directory") { std::memset(frame.packed, 0xff, directory_bytes); }
-  SECTION("codes that all escape") {
+  SECTION("too many quotients") {
     std::memset(frame.packed + directory_bytes, 0xff, frame.packed_size - directory_bytes);
   }
   backend_kernels().unpack(&frame, 1, nullptr);

@@ -58,7 +58,7 @@ void unpack_anything(Input& input, Frame frame, std::size_t misalignment) {
   if (size > 2 * frame.size) {
     std::uint32_t stored = 0;
     for (std::uint32_t tile = 0; tile < coding::whole_tiles(frame); ++tile) {
-      stored += coding::stored_size(directory.tiles[tile]);
+      stored += directory.tiles[tile].size;
     }
     size = coding::tiled_size(frame, stored);
   }

@@ -69,14 +69,6 @@ __device__ Scan scan(std::uint32_t value, Combine combine) {
   return result;
 }
 
-__device__ inline Scan block_sum(std::uint32_t value) {
-  return scan(value, [](std::uint32_t a, std::uint32_t b) { return a + b; });
-}
-
-__device__ inline std::uint32_t block_max(std::uint32_t value) {
-  return scan(value, [](std::uint32_t a, std::uint32_t b) { return a > b ? a : b; }).total;
-}
-
 /// The link carries 128-byte requests at best. If this many threads sit out the start of a copy,
 /// each group's accesses to `host` begin on such a boundary.
 __device__ inline std::uint32_t skew_of(const std::byte* host) {
@@ -84,7 +76,7 @@ __device__ inline std::uint32_t skew_of(const std::byte* host) {
 }
 
 /// Copies `size` bytes to aligned host memory, and pads them there to whole cells.
-__device__ inline void send(std::byte* host, const void* from, std::uint32_t size) {
+__device__ inline void copy_to_host(std::byte* host, const void* from, std::uint32_t size) {
   const std::uint32_t skew = skew_of(host);
   for (std::uint32_t slot = threadIdx.x; slot < skew + cells_in(size); slot += columns) {
     if (slot >= skew) store_aligned(host, slot - skew, load_cell(from, size, slot - skew));
@@ -93,7 +85,7 @@ __device__ inline void send(std::byte* host, const void* from, std::uint32_t siz
 
 /// Copies `size` bytes from aligned host memory that is padded to whole cells. Each thread asks
 /// for several cells before it waits for any, so a tile costs one round trip.
-__device__ inline void receive(void* to, const std::byte* host, std::uint32_t size) {
+__device__ inline void copy_from_host(void* to, const std::byte* host, std::uint32_t size) {
   constexpr std::uint32_t depth = 4;
   const std::uint32_t skew = skew_of(host);
   const std::uint32_t count = cells_in(size);
@@ -112,5 +104,42 @@ __device__ inline void receive(void* to, const std::byte* host, std::uint32_t si
     }
   }
 }
+
+/// Runs the steps of threads.hpp. With a barrier on both sides, a step cannot race with what is
+/// read between steps.
+struct BlockThreads {
+  template <class T>
+  struct Storage {
+    T own;
+
+    __device__ T& operator[](std::uint32_t /*thread*/) { return own; }
+    __device__ const T& operator[](std::uint32_t /*thread*/) const { return own; }
+  };
+
+  template <class Work>
+  static __device__ void step(Work work) {
+    __syncthreads();
+    work(threadIdx.x);
+    __syncthreads();
+  }
+
+  static __device__ std::uint32_t prefix_sum(Storage<std::uint32_t>& values) {
+    const Scan sums = scan(values.own, [](std::uint32_t a, std::uint32_t b) { return a + b; });
+    values.own = sums.before;
+    return sums.total;
+  }
+
+  static __device__ std::uint32_t bitwise_or(const Storage<std::uint32_t>& values) {
+    return scan(values.own, [](std::uint32_t a, std::uint32_t b) { return a | b; }).total;
+  }
+
+  static __device__ void send(std::byte* host, const void* from, std::uint32_t size) {
+    step([&](std::uint32_t /*thread*/) { copy_to_host(host, from, size); });
+  }
+
+  static __device__ void receive(void* to, const std::byte* host, std::uint32_t size) {
+    step([&](std::uint32_t /*thread*/) { copy_from_host(to, host, size); });
+  }
+};
 
 }  // namespace vmm::detail::coding::gpu

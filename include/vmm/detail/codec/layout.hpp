@@ -6,101 +6,91 @@
 //   plain     packed_size is padded(size)  the bytes
 //   tiled     anything between             a directory, each whole tile, the remaining bytes
 //
-// All padding is zeros.
+// A coded tile is a string of bits: its planes, lowest first, and then its quotients in unary. A
+// plane is one bit of every word of the tile. Both go column by column. All padding is zeros.
 
 #include <cstdint>
 
 #include "vmm/detail/codec/cell.hpp"
 #include "vmm/detail/codec/frame.hpp"
+#include "vmm/detail/codec/rice_code.hpp"
 #include "vmm/detail/codec/tile.hpp"
 
 namespace vmm::detail::coding {
 
 /// Coded tiles are padded to the host's cache line, so that a GPU never writes part of one.
 inline constexpr std::uint32_t line_bytes = 64;
-inline constexpr std::uint32_t frame_tiles = frame_bytes / tile_bytes;
+inline constexpr std::uint32_t line_bits = line_bytes * 8;
+inline constexpr std::uint32_t plane_bits = columns * column_words;
 
-enum class TileKind : std::uint8_t { zeros, coded, plain };
-
+/// Only a coded tile uses more than `size`.
 struct TileHeader {
-  TileKind kind;
-  std::uint8_t base;      ///< The lowest exponent in a coded tile's window.
-  std::uint16_t escapes;  ///< How many exponents of a coded tile lie outside it.
+  std::uint32_t planes;  ///< A bit is set for each plane that is stored.
+  std::uint16_t size;    ///< As stored: 0 for a tile of zeros, and `tile_bytes` for a plain one.
+  std::uint8_t value_bits;
+  std::uint8_t remainder_bits;
 };
 
-/// Entries past the frame's last whole tile are zeros.
-struct alignas(Cell) Directory {
-  TileHeader tiles[frame_tiles];
-};
-
-inline constexpr std::uint32_t directory_bytes = sizeof(Directory);
-static_assert(directory_bytes == line_bytes);
-
-VMM_PORTABLE std::uint32_t coded_size(std::uint32_t escapes) {
-  return (CodedTile::fixed_bytes + escapes + line_bytes - 1) / line_bytes * line_bytes;
+VMM_PORTABLE bool is_coded(const TileHeader& header) {
+  return header.size != 0 && header.size != tile_bytes;
 }
 
-VMM_PORTABLE std::uint32_t stored_size(const TileHeader& header) {
-  if (header.kind == TileKind::coded) return coded_size(header.escapes);
-  return header.kind == TileKind::plain ? tile_bytes : 0;
+/// The bit of a coded tile at which its quotients start.
+VMM_PORTABLE std::uint32_t unary_start(const TileHeader& header) {
+  return count_ones(header.planes) * plane_bits;
 }
 
 /// The header of a tile that is not all zeros. It is coded only if that makes it smaller.
-VMM_PORTABLE TileHeader header_for(std::uint32_t base, std::uint32_t escapes) {
-  if (coded_size(escapes) >= tile_bytes) return {TileKind::plain, 0, 0};
-  return {TileKind::coded, static_cast<std::uint8_t>(base), static_cast<std::uint16_t>(escapes)};
+VMM_PORTABLE TileHeader header_for(std::uint32_t planes, std::uint32_t value_bits,
+                                   std::uint32_t remainder_bits, std::uint32_t unary_bits) {
+  const std::uint32_t bits = count_ones(planes) * plane_bits + unary_bits;
+  const std::uint32_t size = (bits + line_bits - 1) / line_bits * line_bytes;
+  if (size >= tile_bytes) return {0, tile_bytes, 0, 0};
+  return {planes, static_cast<std::uint16_t>(size), static_cast<std::uint8_t>(value_bits),
+          static_cast<std::uint8_t>(remainder_bits)};
 }
 
-VMM_PORTABLE std::uint32_t whole_tiles(const Frame& frame) { return frame.size / tile_bytes; }
-VMM_PORTABLE std::uint32_t tail_size(const Frame& frame) { return frame.size % tile_bytes; }
-
-/// Where a tile's unpacked bytes start. The tail starts where a further tile would.
-VMM_PORTABLE std::byte* tile_data(const Frame& frame, std::uint32_t tile) {
-  return frame.data + std::size_t{tile} * tile_bytes;
+VMM_PORTABLE bool is_well_formed(const TileHeader& header) {
+  if (!is_coded(header)) return true;
+  return header.size < tile_bytes && header.size % line_bytes == 0 &&
+         unary_start(header) < header.size * 8U && header.remainder_bits < symbol_bits &&
+         (header.value_bits == 8 || header.value_bits == 16 || header.value_bits == 32);
 }
+
+struct alignas(Cell) Directory {
+  TileHeader tiles[frame_tiles];  ///< Those past the frame's last whole tile are zeros.
+  SymbolTable symbols;            ///< By rank.
+};
+
+inline constexpr std::uint32_t directory_bytes = sizeof(Directory);
+static_assert(directory_bytes % line_bytes == 0);
 
 /// The size of the tiled form, given the sum of the tiles' stored sizes.
 VMM_PORTABLE std::uint32_t tiled_size(const Frame& frame, std::uint32_t stored) {
   return directory_bytes + stored + padded(tail_size(frame));
 }
 
-/// The size of the tiled or the plain form, whichever is smaller.
-VMM_PORTABLE std::uint32_t smaller_form(const Frame& frame, std::uint32_t stored) {
-  const std::uint32_t tiled = tiled_size(frame, stored);
-  return tiled < padded(frame.size) ? tiled : padded(frame.size);
-}
-
 VMM_PORTABLE bool is_plain(const Frame& frame) { return frame.packed_size == padded(frame.size); }
 
 /// Whether the sizes are those of a tiled frame, which makes it safe to read the directory.
 VMM_PORTABLE bool is_tiled(const Frame& frame) {
-  return frame.size <= frame_bytes && frame.packed_size >= directory_bytes &&
-         frame.packed_size < padded(frame.size);
+  return frame.size >= tile_bytes && frame.size <= frame_bytes &&
+         frame.packed_size >= directory_bytes && frame.packed_size < padded(frame.size);
 }
 
-/// Whether a tiled frame's directory accounts for exactly its packed bytes, with every coded tile
-/// fitting a `CodedTile`.
+/// Whether a tiled frame's directory is well formed, and accounts for exactly its packed bytes.
 VMM_PORTABLE bool describes(const Directory& directory, const Frame& frame) {
   std::uint32_t stored = 0;
   for (std::uint32_t tile = 0; tile < whole_tiles(frame); ++tile) {
-    const TileHeader header = directory.tiles[tile];
-    if (header.kind > TileKind::plain || stored_size(header) > tile_bytes) return false;
-    stored += stored_size(header);
+    if (!is_well_formed(directory.tiles[tile])) return false;
+    stored += directory.tiles[tile].size;
   }
   return tiled_size(frame, stored) == frame.packed_size;
 }
 
-/// The frame's first eight bytes: the only pattern that it could repeat.
-VMM_PORTABLE std::uint64_t leading_pattern(const Frame& frame) {
-  const Cell first = load_cell(frame.data, frame.size, 0);
-  return first.words[0] | std::uint64_t{first.words[1]} << 32;
-}
-
-/// Nonzero if cell `index` has a byte, inside the frame, that breaks the pattern.
-VMM_PORTABLE std::uint32_t departure(const Frame& frame, std::uint32_t index,
-                                     std::uint64_t pattern) {
-  const Cell expected = cell_of(pattern, pattern);
-  return difference(load_cell(frame.data, frame.size, index, expected), expected);
-}
+/// Room for any coded tile. Bit i of the tile is bit i % 32 of word i / 32.
+struct alignas(Cell) CodedTile {
+  std::uint32_t words[tile_bytes / sizeof(std::uint32_t)];
+};
 
 }  // namespace vmm::detail::coding

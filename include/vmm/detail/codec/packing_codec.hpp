@@ -7,7 +7,7 @@
 
 namespace vmm::detail {
 
-/// For bf16 and repeated values: see docs/coding.md.
+/// For floating-point and repeated values: see docs/coding.md.
 inline Codec packing_codec() {
   Codec codec{};  // One by one: nvcc mistranslates lambdas in designated initialisers.
   codec.is_selected = [](const TagOptions& options) { return options.pack; };
