@@ -19,10 +19,10 @@ struct KernelTable {
   void (*digest)(Frame*, std::size_t count, const DigestKey&, void* stream) = nullptr;
   /// Sets `packed_size` and `pattern`.
   void (*measure)(Frame*, std::size_t count, void* stream) = nullptr;
-  /// Writes the `packed_size` bytes at `packed`.
-  void (*pack)(const Frame*, std::size_t count, void* stream) = nullptr;
-  /// Writes the `size` bytes at `data`.
-  void (*unpack)(const Frame*, std::size_t count, void* stream) = nullptr;
+  /// Writes the `packed_size` bytes at `packed`, or reports `coding_failed`.
+  void (*pack)(Frame*, std::size_t count, void* stream) = nullptr;
+  /// Writes the `size` bytes at `data`, or reports `coding_failed`.
+  void (*unpack)(Frame*, std::size_t count, void* stream) = nullptr;
 };
 
 }  // namespace detail

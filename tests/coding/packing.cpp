@@ -172,7 +172,7 @@ TEST_CASE("packing refuses data that has outgrown its measure", "[packing]") {
   Bytes packed(frame.packed_size);
   frame.packed = packed.data();
   std::ranges::copy(noise(tile, random), data.begin());
-  CHECK_THROWS_AS(detail::pack_frame(frame), Error);
+  CHECK(!detail::pack_frame(frame));
 }
 
 TEST_CASE("a packed frame of the wrong length is refused", "[packing]") {

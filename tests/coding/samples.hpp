@@ -9,6 +9,7 @@
 #include <cstring>
 #include <random>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -232,7 +233,7 @@ inline Packed pack(const Bytes& data, std::size_t offset = 0, std::byte stale = 
   detail::measure_frame(frame);
   Packed packed{Bytes(frame.packed_size, stale), frame.pattern};
   frame.packed = packed.bytes.data();
-  detail::pack_frame(frame);
+  if (!detail::pack_frame(frame)) throw std::logic_error("it does not pack as it was measured");
   return packed;
 }
 

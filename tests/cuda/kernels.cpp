@@ -188,6 +188,7 @@ TEST_CASE("the pack kernel stays inside a packed size that is too small", "[kern
   backend_kernels().pack(&frame, 1, nullptr);
   wait_for_kernels();
   CHECK(std::count(room.end() - 64, room.end(), Rig::guard) == 64);
+  CHECK(frame.packed_size == detail::coding_failed);
 }
 
 TEST_CASE("the unpack kernel leaves a malformed frame alone", "[kernels]") {
@@ -204,6 +205,7 @@ TEST_CASE("the unpack kernel leaves a malformed frame alone", "[kernels]") {
   backend_kernels().unpack(&frame, 1, nullptr);
   wait_for_kernels();
   CHECK(rig.data_is_erased());
+  CHECK(frame.packed_size == detail::coding_failed);
 }
 
 TEST_CASE("kernels leave the caller's last error alone, and accept no frames", "[kernels]") {

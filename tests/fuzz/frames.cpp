@@ -76,7 +76,7 @@ void round_trip(Input& input, Frame frame, std::size_t misalignment) {
   ensure(frame.packed_size <= coding::padded(frame.size), "packing adds only padding");
   Block packed(frame.packed_size);
   frame.packed = packed.data();
-  pack_frame(frame);
+  ensure(pack_frame(frame), "it packs to the size that was measured");
   const Block again = unpacked(frame, packed, misalignment);
   ensure(again.size() == frame.size && std::memcmp(again.data(), frame.data, frame.size) == 0,
          "what was packed unpacks to itself");

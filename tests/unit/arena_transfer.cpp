@@ -17,7 +17,7 @@ namespace {
 /// The usual kernels, but each piece is unpacked late.
 Kernels slow_to_unpack() {
   Kernels kernels = detail::built_in_kernels<Host>();
-  kernels.unpack = [](const detail::Frame* frames, std::size_t count, void* stream) {
+  kernels.unpack = [](detail::Frame* frames, std::size_t count, void* stream) {
     delay(static_cast<NativeStream>(stream), std::chrono::milliseconds{20});
     detail::built_in_kernels<Host>().unpack(frames, count, stream);
   };

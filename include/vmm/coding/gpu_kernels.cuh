@@ -51,10 +51,10 @@ inline Launch over_frames(const char* operation, std::size_t count, std::uint32_
     launch(measure_kernel, over_frames("measure", count, memory_bound_blocks, stream), frames,
            count);
   };
-  kernels.pack = [](const Frame* frames, std::size_t count, void* stream) {
+  kernels.pack = [](Frame* frames, std::size_t count, void* stream) {
     launch(pack_kernel, over_frames("pack", count, link_bound_blocks, stream), frames, count);
   };
-  kernels.unpack = [](const Frame* frames, std::size_t count, void* stream) {
+  kernels.unpack = [](Frame* frames, std::size_t count, void* stream) {
     launch(unpack_kernel, over_frames("unpack", count, link_bound_blocks, stream), frames, count);
   };
   return kernels;

@@ -81,7 +81,7 @@ class BackupBlock {
   }
 
   /// Chooses the codec, and places the frames. Unless `measured_with` is `plain`, that codec has
-  /// set their `stored_size`. It must save 3% to be worth its kernels.
+  /// set their `stored_size`. It must save a 32nd to be worth its kernels.
   void lay_out(CodecId measured_with) noexcept {
     std::size_t plain = 0;
     std::size_t encoded = 0;

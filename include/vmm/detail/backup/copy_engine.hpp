@@ -124,6 +124,16 @@ class CopyEngine {
     }
   }
 
+  /// Once a job's save or load has ended: the first frame that its codec failed on, or null.
+  [[nodiscard]] const FrameRecord* failed_frame(const CopyJob& job) const {
+    if (job.block->is_plain() || job.rows.empty()) return nullptr;
+    const FrameRecord* failed = nullptr;
+    for_each_row(job, [&](const FrameRecord& record, const Frame& frame) {
+      if (failed == nullptr && frame.packed_size == coding_failed) failed = &record;
+    });
+    return failed;
+  }
+
   /// `stored` is where the block's encoded bytes are, if the kernel needs them.
   void fill_rows(const CopyJob& job, const PinnedBuffer* stored = nullptr) const {
     std::byte* extent = stored != nullptr ? stored->device_data() : nullptr;

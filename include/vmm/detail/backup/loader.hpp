@@ -180,13 +180,16 @@ class Loader {
 
   void verify(const Job& job) const {
     for (std::size_t i = 0; i < job.copies.size(); ++i) {
-      if (!is_verified(job, job.copies[i]) || job.copies[i].rows.empty()) continue;
-      const std::byte* base = job.window.base + job.window.sources[i].origin;
-      engine_.for_each_row(job.copies[i], [&](const FrameRecord& record, const Frame& frame) {
-        if (frame.digest == record.digest) return;
-        fail(Cause::damaged, "the " + format_size(record.size) + " at " +
-                                 format_address(base + record.offset) + " in " +
-                                 quoted_tag(job.window.tag) + " are not what was saved");
+      const CopyJob& copy = job.copies[i];
+      const auto fail_on = [&](const FrameRecord& record) {
+        const std::byte* data = job.window.base + job.window.sources[i].origin + record.offset;
+        fail(Cause::damaged, "the " + format_size(record.size) + " at " + format_address(data) +
+                                 " in " + quoted_tag(job.window.tag) + " are not what was saved");
+      };
+      if (const FrameRecord* failed = engine_.failed_frame(copy)) fail_on(*failed);
+      if (!is_verified(job, copy) || copy.rows.empty()) continue;
+      engine_.for_each_row(copy, [&](const FrameRecord& record, const Frame& frame) {
+        if (frame.digest != record.digest) fail_on(record);
       });
     }
   }

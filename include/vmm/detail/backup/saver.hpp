@@ -192,8 +192,18 @@ class Saver {
   void save_staged(const SaveJob& job, const CopyEngine::Staging& staging) const {
     engine_.save(job.copy, *staging.buffer, *staging.stream);
     staging.stream->synchronize();
+    check_encoded(job);
     if (job.may_change) digest_copied_frames(job, *staging.buffer);
     job.block().extent()->write({staging.buffer->data(), job.block().stored_size()});
+  }
+
+  /// A frame that no longer has the size that was measured could not be decoded.
+  void check_encoded(const SaveJob& job) const {
+    const FrameRecord* failed = engine_.failed_frame(job.copy);
+    if (failed == nullptr) return;
+    fail(Cause::invalid_state, "the " + format_size(failed->size) + " at " +
+                                   format_address(job.copy.base + failed->offset) +
+                                   " were written to while they were being saved");
   }
 
   /// For a plain block.
@@ -229,6 +239,7 @@ class Saver {
       ++staged_finished_;
     } else if (job.block().buffer() != nullptr) {
       engine_.event(finished_).synchronize();
+      check_encoded(job);
     }
     ++finished_;
     if (!job.may_change) job.mark_saved();

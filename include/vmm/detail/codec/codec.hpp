@@ -15,10 +15,10 @@ struct Codec {
   bool (*is_selected)(const TagOptions& options);
   /// Sets each frame's `packed_size` and `pattern`, from its `data`.
   void (*measure)(const Kernels& kernels, Frame* frames, std::size_t count, void* stream);
-  /// Writes the `packed_size` bytes at each frame's `packed`.
-  void (*encode)(const Kernels& kernels, const Frame* frames, std::size_t count, void* stream);
-  /// Writes the `size` bytes at each frame's `data`.
-  void (*decode)(const Kernels& kernels, const Frame* frames, std::size_t count, void* stream);
+  /// Writes the `packed_size` bytes at each frame's `packed`, or reports `coding_failed`.
+  void (*encode)(const Kernels& kernels, Frame* frames, std::size_t count, void* stream);
+  /// Writes the `size` bytes at each frame's `data`, or reports `coding_failed`.
+  void (*decode)(const Kernels& kernels, Frame* frames, std::size_t count, void* stream);
   /// The same at once, in host memory, so that a backup can be read after the device has faulted.
   void (*decode_on_cpu)(const Frame& frame);
 };

@@ -26,15 +26,21 @@ VMM_INLINE std::function<void()> measure_task(Frame* frames, std::size_t count) 
   };
 }
 
-VMM_INLINE std::function<void()> pack_task(const Frame* frames, std::size_t count) {
+VMM_INLINE std::function<void()> pack_task(Frame* frames, std::size_t count) {
   return [=] {
-    for (const Frame& frame : std::span{frames, count}) pack_frame(frame);
+    for (Frame& frame : std::span{frames, count}) {
+      if (!pack_frame(frame)) frame.packed_size = coding_failed;
+    }
   };
 }
 
-VMM_INLINE std::function<void()> unpack_task(const Frame* frames, std::size_t count) {
+VMM_INLINE std::function<void()> unpack_task(Frame* frames, std::size_t count) {
   return [=] {
-    for (const Frame& frame : std::span{frames, count}) unpack_frame(frame);
+    coding::UnpackingMemory memory;
+    for (Frame& frame : std::span{frames, count}) {
+      const coding::Damage damage = coding::unpack<coding::SerialThreads>(frame, memory);
+      if (damage != coding::Damage::none) frame.packed_size = coding_failed;
+    }
   };
 }
 

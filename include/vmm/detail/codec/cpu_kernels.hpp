@@ -11,8 +11,8 @@ namespace vmm::detail {
 // Each gives the work of the kernel of that name, as a plain function.
 std::function<void()> digest_task(Frame* frames, std::size_t count, const DigestKey& key);
 std::function<void()> measure_task(Frame* frames, std::size_t count);
-std::function<void()> pack_task(const Frame* frames, std::size_t count);
-std::function<void()> unpack_task(const Frame* frames, std::size_t count);
+std::function<void()> pack_task(Frame* frames, std::size_t count);
+std::function<void()> unpack_task(Frame* frames, std::size_t count);
 
 /// The kernels for a device whose memory the CPU can reach. `Launch` queues a task on a stream.
 template <void (*Launch)(void* stream, std::function<void()> task)>
@@ -25,10 +25,10 @@ Kernels cpu_kernels() {
   kernels.measure = [](Frame* frames, std::size_t count, void* stream) {
     Launch(stream, measure_task(frames, count));
   };
-  kernels.pack = [](const Frame* frames, std::size_t count, void* stream) {
+  kernels.pack = [](Frame* frames, std::size_t count, void* stream) {
     Launch(stream, pack_task(frames, count));
   };
-  kernels.unpack = [](const Frame* frames, std::size_t count, void* stream) {
+  kernels.unpack = [](Frame* frames, std::size_t count, void* stream) {
     Launch(stream, unpack_task(frames, count));
   };
   return kernels;

@@ -15,6 +15,9 @@ struct Digest {
   friend bool operator==(const Digest&, const Digest&) = default;
 };
 
+/// A kernel cannot throw. If it cannot encode or decode a frame, it sets `packed_size` to this.
+inline constexpr std::uint32_t coding_failed = ~std::uint32_t{0};
+
 /// A run of device bytes that is digested and packed on its own. Kernels read and write tables of
 /// frames in registered host memory, so they need no device scratch.
 struct Frame {

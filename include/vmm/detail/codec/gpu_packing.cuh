@@ -1,7 +1,6 @@
 #pragma once
 
-// The codec on a GPU. A block takes a frame at a time. A kernel has no way to throw, so it leaves
-// a frame unfinished where the CPU would.
+// The codec on a GPU. A block takes a frame at a time.
 
 #include <cstddef>
 
@@ -25,18 +24,20 @@ static __global__ void __launch_bounds__(columns, resident_blocks)
 }
 
 static __global__ void __launch_bounds__(columns, resident_blocks)
-    pack_kernel(const Frame* frames, std::size_t count) {
+    pack_kernel(Frame* frames, std::size_t count) {
   __shared__ PackingMemory memory;
   for (std::size_t i = blockIdx.x; i < count; i += gridDim.x) {
-    pack<BlockThreads>(fetch_frame(frames + i), memory);
+    const bool is_packed = pack<BlockThreads>(fetch_frame(frames + i), memory);
+    if (!is_packed && threadIdx.x == 0) frames[i].packed_size = coding_failed;
   }
 }
 
 static __global__ void __launch_bounds__(columns, resident_blocks)
-    unpack_kernel(const Frame* frames, std::size_t count) {
+    unpack_kernel(Frame* frames, std::size_t count) {
   __shared__ UnpackingMemory memory;
   for (std::size_t i = blockIdx.x; i < count; i += gridDim.x) {
-    unpack<BlockThreads>(fetch_frame(frames + i), memory);
+    const Damage damage = unpack<BlockThreads>(fetch_frame(frames + i), memory);
+    if (damage != Damage::none && threadIdx.x == 0) frames[i].packed_size = coding_failed;
   }
 }
 

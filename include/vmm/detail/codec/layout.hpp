@@ -18,7 +18,7 @@
 
 namespace vmm::detail::coding {
 
-/// Coded tiles are padded to the host's cache line, so that a GPU never writes part of one.
+/// Coded tiles are padded to the host's cache line, so that a GPU seldom writes part of one.
 inline constexpr std::uint32_t line_bytes = 64;
 inline constexpr std::uint32_t line_bits = line_bytes * 8;
 inline constexpr std::uint32_t plane_bits = columns * column_words;

@@ -17,12 +17,11 @@ inline void measure_frame(Frame& frame) {
   coding::measure<coding::SerialThreads>(frame, ranking);
 }
 
-/// Writes the `packed_size` bytes at `packed`. The data must not have changed since it was
-/// measured; if it has, this may throw, and never writes more.
-inline void pack_frame(const Frame& frame) {
+/// Writes the `packed_size` bytes at `packed`, and never more. False if the data no longer packs to
+/// the size that was measured.
+[[nodiscard]] inline bool pack_frame(const Frame& frame) {
   coding::PackingMemory memory;
-  if (coding::pack<coding::SerialThreads>(frame, memory)) return;
-  fail(Cause::invalid_state, "pack: the frame has changed since it was measured");
+  return coding::pack<coding::SerialThreads>(frame, memory);
 }
 
 /// Writes the `size` bytes at `data`. If the packed bytes are malformed it throws `Cause::damaged`,

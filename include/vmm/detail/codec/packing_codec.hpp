@@ -14,10 +14,10 @@ inline Codec packing_codec() {
   codec.measure = [](const Kernels& kernels, Frame* frames, std::size_t count, void* stream) {
     kernels.measure(frames, count, stream);
   };
-  codec.encode = [](const Kernels& kernels, const Frame* frames, std::size_t count, void* stream) {
+  codec.encode = [](const Kernels& kernels, Frame* frames, std::size_t count, void* stream) {
     kernels.pack(frames, count, stream);
   };
-  codec.decode = [](const Kernels& kernels, const Frame* frames, std::size_t count, void* stream) {
+  codec.decode = [](const Kernels& kernels, Frame* frames, std::size_t count, void* stream) {
     kernels.unpack(frames, count, stream);
   };
   codec.decode_on_cpu = unpack_frame;

@@ -2,7 +2,7 @@
 
 // How values are split for coding. Words are read as values of 32, 16 or 8 bits. The eight bits of
 // a value that hold its exponent are its *symbol*. A symbol is replaced by its *rank*, which is 0
-// for the frame's most common one, and the rank is Rice coded: its low bits, the *remainder*, are
+// for the frame's likeliest one, and the rank is Rice coded: its low bits, the *remainder*, are
 // kept, and the rest, the *quotient*, is written in unary.
 
 #include <cstdint>
