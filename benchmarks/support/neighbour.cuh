@@ -3,10 +3,12 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <future>
+#include <stop_token>
+#include <thread>
+#include <utility>
 
 #include "cuda_pinned.hpp"
 #include "harness.hpp"
@@ -39,19 +41,15 @@ class Neighbour {
   /// was longer than usual.
   template <class Work>
   double longest_stall_during(const Work& work) {
-    std::atomic<bool> done = false;
-    std::future<double> longest = std::async(std::launch::async, [&] {
+    std::packaged_task<double(std::stop_token)> steps{[this](const std::stop_token& stop) {
       double seconds = usual_step_;
-      while (!done) seconds = std::max(seconds, seconds_of([&] { step(); }));
+      while (!stop.stop_requested()) seconds = std::max(seconds, seconds_of([&] { step(); }));
       return seconds;
-    });
-    try {
-      work();
-    } catch (...) {
-      done = true;  // Destroying the future waits for the thread.
-      throw;
-    }
-    done = true;
+    }};
+    std::future<double> longest = steps.get_future();
+    std::jthread thread{std::move(steps)};
+    work();
+    thread.request_stop();
     return longest.get() - usual_step_;
   }
 

@@ -197,7 +197,7 @@ class Saver {
     job.block().extent()->write({staging.buffer->data(), job.block().stored_size()});
   }
 
-  /// A frame that no longer has the size that was measured could not be decoded.
+  /// Encoding fails only on a frame that was written to after it was measured.
   void check_encoded(const SaveJob& job) const {
     const FrameRecord* failed = engine_.failed_frame(job.copy);
     if (failed == nullptr) return;
