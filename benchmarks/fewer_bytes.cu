@@ -1,13 +1,16 @@
 // Files as backups, releases and saving ahead, beside the link.
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cstddef>
 #include <fstream>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "support/cycles.cuh"
+#include "support/dd.hpp"
 #include "vmm/coding/gpu_kernels.cuh"
 
 namespace bench {
@@ -36,7 +39,15 @@ class ModelFile {
   ModelFile& operator=(const ModelFile&) = delete;
   ~ModelFile() { unlink(path_.c_str()); }
 
+  [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] const std::vector<vmm::LoadRange>& ranges() const { return ranges_; }
+
+  void drop_from_page_cache() const {
+    const int file = open(path_.c_str(), O_RDONLY | O_CLOEXEC);
+    const bool dropped = fsync(file) == 0 && posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED) == 0;
+    close(file);
+    if (!dropped) throw std::runtime_error("cannot drop " + path_ + " from the page cache");
+  }
 
  private:
   std::string path_;
@@ -46,17 +57,26 @@ class ModelFile {
 class FewerBytesBenchmark {
  public:
   FewerBytesBenchmark(int argc, char** argv)
-      : harness_(argc, argv, {{"--directory", "/var/tmp"}}) {}
+      : harness_(argc, argv,
+                 {{"--directory", "/var/tmp"}, {"--disk-size", "8g"}, {"--disk-repeats", "3"}}) {}
 
   void run() {
-    harness_.run(
-        hardware(),
-        {{"file", [&] { file(); }}, {"release", [&] { release(); }}, {"ahead", [&] { ahead(); }}},
-        [&] { link_.report(harness_); });
+    harness_.run(hardware(),
+                 {{"file", [&] { file(); }},
+                  {"cold", [&] { cold(); }},
+                  {"release", [&] { release(); }},
+                  {"ahead", [&] { ahead(); }}},
+                 [&] { link_.report(harness_); });
   }
 
  private:
   static constexpr std::size_t size = 8_GiB;
+
+  void clear(const Model& model) const {
+    for (const vmm::Buffer& buffer : model.buffers()) {
+      device_.fill(buffer.data(), std::byte{0}, buffer.size());
+    }
+  }
 
   void file() {
     Arena arena{device_, {.kernels = vmm::gpu_kernels()}};
@@ -65,9 +85,7 @@ class FewerBytesBenchmark {
     const double held_before = process_bytes();
     Timings loads;
     for (int i = 0; i < harness_.repeats(); ++i) {
-      for (const vmm::Buffer& buffer : model.buffers()) {
-        device_.fill(buffer.data(), std::byte{0}, buffer.size());
-      }
+      clear(model);
       const double copy = link_.measure(Direction::to_device, size);
       loads.add(seconds_of([&] { arena.load_all(file.ranges()); }), copy);
       model.verify();
@@ -85,6 +103,32 @@ class FewerBytesBenchmark {
     arena.pause();
     harness_.row("file: host memory while paused", Samples{process_bytes() - held_before}, mib,
                  128);
+  }
+
+  void cold() {
+    Arena arena{device_, {.kernels = vmm::gpu_kernels()}};
+    const Model model{arena, "weights",
+                      layer_sizes(vmm::parse_size(harness_.option("--disk-size")))};
+    const ModelFile file{device_, model, harness_.option("--directory")};
+    const auto time_cold = [&](const auto& work) {
+      file.drop_from_page_cache();
+      return seconds_of(work);
+    };
+    Timings loads{"x"};
+    Timings resumes{"x"};
+    for (int i = 0; i < std::stoi(harness_.option("--disk-repeats")); ++i) {
+      const double dd =
+          time_cold([&] { run_dd({"if=" + file.path(), "of=/dev/null", "iflag=direct"}); });
+      clear(model);
+      loads.add(time_cold([&] { arena.load_all(file.ranges()); }), dd);
+      model.verify();
+      arena.pause();
+      resumes.add(time_cold([&] { arena.resume(); }), dd);
+      model.verify();
+    }
+    harness_.reference_row("dd: read " + vmm::format_size(model.size()), loads.copy_seconds, ms);
+    harness_.row("cold file: load, by dd's time", loads, 1 / 0.9);
+    harness_.row("cold file: resume, by dd's time", resumes, 1 / 0.9);
   }
 
   void release() {

@@ -1,7 +1,5 @@
 // The options that move fewer bytes or hide the copy, beside the link and `dd`.
 
-#include <spawn.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,22 +12,11 @@
 #include <vector>
 
 #include "support/cycles.cuh"
+#include "support/dd.hpp"
 #include "vmm/coding/gpu_kernels.cuh"
 
 namespace bench {
 namespace {
-
-void run_dd(std::vector<std::string> words) {
-  words.insert(words.begin(), {"dd", "bs=64M", "status=none"});
-  std::vector<char*> arguments(words.size() + 1);
-  std::ranges::transform(words, arguments.begin(), [](auto& w) { return w.data(); });
-  pid_t child = 0;
-  int status = 0;
-  if (posix_spawnp(&child, "dd", nullptr, nullptr, arguments.data(), environ) != 0 ||
-      waitpid(child, &status, 0) != child || status != 0) {
-    throw std::runtime_error("dd failed");
-  }
-}
 
 class OptionsBenchmark {
  public:

@@ -18,6 +18,7 @@ class PauseBenchmark {
   void run() {
     harness_.run(hardware(),
                  {{"first", [&] { first(); }},
+                  {"llama", [&] { llama(); }},
                   {"later", [&] { later(); }},
                   {"neighbour", [&] { neighbour(); }},
                   {"discard", [&] { discard(); }},
@@ -60,6 +61,15 @@ class PauseBenchmark {
     harness_.row("resume, backup returned", resume, 1.15);
     print_phases(reports[1]);
     harness_.row("host memory back after", returned, ms, 1000);
+  }
+
+  void llama() {
+    Arena arena{device_};
+    const Model model{arena, "weights", llama_sizes(size)};
+    const Cycles first{
+        link_, arena, model, Timed::pause, harness_.repeats(), [&] { arena.drop_backups(); }};
+    harness_.row("first pause, Llama-shaped buffers", first.pause, 1.4);
+    print_phases(first.paused);
   }
 
   void later() {

@@ -73,6 +73,17 @@ inline std::vector<std::size_t> layer_sizes(std::size_t total) {
   return sizes;
 }
 
+/// The tensors of as many layers of Llama 3 8B, in bf16, as it takes to reach `total`.
+inline std::vector<std::size_t> llama_sizes(std::size_t total) {
+  constexpr std::size_t layer_bytes = 416_MiB;
+  std::vector<std::size_t> sizes;
+  for (std::size_t size = 0; size < total; size += layer_bytes) {
+    sizes.insert(sizes.end(),
+                 {8_KiB, 32_MiB, 8_MiB, 8_MiB, 32_MiB, 8_KiB, 112_MiB, 112_MiB, 112_MiB});
+  }
+  return sizes;
+}
+
 /// Buffers in one tag, with contents that can be checked.
 class Model {
  public:
