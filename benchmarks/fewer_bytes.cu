@@ -1,58 +1,15 @@
 // Files as backups, releases and saving ahead, beside the link.
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <cstddef>
-#include <fstream>
-#include <stdexcept>
 #include <string>
-#include <vector>
 
 #include "support/cycles.cuh"
 #include "support/dd.hpp"
+#include "support/model_file.cuh"
 #include "vmm/coding/gpu_kernels.cuh"
 
 namespace bench {
 namespace {
-
-/// A file with a model's bytes after a header of an odd size. Writing it fills the page cache.
-class ModelFile {
- public:
-  ModelFile(const Device& device, const Model& model, const std::string& directory)
-      : path_(directory + "/vmm-model-" + std::to_string(getpid())) {
-    std::ofstream file;
-    file.exceptions(std::ios::failbit | std::ios::badbit);
-    file.open(path_, std::ios::binary);
-    std::string bytes(1001, ' ');
-    std::size_t offset = bytes.size();
-    file << bytes;
-    for (const vmm::Buffer& buffer : model.buffers()) {
-      bytes.resize(buffer.size());
-      device.copy(bytes.data(), buffer.data(), buffer.size());
-      file << bytes;
-      ranges_.push_back({buffer.data(), buffer.size(), {path_, offset}});
-      offset += buffer.size();
-    }
-  }
-  ModelFile(const ModelFile&) = delete;
-  ModelFile& operator=(const ModelFile&) = delete;
-  ~ModelFile() { unlink(path_.c_str()); }
-
-  [[nodiscard]] const std::string& path() const { return path_; }
-  [[nodiscard]] const std::vector<vmm::LoadRange>& ranges() const { return ranges_; }
-
-  void drop_from_page_cache() const {
-    const int file = open(path_.c_str(), O_RDONLY | O_CLOEXEC);
-    const bool dropped = fsync(file) == 0 && posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED) == 0;
-    close(file);
-    if (!dropped) throw std::runtime_error("cannot drop " + path_ + " from the page cache");
-  }
-
- private:
-  std::string path_;
-  std::vector<vmm::LoadRange> ranges_;
-};
 
 class FewerBytesBenchmark {
  public:
@@ -117,8 +74,9 @@ class FewerBytesBenchmark {
     Timings loads{"x"};
     Timings resumes{"x"};
     for (int i = 0; i < std::stoi(harness_.option("--disk-repeats")); ++i) {
-      const double dd =
-          time_cold([&] { run_dd({"if=" + file.path(), "of=/dev/null", "iflag=direct"}); });
+      const double dd = time_cold([&] {
+        run_dd({"if=" + file.path(), "of=/dev/null", "iflag=direct"});
+      });
       clear(model);
       loads.add(time_cold([&] { arena.load_all(file.ranges()); }), dd);
       model.verify();

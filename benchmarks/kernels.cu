@@ -1,4 +1,4 @@
-// How well each kind of data packs, and the phases of a pause and a resume that run kernels.
+// How well each kind of data packs, and how long its pause and resume take.
 //
 //   bench_kernels [bf16|random|file]...    Up to 16 MiB of a file, repeated, is a kind of data.
 
@@ -58,62 +58,48 @@ class KernelsBenchmark {
 
   void run() {
     std::vector<Harness::Section> sections{
-        {"bf16", [&] { measure(normal_bf16()); }},
-        {"random", [&] { measure(generate(std::mt19937_64{})); }}};
+        {"bf16", [&] { measure("bf16", normal_bf16()); }},
+        {"random", [&] { measure("random", generate(std::mt19937_64{})); }}};
     for (const std::string& name : harness_.chosen()) {
       if (name == "bf16" || name == "random") continue;
-      sections.emplace_back(name, [this, name] { measure(read_pattern(name)); });
+      sections.emplace_back(name, [this, name] { measure(name, read_pattern(name)); });
     }
     harness_.run(hardware(), sections, [&] { link_.report(harness_); });
   }
 
  private:
-  static constexpr std::size_t size = 2_GiB;
+  static constexpr std::size_t size = 8_GiB;
 
-  void measure(const Pattern& pattern) {
+  void measure(const std::string& name, const Pattern& pattern) {
     Arena arena{device_, {.kernels = vmm::gpu_kernels()}};
     const vmm::Buffer buffer = arena.allocate(size, "data");
     auto* const data = static_cast<std::byte*>(buffer.data());
     for (std::size_t at = 0; at < size; at += pattern_bytes) {
       device_.copy(data + at, at == 0 ? pattern.data() : data, pattern_bytes);
     }
-    const auto warm_up = [&](const vmm::TagOptions& options) {
-      arena.configure("data", options);
-      arena.pause();
-      arena.resume();
-    };
+    arena.configure("data", {.retain = true, .pack = true});
+    arena.pause();
+    arena.resume();
 
-    warm_up({.retain = true, .pack = true});
-    Timings scan;
-    Timings pack;
-    Timings unpack;
+    Timings pauses;
+    Timings resumes;
     vmm::Report paused;
+    vmm::Report resumed;
     for (int i = 0; i < harness_.repeats(); ++i) {
-      paused = arena.pause();
+      const double pausing = seconds_of([&] { paused = arena.pause(); });
       stay_paused();
-      const double out = link_.measure(Direction::to_host, size);
-      const double in = link_.measure(Direction::to_device, size);
-      scan.add(paused.scan_seconds, out);
-      pack.add(paused.copy_seconds, out);
-      unpack.add(arena.resume().copy_seconds, in);
-      verify(data, pattern);
+      pauses.add(pausing, link_.measure(Direction::to_host, size));
+      const double copy = link_.measure(Direction::to_device, size);
+      resumes.add(seconds_of([&] { resumed = arena.resume(); }), copy);
     }
-    harness_.row("packed size", Samples{static_cast<double>(paused.saved_bytes)}, {"x", size});
-    harness_.row("measure", scan);
+    verify(data, pattern);  // Nothing rewrites the data, so a wrong byte from any cycle shows.
     const double target = static_cast<double>(paused.saved_bytes) / size + 0.04;
-    harness_.row("pack", pack, target);
-    harness_.row("unpack", unpack, target);
-
-    warm_up({.detect_changes = true});
-    Timings digest;
-    for (int i = 0; i < harness_.repeats(); ++i) {
-      paused = arena.pause();
-      stay_paused();
-      digest.add(paused.scan_seconds, link_.measure(Direction::to_host, size));
-      arena.resume();
-      verify(data, pattern);
-    }
-    harness_.row("digest", digest);
+    harness_.row(name + ": packed size", Samples{static_cast<double>(paused.saved_bytes)},
+                 {"x", size});
+    harness_.row(name + ": pause", pauses, target);
+    print_phases(paused);
+    harness_.row(name + ": resume", resumes, target);
+    print_phases(resumed);
   }
 
   void verify(const std::byte* data, const Pattern& pattern) const {

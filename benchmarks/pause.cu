@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "support/cycles.cuh"
-#include "support/neighbour.cuh"
 
 namespace bench {
 namespace {
@@ -20,7 +19,6 @@ class PauseBenchmark {
                  {{"first", [&] { first(); }},
                   {"llama", [&] { llama(); }},
                   {"later", [&] { later(); }},
-                  {"neighbour", [&] { neighbour(); }},
                   {"discard", [&] { discard(); }},
                   {"small", [&] { small(); }},
                   {"variants", [&] { variants(); }},
@@ -95,33 +93,6 @@ class PauseBenchmark {
       model.verify();
     }
     harness_.row("the same, the instant that the pause ends", at_once);
-  }
-
-  void neighbour() {
-    Arena arena{device_};
-    arena.configure("weights", {.retain = true});
-    const Model model{arena, "weights", layer_sizes(size)};
-    arena.prepare();
-    Neighbour other{device_};
-    Timings pauses;
-    Timings resumes;
-    Samples pause_stalls;
-    Samples resume_stalls;
-    for (int i = 0; i < harness_.repeats(); ++i) {
-      double seconds = 0;
-      pause_stalls.add(other.longest_stall_during([&] { seconds = arena.pause().total_seconds; }));
-      stay_paused();
-      pauses.add(seconds, link_.measure(Direction::to_host, size));
-      const double copy = link_.measure(Direction::to_device, size);
-      resume_stalls.add(
-          other.longest_stall_during([&] { seconds = arena.resume().total_seconds; }));
-      resumes.add(seconds, copy);
-      model.verify();
-    }
-    harness_.row("pause beside a neighbour, backup retained", pauses);
-    harness_.row("its longest stall in the pause", pause_stalls, ms, 3);
-    harness_.row("resume beside a neighbour, backup retained", resumes);
-    harness_.row("its longest stall in the resume", resume_stalls, ms, 3);
   }
 
   void discard() {

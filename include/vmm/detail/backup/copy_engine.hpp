@@ -93,12 +93,31 @@ class CopyEngine {
   [[nodiscard]] const AnyStream& main_stream(std::size_t index) const noexcept {
     return streams_->main[index];
   }
-  /// Plain copies all take one stream, so that they arrive in order.
-  [[nodiscard]] const AnyStream& stream_for(const BackupBlock& block) noexcept {
-    return streams_->main[block.is_plain() ? 0 : turn_++ % 2];
-  }
   [[nodiscard]] AnyEvent& event(std::size_t index) const noexcept {
     return streams_->events[index];
+  }
+
+  /// Calls `queue(job, stream)` for each of a window's jobs, and records `done` after them.
+  ///
+  /// The device serves one stream's copies until that stream has to wait, and only then those of
+  /// another. So plain copies change streams after each window's worth of bytes, and wait for the
+  /// copy before them: other programs' copies go in between, and ours still arrive in order.
+  /// Kernels change streams each time and do not wait, so that the link does not idle between them.
+  template <class Queue>
+  void transfer(std::span<const CopyJob> jobs, AnyEvent& done, Queue queue) {
+    const bool is_plain = jobs.front().block->is_plain();
+    std::size_t bytes = 0;
+    for (const CopyJob& job : jobs) bytes += job.block->stored_size();
+    if (last_done_ != nullptr && (!is_plain || bytes_in_turn_ + bytes > context_.window_size())) {
+      ++turn_;
+      bytes_in_turn_ = 0;
+      if (is_plain) last_done_->block(main_stream(turn_ % 2));
+    }
+    bytes_in_turn_ += bytes;
+    const AnyStream& stream = main_stream(turn_ % 2);
+    for (const CopyJob& job : jobs) queue(job, stream);
+    done.record(stream);
+    last_done_ = &done;
   }
 
   /// For the use of one staging thread. `size` is the same in every call.
@@ -236,6 +255,8 @@ class CopyEngine {
   std::array<Staging, staging_threads> staging_;
   std::size_t rows_ = 0;
   std::size_t turn_ = 0;
+  std::size_t bytes_in_turn_ = 0;
+  const AnyEvent* last_done_ = nullptr;
 };
 
 }  // namespace vmm::detail

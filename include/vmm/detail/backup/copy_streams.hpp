@@ -21,9 +21,8 @@ struct CopyStreams {
   explicit CopyStreams(const AnyDevice& device)
       : main{AnyStream{device}, AnyStream{device}}, side(device) {}
 
-  /// Kernels take turns on the two, so that the link does not idle between them.
-  std::array<AnyStream, 2> main;
-  AnyStream side;  ///< For short work that must not queue behind copies.
+  std::array<AnyStream, 2> main;  ///< Transfers take turns on the two.
+  AnyStream side;                 ///< For short work that must not queue behind copies.
   std::vector<AnyEvent> events;
   std::shared_ptr<PinnedBuffer> frame_table;  ///< The `Frame`s that kernels work on.
   FileStaging file_staging;

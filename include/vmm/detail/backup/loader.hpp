@@ -81,10 +81,10 @@ class Loader {
     }
     if (job.needs_staging) return staged_.push_back(&job);
 
-    const AnyStream& stream = engine_.stream_for(*job.copies.front().block);
-    for (const CopyJob& copy : job.copies) load(job, copy, copy.block->buffer(), stream);
     AnyEvent& loaded = engine_.event(job.event);
-    loaded.record(stream);
+    engine_.transfer(job.copies, loaded, [&](const CopyJob& copy, const AnyStream& stream) {
+      load(job, copy, copy.block->buffer(), stream);
+    });
     if (!job.verifies && !job.reads_files()) arrivals_.announce(job.window.addresses(), &loaded);
   }
 

@@ -219,9 +219,10 @@ class Saver {
     const auto timer = reporter_.copying();
     const SaveJob& job = jobs_[started_];
     if (const PinnedBuffer* buffer = job.block().buffer()) {
-      const AnyStream& stream = engine_.stream_for(job.block());
-      engine_.save(job.copy, *buffer, stream);
-      engine_.event(started_).record(stream);
+      engine_.transfer({&job.copy, 1}, engine_.event(started_),
+                       [&](const CopyJob& copy, const AnyStream& stream) {
+                         engine_.save(copy, *buffer, stream);
+                       });
     }
     ++started_;
   }
