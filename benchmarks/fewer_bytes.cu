@@ -74,9 +74,8 @@ class FewerBytesBenchmark {
     Timings loads{"x"};
     Timings resumes{"x"};
     for (int i = 0; i < std::stoi(harness_.option("--disk-repeats")); ++i) {
-      const double dd = time_cold([&] {
-        run_dd({"if=" + file.path(), "of=/dev/null", "iflag=direct"});
-      });
+      const double dd =
+          time_cold([&] { run_dd({"if=" + file.path(), "of=/dev/null", "iflag=direct"}); });
       clear(model);
       loads.add(time_cold([&] { arena.load_all(file.ranges()); }), dd);
       model.verify();

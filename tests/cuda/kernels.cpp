@@ -160,6 +160,24 @@ TEST_CASE("the measure kernel agrees with the CPU", "[kernels]") {
   }
 }
 
+TEST_CASE("digesting and measuring reach every frame, when it takes several launches",
+          "[kernels]") {
+  require_device();
+  Random random{5};
+  std::vector<Sample> samples(10'000);
+  for (Sample& sample : samples) sample = {"bf16", bf16(64, random), 0};
+  const Rig rig{std::move(samples)};
+  for (Frame& frame : std::span{rig.frames(), rig.count()}) frame.packed_size = 1;
+  const detail::DigestKey key = detail::random_digest_key();
+  backend_kernels().digest(rig.frames(), rig.count(), key, nullptr);
+  backend_kernels().measure(rig.frames(), rig.count(), nullptr);
+  wait_for_kernels();
+  for (std::size_t i = 0; i < rig.count(); ++i) {
+    REQUIRE(rig.frames()[i].digest == detail::digest_of(key, rig.sample(i).bytes));
+    REQUIRE(rig.frames()[i].packed_size == rig.on_cpu(i).bytes.size());
+  }
+}
+
 TEST_CASE("the pack kernel writes the CPU's bytes and no others", "[kernels]") {
   require_device();
   Rig rig{assortment(3)};

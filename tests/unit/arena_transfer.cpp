@@ -5,6 +5,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <chrono>
 #include <cstddef>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -22,6 +23,22 @@ Kernels slow_to_unpack() {
     detail::built_in_kernels<Host>().unpack(frames, count, stream);
   };
   return kernels;
+}
+
+TEST_CASE("plain copies stop for other streams after each window, and no more often") {
+  SmallRig rig;
+  const Buffer large = rig.filled(4 * rig.window, "large", 1);
+  std::vector<Buffer> small;
+  for (int i = 0; i < 8; ++i) small.push_back(rig.filled(rig.page, std::to_string(i), 2));
+  const auto waits_in = [&](const auto& call) {
+    const std::size_t before = rig.faults.calls(Call::wait);
+    call();
+    return rig.faults.calls(Call::wait) - before;
+  };
+  CHECK(waits_in([&] { rig.arena.pause("large"); }) == 3);
+  CHECK(waits_in([&] { rig.arena.resume("large"); }) == 3);
+  CHECK(waits_in([&] { rig.arena.pause({"0", "1", "2", "3", "4", "5", "6", "7"}); }) == 0);
+  CHECK(holds(rig.gpu, large, 1));
 }
 
 TEST_CASE("a swap works when the two tags do not fit together") {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -12,8 +13,9 @@
 namespace vmm {
 namespace detail::coding::gpu {
 
-/// Digesting and measuring are bound by device memory, and take the whole device.
-inline constexpr std::uint32_t memory_bound_blocks = 1U << 16;
+/// Digesting and measuring take the whole device, with a block for each frame, and no other kernel
+/// starts before their last block has. This many frames keep a launch to about a millisecond.
+inline constexpr std::uint32_t most_frames_scanned = 4096;
 
 /// Packing and unpacking are bound by the link. This many blocks have several times the bytes in
 /// flight that PCIe 5 needs, and leave most of the device to the caller's work.
@@ -25,6 +27,16 @@ inline Launch over_frames(const char* operation, std::size_t count, std::uint32_
           .blocks = count < most_blocks ? static_cast<std::uint32_t>(count) : most_blocks,
           .threads = columns,
           .stream = stream};
+}
+
+template <class Kernel, class... Arguments>
+void scan_frames(Kernel kernel, const char* operation, void* stream, Frame* frames,
+                 std::size_t count, const Arguments&... arguments) {
+  for (std::size_t first = 0; first < count; first += most_frames_scanned) {
+    const std::size_t part = std::min<std::size_t>(count - first, most_frames_scanned);
+    launch(kernel, over_frames(operation, part, most_frames_scanned, stream), frames + first, part,
+           arguments...);
+  }
 }
 
 }  // namespace detail::coding::gpu
@@ -44,12 +56,10 @@ inline Launch over_frames(const char* operation, std::size_t count, std::uint32_
     load(unpack_kernel);
   };
   kernels.digest = [](Frame* frames, std::size_t count, const DigestKey& key, void* stream) {
-    launch(digest_kernel, over_frames("digest", count, memory_bound_blocks, stream), frames, count,
-           key);
+    scan_frames(digest_kernel, "digest", stream, frames, count, key);
   };
   kernels.measure = [](Frame* frames, std::size_t count, void* stream) {
-    launch(measure_kernel, over_frames("measure", count, memory_bound_blocks, stream), frames,
-           count);
+    scan_frames(measure_kernel, "measure", stream, frames, count);
   };
   kernels.pack = [](Frame* frames, std::size_t count, void* stream) {
     launch(pack_kernel, over_frames("pack", count, link_bound_blocks, stream), frames, count);

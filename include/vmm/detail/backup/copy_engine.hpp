@@ -97,27 +97,31 @@ class CopyEngine {
     return streams_->events[index];
   }
 
-  /// Calls `queue(job, stream)` for each of a window's jobs, and records `done` after them.
+  /// Calls `queue(stream)`, which queues copies of about `bytes`, and records `done` after them.
   ///
   /// The device serves one stream's copies until that stream has to wait, and only then those of
-  /// another. So plain copies change streams after each window's worth of bytes, and wait for the
-  /// copy before them: other programs' copies go in between, and ours still arrive in order.
-  /// Kernels change streams each time and do not wait, so that the link does not idle between them.
+  /// another. So after each window's worth of bytes, ours change streams and wait for the copy
+  /// before them. Other streams' copies then go in between, and ours still arrive in order.
   template <class Queue>
-  void transfer(std::span<const CopyJob> jobs, AnyEvent& done, Queue queue) {
-    const bool is_plain = jobs.front().block->is_plain();
-    std::size_t bytes = 0;
-    for (const CopyJob& job : jobs) bytes += job.block->stored_size();
-    if (last_done_ != nullptr && (!is_plain || bytes_in_turn_ + bytes > context_.window_size())) {
-      ++turn_;
-      bytes_in_turn_ = 0;
-      if (is_plain) last_done_->block(main_stream(turn_ % 2));
+  void queue_copies(std::size_t bytes, AnyEvent& done, Queue queue) {
+    if (last_done_ != nullptr && bytes_in_turn_ + bytes > context_.window_size()) {
+      last_done_->block(change_streams());
     }
     bytes_in_turn_ += bytes;
-    const AnyStream& stream = main_stream(turn_ % 2);
-    for (const CopyJob& job : jobs) queue(job, stream);
-    done.record(stream);
-    last_done_ = &done;
+    queue_and_record(done, queue);
+  }
+
+  /// The same for the blocks of one window. Kernels change streams each time and do not wait, so
+  /// that the link does not idle between them.
+  template <class Queue>
+  void queue_blocks(std::span<const CopyJob> jobs, AnyEvent& done, Queue queue) {
+    if (!jobs.front().block->is_plain()) {
+      change_streams();
+      return queue_and_record(done, queue);
+    }
+    std::size_t bytes = 0;
+    for (const CopyJob& job : jobs) bytes += job.block->stored_size();
+    queue_copies(bytes, done, queue);
   }
 
   /// For the use of one staging thread. `size` is the same in every call.
@@ -206,6 +210,19 @@ class CopyEngine {
   }
 
  private:
+  const AnyStream& change_streams() noexcept {
+    bytes_in_turn_ = 0;
+    return main_stream(++turn_ % 2);
+  }
+
+  template <class Queue>
+  void queue_and_record(AnyEvent& done, Queue queue) {
+    const AnyStream& stream = main_stream(turn_ % 2);
+    queue(stream);
+    done.record(stream);
+    last_done_ = &done;
+  }
+
   static std::size_t size_of(const std::shared_ptr<PinnedBuffer>& buffer) noexcept {
     return buffer ? buffer->size() : 0;
   }

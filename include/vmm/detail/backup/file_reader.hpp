@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
@@ -29,11 +30,11 @@ class FileReader {
   std::size_t add(std::span<const FileFrame> frames) {
     for (std::size_t first = 0; first < frames.size();) {
       std::size_t last = first;
-      for (std::size_t bytes = 0;
-           last < frames.size() && bytes + frames[last].size <= batch_size_;) {
+      std::size_t bytes = 0;
+      while (last < frames.size() && bytes + frames[last].size <= batch_size_) {
         bytes += frames[last++].size;
       }
-      batches_.push_back({jobs_.size(), frames.subspan(first, last - first)});
+      batches_.push_back({jobs_.size(), frames.subspan(first, last - first), bytes});
       first = last;
     }
     jobs_.push_back({frames, engine_.add_rows(frames.size()), batches_.size()});
@@ -82,6 +83,7 @@ class FileReader {
   struct Batch {
     std::size_t job;
     std::span<const FileFrame> frames;
+    std::size_t size;
   };
 
   /// Calls `visit(first frame, its offset in the batch, bytes)` for each run of frames, of which
@@ -115,12 +117,13 @@ class FileReader {
                  [&](const FileFrame& first, std::size_t offset, std::size_t size) {
                    first.file->read(first.file_offset, {staged + offset, size});
                  });
-    const AnyStream& stream = engine_.main_stream(thread % streams);
-    for_each_run(batch.frames, follows_on_device,
-                 [&](const FileFrame& first, std::size_t offset, std::size_t size) {
-                   stream.copy(jobs_[batch.job].base + first.offset, staged + offset, size);
-                 });
-    is_free.record(stream);
+    const std::lock_guard lock{queue_mutex_};
+    engine_.queue_copies(batch.size, is_free, [&](const AnyStream& stream) {
+      for_each_run(batch.frames, follows_on_device,
+                   [&](const FileFrame& first, std::size_t offset, std::size_t size) {
+                     stream.copy(jobs_[batch.job].base + first.offset, staged + offset, size);
+                   });
+    });
   }
 
   const BackupContext& context_;
@@ -130,6 +133,7 @@ class FileReader {
   std::vector<Batch> batches_;
   CopyStreams::FileStaging* staging_ = nullptr;
   std::vector<std::size_t> turns_;       // How many batches each thread has read.
+  std::mutex queue_mutex_;               // The engine queues copies for one thread at a time.
   std::optional<ParallelJobs> threads_;  // Last, so that they stop first.
 };
 

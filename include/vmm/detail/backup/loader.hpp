@@ -82,8 +82,8 @@ class Loader {
     if (job.needs_staging) return staged_.push_back(&job);
 
     AnyEvent& loaded = engine_.event(job.event);
-    engine_.transfer(job.copies, loaded, [&](const CopyJob& copy, const AnyStream& stream) {
-      load(job, copy, copy.block->buffer(), stream);
+    engine_.queue_blocks(job.copies, loaded, [&](const AnyStream& stream) {
+      for (const CopyJob& copy : job.copies) load(job, copy, copy.block->buffer(), stream);
     });
     if (!job.verifies && !job.reads_files()) arrivals_.announce(job.window.addresses(), &loaded);
   }

@@ -66,11 +66,12 @@ class Saver {
       find_changes(engine_, jobs_);
       drop_jobs_if([](const SaveJob& job) { return job.is_unchanged; });
     }
-    // Measuring all blocks first would leave the link idle for 2% of the time, so the first few are
-    // started early: those that are encoded, and still have pinned memory from an earlier pause.
+    // Measuring all blocks first would leave the link idle for a while, so the first are started
+    // early: those that are encoded, and still have pinned memory from an earlier pause. Saving a
+    // block takes about 8 times as long as measuring it, or more.
     const std::span<SaveJob> jobs{jobs_};
     std::size_t head = 0;
-    while (head < std::min<std::size_t>(jobs.size(), 8) && jobs[head].codec != CodecId::plain &&
+    while (head < divide_up(jobs.size(), 8) && jobs[head].codec != CodecId::plain &&
            jobs[head].block().buffer() != nullptr) {
       ++head;
     }
@@ -219,10 +220,9 @@ class Saver {
     const auto timer = reporter_.copying();
     const SaveJob& job = jobs_[started_];
     if (const PinnedBuffer* buffer = job.block().buffer()) {
-      engine_.transfer({&job.copy, 1}, engine_.event(started_),
-                       [&](const CopyJob& copy, const AnyStream& stream) {
-                         engine_.save(copy, *buffer, stream);
-                       });
+      engine_.queue_blocks({&job.copy, 1}, engine_.event(started_), [&](const AnyStream& stream) {
+        engine_.save(job.copy, *buffer, stream);
+      });
     }
     ++started_;
   }

@@ -9,7 +9,7 @@
 
 #include "vmm/detail/driver/driver.hpp"
 #include "vmm/detail/driver/driver_for.hpp"
-#include "vmm/detail/driver/slow_call.hpp"
+#include "vmm/detail/driver/pinning_call.hpp"
 #include "vmm/device.hpp"
 #include "vmm/event.hpp"
 #include "vmm/stream.hpp"
@@ -50,13 +50,9 @@ struct AnyBackend {
   static void synchronize_device(const Context& c) { c->synchronize_device(); }
 
   static Handle create(const Context& c, std::size_t size, MemoryProperties wanted) {
-    const SlowCall call;
     return c->create(size, wanted);
   }
-  static void release(const Context& c, const Handle& memory) {
-    const SlowCall call;
-    c->release(memory);
-  }
+  static void release(const Context& c, const Handle& memory) { c->release(memory); }
   static int export_handle(const Context& c, const Handle& memory) {
     return c->export_handle(memory);
   }
@@ -68,25 +64,22 @@ struct AnyBackend {
     c->unreserve(address, size);
   }
   static void map(const Context& c, std::byte* address, std::size_t size, const Handle& memory) {
-    const SlowCall call;
     c->map(address, size, memory);
   }
   static void set_access(const Context& c, std::byte* address, std::size_t size,
                          const Context& user, Access access) {
-    const SlowCall call;
     c->set_access(address, size, *user, access);
   }
   static void unmap(const Context& c, std::byte* address, std::size_t size) {
-    const SlowCall call;
     c->unmap(address, size);
   }
 
   static std::byte* register_host(const Context& c, std::byte* data, std::size_t size) {
-    const SlowCall call;
+    const PinningCall call;
     return c->register_host(data, size);
   }
   static void unregister_host(const Context& c, std::byte* data) {
-    const SlowCall call;
+    const PinningCall call;
     c->unregister_host(data);
   }
 

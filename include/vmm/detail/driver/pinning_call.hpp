@@ -5,15 +5,15 @@
 
 namespace vmm::detail {
 
-/// Stands around a driver call that maps or pins memory, and lets other threads make their calls
-/// in the middle of a long series of those.
+/// Stands around a driver call that pins or unpins host memory, and lets other threads make their
+/// calls in the middle of a long series of those.
 ///
-/// The driver serves one call at a time, and a thread that calls again at once goes ahead of those
-/// that are waiting. A loop that pins 4 GiB would thus hold up another thread's launches for about
-/// 130 ms. The shortest sleep is enough for a waiting thread to get in.
-class SlowCall {
+/// Such a call holds the lock that launches need, and a thread that calls again at once goes ahead
+/// of those that are waiting. A loop that pins 4 GiB would thus hold up another thread's launches
+/// for about 130 ms. The shortest sleep is enough for a waiting thread to get in.
+class PinningCall {
  public:
-  SlowCall() noexcept {
+  PinningCall() noexcept {
     const Clock::time_point now = Clock::now();
     if (now - series().end > longest_gap) {
       series().start = now;
@@ -22,14 +22,14 @@ class SlowCall {
       series().start = Clock::now();
     }
   }
-  SlowCall(const SlowCall&) = delete;
-  SlowCall& operator=(const SlowCall&) = delete;
-  ~SlowCall() { series().end = Clock::now(); }
+  PinningCall(const PinningCall&) = delete;
+  PinningCall& operator=(const PinningCall&) = delete;
+  ~PinningCall() { series().end = Clock::now(); }
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  /// The slow calls that this thread has made with no longer gap between them than `longest_gap`.
+  /// Calls of one thread, with no longer gap between them than `longest_gap`.
   struct Series {
     Clock::time_point start;
     Clock::time_point end;
