@@ -17,9 +17,9 @@ namespace detail::coding::gpu {
 /// starts before their last block has. This many frames keep a launch to about a millisecond.
 inline constexpr std::uint32_t most_frames_scanned = 4096;
 
-/// Packing and unpacking are bound by the link. This many blocks have several times the bytes in
-/// flight that PCIe 5 needs, and leave most of the device to the caller's work.
-inline constexpr std::uint32_t link_bound_blocks = 64;
+/// Packing and unpacking are bound by the link, and two launches of this many blocks fill PCIe 5.
+/// More only slow down the caller's own kernels.
+inline constexpr std::uint32_t link_bound_blocks = 32;
 
 inline Launch over_frames(const char* operation, std::size_t count, std::uint32_t most_blocks,
                           void* stream) {
