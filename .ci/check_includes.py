@@ -35,7 +35,9 @@ LAYERS = {
     "codec": ("options", "detail/codec/* coding/*"),
     "backup": ("codec driver tags", "detail/backup/*"),
     "arena": ("allocator backup", "detail/arena/* pausable_arena.hpp transfer.hpp"),
-    "top": ("arena", "interop/* vmm.hpp"),
+    "group": ("arena", "detail/group/* arena_group.hpp"),
+    "residency": ("arena", "detail/residency/* lease.hpp residency.hpp residency_options.hpp"),
+    "top": ("group residency", "interop/* vmm.hpp"),
 }
 
 

@@ -9,5 +9,7 @@
 #include "vmm/detail/arena/arena_impl-inl.hpp"
 #include "vmm/detail/arena/transfer_impl-inl.hpp"
 #include "vmm/detail/codec/cpu_kernels-inl.hpp"
+#include "vmm/detail/group/group_impl-inl.hpp"
 #include "vmm/detail/quota/quota_impl-inl.hpp"
 #include "vmm/detail/region/region_impl-inl.hpp"
+#include "vmm/detail/residency/residency_impl-inl.hpp"

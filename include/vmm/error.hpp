@@ -23,6 +23,7 @@ enum class Cause {
   damaged,           ///< Stored or received bytes are not what was written.
   driver,            ///< `Error::code()` is the vendor's.
   system,            ///< `Error::code()` is an `errno`.
+  timed_out,         ///< A wait ended at the caller's timeout.
 };
 
 class Error;

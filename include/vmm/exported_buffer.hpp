@@ -19,7 +19,8 @@ class AllocatorImpl;  // NOLINT(cppcoreguidelines-virtual-class-destructor): it 
 }
 
 /// A buffer as file descriptors, on its way to another process. It keeps the memory alive. The
-/// buffer's tag cannot be paused while any process has one of these, or an import made from one.
+/// buffer's tag cannot be paused while any process has one of these, or a mapped import made from
+/// one.
 class ExportedBuffer {
  public:
   [[nodiscard]] std::size_t size() const noexcept { return chunks_.empty() ? 0 : header_.size; }

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -24,6 +25,11 @@
 
 namespace vmm {
 
+template <Backend B>
+class ArenaGroup;
+template <Backend B>
+class Residency;
+
 /// An allocator whose tags can give their device memory back, and later take it again at the same
 /// addresses. Every call is thread-safe. While one changes a tag, others on that tag wait their
 /// turn, except that frees are deferred; other tags and `stats` go on.
@@ -44,7 +50,18 @@ class PausableArena : public VmmAllocator<B> {
   /// the tag, as `unfreeze` does. Throws if backups may go to a `directory` that cannot take them.
   void configure(TagName tag, TagOptions options);
 
+  /// As `configure`, with the options that `change` makes of the present ones. No other call can
+  /// change them in between.
+  void update(TagName tag, const std::function<void(TagOptions&)>& change) {
+    impl().update(tag, change);
+  }
+
   [[nodiscard]] TagOptions options(TagName tag) const { return impl().options(tag); }
+
+  /// Puts the buffer at `data` in another tag, with its address, contents, marks and files. It
+  /// copies nothing, and work can go on. The buffer must have pages of its own: one of at least a
+  /// page from `allocate`. Both tags must be writable, and have the same properties and peers.
+  void move_buffer(const void* data, TagName tag) { impl().move_buffer(data, tag); }
 
   /// Overrides the tag's `Contents` for some bytes of one buffer, until they are marked again or
   /// the buffer is freed. Skipped bytes come back unspecified.
@@ -182,6 +199,9 @@ class PausableArena : public VmmAllocator<B> {
   void remove_tag(TagName tag) { impl().remove_tag(tag); }
 
  private:
+  friend class ArenaGroup<B>;
+  friend class Residency<B>;
+
   using Saved = detail::ArenaImpl::Saved;
 
   [[nodiscard]] const detail::ArenaImpl& impl() const {

@@ -2,6 +2,7 @@
 
 // Every layer, and `vmm::DefaultBackend`. The GPU kernels and interop/ are included apart.
 
+#include "vmm/arena_group.hpp"
 #include "vmm/default_backend.hpp"
 #include "vmm/device.hpp"
 #include "vmm/event.hpp"
@@ -12,5 +13,6 @@
 #include "vmm/raw_allocation.hpp"
 #include "vmm/region.hpp"
 #include "vmm/reservation.hpp"
+#include "vmm/residency.hpp"
 #include "vmm/stream.hpp"
 #include "vmm/vmm_allocator.hpp"

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "vmm/allocator_options.hpp"
 #include "vmm/buffer.hpp"
@@ -39,6 +40,12 @@ class VmmAllocator {
 
   /// The memory can be used at once, on any stream.
   [[nodiscard]] Buffer allocate(std::size_t size, TagName tag = default_tag);
+
+  /// The same at a multiple of `alignment`: a power of two, and at most the device's granularity.
+  [[nodiscard]] Buffer allocate_aligned(std::size_t size, std::size_t alignment,
+                                        TagName tag = default_tag) {
+    return own(allocator_impl()->allocate_aligned(size, alignment, tag), size);
+  }
 
   /// The memory can be used by work that is ordered after what `stream` holds now. Under pressure
   /// it waits for earlier frees, but only until they make up the shortfall.
@@ -94,6 +101,9 @@ class VmmAllocator {
   [[nodiscard]] Stats stats(const Tags& tags = Tags::all()) const {
     return allocator_impl()->stats(tags);
   }
+
+  /// The tags that have been used or given a setting, and not removed since. They are sorted.
+  [[nodiscard]] std::vector<std::string> tags() const { return allocator_impl()->tags(); }
 
   /// Every tag, with its state, counters and regions.
   [[nodiscard]] std::string to_json() const { return allocator_impl()->to_json(); }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -53,7 +55,7 @@ inline Fence fence_after(const AnyDevice& device, FenceTracker& fences, StreamHa
 inline BufferLocation location_of(const Block& block) {
   Segment& segment = *block.segment;
   const std::size_t begin = address_of(block.data);
-  return {segment.tag.name,
+  return {segment.tag().name,
           &segment.region,
           {begin, begin + usable_size(block)},
           segment.kind == Segment::Kind::growable};
@@ -81,8 +83,36 @@ VMM_INLINE AllocatorImpl::~AllocatorImpl() = default;
 
 // This and `free_async` are the hot path. A compiler stops inlining in a large file, so they are
 // flattened, and what they seldom call is marked `noinline`.
-[[gnu::flatten]] VMM_INLINE BufferId AllocatorImpl::allocate(
-    std::size_t size, std::string_view tag, std::optional<StreamHandle> stream) try {
+[[gnu::flatten]] VMM_INLINE BufferId AllocatorImpl::allocate(std::size_t size, std::string_view tag,
+                                                             std::optional<StreamHandle> stream,
+                                                             std::size_t alignment) try {
+  while (true) {
+    try {
+      return allocate_once(size, tag, stream, alignment);
+    } catch (const OutOfMemory& error) {
+      // Making room waits for the device, which would end a capture.
+      const bool is_capturing = stream && !AnyBackend::identify(device_.context(), *stream);
+      if (is_capturing || !ask_for_room(tag, error)) throw;
+    }
+  }
+} catch (Error& error) {
+  add_allocation_context(error, size, tag);
+  throw;
+}
+
+VMM_INLINE BufferId AllocatorImpl::allocate_aligned(std::size_t size, std::size_t alignment,
+                                                    std::string_view tag) {
+  if (!std::has_single_bit(alignment) || alignment > device_.granularity()) {
+    fail(Cause::invalid_argument,
+         "allocate_aligned: the alignment is " + std::to_string(alignment) +
+             ", but must be a power of two of at most " + format_size(device_.granularity()));
+  }
+  return allocate(size, tag, std::nullopt, std::max(alignment, buffer_alignment));
+}
+
+inline BufferId AllocatorImpl::allocate_once(std::size_t size, std::string_view tag,
+                                             std::optional<StreamHandle> stream,
+                                             std::size_t alignment) {
   Placement::Request request{checked_round_up(size, buffer_alignment, "round")};
   std::unique_ptr<StreamUses> uses;
   if (stream) {
@@ -103,24 +133,37 @@ VMM_INLINE AllocatorImpl::~AllocatorImpl() = default;
   if (size == 0) return {};
   const std::size_t page = device_.granularity();
   request.own_segment = owner.properties.shareable || (!stream && size >= page);
+  if (!request.own_segment) request.size += alignment - buffer_alignment;
   registry.reserve_buffer();
   // Before a much larger block is cut up, it pays to learn what other streams have passed.
   const std::size_t slack = size < page ? 8 * page : size / 32;
   Block* block =
       request.own_segment ? nullptr : owner.heap.take(request.size, request.stream_id, slack);
   if (block == nullptr) block = &Placement{registry, *cache_, owner, lock, request}.run();
+  if (alignment != buffer_alignment) block = &owner.heap.align(*block, alignment);
   registry.add_buffer(*block, size);
   block->uses = std::move(uses);
   return {block->data, block->serial};
-} catch (Error& error) {
-  add_allocation_context(error, size, tag);
-  throw;
+}
+
+[[gnu::noinline]] VMM_INLINE bool AllocatorImpl::ask_for_room(std::string_view tag,
+                                                              const OutOfMemory& error) {
+  if (error.resource() != Resource::quota && error.resource() != Resource::device) return false;
+  // The handler locks tags, and whoever has those may be waiting for this thread's.
+  if (TagLock::is_held_by_this_thread()) return false;
+  std::shared_ptr<const PressureHandler> handler;
+  {
+    const Lock lock = registry_->lock();
+    if (registry_->tag(tag).accounts.resident->room() < error.requested()) return false;
+    handler = pressure_handler_.lock();
+  }
+  return handler && (*handler)(tag, shortfall_of(error));
 }
 
 VMM_INLINE void AllocatorImpl::free(BufferId id) {
   Lock lock = registry_->lock();
   Block& block = registry_->buffer(id, "deallocate");
-  const Tag& tag = block.segment->tag;
+  const Tag& tag = block.segment->tag();
   if (block.is_in_graph()) return hold(block);
   if (tag.quiesced || tag.resident_bytes() != 0) {
     const AccessList users = tag.access_list;
@@ -141,7 +184,7 @@ VMM_INLINE void AllocatorImpl::free(BufferId id) {
   if (block.uses && !block.uses->fences.empty()) {
     fence = join_uses(cache.fences(), block, fence, lock);
   }
-  block.segment->tag.heap.prepare_for_stream(fence.stream);
+  block.segment->tag().heap.prepare_for_stream(fence.stream);
   block.fence = fence;
   registry.remove_buffer(block);
   cache.put(block, lock);
@@ -158,7 +201,7 @@ VMM_INLINE void AllocatorImpl::free_or_hold(BufferId id) noexcept {
 
 VMM_INLINE void AllocatorImpl::hold(Block& block) noexcept {
   registry_->remove_buffer(block);
-  block.segment->tag.hold(block);
+  block.segment->tag().hold(block);
 }
 
 VMM_INLINE void AllocatorImpl::record_use(const void* data, StreamHandle stream) {
@@ -206,7 +249,7 @@ VMM_INLINE std::optional<BufferInfo> AllocatorImpl::find(const void* pointer) co
   const Lock lock = registry_->lock();
   const Block* block = registry_->find_buffer(pointer);
   if (block == nullptr) return std::nullopt;
-  return BufferInfo{block->data, usable_size(*block), block->segment->tag.name};
+  return BufferInfo{block->data, usable_size(*block), block->segment->tag().name};
 }
 
 VMM_INLINE Stats AllocatorImpl::stats(const Tags& tags) const {
@@ -218,6 +261,13 @@ VMM_INLINE Stats AllocatorImpl::stats(const Tags& tags) const {
     for (const Tag* tag : registry_->find_tags(tags)) total += tag->stats();
   }
   return total;
+}
+
+VMM_INLINE std::vector<std::string> AllocatorImpl::tags() const {
+  const Lock lock = registry_->lock();
+  std::vector<std::string> names;
+  for (const auto& entry : registry_->tags()) names.push_back(entry.first);
+  return names;
 }
 
 VMM_INLINE std::string AllocatorImpl::to_json() const {
@@ -278,7 +328,7 @@ VMM_INLINE ExportedBuffer AllocatorImpl::export_buffer(const void* data) {
   Lock lock = registry_->lock();
   const Block& before_waiting = registry_->buffer({const_cast<void*>(data)}, "export");
   const BufferId id{before_waiting.data, before_waiting.serial};
-  Tag& tag = before_waiting.segment->tag;
+  Tag& tag = before_waiting.segment->tag();
   registry_->wait_until_open(tag, lock);
   const Block& block = registry_->buffer(id, "export");  // It may have been freed meanwhile.
   const std::shared_ptr<Segment> segment = block.segment->shared_from_this();
@@ -286,6 +336,7 @@ VMM_INLINE ExportedBuffer AllocatorImpl::export_buffer(const void* data) {
   const auto refuse = [&](const std::string& reason) {
     fail(Cause::invalid_state, "export: " + quoted_tag(tag.name) + reason);
   };
+  if (&segment->tag() != &tag) refuse(" has lost the buffer to another tag");
   if (tag.access() == Access::none) refuse(std::string(" is ") + tag.state_name());
   if (!tag.properties.shareable) refuse(" is not shareable");
   if (segment->kind != Segment::Kind::fixed) refuse("'s buffer is growable");
@@ -324,7 +375,7 @@ VMM_INLINE void AllocatorImpl::update_buffer(
   Lock lock = registry_->lock();
   const Block& block = registry_->buffer_holding(data, size, operation);
   const BufferId id{block.data, block.serial};
-  registry_->require_writable(block.segment->tag, lock);
+  registry_->require_writable(block.segment->tag(), lock);
   update(location_of(registry_->buffer(id, operation)));  // It may have been freed meanwhile.
 }
 
@@ -332,8 +383,33 @@ VMM_INLINE bool AllocatorImpl::is_writable(const void* pointer) const {
   const Lock lock = registry_->lock();
   const Block* block = registry_->find_buffer(pointer);
   if (block == nullptr) return true;
-  const Tag& tag = block->segment->tag;
+  const Tag& tag = block->segment->tag();
   return !tag.quiesced && tag.access() == Access::read_write;
+}
+
+VMM_INLINE bool AllocatorImpl::is_exported(const Tags& tags) const {
+  const Lock lock = registry_->lock();
+  return std::ranges::any_of(registry_->find_tags(tags),
+                             [](const Tag* tag) { return tag->find_exported_buffer() != nullptr; });
+}
+
+VMM_INLINE Room AllocatorImpl::room() const {
+  const MemoryInfo info = device_.memory_info();
+  const std::size_t margin = margin_->bytes();
+  Room room{unlimited, excess(info.free, margin), excess(info.total, margin)};
+  if (const Account* quota = registry_->accounts().resident.get()) {
+    room.quota = quota->available();
+    room.capacity = std::min(room.capacity, quota->capacity());
+  }
+  return room;
+}
+
+VMM_INLINE bool AllocatorImpl::set_pressure_handler(
+    const std::shared_ptr<const PressureHandler>& handler) {
+  const Lock lock = registry_->lock();
+  if (!pressure_handler_.expired()) return false;
+  pressure_handler_ = handler;
+  return true;
 }
 
 }  // namespace vmm::detail

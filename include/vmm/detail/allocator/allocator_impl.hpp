@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "vmm/allocator_options.hpp"
 #include "vmm/buffer.hpp"
@@ -34,6 +35,17 @@ struct BufferLocation {
   bool is_growable;
 };
 
+/// The memory that an allocator can get: under its quota, and on the device beyond its margin.
+struct Room {
+  std::size_t quota;
+  std::size_t device;
+  std::size_t capacity;  ///< If nobody else had any.
+};
+
+/// Is asked to give back `shortfall` bytes so that `tag` can grow, and returns whether it gave back
+/// any. It runs on the allocating thread, under no lock.
+using PressureHandler = std::function<bool(std::string_view tag, std::size_t shortfall)>;
+
 /// What a `VmmAllocator` forwards to. Its buffers share it.
 class AllocatorImpl final : public BufferSource,
                             public std::enable_shared_from_this<AllocatorImpl> {
@@ -46,7 +58,9 @@ class AllocatorImpl final : public BufferSource,
   [[nodiscard]] const AnyDevice& device() const noexcept { return device_; }
 
   // See `VmmAllocator`. An allocation of zero bytes gives a null id.
-  BufferId allocate(std::size_t size, std::string_view tag, std::optional<StreamHandle> stream);
+  BufferId allocate(std::size_t size, std::string_view tag, std::optional<StreamHandle> stream,
+                    std::size_t alignment = buffer_alignment);
+  BufferId allocate_aligned(std::size_t size, std::size_t alignment, std::string_view tag);
   void free(BufferId id);
   void free_async(BufferId id, StreamHandle stream);
   void record_use(const void* data, StreamHandle stream);
@@ -54,6 +68,7 @@ class AllocatorImpl final : public BufferSource,
   std::size_t trim(std::size_t keep);
   [[nodiscard]] std::optional<BufferInfo> find(const void* pointer) const;
   [[nodiscard]] Stats stats(const Tags& tags) const;
+  [[nodiscard]] std::vector<std::string> tags() const;
   [[nodiscard]] std::string to_json() const;
   void set_limit(std::string_view tag, std::size_t bytes);
   void remove_tag(std::string_view tag);
@@ -78,6 +93,11 @@ class AllocatorImpl final : public BufferSource,
                      const std::function<void(const BufferLocation&)>& update);
   /// False if `pointer` is in a buffer of a tag in which an allocation would wait or throw.
   [[nodiscard]] bool is_writable(const void* pointer) const;
+  /// Whether some process has an export or an import of a buffer in one of the tags.
+  [[nodiscard]] bool is_exported(const Tags& tags) const;
+  [[nodiscard]] Room room() const;
+  /// The handler is called for as long as it exists. Returns false if there is one already.
+  [[nodiscard]] bool set_pressure_handler(const std::shared_ptr<const PressureHandler>& handler);
 
  private:
   friend class GrowableImpl;
@@ -88,6 +108,10 @@ class AllocatorImpl final : public BufferSource,
   // definitions generate code for them.
   void on_buffer_destroyed(BufferId id) noexcept override { free_or_hold(id); }
 
+  BufferId allocate_once(std::size_t size, std::string_view tag, std::optional<StreamHandle> stream,
+                         std::size_t alignment);
+  /// After `tag` has failed to grow: whether the pressure handler has made room for another try.
+  bool ask_for_room(std::string_view tag, const OutOfMemory& error);
   void free_or_hold(BufferId id) noexcept;
   void hold(Block& block) noexcept;
 
@@ -95,7 +119,8 @@ class AllocatorImpl final : public BufferSource,
   const std::shared_ptr<Margin> margin_;
   const std::unique_ptr<Registry> registry_;
   const std::unique_ptr<Cache> cache_;
-  const std::unique_ptr<BackgroundThread> background_;  // Last, so that its tasks end first.
+  std::weak_ptr<const PressureHandler> pressure_handler_;  // Under the registry's lock.
+  const std::unique_ptr<BackgroundThread> background_;     // Last, so that its tasks end first.
 };
 
 }  // namespace vmm::detail

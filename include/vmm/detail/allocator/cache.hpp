@@ -14,6 +14,11 @@
 
 namespace vmm::detail {
 
+/// At least a byte, since the device can refuse what it says is free.
+inline std::size_t shortfall_of(const OutOfMemory& error) noexcept {
+  return std::max<std::size_t>(excess(error.requested(), error.available()), 1);
+}
+
 /// Freed memory that is still committed: takes it in, and gives it back to the device. Every call
 /// needs the registry's lock, and one that is handed the lock gives it up for a while.
 class Cache {
@@ -29,7 +34,7 @@ class Cache {
   /// back at once. The heap must be prepared for the fence's stream.
   void put(Block& block, Lock& lock) noexcept {
     Segment& segment = *block.segment;
-    Tag& tag = segment.tag;
+    Tag& tag = segment.tag();
     if (tag.quiesced) return tag.deferred.push(block);
     if (tag.extension) {
       const bool is_evicted = tag.resident_bytes() == 0 && tag.access() == Access::none;
@@ -69,7 +74,7 @@ class Cache {
 
   /// Takes the block of a cached segment out of the cache, as a busy block.
   static Block* take_segment(Block& block) noexcept {
-    block.segment->tag.cached_segments.remove(block);
+    block.segment->tag().cached_segments.remove(block);
     block.state = Block::State::busy;
     return &block;
   }
@@ -137,7 +142,7 @@ class Cache {
 
   /// Removes a heap segment if it has nothing committed.
   void remove_if_empty(Segment& segment, Lock& lock) noexcept {
-    if (segment.tag.heap.remove_if_empty(segment)) registry_.remove_segment(segment, lock);
+    if (segment.tag().heap.remove_if_empty(segment)) registry_.remove_segment(segment, lock);
   }
 
  private:
@@ -155,7 +160,7 @@ class Cache {
       if (!freed.fence.is_pending()) {
         Segment& segment = *freed.segment;
         const bool in_heap = segment.kind == Segment::Kind::heap;
-        decommit(in_heap ? segment.tag.heap.take_pages(freed, unlimited) : take_segment(freed),
+        decommit(in_heap ? segment.tag().heap.take_pages(freed, unlimited) : take_segment(freed),
                  lock);
       }
       if (max_bytes_ != unlimited && cached_bytes() > max_bytes_) trim(max_bytes_, lock);
@@ -164,7 +169,7 @@ class Cache {
 
   static Block& put_segment(Block& block) noexcept {
     block.state = Block::State::free;
-    block.segment->tag.cached_segments.push(block);
+    block.segment->tag().cached_segments.push(block);
     return block;
   }
 
@@ -192,12 +197,12 @@ class Cache {
   std::size_t decommit(Block* block, Lock& lock) {
     if (block == nullptr) return 0;
     Segment& segment = *block->segment;
-    const TagPin pin{registry_, segment.tag};
+    const TagPin pin{registry_, segment.tag()};
     const Range range = range_of(*block);
     std::size_t bytes = committed_size(*block);
     ++releases_running_;
     try {
-      if (segment.tag.has_aliases && segment.kind == Segment::Kind::growable) {
+      if (segment.tag().has_aliases && segment.kind == Segment::Kind::growable) {
         bytes = RegionImpl::exclusive_bytes(std::array{&std::as_const(segment.region)});
       }
       const Unlocked unlocked{lock};
@@ -210,7 +215,7 @@ class Cache {
     --releases_running_;
     ++releases_done_;
     if (segment.kind == Segment::Kind::heap) {
-      segment.tag.heap.put_hole(*block);
+      segment.tag().heap.put_hole(*block);
       remove_if_empty(segment, lock);
     } else {
       registry_.remove_segment(segment, lock);
@@ -223,9 +228,9 @@ class Cache {
     Segment& segment = *block.segment;
     if (segment.kind != Segment::Kind::growable && !segment.region.is_committed(range_of(block))) {
       block.requested = block.size;
-      segment.tag.hold(block);
+      segment.tag().hold(block);
     } else if (segment.kind == Segment::Kind::heap) {
-      segment.tag.heap.put(block, {});
+      segment.tag().heap.put(block, {});
     } else {
       put_segment(block);
     }
@@ -257,8 +262,7 @@ class Cache {
   /// Returns once some memory of `only`, or of any tag, has gone back, or none can. It polls,
   /// because any stream may be the first to make room, and a poll reports a fault.
   void make_room(Tag* only, const OutOfMemory& error, std::uint64_t last_tick, Lock& lock) {
-    // At least a byte, since the device can refuse what it says is free.
-    const auto shortfall = std::max<std::size_t>(excess(error.requested(), error.available()), 1);
+    const std::size_t shortfall = shortfall_of(error);
     for (Backoff backoff;; backoff.sleep(lock)) {
       const std::size_t cached = only != nullptr ? only->cached_bytes() : cached_bytes();
       if (cached < shortfall && releases_running_ == 0) return;

@@ -19,7 +19,7 @@ inline void update_live_bytes(Segment& segment) {
   Block& block = segment.only_block;
   if (block.state != Block::State::live) return;
   const std::size_t committed = segment.region.committed_bytes();
-  segment.tag.counters.live_bytes += committed - std::exchange(block.requested, committed);
+  segment.tag().counters.live_bytes += committed - std::exchange(block.requested, committed);
 }
 
 /// Goes page by page, so that a `resize` which overtakes it waits for one page at most.
@@ -27,7 +27,7 @@ inline void commit_in_background(Registry& registry, Segment& segment) {
   while (true) {
     const std::lock_guard resizing{segment.resize_mutex};
     Lock lock = registry.lock();
-    Tag& tag = segment.tag;
+    Tag& tag = segment.tag();
     Range& left = segment.to_commit_ahead;
     if (left.begin >= left.end || segment.only_block.state != Block::State::live || tag.quiesced ||
         tag.access() != Access::read_write) {
@@ -100,14 +100,23 @@ VMM_INLINE void GrowableImpl::resize(std::size_t bytes, Wait wait) {
 VMM_INLINE void GrowableImpl::commit(std::size_t offset, std::size_t bytes) {
   check_within(offset, bytes, capacity(), "commit");
   if (bytes == 0) return;
-  const Range range{offset, offset + bytes};
+  while (true) {
+    try {
+      return commit_once({offset, offset + bytes});
+    } catch (const OutOfMemory& error) {
+      if (!allocator_->ask_for_room(segment_->tag().name, error)) throw;
+    }
+  }
+}
+
+VMM_INLINE void GrowableImpl::commit_once(Range range) {
   const bool committed_already = region().is_committed(range);
   Registry& registry = *allocator_->registry_;
   Lock lock = registry.lock();
-  registry.require_writable(segment_->tag, lock);
+  registry.require_writable(segment_->tag(), lock);
   if (committed_already) return;
-  const TagPin pin{registry, segment_->tag};
-  allocator_->cache_->retry_when_full(&segment_->tag, lock, [&] {
+  const TagPin pin{registry, segment_->tag()};
+  allocator_->cache_->retry_when_full(&segment_->tag(), lock, [&] {
     const Unlocked unlocked{lock};
     segment_->region.commit(range);
   });
@@ -135,7 +144,7 @@ VMM_INLINE void GrowableImpl::decommit(std::size_t offset, std::size_t bytes, Wa
   const Range range = region().whole_chunks(offset, bytes, "decommit");
   Registry& registry = *allocator_->registry_;
   Lock lock = registry.lock();
-  Tag& tag = segment_->tag;
+  Tag& tag = segment_->tag();
   registry.wait_until_open(tag, lock);
   const TagPin pin{registry, tag};
   segment_->to_commit_ahead = {};
@@ -158,8 +167,8 @@ VMM_INLINE void GrowableImpl::alias(std::size_t offset, const GrowableImpl& sour
                                     std::size_t source_offset, std::size_t bytes, Wait wait) {
   const RegionImpl& from = source.region();
   RegionImpl& to = region();
-  Tag& tag = segment_->tag;
-  if (&source.segment_->tag != &tag) {
+  Tag& tag = segment_->tag();
+  if (&source.segment_->tag() != &tag) {
     fail(Cause::invalid_argument, "alias: both buffers must be in one tag of one allocator");
   }
   Registry& registry = *allocator_->registry_;

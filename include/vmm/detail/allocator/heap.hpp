@@ -112,6 +112,16 @@ class Heap {
     return start;
   }
 
+  /// Frees the start of a block that `take_run` has just made, up to an aligned address, and
+  /// returns the rest.
+  Block& align(Block& block, std::size_t alignment) noexcept {
+    const std::size_t gap = round_up(address_of(block.data), alignment) - address_of(block.data);
+    if (gap == 0) return block;
+    Block& aligned = split(block, gap);
+    put(block, {});
+    return aligned;
+  }
+
   /// Makes sure that `put` cannot fail for a fence on `stream`.
   void prepare_for_stream(std::uint64_t stream) {
     if (pending_on(stream) == nullptr) add_stream(stream);

@@ -89,10 +89,22 @@ class LockedTag {
   /// A buffer that some process has an export or an import of; null if there is none.
   [[nodiscard]] const void* find_exported_buffer() const {
     const Lock lock = registry().lock();
-    for (const auto& [address, segment] : tag_->segments) {
-      if (segment->exports.is_exported()) return segment->data;
+    return tag_->find_exported_buffer();
+  }
+
+  /// Hands the live buffer at `data` to another quiesced tag.
+  void move_buffer(const void* data, const LockedTag& to) const {
+    const Lock lock = registry().lock();
+    Block& block = registry().buffer({const_cast<void*>(data)}, "move_buffer");
+    if (block.segment->kind != Segment::Kind::fixed) {
+      fail(Cause::invalid_argument,
+           "move_buffer: only a buffer with pages of its own can move, and no growable one");
     }
-    return nullptr;
+    if (tag_->properties != to.tag_->properties || tag_->access_list != to.tag_->access_list) {
+      fail(Cause::invalid_state, "move_buffer: " + quoted_tag(name()) + " and " +
+                                     quoted_tag(to.name()) + " differ in properties or peers");
+    }
+    registry().move_segment(*block.segment, *to.tag_);
   }
 
   /// Gives back all cached memory, which can remove segments. The device must be idle.

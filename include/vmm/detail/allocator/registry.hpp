@@ -30,6 +30,7 @@ class Registry {
       : device_(device), accounts_(std::move(accounts)) {}
 
   [[nodiscard]] const AnyDevice& device() const noexcept { return device_; }
+  [[nodiscard]] const Accounts& accounts() const noexcept { return accounts_; }
 
   // The lock.
 
@@ -145,7 +146,7 @@ class Registry {
 
   /// Gives up the lock while the segment is destroyed. A heap segment has left its heap.
   void remove_segment(Segment& segment, Lock& lock) noexcept {
-    Tag& tag = segment.tag;
+    Tag& tag = segment.tag();
     if (segment.kind == Segment::Kind::heap) tag.heap_addresses -= segment.region.size();
     tag.counters.reserved_bytes -= segment.region.size();
     if (tag.extension) tag.extension->on_segment_removed(segment.data);
@@ -155,29 +156,43 @@ class Registry {
     owner.reset();
   }
 
+  /// Hands a fixed segment with a live buffer to another tag, whose limit it must fit.
+  void move_segment(Segment& segment, Tag& to) {
+    Tag& from = segment.tag();
+    const bool is_first = tags_with_memory_.emplace(to.name, &to).second;
+    try {
+      segment.region.move_charges(to.accounts);
+    } catch (...) {
+      if (is_first) tags_with_memory_.erase(to.name);
+      throw;
+    }
+    Block& block = segment.only_block;
+    uncount_buffer(block);
+    from.counters.reserved_bytes -= segment.region.size();
+    to.segments.insert(from.segments.extract(address_of(segment.data)));
+    if (from.segments.empty()) tags_with_memory_.erase(from.name);
+    segment.owner = &to;
+    to.counters.reserved_bytes += segment.region.size();
+    count_buffer(block);
+  }
+
   // Buffers.
 
   /// After this, the next `add_buffer` cannot fail.
   void reserve_buffer() { buffers_.reserve_one(); }
 
   void add_buffer(Block& block, std::size_t requested) noexcept {
-    Tag& tag = block.segment->tag;
     block.state = Block::State::live;
     block.requested = requested;
     block.serial = ++last_serial_;
     buffers_.insert(block);
-    tag.has_had_buffer = true;
-    tag.counters.live_bytes += requested;
-    ++tag.counters.live_buffers;
-    tag.peak_live_bytes = std::max(tag.peak_live_bytes, tag.counters.live_bytes);
+    count_buffer(block);
   }
 
   void remove_buffer(Block& block) noexcept {
-    Tag& tag = block.segment->tag;
     block.state = Block::State::freeing;
     buffers_.erase(block);
-    tag.counters.live_bytes -= block.requested;
-    --tag.counters.live_buffers;
+    uncount_buffer(block);
   }
 
   /// Throws if there is no such buffer.
@@ -215,6 +230,20 @@ class Registry {
   }
 
  private:
+  static void count_buffer(const Block& block) noexcept {
+    Tag& tag = block.segment->tag();
+    tag.has_had_buffer = true;
+    tag.counters.live_bytes += block.requested;
+    ++tag.counters.live_buffers;
+    tag.peak_live_bytes = std::max(tag.peak_live_bytes, tag.counters.live_bytes);
+  }
+
+  static void uncount_buffer(const Block& block) noexcept {
+    Stats& counters = block.segment->tag().counters;
+    counters.live_bytes -= block.requested;
+    --counters.live_buffers;
+  }
+
   /// Sleeping takes longer than the lock is held. Spinning without a pause is no better: it moves
   /// the registry to another core's cache for every call. So the pause doubles with each attempt.
   [[gnu::noinline]] void lock_contended() {
@@ -239,7 +268,7 @@ class Registry {
   }
 
   void unlink(const Segment& segment) noexcept {
-    Tag& tag = segment.tag;
+    Tag& tag = segment.tag();
     segments_.erase(address_of(segment.data));
     tag.segments.erase(address_of(segment.data));
     if (tag.segments.empty()) tags_with_memory_.erase(tag.name);

@@ -24,8 +24,8 @@ struct Segment : std::enable_shared_from_this<Segment> {
 
   /// The arguments after `what` are those of `RegionImpl`.
   template <class... Args>
-  Segment(Tag& owner, Kind what, Args&&... args)
-      : tag(owner), kind(what), region(std::forward<Args>(args)...) {
+  Segment(Tag& first_owner, Kind what, Args&&... args)
+      : owner(&first_owner), kind(what), region(std::forward<Args>(args)...) {
     if (kind == Kind::heap) return;
     only_block.data = data;  // One by one: nvcc mistranslates designated initialisers here.
     only_block.size = region.size();
@@ -34,7 +34,9 @@ struct Segment : std::enable_shared_from_this<Segment> {
     first = &only_block;
   }
 
-  Tag& tag;
+  [[nodiscard]] Tag& tag() const noexcept { return *owner; }
+
+  Tag* owner;  ///< Only that of a fixed segment can change.
   const Kind kind;
   RegionImpl region;
   std::byte* const data = region.data();

@@ -59,6 +59,15 @@ struct Tag {
     return may_alias.empty() ? bytes : bytes + RegionImpl::exclusive_bytes(may_alias);
   }
 
+  /// A buffer that some process has an export or an import of; null if there is none.
+  [[nodiscard]] const void* find_exported_buffer() const {
+    if (!properties.shareable) return nullptr;
+    for (const auto& [address, segment] : segments) {
+      if (segment->exports.is_exported()) return segment->data;
+    }
+    return nullptr;
+  }
+
   /// Keeps a block that is not live from everybody, until `release_held`.
   void hold(Block& block) noexcept {
     block.state = Block::State::held;

@@ -60,6 +60,9 @@ class TagLock {
     registry().notify();
   }
 
+  /// Whether this thread has a lock, as it does in a callback of a call that holds one.
+  [[nodiscard]] static bool is_held_by_this_thread() noexcept { return locks_of_this_thread != 0; }
+
   /// In the order in which they were named.
   [[nodiscard]] const std::vector<LockedTag>& tags() const noexcept { return tags_; }
 

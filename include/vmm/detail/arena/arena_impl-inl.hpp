@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -12,6 +13,7 @@
 #include "vmm/detail/allocator/allocator_impl-inl.hpp"
 #include "vmm/detail/arena/arena_impl.hpp"
 #include "vmm/detail/arena/arena_state.hpp"
+#include "vmm/detail/arena/buffer_move.hpp"
 #include "vmm/detail/arena/early_save.hpp"
 #include "vmm/detail/arena/file_load.hpp"
 #include "vmm/detail/arena/operation.hpp"
@@ -36,6 +38,25 @@ inline void require_kernels(const ArenaState& arena, const char* needers) {
   if (arena.backup_context().has_kernels()) return;
   fail(Cause::unavailable,
        needers + std::string(" the arena to be made with {.kernels = vmm::gpu_kernels()}"));
+}
+
+/// Throws unless the arena can do what `options` ask.
+inline void check_tag_options(const ArenaState& arena, std::string_view tag,
+                              const TagOptions& options) try {
+  if (options.detect_changes || options.verify || select_codec(options) != CodecId::plain) {
+    require_kernels(arena, "detect_changes, pack and verify need");
+  }
+  check_storage(arena.backup_context(), options);
+} catch (Error& error) {
+  add_context(error, "configure " + quoted_tag(tag));
+  throw;
+}
+
+/// For a quiesced tag.
+inline void replace_options(ArenaState& arena, const ArenaTag& tag, TagOptions options) {
+  auto shared = std::make_shared<TagOptions>(std::move(options));
+  if (shared->contents != Contents::frozen) tag.unfreeze();
+  arena.set_options(tag, std::move(shared));
 }
 
 VMM_INLINE ArenaImpl::ArenaImpl(const std::shared_ptr<AllocatorImpl>& allocator,
@@ -63,7 +84,7 @@ VMM_INLINE TransferImpl ArenaImpl::start(const Tags* out, const Tags* in,
 
 VMM_INLINE Report ArenaImpl::release(const Tags& tags, std::size_t bytes,
                                      const PauseOptions& options) const {
-  return Operation{state_, TagSelection{&tags, nullptr}}.run(options, bytes);
+  return Operation{state_, TagSelection{&tags, nullptr}}.run(options, {bytes});
 }
 
 VMM_INLINE Report ArenaImpl::prepare(const Tags& tags, const PauseOptions& options) const {
@@ -86,28 +107,35 @@ VMM_INLINE Report ArenaImpl::load(std::span<const LoadRange> ranges) const {
 }
 
 VMM_INLINE void ArenaImpl::configure(std::string_view tag, TagOptions options) const {
-  try {
-    if (options.detect_changes || options.verify || select_codec(options) != CodecId::plain) {
-      require_kernels(*state_, "detect_changes, pack and verify need");
-    }
-    check_storage(state_->backup_context(), options);
-  } catch (Error& error) {
-    add_context(error, "configure " + quoted_tag(tag));
-    throw;
-  }
-  const auto shared = std::make_shared<TagOptions>(std::move(options));
+  check_tag_options(*state_, tag, options);
+  state_->allocator()->add_tag(tag);
+  change_tag(*state_, tag,
+             [&](const ArenaTag& locked) { replace_options(*state_, locked, std::move(options)); });
+}
+
+VMM_INLINE void ArenaImpl::update(std::string_view tag,
+                                  const std::function<void(TagOptions&)>& change) const {
+  if (!change) fail(Cause::invalid_argument, "update: the function is empty");
   state_->allocator()->add_tag(tag);
   change_tag(*state_, tag, [&](const ArenaTag& locked) {
-    if (shared->contents != Contents::frozen) locked.unfreeze();
-    state_->set_options(locked, shared);
+    TagOptions options = *locked.options;
+    change(options);
+    check_tag_options(*state_, tag, options);
+    replace_options(*state_, locked, std::move(options));
   });
+}
+
+VMM_INLINE void ArenaImpl::move_buffer(const void* data, std::string_view tag) const {
+  move_buffer_to(*state_, data, tag);
 }
 
 VMM_INLINE void ArenaImpl::remove_tag(std::string_view tag) const {
   TagLock lock{state_->allocator(), tag};
   lock.quiesce();
   for (const LockedTag& locked : lock.tags()) {
+    LeaseBlock no_leases = state_->tag(locked).block_leases("remove_tag");
     locked.release_everything();
+    no_leases.make_permanent();
     state_->remove(locked);
   }
 }
@@ -142,7 +170,7 @@ VMM_INLINE void ArenaImpl::mark(const void* data, std::size_t size, Mark mark) c
   const std::string tag = allocator.locate(data, size, "mark").tag;
   const std::shared_ptr<TagState> state = state_->state_of(tag);
   allocator.update_buffer(data, size, "mark", [&](const BufferLocation& buffer) {
-    if (buffer.tag != tag) fail(Cause::invalid_argument, "mark: the buffer was freed");
+    if (buffer.tag != tag) fail(Cause::invalid_argument, "mark: the buffer was freed or moved");
     const std::size_t offset = address_of(data) - buffer.addresses.begin;
     state->mark(buffer.addresses.begin, {offset, offset + size}, mark);
   });

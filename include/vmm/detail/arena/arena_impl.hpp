@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -33,6 +34,9 @@ class ArenaImpl {
   /// Throws unless the device can be used, and `allocator` is the one that this was made with.
   void check_usable_with(const AllocatorImpl& allocator) const;
 
+  /// With `Operation` and `LeaseFlag`, this is the interface to the layer above.
+  [[nodiscard]] const std::shared_ptr<ArenaState>& state() const noexcept { return state_; }
+
   /// A pause has no `in`, a resume has no `out`, and a swap has both.
   [[nodiscard]] Report run(const Tags* out, const Tags* in, const PauseOptions& options) const;
   [[nodiscard]] TransferImpl start(const Tags* out, const Tags* in,
@@ -44,6 +48,8 @@ class ArenaImpl {
   [[nodiscard]] Report load(std::span<const LoadRange> ranges) const;
 
   void configure(std::string_view tag, TagOptions options) const;
+  void update(std::string_view tag, const std::function<void(TagOptions&)>& change) const;
+  void move_buffer(const void* data, std::string_view tag) const;
   void remove_tag(std::string_view tag) const;
   void freeze(std::string_view tag) const;
   void unfreeze(std::string_view tag) const;

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "vmm/detail/allocator/locked_tag.hpp"
@@ -22,10 +23,16 @@ struct ArenaTag {
     return options->retain || options->detect_changes || options->contents == Contents::frozen;
   }
 
+  /// Throws if the tag is leased.
+  [[nodiscard]] LeaseBlock block_leases(std::string_view operation) const {
+    return {state->lease_flag(), memory.name(), operation};
+  }
+
   // These need the tag quiesced. After a failure it is as it was.
 
   void freeze() const {
     if (state->is_frozen()) return;
+    const LeaseBlock no_leases = block_leases("freeze");
     memory.limit_access(Access::read);
     state->mark_frozen();
   }
@@ -38,6 +45,7 @@ struct ArenaTag {
 
   void unfreeze() const {
     if (!state->is_frozen()) return;
+    const LeaseBlock no_leases = block_leases("unfreeze");
     memory.limit_access(Access::read_write);
     state->mark_unfrozen();
   }

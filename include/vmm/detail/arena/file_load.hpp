@@ -84,7 +84,7 @@ class FileLoad {
       if (tag.state->access() == Access::read_write) return tag;
       fail(Cause::invalid_state, quoted_tag(name) + " is " + tag.state->state_name());
     }
-    fail(Cause::invalid_argument, "the buffer was freed");
+    fail(Cause::invalid_argument, "the buffer was freed or moved");
   }
 
   /// Cuts a range into frames. Ranges come in the order of their addresses.

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "vmm/detail/arena/operation_observer.hpp"
 #include "vmm/detail/arena/pause_steps.hpp"
 #include "vmm/detail/arena/resume_steps.hpp"
 #include "vmm/detail/arena/tag_selection.hpp"
@@ -33,6 +34,7 @@ class Operation {
       } else if (paused ? tag.resident_bytes() != 0 : tag.has_had_buffer()) {
         // A paused tag has memory after a release, or if an earlier call failed.
         out_.push_back(arena_->tag(tag));
+        no_leases_.push_back(out_.back().block_leases(title_));
         sides_[tag.name()].is_out = true;
       }
     }
@@ -46,15 +48,36 @@ class Operation {
 
   [[nodiscard]] const AnyDevice& device() const noexcept { return arena_->device(); }
 
+  /// The tags that are to be paused, and are resident now. Call this and the next before `run`.
+  [[nodiscard]] std::vector<std::string> resident_tags() const {
+    std::vector<std::string> names;
+    for (const ArenaTag& tag : out_) {
+      if (!tag.state->is_paused()) names.push_back(tag.memory.name());
+    }
+    return names;
+  }
+
+  /// Treats `Storage::host` as `Storage::spill` in the tags that are to be paused.
+  void spill_to_disk() {
+    for (ArenaTag& tag : out_) {
+      if (tag.options->storage != Storage::host) continue;
+      auto options = std::make_shared<TagOptions>(*tag.options);
+      options->storage = Storage::spill;
+      tag.options = std::move(options);
+    }
+  }
+
   /// Call this before another thread calls `run`.
   void detach() { lock_->detach(); }
 
-  /// Runs once, and unlocks the tags. A release gives back only about `most_bytes`.
-  Report run(const PauseOptions& options = {}, std::size_t most_bytes = unlimited) {
+  /// Runs once, and unlocks the tags.
+  Report run(const PauseOptions& options = {}, const ReleaseLimit& limit = {},
+             OperationObserver* observer = nullptr) {
+    observer_ = observer;
     try {
       lock_->attach();
       const auto timer = reporter_.all(title_.c_str());
-      run_or_roll_back(options, most_bytes);
+      run_or_roll_back(options, limit);
     } catch (...) {
       end(std::current_exception());
       throw;
@@ -81,18 +104,27 @@ class Operation {
     std::vector<Range> aliased;  ///< Its `aliased_addresses`, if it is resumed.
   };
 
+  void announce(Stage stage) const {
+    if (observer_ != nullptr) observer_->on_stage(stage);
+  }
+
   /// Saves everything before it releases anything.
-  static void pause(PauseSteps& out) {
+  void pause(PauseSteps& out) const {
     out.quiesce();
     out.scan();
     out.start_saving();
+    out.unmap();
+    announce(Stage::copied);
     out.finish();
   }
 
   /// Maps everything before it loads, and drops backups last.
   void resume(ResumeSteps& in) const {
     in.plan(first_);
-    in.load();
+    in.start_loading();
+    announce(Stage::mapped);
+    in.finish_loading();
+    announce(Stage::copied);
     in.finish();
   }
 
@@ -101,10 +133,14 @@ class Operation {
     out.quiesce();
     in.plan(first_);
     out.scan();
+    announce(Stage::planned);
     out.start_saving();
     in.start_loading([&] { return out.release_next_window(); });
+    announce(Stage::mapped);
+    out.unmap();
     out.finish();
     in.finish_loading();
+    announce(Stage::copied);
     in.finish();
   }
 
@@ -115,18 +151,21 @@ class Operation {
       pause(out);
     } else if (!in_.empty()) {
       resume(in);
+    } else {
+      announce(Stage::copied);
     }
   } catch (Error& error) {
     add_context(error, title_);
     throw;
   }
 
-  void run_or_roll_back(const PauseOptions& options, std::size_t most_bytes) {
-    PauseSteps out{*arena_, *lock_, reporter_, out_, options, most_bytes};
+  void run_or_roll_back(const PauseOptions& options, const ReleaseLimit& limit) {
+    PauseSteps out{*arena_, *lock_, reporter_, out_, options, limit};
     ResumeSteps in{*arena_, *lock_, reporter_, arrivals_, in_};
     try {
       run_steps(out, in);
     } catch (...) {
+      if (observer_ != nullptr) observer_->on_failure();
       in.roll_back(std::current_exception());
       out.roll_back();
       device().quietly([&] { run_after_remap(out.notified_tags()); });
@@ -152,7 +191,10 @@ class Operation {
 
   void end(std::exception_ptr failure) noexcept {
     arrivals_.close(std::move(failure));
+    no_leases_.clear();
     lock_.reset();
+    out_.clear();  // With their options, and so their hooks.
+    in_.clear();
   }
 
   /// Its `addresses` are those of `bytes`.
@@ -188,6 +230,8 @@ class Operation {
   const std::shared_ptr<ArenaState> arena_;
   const std::string title_;
   std::optional<TagLock> lock_;
+  std::vector<LeaseBlock> no_leases_;  // After the lock, so that they end before it.
+  OperationObserver* observer_ = nullptr;
   Reporter reporter_;
   Arrivals arrivals_;
   std::vector<ArenaTag> out_;

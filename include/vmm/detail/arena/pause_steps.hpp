@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <optional>
 #include <span>
+#include <string>
+#include <vector>
 
 #include "vmm/detail/allocator/tag_lock.hpp"
 #include "vmm/detail/arena/arena_state.hpp"
@@ -16,19 +18,24 @@
 
 namespace vmm::detail {
 
+/// How much of its tags a pause gives back.
+struct ReleaseLimit {
+  std::size_t bytes = unlimited;            ///< Rounded up to whole chunks.
+  Tags whole = std::vector<std::string>{};  ///< These go first, and whole.
+};
+
 /// The steps that pause some locked tags, and the rollback from each. `Operation` puts them in
 /// order.
 class PauseSteps {
  public:
-  /// A release gives back only about `most_bytes`.
   PauseSteps(ArenaState& arena, TagLock& lock, Reporter& reporter, std::span<const ArenaTag> tags,
-             const PauseOptions& options, std::size_t most_bytes)
+             const PauseOptions& options, const ReleaseLimit& limit)
       : arena_(arena),
         lock_(lock),
         reporter_(reporter),
         tags_(tags),
         options_(options),
-        most_bytes_(most_bytes) {}
+        limit_(limit) {}
 
   /// Runs the hooks, stops the tags from changing, and waits until no work uses them.
   void quiesce() {
@@ -65,31 +72,38 @@ class PauseSteps {
     for (; next_to_release_ < plan_->segments().size(); ++next_to_release_) {
       const PlannedSegment& planned = plan_->segments()[next_to_release_];
       const RegionImpl& region = planned.segment->region;
+      if (planned.segment->released_end >= planned.end) continue;
       const Range chunk =
-          region.first_committed_chunk({planned.segment->released_end, region.size()});
+          region.first_committed_chunk({planned.segment->released_end, planned.end});
       if (chunk.empty()) continue;
       const std::size_t window_end = chunk.begin + arena_.backup_context().window_size();
-      const std::size_t end = std::min(round_up(window_end, region.chunk_size()), region.size());
+      const std::size_t end = std::min(round_up(window_end, region.chunk_size()), planned.end);
       saver_->finish_until(planned.number, end);
       const auto timer = reporter_.mapping();
       phase_ = Phase::releasing;
       planned.segment->release_until(end);
       return true;
     }
+    unmap();
     finish();
     return true;
   }
 
-  /// Saves the rest, and then gives back the memory.
-  void finish() {
+  /// Saves the rest, and unmaps the memory. That can fail, and can be undone.
+  void unmap() {
     if (phase_ == Phase::done) return;
     saver_->finish();
     const auto timer = reporter_.mapping();
     phase_ = Phase::releasing;
-    // Unmapping can fail, and can be undone. Evicting cannot fail, and cannot be undone.
     for (const PlannedSegment& planned : plan_->segments()) {
       planned.segment->region.unmap({0, planned.end});
     }
+  }
+
+  /// After `unmap`: gives back the memory. That cannot fail, and cannot be undone.
+  void finish() {
+    if (phase_ == Phase::done) return;
+    const auto timer = reporter_.mapping();
     for (const PlannedSegment& planned : plan_->segments())
       planned.segment->released_end = planned.end;
     for (const ArenaTag& tag : tags_) evict(tag);
@@ -161,9 +175,9 @@ class PauseSteps {
     for (const PlannedSegment& planned : plan_->segments()) planned.segment->files.mark_current();
 
     reporter_.report().kept_bytes += plan_->kept_bytes();
-    if (most_bytes_ < resident_before_) {
+    if (limit_.bytes < resident_before_) {
       const std::size_t from_cache = resident_before_ - resident_bytes();
-      plan_->limit_to(excess(most_bytes_, from_cache));
+      plan_->limit_to(excess(limit_.bytes, from_cache), limit_.whole);
     }
     saver_.emplace(arena_.backup_context(), reporter_, [this](const OutOfMemory& error) {
       return error.resource() == Resource::host &&
@@ -198,7 +212,8 @@ class PauseSteps {
       Restorer restorer{arena_.backup_context(), reporter_, unused};
       restorer.add(tag);
       restorer.plan({});
-      restorer.run();
+      restorer.start_all();
+      restorer.finish();
     });
   }
 
@@ -231,7 +246,7 @@ class PauseSteps {
   Reporter& reporter_;
   const std::span<const ArenaTag> tags_;
   const PauseOptions& options_;
-  const std::size_t most_bytes_;
+  const ReleaseLimit& limit_;
   Phase phase_ = Phase::starting;
   std::size_t hooks_run_ = 0;
   std::size_t resident_before_ = 0;

@@ -15,7 +15,7 @@ namespace vmm::detail {
 
 /// Puts memory behind some quiesced tags again, a window at a time, and has a `Loader` fill it.
 ///
-/// After `add`, call `plan`, and then either `run`, or `map` and `start` for each window and
+/// After `add`, call `plan`, then either `start_all` or `map` and `start` for each window, and
 /// `finish`.
 class Restorer {
  public:
@@ -78,11 +78,10 @@ class Restorer {
 
   void finish() { loader_.finish(); }
 
-  /// Maps everything, and only then loads.
-  void run() {
+  /// Maps every window, and only then starts them.
+  void start_all() {
     for (std::size_t window = 0; window < windows(); ++window) map(window);
     for (std::size_t window = 0; window < windows(); ++window) start(window);
-    finish();
   }
 
  private:

@@ -34,14 +34,15 @@ class ResumeSteps {
     planned_ = true;
   }
 
-  /// Maps everything, and only then loads. What cannot fit is refused before any memory is taken.
-  void load() {
+  /// Maps everything, and only then starts loading. What cannot fit is refused before any memory is
+  /// taken.
+  void start_loading() {
     if (evicted_bytes_ != 0) {
       const auto timer = reporter_.mapping();
       lock_.check_room_to_restore(memory_of(tags_));
     }
     reporter_.report().restored_bytes = evicted_bytes_;
-    restorer_->run();
+    restorer_->start_all();
   }
 
   /// For a swap: maps and starts loading a window at a time. Where one does not fit it calls

@@ -61,15 +61,17 @@ class SavePlan {
     return bytes;
   }
 
-  /// Has the segments give back only about `bytes`, rather than all.
-  void limit_to(std::size_t bytes) {
+  /// Has the segments give back only about `bytes`, rather than all. The tags in `whole` give back
+  /// all, and that counts.
+  void limit_to(std::size_t bytes, const Tags& whole) {
     std::size_t chosen = 0;
     PlannedSegment* planned = segments_.data();
     for (std::size_t i = 0; i < plans_.size(); ++i) {
       // A shared chunk goes only with its last alias, so a tag that has any is not divided.
-      if (plans_[i].has_aliases()) chosen += tags_[i].memory.resident_bytes();
+      const bool is_whole = plans_[i].has_aliases() || whole.contains(tags_[i].memory.name());
+      if (is_whole) chosen += tags_[i].memory.resident_bytes();
       for (const SegmentBackup* segment : plans_[i].segments()) {
-        if (!plans_[i].has_aliases()) planned->end = segment->released_end;
+        if (!is_whole) planned->end = segment->released_end;
         ++planned;
       }
     }

@@ -21,7 +21,7 @@ class SavedBuffer {
     lock_.quiesce();
     const BufferLocation buffer = arena.allocator()->locate(data, size, operation);
     if (lock_.tags().empty() || lock_.tags().front().name() != buffer.tag) {
-      fail(Cause::invalid_argument, operation + std::string(": the buffer was freed"));
+      fail(Cause::invalid_argument, operation + std::string(": the buffer was freed or moved"));
     }
     state_ = arena.tag(lock_.tags().front()).state;
     region_ = buffer.segment;

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "vmm/detail/allocator/tag_extension.hpp"
+#include "vmm/detail/arena/lease_flag.hpp"
 #include "vmm/detail/arena/tag_backups.hpp"
 #include "vmm/detail/base/range.hpp"
 #include "vmm/mark.hpp"
@@ -38,6 +39,8 @@ class TagState final : public TagExtension {
   /// Whether it is mapped read-only, or will be when it is resumed.
   [[nodiscard]] bool is_frozen() const noexcept { return frozen_; }
   [[nodiscard]] std::uint64_t generation() const noexcept { return generation_; }
+  [[nodiscard]] std::size_t saved_bytes() const noexcept { return backups_.usage().saved_bytes; }
+  [[nodiscard]] LeaseFlag& lease_flag() noexcept { return lease_flag_; }
   [[nodiscard]] Access access() const noexcept override {
     return paused_ ? Access::none : frozen_ ? Access::read : Access::read_write;
   }
@@ -96,6 +99,20 @@ class TagState final : public TagExtension {
   }
   void mark(std::uintptr_t buffer, Range range, Mark mark) { marks_[buffer].assign(range, mark); }
 
+  /// For a buffer that has `segment` to itself, and is about to come from the tag of `from`. It
+  /// copies the marks and the ties to files. `forget_segment` undoes it, also after a failure.
+  void copy_segment(RegionImpl& segment, TagState& from) {
+    const std::uintptr_t buffer = address_of(segment.data());
+    if (const RangeMap<Mark>* marks = from.marks_of(buffer)) marks_.emplace(buffer, *marks);
+    const SegmentBackup* backup = from.backups_.find_segment(segment.data());
+    if (backup == nullptr || backup->files.frames().empty()) return;
+    backups_.tie(segment, {backup->files.frames().begin(), backup->files.frames().end()});
+  }
+  void forget_segment(const RegionImpl& segment) noexcept {
+    marks_.erase(address_of(segment.data()));
+    backups_.remove_segment(segment.data());
+  }
+
   // What the allocator asks and reports.
 
   [[nodiscard]] bool is_idle() const noexcept override { return paused_ && !needs_clean_up_; }
@@ -127,6 +144,7 @@ class TagState final : public TagExtension {
   std::atomic<bool> paused_{false};
   std::atomic<bool> frozen_{false};
   std::atomic<std::uint64_t> generation_{0};
+  LeaseFlag lease_flag_;
   Contents saved_contents_ = Contents::keep;
   bool needs_clean_up_ = false;
   bool is_viewed_ = false;

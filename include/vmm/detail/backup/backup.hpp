@@ -15,10 +15,11 @@
 
 namespace vmm::detail {
 
-/// The sizes of the extents of some backups.
+/// The sizes of the extents of some backups, and all that has ever been copied to them.
 struct BackupUsage {
   std::atomic<std::size_t> host_bytes{0};
   std::atomic<std::size_t> disk_bytes{0};
+  std::atomic<std::size_t> saved_bytes{0};
 
   std::atomic<std::size_t>& of(Medium medium) noexcept {
     return medium == Medium::host ? host_bytes : disk_bytes;
@@ -39,6 +40,8 @@ class Backup {
 
   [[nodiscard]] std::size_t window_size() const noexcept { return context_->window_size(); }
   [[nodiscard]] Blocks& blocks() noexcept { return blocks_; }
+
+  void count_saved(std::size_t bytes) noexcept { usage_.saved_bytes += bytes; }
 
   /// Null if the window around `offset` has none.
   [[nodiscard]] BackupBlock* block_at(std::size_t offset) noexcept {

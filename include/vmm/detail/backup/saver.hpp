@@ -245,6 +245,7 @@ class Saver {
     ++finished_;
     if (!job.may_change) job.mark_saved();
     const std::size_t bytes = job.bytes_to_copy();
+    job.backup->count_saved(bytes);
     reporter_.report().saved_bytes += bytes;
     reporter_.advance(bytes);
   }

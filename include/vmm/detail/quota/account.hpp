@@ -40,6 +40,11 @@ class Account {
     return least;
   }
 
+  /// The least of this limit and those above it.
+  [[nodiscard]] std::size_t capacity() const {
+    return std::min(limit(), parent_ ? parent_->capacity() : unlimited);
+  }
+
   void charge(std::size_t bytes) {
     for (Account* a = this; a != nullptr; a = a->parent_.get()) {
       if (a->ledger_) static_cast<void>(a->ledger());
@@ -49,8 +54,7 @@ class Account {
       for (Account* below = this; below != a; below = below->parent_.get()) {
         below->refund_here(bytes);
       }
-      throw OutOfMemory(a->resource_, a->label_ + " of " + format_size(a->limit()), bytes,
-                        a->room());
+      a->refuse(bytes);
     }
   }
 
@@ -58,7 +62,17 @@ class Account {
     for (Account* a = this; a != nullptr; a = a->parent_.get()) a->refund_here(bytes);
   }
 
+  /// Takes over charged bytes from an account with the same parent, which sees no change.
+  void take_over(Account& sibling, std::size_t bytes) {
+    if (!try_charge_here(bytes)) refuse(bytes);
+    sibling.refund_here(bytes);
+  }
+
  private:
+  [[noreturn]] void refuse(std::size_t bytes) const {
+    throw OutOfMemory(resource_, label_ + " of " + format_size(limit()), bytes, room());
+  }
+
   [[nodiscard]] SharedLedger& ledger() const {
     if (!Process::is(generation_)) {
       fail(Cause::invalid_state, "a forked child must open " + label_ + " for itself");
@@ -110,6 +124,9 @@ class Charge {
   ~Charge() {
     if (account_) account_->refund(bytes_);
   }
+
+  /// For when `account` has taken the bytes over.
+  void refund_to(std::shared_ptr<Account> account) noexcept { account_ = std::move(account); }
 
   /// Moves some of the bytes into a charge of their own.
   [[nodiscard]] Charge split(std::size_t bytes) noexcept {

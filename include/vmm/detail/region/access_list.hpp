@@ -58,6 +58,12 @@ class AccessList {
     for (const Grant& grant : grants_) grant.device.synchronize();
   }
 
+  /// Whether every device may do the same under both.
+  friend bool operator==(const AccessList& a, const AccessList& b) {
+    const auto agree = [&](const Grant& grant) { return a.of(grant.device) == b.of(grant.device); };
+    return std::ranges::all_of(a.grants_, agree) && std::ranges::all_of(b.grants_, agree);
+  }
+
  private:
   struct Grant {
     AnyDevice device;

@@ -18,6 +18,7 @@ class Margin {
   explicit Margin(std::size_t bytes) : bytes_(bytes) {}
 
   void set(std::size_t bytes) noexcept { bytes_ = bytes; }
+  [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
   [[nodiscard]] bool is_zero() const noexcept { return bytes_ == 0; }
 
   /// Throws unless `bytes` fit. Keep the result until they are created: so long the device still

@@ -292,6 +292,17 @@ VMM_INLINE void RegionImpl::set_access_locked(AccessList access) {
   access_ = std::move(access);
 }
 
+VMM_INLINE void RegionImpl::move_charges(const Accounts& to) {
+  const std::lock_guard lock{change_mutex_};
+  to.resident->take_over(*accounts_.resident, committed_bytes());
+  to.committed->take_over(*accounts_.committed, committed_bytes());
+  for (auto& [offset, slot] : slots_) {
+    slot.memory->resident.refund_to(to.resident);
+    slot.identity->committed.refund_to(to.committed);
+  }
+  accounts_ = to;
+}
+
 VMM_INLINE std::vector<FileDescriptor> RegionImpl::export_chunks() const {
   const std::lock_guard lock{change_mutex_};
   std::vector<FileDescriptor> descriptors;

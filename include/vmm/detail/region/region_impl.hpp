@@ -87,6 +87,10 @@ class RegionImpl {
   /// The same for one device. The others keep what they have when the change is made.
   void set_access(const AnyDevice& device, Access access);
 
+  /// Has the chunks counted in other accounts, each with the same parent as the present one. They
+  /// must all have memory, and no aliases. It makes no driver call.
+  void move_charges(const Accounts& to);
+
   /// A descriptor for each chunk that has memory, in order.
   [[nodiscard]] std::vector<FileDescriptor> export_chunks() const;
 
@@ -128,7 +132,7 @@ class RegionImpl {
   Reservation<AnyBackend> reservation_;
   const std::size_t chunk_size_;
   const MemoryProperties properties_;
-  const Accounts accounts_;
+  Accounts accounts_;
   // Changing what a query reads takes both locks, in this order.
   mutable Mutex change_mutex_;  // Held across driver calls.
   mutable Mutex query_mutex_;   // Held briefly.

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "vmm/detail/arena/arena_impl-inl.hpp"
+#include "vmm/detail/base/inline.hpp"
+#include "vmm/detail/group/group_impl.hpp"
+#include "vmm/detail/group/group_operation.hpp"
+
+namespace vmm::detail {
+
+/// For tags that a failure has left paused in only some arenas: pauses them in all, or else resumes
+/// them in all.
+inline void bring_in_step(std::span<const std::shared_ptr<ArenaState>> arenas, const Tags& tags,
+                          const PauseOptions& options) {
+  const auto try_to_run = [&](const Tags* out, const Tags* in) {
+    return arenas.front()->device().quietly(
+        [&] { GroupOperation{arenas, TagSelection{out, in}}.run(options); });
+  };
+  if (!try_to_run(&tags, nullptr)) try_to_run(nullptr, &tags);
+}
+
+VMM_INLINE void GroupImpl::add(const ArenaImpl& arena) {
+  if (std::ranges::find(arenas_, arena.state()) != arenas_.end()) {
+    fail(Cause::invalid_argument, "an arena is in the group twice");
+  }
+  arenas_.push_back(arena.state());
+}
+
+VMM_INLINE std::vector<Report> GroupImpl::run(const Tags* out, const Tags* in,
+                                              const PauseOptions& options) const {
+  GroupOperation operation{arenas_, TagSelection{out, in}};
+  try {
+    return operation.run(options);
+  } catch (...) {
+    const Tags divided = operation.divided_tags();
+    if (!divided.names().empty()) bring_in_step(arenas_, divided, options);
+    throw;
+  }
+}
+
+}  // namespace vmm::detail

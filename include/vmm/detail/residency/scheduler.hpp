@@ -1,0 +1,107 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <exception>
+#include <memory>
+#include <string_view>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "vmm/detail/base/start_thread.hpp"
+#include "vmm/detail/residency/evictions.hpp"
+#include "vmm/detail/residency/residency_state.hpp"
+#include "vmm/detail/residency/wake_attempt.hpp"
+
+namespace vmm::detail {
+
+/// A residency's thread, which serves the queue of wakes and the idle timeouts. While this lives,
+/// idle models also make room for allocations.
+class Scheduler {
+ public:
+  explicit Scheduler(const ArenaImpl& arena)
+      : state_(make_process_local<ResidencyState>(arena)),
+        pressure_handler_(std::make_shared<PressureHandler>(
+            [state = state_](std::string_view tag, std::size_t shortfall) {
+              return evict_for_allocation(*state, tag, shortfall);
+            })) {
+    if (!state_->allocator().set_pressure_handler(pressure_handler_)) {
+      fail(Cause::invalid_state, "the arena has a residency already");
+    }
+    thread_ = start_thread([this] { run(); });
+  }
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
+
+  ~Scheduler() {
+    {
+      const std::lock_guard lock{state_->mutex};
+      is_closing_ = true;
+      state_->notify_scheduler();
+    }
+    thread_.join();
+  }
+
+  [[nodiscard]] const std::shared_ptr<ResidencyState>& state() const noexcept { return state_; }
+
+ private:
+  using StateLock = ResidencyState::StateLock;
+
+  void run() noexcept {
+    ResidencyState& state = *state_;
+    StateLock lock{state.mutex};
+    while (!is_closing_) {
+      state.has_news_for_scheduler = false;
+      const Seconds until_next = serve(lock);
+      state.scheduler_changed.wait_for(lock, until_next,
+                                       [&] { return state.has_news_for_scheduler; });
+    }
+  }
+
+  /// Does at most one wake or eviction. Returns how long nothing more is due, unless there is news.
+  Seconds serve(StateLock& lock) noexcept {
+    const Process::ExitGuard guard;
+    const Turn turn{*state_, lock};
+    if (is_closing_ || serve_queue(lock)) return Seconds::zero();
+    const Seconds until_timeout = serve_idle_timeouts(lock);
+    return std::min(until_timeout, state_->queue.empty() ? longest_wait : poll_interval);
+  }
+
+  /// Returns whether it has run a wake, or the queue has changed.
+  bool serve_queue(StateLock& lock) noexcept {
+    bool is_front = true;
+    for (const std::shared_ptr<Wake>& queued : state_->queue) {
+      // Leases from a wake that failed may still queue work on the memory that it mapped.
+      if (queued->model->leases() != 0 && !queued->model->is_resident()) continue;
+      if (!is_front && !queued->may_overtake) continue;
+      const WakeAttempt::Outcome outcome = WakeAttempt{*state_, lock, queued, is_front}.run();
+      if (outcome == WakeAttempt::Outcome::done) return true;
+      is_front = false;
+    }
+    if (is_front) state_->set_draining(false);
+    return false;
+  }
+
+  /// Evicts at most one model. Returns the time until the next can be due.
+  Seconds serve_idle_timeouts(StateLock& lock) noexcept {
+    Seconds until_next = forever;
+    for (auto& [name, model] : state_->models) {
+      const Seconds timeout = model.options.idle_timeout;
+      if (timeout == forever || model.options.pinned) continue;
+      const Seconds left =
+          model.is_in_use() || model.wake ? timeout : timeout - (steady_now() - model.last_use);
+      if (left <= Seconds::zero() && evict_if_idle(*state_, lock, model)) return Seconds::zero();
+      until_next =
+          std::min(until_next, std::max(left > Seconds::zero() ? left : timeout, poll_interval));
+    }
+    return until_next;
+  }
+
+  const std::shared_ptr<ResidencyState> state_;
+  const std::shared_ptr<const PressureHandler> pressure_handler_;
+  bool is_closing_ = false;  // Under the state's lock.
+  std::thread thread_;
+};
+
+}  // namespace vmm::detail

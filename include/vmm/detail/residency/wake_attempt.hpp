@@ -1,0 +1,148 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <exception>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "vmm/detail/residency/candidates.hpp"
+#include "vmm/detail/residency/evictions.hpp"
+#include "vmm/detail/residency/model_switch.hpp"
+#include "vmm/detail/residency/residency_state.hpp"
+
+namespace vmm::detail {
+
+/// Runs a queued wake if idle models can make the room. It is made, run and destroyed under the
+/// lock and in a `Turn`, and gives up the lock in between.
+class WakeAttempt {
+ public:
+  enum class Outcome {
+    done,     ///< The wake has ended, or is to be tried again at once.
+    blocked,  ///< It is still queued.
+  };
+
+  /// Only the front of the queue drains models.
+  WakeAttempt(ResidencyState& state, ResidencyState::StateLock& lock, std::shared_ptr<Wake> wake,
+              bool is_front) noexcept
+      : state_(state),
+        lock_(lock),
+        wake_(std::move(wake)),
+        model_(*wake_->model),
+        is_front_(is_front) {}
+
+  Outcome run() noexcept {
+    try {
+      const Room room = measure_room();
+      if (wake_->phase == Wake::Phase::ended) return Outcome::done;  // Its waiters have given up.
+      std::optional<EvictionPlan> plan = make_plan(room);
+      if (plan) {
+        carry_out(std::move(*plan));
+      } else if (wake_->waiters == 0) {
+        state_.end_wake(*wake_, nullptr);
+      } else {
+        return Outcome::blocked;
+      }
+    } catch (...) {
+      end_with_failure();
+    }
+    return Outcome::done;
+  }
+
+ private:
+  static constexpr std::size_t most_attempts = 4;
+
+  [[nodiscard]] std::size_t needed_bytes() const {
+    return state_.allocator().stats(model_.tags).paused_bytes + wake_->extra_bytes;
+  }
+
+  [[nodiscard]] std::size_t shortfall(const Room& room) const {
+    return excess(needed_bytes(), std::min(room.quota, room.device));
+  }
+
+  /// The cache goes before any model does.
+  Room measure_room() {
+    Model::TagStates states =
+        ResidencyState::unlocked(lock_, [&] { return state_.states_of(model_.tags); });
+    model_.refresh(states);
+    forget_finished_work(state_, lock_);
+    return ResidencyState::unlocked(lock_, [&] {
+      states.clear();
+      AllocatorImpl& allocator = state_.allocator();
+      const Room room = allocator.room();
+      if (shortfall(room) == 0 || std::exchange(wake_->has_trimmed, true)) return room;
+      allocator.trim(excess(allocator.stats(Tags::all()).cached_bytes, shortfall(room)));
+      return allocator.room();
+    });
+  }
+
+  /// Empty if the wake has to wait.
+  std::optional<EvictionPlan> make_plan(const Room& room) {
+    const std::size_t lacking = shortfall(room);
+    if (lacking == 0) return EvictionPlan{};
+    const Candidates candidates{state_, &model_, Candidates::For::wake};
+    if (lacking <= candidates.idle_bytes) {
+      // The driver takes a little of the device for its own tables.
+      return candidates.plan(lacking + (room.device < room.quota ? needed_bytes() / 256 : 0));
+    }
+    if (wake_->waiters == 0) return std::nullopt;
+    if (candidates.busy_bytes + candidates.staying_bytes == 0) {
+      // There is nothing to wait for. The resume says what is short, unless it finds the room.
+      is_last_attempt_ = true;
+      return EvictionPlan{};
+    }
+    const bool draining_helps =
+        candidates.staying_bytes == 0 || lacking <= candidates.idle_bytes + candidates.busy_bytes;
+    if (is_front_) state_.set_draining(draining_helps);
+    return std::nullopt;
+  }
+
+  void carry_out(EvictionPlan plan) {
+    ModelSwitch change{state_, lock_, std::move(plan), wake_.get()};
+    wake_->phase = Wake::Phase::running;
+    if (is_front_) state_.set_draining(false);
+    try {
+      model_.counters.loaded_bytes += change.run().loaded_bytes;
+    } catch (const OutOfMemory& error) {
+      if (!can_try_again_after(error)) throw;
+      // The first time it is enough to measure the room again.
+      if (wake_->attempts > 1) wake_->extra_bytes += shortfall_of(error);
+      wake_->has_trimmed = false;
+      wake_->phase = Wake::Phase::queued;
+      return;
+    }
+    if (wake_->was_needed) {
+      ++state_.wakes;
+      ++model_.counters.wakes;
+      model_.woken_at = model_.last_use = steady_now();
+    }
+    state_.end_wake(*wake_, nullptr);
+  }
+
+  /// Somebody else may have taken the room that was counted on.
+  bool can_try_again_after(const OutOfMemory& error) {
+    const bool lacked_room =
+        error.resource() == Resource::device || error.resource() == Resource::quota;
+    return lacked_room && wake_->phase == Wake::Phase::running && !is_last_attempt_ &&
+           ++wake_->attempts < most_attempts;
+  }
+
+  /// For the exception that is being handled.
+  void end_with_failure() noexcept {
+    if (wake_->phase == Wake::Phase::ended) return;
+    const bool is_unheard = wake_->waiters == 0 && model_.leases() == 0;
+    ++model_.counters.failed_wakes;
+    state_.end_wake(*wake_, std::current_exception());
+    if (is_unheard) report_failure(state_, lock_);
+  }
+
+  ResidencyState& state_;
+  ResidencyState::StateLock& lock_;
+  const std::shared_ptr<Wake> wake_;
+  Model& model_;
+  const bool is_front_;
+  bool is_last_attempt_ = false;
+};
+
+}  // namespace vmm::detail
