@@ -9,6 +9,7 @@
 #include <functional>
 #include <iomanip>
 #include <map>
+#include <numeric>
 #include <optional>
 #include <sstream>
 #include <stdexcept>
@@ -41,6 +42,13 @@ class Samples {
   [[nodiscard]] double most() const { return values_.at(count() - 1); }
   [[nodiscard]] double median() const {
     return (values_.at((count() - 1) / 2) + values_.at(count() / 2)) / 2;
+  }
+  [[nodiscard]] double mean() const {
+    return std::accumulate(values_.begin(), values_.end(), 0.0) / static_cast<double>(count());
+  }
+  /// The least value that `percent` of them do not exceed.
+  [[nodiscard]] double percentile(std::size_t percent) const {
+    return values_.at((percent * count() + 99) / 100 - 1);
   }
 
  private:
