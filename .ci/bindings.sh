@@ -17,7 +17,7 @@ check_exports() {
 
 # Checks the libvmm.so in a folder from plain C. Further arguments go to the linker.
 test_c_library() {
-  local folder=$1
+  local folder=$1 program
   shift
   check_exports "$folder/libvmm.so" bindings/c/exported_symbols.txt
   if readelf --dynamic "$folder/libvmm.so" | grep 'NEEDED.*libcuda'; then
@@ -26,8 +26,10 @@ test_c_library() {
   fi
   local flags=(-Wall -Wextra -Wpedantic -Wconversion -Werror -Ibindings/c/include
     "-L$folder" "-Wl,-rpath,$folder" -lvmm "$@")
-  cc -std=c99 bindings/c/tests/test_vmm.c "${flags[@]}" -o "$folder/test_vmm"
-  "$folder/test_vmm"
+  for program in test_serving test_vmm; do
+    cc -std=c99 "bindings/c/tests/$program.c" "${flags[@]}" -o "$folder/$program"
+    "$folder/$program"
+  done
   cc -std=c11 bindings/c/tests/compatibility.c "${flags[@]}" -o "$folder/compatibility"
   "$folder/compatibility"
   readelf --dynamic "$folder/compatibility" | grep --fixed-strings '[libvmm.so.0]' >/dev/null

@@ -36,7 +36,8 @@ stage_hip() {
     -DCMAKE_CXX_FLAGS_DEBUG=-O0 -DVMM_BUILD_C=ON "-DVMM_HIP_COMPILER=clang++-$llvm" \
     "-DVMM_HIP_FLAGS=$(IFS=';' && echo "${kernel_flags[*]}")"
   cmake --build "$build" --parallel "$(nproc)" \
-    --target vmm_tests_hip vmm_tests_c vmm_tests_preloaded sleep_and_wake
+    --target vmm_tests_hip vmm_tests_c_serving vmm_tests_c_vmm vmm_tests_preloaded \
+    sleep_and_wake
   ctest --test-dir "$build" --label-regex 'hip|stand-in' --parallel "$(nproc)" \
     --output-on-failure --no-tests=error
 }

@@ -69,25 +69,39 @@ class ResidencyBenchmark {
     return {arena, name_of(index), layer_sizes(size), Data::bf16};
   }
 
+  /// The room is all of the device but a little, and is bounded in each of three ways.
   void switch_two() {
     constexpr std::size_t size = 48_GiB;
+    constexpr std::size_t spare = 256_MiB;
     Link link{device_, 256_MiB};
-    Arena arena{device_, {.margin = 256_MiB, .kernels = vmm::gpu_kernels()}};
+    vmm::Quota quota{device_.memory_info().free - spare};
+    Arena arena{device_, {.quota = quota, .kernels = vmm::gpu_kernels()}};
     vmm::Residency residency{arena};
     const Model models[] = {add_model(arena, residency, 0, size),
                             add_model(arena, residency, 1, size)};
-    Timings timings;
-    for (int i = -2; i < harness_.repeats(); ++i) {  // The first two save what goes.
-      const std::size_t next = i % 2 == 0 ? 0 : 1;
-      vmm::Lease<vmm::Cuda> lease;
-      const double seconds = seconds_of([&] { lease = residency.acquire(name_of(next)); });
-      models[next].verify();
-      if (i >= 0) timings.add(seconds, link.measure(Direction::to_device, size));
-    }
-    harness_.row("switch of two frozen, packed 48 GiB models", timings.seconds, ms);
-    harness_.row("the same, in L of one model", timings, 0.33);
+    std::size_t next = 1;
+    const auto measure = [&](int switches) {
+      Timings timings;
+      for (int i = 0; i < switches; ++i) {
+        next = 1 - next;
+        vmm::Lease<vmm::Cuda> lease;
+        const double seconds = seconds_of([&] { lease = residency.acquire(name_of(next)); });
+        models[next].verify();
+        timings.add(seconds, 6 * link.measure(Direction::to_device, size / 6));
+      }
+      return timings;
+    };
+    measure(2);  // These save what goes.
+    const Timings under_quota = measure(harness_.repeats());
+    harness_.row("switch of two frozen, packed 48 GiB models", under_quota.seconds, ms);
     harness_.row("device memory given back for it",
                  Samples{static_cast<double>(arena.stats().paused_bytes)}, mib);
+    harness_.row("the switch under a quota, in L of one model", under_quota, 0.33);
+    quota.set_limit(vmm::unlimited);
+    arena.set_margin(spare);
+    harness_.row("the switch with a margin instead", measure(harness_.repeats()), 0.33);
+    arena.set_margin(0);
+    harness_.row("the switch with neither", measure(harness_.repeats()), 0.33);
   }
 
   /// The model of rank r is asked for in proportion to 1 / r. Ranks do not depend on sizes.

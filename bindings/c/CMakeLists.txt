@@ -9,7 +9,8 @@ if(DEFINED BUILD_SHARED_LIBS AND NOT BUILD_SHARED_LIBS AND NOT VMM_BUILD_PYTHON)
 endif()
 
 add_library(vmm_c ${library_type} src/allocation.cpp src/arena.cpp src/boundary.cpp
-            src/dlpack.cpp src/hooks.cpp src/pausing.cpp src/tags.cpp)
+            src/dlpack.cpp src/group.cpp src/growable.cpp src/hooks.cpp src/pausing.cpp
+            src/residency.cpp src/sharing.cpp src/tags.cpp)
 add_library(vmm::c ALIAS vmm_c)
 target_include_directories(vmm_c PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_compile_definitions(vmm_c PRIVATE VMM_VERSION="${PROJECT_VERSION}")
@@ -85,7 +86,9 @@ endif()
 
 if(VMM_BUILD_TESTS)
   enable_language(C)
-  add_executable(vmm_tests_c tests/test_vmm.c)
-  target_link_libraries(vmm_tests_c PRIVATE vmm_c)
-  add_test(NAME c COMMAND vmm_tests_c)
+  foreach(name IN ITEMS serving vmm)
+    add_executable(vmm_tests_c_${name} tests/test_${name}.c)
+    target_link_libraries(vmm_tests_c_${name} PRIVATE vmm_c)
+    add_test(NAME c/${name} COMMAND vmm_tests_c_${name})
+  endforeach()
 endif()

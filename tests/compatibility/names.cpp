@@ -33,7 +33,8 @@ static_assert(count_from_zero(Contents::keep, Contents::frozen, Contents::discar
                               Contents::poison));
 static_assert(count_from_zero(Storage::host, Storage::disk, Storage::spill));
 static_assert(count_from_zero(Cause::invalid_argument, Cause::invalid_state, Cause::out_of_memory,
-                              Cause::unavailable, Cause::damaged, Cause::driver, Cause::system));
+                              Cause::unavailable, Cause::damaged, Cause::driver, Cause::system,
+                              Cause::timed_out));
 static_assert(count_from_zero(Resource::device, Resource::host, Resource::address_space,
                               Resource::quota, Resource::file_descriptors, Resource::disk));
 
@@ -203,6 +204,26 @@ VMM_PIN(Report, Report{.released_bytes = {},
                        .copy_seconds = {},
                        .map_seconds = {},
                        .total_seconds = {}});
+
+VMM_PIN(int, ModelOptions::priority);
+VMM_PIN(bool, ModelOptions::pinned);
+VMM_PIN(Seconds, ModelOptions::minimum_stay);
+VMM_PIN(Seconds, ModelOptions::idle_timeout);
+VMM_PIN(Seconds, AcquireOptions::timeout);
+VMM_PIN(std::vector<ByteRange>, AcquireOptions::order);
+VMM_PIN(std::function<void()>, AcquireOptions::check_cancelled);
+VMM_PIN(bool, ModelStats::is_awake);
+VMM_PIN(std::size_t, ModelStats::leases);
+VMM_PIN(std::size_t, ModelStats::waiters);
+VMM_PIN(std::uint64_t, ModelStats::hits);
+VMM_PIN(std::uint64_t, ModelStats::misses);
+VMM_PIN(std::uint64_t, ModelStats::wakes);
+VMM_PIN(std::uint64_t, ModelStats::failed_wakes);
+VMM_PIN(std::uint64_t, ModelStats::evictions);
+VMM_PIN(std::uint64_t, ModelStats::timeouts);
+VMM_PIN(std::uint64_t, ModelStats::loaded_bytes);
+VMM_PIN(std::uint64_t, ModelStats::saved_bytes);
+VMM_PIN(double, ModelStats::wait_seconds);
 
 VMM_PIN(std::size_t, Stats::live_buffers);
 VMM_PIN(std::size_t, Stats::live_bytes);

@@ -295,10 +295,54 @@ struct Names {
   VMM_PIN(bool, transfer.is_done());
   VMM_PIN(Report, transfer.wait());
 
+  VMM_PIN(Buffer, arena.allocate_aligned(size, size));
+  VMM_PIN(Buffer, arena.allocate_aligned(size, size, tag));
+  VMM_PIN(std::vector<std::string>, const_arena.tags());
+  VMM_PIN(void, arena.update(tag, std::function<void(TagOptions&)>{}));
+  VMM_PIN(void, arena.move_buffer(view, tag));
+  VMM_PIN(int, DefaultBackend::current_device());
+
+  static ImportedBuffer<B> remapped;
+  VMM_PIN(bool, std::as_const(remapped).is_mapped());
+  VMM_PIN(void, remapped.unmap());
+  VMM_PIN(void, remapped.remap(arena.export_buffer(view)));
+
+  static ArenaGroup<B> group;
+  VMM_PIN(ArenaGroup<B>, ArenaGroup<B>{{&arena, &arena}});
+  VMM_PIN(Size, std::as_const(group).size());
+  VMM_PIN(std::vector<Report>, group.pause());
+  VMM_PIN(std::vector<Report>, group.pause_with(tags, PauseOptions{}));
+  VMM_PIN(std::vector<Report>, group.resume());
+  VMM_PIN(std::vector<Report>, group.swap(tags, tags));
+  VMM_PIN(std::vector<Report>, group.swap_with(tags, tags, PauseOptions{}));
+
+  static Residency<B> residency;
+  VMM_PIN(Residency<B>, Residency{arena});
+  VMM_PIN(void, residency.add("model", tags));
+  VMM_PIN(void, residency.add("model", tags, ModelOptions{1, true, Seconds{}, forever}));
+  VMM_PIN(void, residency.configure("model", ModelOptions{}));
+  VMM_PIN(void, residency.remove("model"));
+  VMM_PIN(Lease<B>, residency.acquire("model"));
+  VMM_PIN(Lease<B>, residency.acquire("model", AcquireOptions{forever, {}, {}}));
+  VMM_PIN(Lease<B>, residency.acquire_streamed("model", AcquireOptions{}));
+  VMM_PIN(void, residency.prefetch("model"));
+  VMM_PIN(void, residency.sleep("model"));
+  VMM_PIN(ModelOptions, std::as_const(residency).options("model"));
+  VMM_PIN(ModelStats, std::as_const(residency).stats("model"));
+  VMM_PIN(std::vector<std::string>, std::as_const(residency).models());
+
+  static Lease<B> lease;
+  VMM_PIN(void, std::as_const(lease).block(stream, view));
+  VMM_PIN(void, std::as_const(lease).block(stream, view, size));
+  VMM_PIN(void, std::as_const(lease).block(stream, std::as_const(buffer)));
+  VMM_PIN(void, std::as_const(lease).wait());
+  VMM_PIN(void, lease.end());
+  VMM_PIN(void, lease.end_after(stream));
+
   static constexpr bool hold =
       are_owners<Stream<B>, Event<B>, HostRegistration<B>, RawAllocation<B>, Reservation<B>,
                  Mapping<B>, Region<B>, VmmAllocator<B>, GrowableBuffer<B>, PausableArena<B>,
-                 Transfer<B>> &&
+                 Transfer<B>, Residency<B>, Lease<B>> &&
       std::is_nothrow_move_constructible_v<ImportedBuffer<B>>;
 };
 

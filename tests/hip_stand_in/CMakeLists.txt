@@ -34,7 +34,8 @@ endfunction()
 vmm_test_on_stand_in(suite vmm_tests_hip)
 
 if(VMM_BUILD_C)
-  vmm_test_on_stand_in(c vmm_tests_c)
+  vmm_test_on_stand_in(c/serving vmm_tests_c_serving)
+  vmm_test_on_stand_in(c/vmm vmm_tests_c_vmm)
   # It passes with no device too, so it has to say that it found one.
   set_tests_properties(stand-in/6.4/c stand-in/7.2/c stand-in/7.14/c
                        PROPERTIES PASS_REGULAR_EXPRESSION "passed on host and hip")

@@ -1,3 +1,4 @@
+#include <array>
 #include <atomic>
 #include <catch2/catch_test_macros.hpp>
 #include <chrono>
@@ -180,11 +181,16 @@ TEST_CASE("threads that acquire at random always find their bytes, whatever fail
     threads.push_back(
         std::async(std::launch::async, [&, i] { requests.serve(i, streams[i], 150); }));
   }
+  // Not `unregister_host`: a GPU's driver would then refuse the next memory at the same address.
+  constexpr std::array calls{
+      Call::memory_info, Call::synchronize_device, Call::create, Call::reserve,
+      Call::map,         Call::set_access,         Call::unmap,  Call::register_host,
+      Call::copy,        Call::create_event,       Call::record, Call::synchronize_event};
   std::mt19937 random{1};
   for (std::future<void>& thread : threads) {
     while (thread.wait_for(std::chrono::milliseconds{1}) != std::future_status::ready) {
       const std::size_t injected = rig.faults.injected();
-      rig.faults.fail_nth(1 + random() % 600);
+      rig.faults.fail_nth(calls[random() % calls.size()], 1 + random() % 20);
       while (rig.faults.injected() == injected &&
              thread.wait_for(std::chrono::milliseconds{1}) != std::future_status::ready) {
       }

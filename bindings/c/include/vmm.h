@@ -25,8 +25,13 @@ extern "C" {
 
 typedef struct vmm_arena vmm_arena;
 typedef struct vmm_buffer vmm_buffer;
+typedef struct vmm_group vmm_group;
+typedef struct vmm_growable vmm_growable;
 typedef struct vmm_host_registration vmm_host_registration;
+typedef struct vmm_import vmm_import;
+typedef struct vmm_lease vmm_lease;
 typedef struct vmm_quota vmm_quota;
+typedef struct vmm_residency vmm_residency;
 typedef struct vmm_transfer vmm_transfer;
 typedef const char* const* vmm_tags;
 
@@ -41,7 +46,8 @@ typedef enum vmm_status {
   VMM_DAMAGED,
   VMM_DRIVER,
   VMM_SYSTEM,
-  VMM_CANCELLED /* A callback did not return 0. */
+  VMM_CANCELLED, /* A callback did not return 0. */
+  VMM_TIMED_OUT
 } vmm_status;
 
 typedef enum vmm_resource {
@@ -162,6 +168,9 @@ vmm_status vmm_set_max_host_bytes(vmm_arena* arena, size_t bytes);
 /* Allocation */
 
 vmm_status vmm_allocate(vmm_arena* arena, size_t size, const char* tag, void** data);
+/* `alignment` is a power of two, and at most the device's granularity. */
+vmm_status vmm_allocate_aligned(vmm_arena* arena, size_t size, size_t alignment, const char* tag,
+                                void** data);
 vmm_status vmm_allocate_async(vmm_arena* arena, size_t size, void* stream, const char* tag,
                               void** data);
 /* Waits for the device. */
@@ -183,6 +192,8 @@ vmm_status vmm_find(const vmm_arena* arena, const void* pointer, vmm_buffer_info
 /* Memory with shared ownership: it is freed when the handle and all its exports are gone. */
 
 vmm_status vmm_buffer_create(vmm_arena* arena, size_t size, const char* tag, vmm_buffer** buffer);
+vmm_status vmm_buffer_create_aligned(vmm_arena* arena, size_t size, size_t alignment,
+                                     const char* tag, vmm_buffer** buffer);
 vmm_status vmm_buffer_create_async(vmm_arena* arena, size_t size, void* stream, const char* tag,
                                    vmm_buffer** buffer);
 void* vmm_buffer_data(const vmm_buffer* buffer);
@@ -194,6 +205,30 @@ vmm_status vmm_buffer_destroy_async(vmm_arena* arena, vmm_buffer* buffer, void* 
 vmm_status vmm_buffer_to_dlpack(const vmm_buffer* buffer, int major_version, void** tensor);
 /* The destructor for a Python capsule that holds such a tensor. */
 void vmm_dlpack_capsule_destructor(void* capsule);
+
+/* Growable buffers: addresses whose pages come and go, with no move and no copy. */
+
+typedef enum vmm_wait { VMM_WAIT_DEVICE, VMM_WAIT_NONE } vmm_wait;
+
+/* A `page_size` of 0 is the device's granularity. */
+vmm_status vmm_growable_create(vmm_arena* arena, size_t capacity, size_t page_size, const char* tag,
+                               vmm_growable** buffer);
+void vmm_growable_destroy(vmm_growable* buffer);
+
+typedef struct vmm_growable_info {
+  size_t struct_size;
+  void* data;
+  size_t size, capacity, page_size, committed_bytes;
+} vmm_growable_info;
+
+vmm_status vmm_growable_describe(const vmm_growable* buffer, vmm_growable_info* info);
+/* These two are for one thread at a time. */
+vmm_status vmm_growable_resize(vmm_growable* buffer, size_t size, vmm_wait wait);
+vmm_status vmm_growable_commit_ahead(vmm_growable* buffer, size_t size);
+vmm_status vmm_growable_commit(vmm_growable* buffer, size_t offset, size_t size);
+vmm_status vmm_growable_decommit(vmm_growable* buffer, size_t offset, size_t size, vmm_wait wait);
+vmm_status vmm_growable_alias(vmm_growable* buffer, size_t offset, const vmm_growable* source,
+                              size_t source_offset, size_t size, vmm_wait wait);
 
 /* Tags */
 
@@ -225,6 +260,27 @@ typedef struct vmm_tag_options {
 } vmm_tag_options;
 
 vmm_status vmm_configure(vmm_arena* arena, const char* tag, const vmm_tag_options* options);
+
+typedef enum vmm_option {
+  VMM_OPTION_CONTENTS = 1,
+  VMM_OPTION_STORAGE = 2,
+  VMM_OPTION_RETAIN = 4,
+  VMM_OPTION_DETECT_CHANGES = 8,
+  VMM_OPTION_PACK = 16,
+  VMM_OPTION_VERIFY = 32,
+  VMM_OPTION_DIRECTORY = 64,
+  VMM_OPTION_BEFORE_UNMAP = 128, /* Each hook keeps the `user` that it was given with. */
+  VMM_OPTION_AFTER_REMAP = 256
+} vmm_option;
+
+/* Takes only the `members`, a sum of `vmm_option` values, from `options`. The rest stay. */
+vmm_status vmm_update(vmm_arena* arena, const char* tag, const vmm_tag_options* options,
+                      unsigned members);
+/* Gives a sorted, null-terminated array. */
+vmm_status vmm_list_tags(const vmm_arena* arena, char*** names);
+void vmm_names_destroy(char** names);
+/* For a buffer of at least a page that was not allocated in stream order. It copies nothing. */
+vmm_status vmm_move_buffer(vmm_arena* arena, const void* data, const char* tag);
 /* Forgets a tag that has no buffers. */
 vmm_status vmm_remove_tag(vmm_arena* arena, const char* tag);
 vmm_status vmm_mark(vmm_arena* arena, const void* data, size_t size, vmm_marking mark);
@@ -240,6 +296,22 @@ vmm_status vmm_is_frozen(const vmm_arena* arena, const char* tag, bool* frozen);
 /* False if `pointer` is in a tag that is paused or frozen, or that a call is changing. */
 vmm_status vmm_is_writable(const vmm_arena* arena, const void* pointer, bool* writable);
 vmm_status vmm_generation(const vmm_arena* arena, const char* tag, uint64_t* generation);
+
+/* Sharing with another process, over a connected Unix socket. The calls block. */
+
+/* The buffer's tag must be shareable. It cannot be paused until every import is unmapped or gone.
+ */
+vmm_status vmm_export_send(vmm_arena* arena, const void* data, int socket);
+/* Maps what was sent on the arena's device. The import is in no tag and no quota. */
+vmm_status vmm_import_receive(const vmm_arena* arena, int socket, vmm_access access,
+                              vmm_import** imported);
+void* vmm_import_data(const vmm_import* imported);
+size_t vmm_import_size(const vmm_import* imported);
+/* These two are for one thread at a time. The first lets go of the memory and keeps the addresses,
+ * and the second maps what was sent next at them. */
+vmm_status vmm_import_unmap(vmm_import* imported);
+vmm_status vmm_import_remap(vmm_import* imported, int socket);
+void vmm_import_destroy(vmm_import* imported);
 
 /* Pausing. A `report` may be null. */
 
@@ -337,6 +409,74 @@ typedef struct vmm_load_range {
 vmm_status vmm_load(vmm_arena* arena, const vmm_file* file, const vmm_load_range* ranges,
                     size_t count, vmm_report* report);
 
+/* Groups: arenas of one backend that change at the same time, and all or none. Each arena's
+ * callbacks run on a thread of its own. `reports` is null, or has one for each arena. */
+
+vmm_status vmm_group_create(vmm_arena* const* arenas, size_t count, vmm_group** group);
+void vmm_group_destroy(vmm_group* group);
+vmm_status vmm_group_pause(vmm_group* group, vmm_tags tags, const vmm_pause_options* options,
+                           vmm_report* reports);
+vmm_status vmm_group_resume(vmm_group* group, vmm_tags tags, vmm_report* reports);
+vmm_status vmm_group_swap(vmm_group* group, vmm_tags out, vmm_tags in,
+                          const vmm_pause_options* options, vmm_report* reports);
+
+/* Residencies: more models than fit. Times are in seconds. */
+
+vmm_status vmm_residency_create(vmm_arena* arena, vmm_residency** residency);
+/* Waits for a wake that is running. */
+void vmm_residency_destroy(vmm_residency* residency);
+
+/* Zero is the default for each member. */
+typedef struct vmm_model_options {
+  size_t struct_size;
+  int priority;
+  bool pinned;
+  bool has_idle_timeout;
+  double minimum_stay;
+  double idle_timeout;
+} vmm_model_options;
+
+typedef struct vmm_model_statistics {
+  size_t struct_size;
+  bool is_awake;
+  size_t leases, waiters;
+  uint64_t hits, misses, wakes, failed_wakes, evictions, timeouts, loaded_bytes, saved_bytes;
+  double wait_seconds;
+} vmm_model_statistics;
+
+vmm_status vmm_model_add(vmm_residency* residency, const char* model, vmm_tags tags,
+                         const vmm_model_options* options);
+vmm_status vmm_model_configure(vmm_residency* residency, const char* model,
+                               const vmm_model_options* options);
+vmm_status vmm_model_remove(vmm_residency* residency, const char* model);
+vmm_status vmm_model_prefetch(vmm_residency* residency, const char* model);
+vmm_status vmm_model_sleep(vmm_residency* residency, const char* model);
+vmm_status vmm_model_stats(const vmm_residency* residency, const char* model,
+                           vmm_model_statistics* stats);
+/* As `vmm_list_tags`. */
+vmm_status vmm_list_models(const vmm_residency* residency, char*** names);
+
+/* Zero is the default for each member. */
+typedef struct vmm_acquire_options {
+  size_t struct_size;
+  bool streamed;    /* Return before the contents have arrived: see `vmm_lease_block`. */
+  bool has_timeout; /* If false, the timeout is 300. */
+  double timeout;
+  const vmm_range* order;
+  size_t order_count;
+  int (*check_cancelled)(void* user); /* Called about every 10 ms while the call waits. */
+  void* user;
+} vmm_acquire_options;
+
+vmm_status vmm_acquire(vmm_residency* residency, const char* model,
+                       const vmm_acquire_options* options, vmm_lease** lease);
+/* As `vmm_transfer_block_range`. */
+vmm_status vmm_lease_block(const vmm_lease* lease, void* stream, const void* data, size_t size);
+vmm_status vmm_lease_wait(const vmm_lease* lease);
+/* These two destroy the handle. After a failure it is still valid. */
+void vmm_lease_end(vmm_lease* lease);
+vmm_status vmm_lease_end_after(vmm_lease* lease, void* stream);
+
 /* Statistics */
 
 typedef struct vmm_statistics {
@@ -362,6 +502,10 @@ vmm_status vmm_set_thread_tag(int device, const char* tag);
 const char* vmm_thread_tag(int device);
 vmm_status vmm_set_process_tag(const char* tag);
 
+/* For hooks that are told no device. The first uses the thread's current one, and gives null after
+ * any failure. The second finds the device by the address. */
+void* vmm_malloc(size_t size);
+void vmm_free(void* data);
 /* For torch.cuda.memory.CUDAPluggableAllocator. Out of memory gives null. PyTorch would take any
  * null for that, so other failures end in `vmm_throw_last_error`. */
 void* vmm_torch_malloc(size_t size, int device, void* stream);

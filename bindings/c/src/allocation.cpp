@@ -20,6 +20,12 @@ vmm_status vmm_allocate(vmm_arena* arena, size_t size, const char* tag, void** d
   return ask(arena, data, [&](auto& a) { return a.allocate(size, tag_of(tag)).release(); });
 }
 
+vmm_status vmm_allocate_aligned(vmm_arena* arena, size_t size, size_t alignment, const char* tag,
+                                void** data) {
+  return ask(arena, data,
+             [&](auto& a) { return a.allocate_aligned(size, alignment, tag_of(tag)).release(); });
+}
+
 vmm_status vmm_allocate_async(vmm_arena* arena, size_t size, void* stream, const char* tag,
                               void** data) {
   return ask(arena, data, [&](auto& a) {
@@ -60,6 +66,12 @@ vmm_status vmm_find(const vmm_arena* arena, const void* pointer, vmm_buffer_info
 
 vmm_status vmm_buffer_create(vmm_arena* arena, size_t size, const char* tag, vmm_buffer** buffer) {
   return make_buffer(arena, buffer, [&](auto& a) { return a.allocate(size, tag_of(tag)); });
+}
+
+vmm_status vmm_buffer_create_aligned(vmm_arena* arena, size_t size, size_t alignment,
+                                     const char* tag, vmm_buffer** buffer) {
+  return make_buffer(arena, buffer,
+                     [&](auto& a) { return a.allocate_aligned(size, alignment, tag_of(tag)); });
 }
 
 vmm_status vmm_buffer_create_async(vmm_arena* arena, size_t size, void* stream, const char* tag,

@@ -58,6 +58,7 @@ vmm_status status_of(Cause cause) noexcept {
     case Cause::unavailable: return VMM_UNAVAILABLE;
     case Cause::damaged: return VMM_DAMAGED;
     case Cause::driver: return VMM_DRIVER;
+    case Cause::timed_out: return VMM_TIMED_OUT;
     case Cause::system: break;
   }
   return VMM_SYSTEM;
@@ -95,6 +96,21 @@ const char* intern(std::string_view text) {
   return texts->emplace(text).first->c_str();
 }
 
+// One allocation: the array, and after it the texts.
+char** names_of(const std::vector<std::string>& names) {
+  std::size_t text_bytes = 0;
+  for (const std::string& name : names) text_bytes += name.size() + 1;
+  auto** array = new char* [names.size() + 1 + text_bytes / sizeof(char*) + 1] {};
+  char* text = reinterpret_cast<char*>(array + names.size() + 1);
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    array[i] = text;
+    text += names[i].copy(text, names[i].size()) + 1;
+  }
+  return array;
+}
+
 }  // namespace vmm::c
+
+void vmm_names_destroy(char** names) { delete[] names; }
 
 const vmm_error* vmm_last_error() { return &vmm::c::last_error; }

@@ -32,6 +32,9 @@ vmm_status record_failure() noexcept;
 /// A copy that lasts as long as the process. Equal texts share one.
 const char* intern(std::string_view text);
 
+/// For `vmm_names_destroy`.
+char** names_of(const std::vector<std::string>& names);
+
 template <class Body>
 vmm_status guarded(Body body) noexcept {
   try {
@@ -94,14 +97,18 @@ Struct read_struct(const Struct* given, Struct defaults) {
 }
 
 /// Fills in as much as the caller has room for, and zeroes what only the caller knows.
+template <class Struct>
+void write_struct(Struct* result, std::size_t size, Struct value) noexcept {
+  value.struct_size = size;
+  std::memset(result, 0, size);
+  std::memcpy(result, &value, std::min(size, sizeof value));
+}
+
 template <class Struct, class Make>
 vmm_status produce_struct(Struct* result, Make make) noexcept {
   return guarded([&] {
     const std::size_t size = size_of(result);
-    Struct value = make();
-    value.struct_size = size;
-    std::memset(result, 0, size);
-    std::memcpy(result, &value, std::min(size, sizeof value));
+    write_struct<Struct>(result, size, make());
   });
 }
 

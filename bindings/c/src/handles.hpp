@@ -60,6 +60,26 @@ struct vmm_transfer {
   vmm::c::OnAnyBackend<vmm::Transfer> object;
 };
 
+struct vmm_group {
+  vmm::c::OnAnyBackend<vmm::ArenaGroup> object;
+};
+
+struct vmm_growable {
+  vmm::c::OnAnyBackend<vmm::GrowableBuffer> object;
+};
+
+struct vmm_import {
+  vmm::c::OnAnyBackend<vmm::ImportedBuffer> object;
+};
+
+struct vmm_lease {
+  vmm::c::OnAnyBackend<vmm::Lease> object;
+};
+
+struct vmm_residency {
+  vmm::c::OnAnyBackend<vmm::Residency> object;
+};
+
 struct vmm_host_registration {
   vmm::c::OnAnyBackend<vmm::HostRegistration> object;
 };

@@ -79,6 +79,28 @@ vmm_status vmm_set_process_tag(const char* tag) {
 
 void vmm_throw_last_error() { throw std::runtime_error{vmm_last_error()->message}; }
 
+void* vmm_malloc(size_t size) {
+  int device = 0;
+  const vmm_status status = produce(&device, [] {
+    return vmm::Device<vmm::DefaultBackend>::count() > 1 ? vmm::DefaultBackend::current_device()
+                                                         : 0;
+  });
+  void* data = nullptr;
+  if (status == VMM_OK) hook_allocate(device, size, nullptr, &data);
+  return data;
+}
+
+void vmm_free(void* data) {
+  if (data == nullptr) return;
+  guarded([&] {
+    for (vmm_arena* arena : process_arenas) {
+      if (arena == nullptr || !with(arena, [&](auto& a) { return a.find(data); })) continue;
+      return with(arena, [&](auto& a) { a.deallocate(data); });
+    }
+    throw Refusal{VMM_INVALID_ARGUMENT, "vmm_free: the address is in no live buffer"};
+  });
+}
+
 void* vmm_torch_malloc(size_t size, int device, void* /*stream*/) {
   void* data = nullptr;
   const vmm_status status = hook_allocate(device, size, nullptr, &data);

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "handles.hpp"
+#include "pausing.hpp"
 
 using namespace vmm::c;
 
@@ -11,59 +12,13 @@ namespace {
 template <class Handle, class Use>
 vmm_status run_reporting(Handle* handle, vmm_report* report, Use use) {
   if (report == nullptr) return run(handle, use);
-  return produce_struct(report, [&] {
-    const vmm::Report r = with(handle, use);
-    return vmm_report{0,
-                      r.released_bytes,
-                      r.restored_bytes,
-                      r.kept_bytes,
-                      r.saved_bytes,
-                      r.loaded_bytes,
-                      r.hoarded_bytes,
-                      r.wait_seconds,
-                      r.scan_seconds,
-                      r.pin_seconds,
-                      r.copy_seconds,
-                      r.map_seconds,
-                      r.total_seconds};
-  });
+  return produce_struct(report, [&] { return report_of(with(handle, use)); });
 }
 
 std::vector<const void*> order_of(const void* const* order) {
   std::vector<const void*> pointers;
   for (; order != nullptr && *order != nullptr; ++order) pointers.push_back(*order);
   return pointers;
-}
-
-template <class T>
-std::span<const T> array_of(const T* items, std::size_t count, const char* name) {
-  if (count != 0) required(items, name);
-  return {items, count};
-}
-
-std::vector<vmm::ByteRange> ranges_of(const vmm_range* ranges, std::size_t count,
-                                      const char* name) {
-  std::vector<vmm::ByteRange> converted;
-  for (const vmm_range& range : array_of(ranges, count, name)) {
-    converted.push_back({range.data, range.size});
-  }
-  return converted;
-}
-
-vmm::PauseOptions pause_options_of(const vmm_pause_options* options) {
-  const vmm_pause_options given = read_struct(options, {});
-  vmm::PauseOptions converted;
-  if (given.overrides_contents) {
-    converted.contents = enum_of(given.contents, vmm::Contents::poison, "contents");
-  }
-  if (given.find_unused == nullptr) return converted;
-  converted.find_unused = [given] {
-    const vmm_range* ranges = nullptr;
-    std::size_t count = 0;
-    check_callback(given.find_unused(&ranges, &count, given.user), "find_unused");
-    return ranges_of(ranges, count, "find_unused's array");
-  };
-  return converted;
 }
 
 /// At offset zero. The last copy of it calls `release`.

@@ -29,16 +29,51 @@ vmm::TagOptions options_of(const vmm_tag_options& given) {
   return options;
 }
 
+void check_kernels_for(const vmm_arena& arena, const vmm::TagOptions& options) {
+  if (options.detect_changes || options.pack || options.verify) {
+    require_kernels(arena, "detect_changes, pack and verify need");
+  }
+}
+
 }  // namespace
 
 vmm_status vmm_configure(vmm_arena* arena, const char* tag, const vmm_tag_options* options) {
   return run(arena, [&](auto& a) {
-    const vmm_tag_options given = read_struct(options, {});
-    if (given.detect_changes || given.pack || given.verify) {
-      require_kernels(*arena, "detect_changes, pack and verify need");
-    }
-    a.configure(tag_of(tag), options_of(given));
+    const vmm::TagOptions given = options_of(read_struct(options, {}));
+    check_kernels_for(*arena, given);
+    a.configure(tag_of(tag), given);
   });
+}
+
+vmm_status vmm_update(vmm_arena* arena, const char* tag, const vmm_tag_options* options,
+                      unsigned members) {
+  return run(arena, [&](auto& a) {
+    enum_of<unsigned>(members, 2U * VMM_OPTION_AFTER_REMAP - 1, "members");
+    const vmm::TagOptions given = options_of(read_struct(options, {}));
+    a.update(tag_of(tag), [&](vmm::TagOptions& present) {
+      const auto take = [&](unsigned option, auto member) {
+        if ((members & option) != 0) present.*member = given.*member;
+      };
+      take(VMM_OPTION_CONTENTS, &vmm::TagOptions::contents);
+      take(VMM_OPTION_STORAGE, &vmm::TagOptions::storage);
+      take(VMM_OPTION_RETAIN, &vmm::TagOptions::retain);
+      take(VMM_OPTION_DETECT_CHANGES, &vmm::TagOptions::detect_changes);
+      take(VMM_OPTION_PACK, &vmm::TagOptions::pack);
+      take(VMM_OPTION_VERIFY, &vmm::TagOptions::verify);
+      take(VMM_OPTION_DIRECTORY, &vmm::TagOptions::directory);
+      take(VMM_OPTION_BEFORE_UNMAP, &vmm::TagOptions::before_unmap);
+      take(VMM_OPTION_AFTER_REMAP, &vmm::TagOptions::after_remap);
+      check_kernels_for(*arena, present);
+    });
+  });
+}
+
+vmm_status vmm_list_tags(const vmm_arena* arena, char*** names) {
+  return ask(arena, names, [](auto& a) { return names_of(a.tags()); });
+}
+
+vmm_status vmm_move_buffer(vmm_arena* arena, const void* data, const char* tag) {
+  return run(arena, [&](auto& a) { a.move_buffer(data, tag_of(tag)); });
 }
 
 vmm_status vmm_remove_tag(vmm_arena* arena, const char* tag) {

@@ -28,6 +28,7 @@ VALUE(VMM_DAMAGED, 5);
 VALUE(VMM_DRIVER, 6);
 VALUE(VMM_SYSTEM, 7);
 VALUE(VMM_CANCELLED, 8);
+VALUE(VMM_TIMED_OUT, 9);
 
 SIZE(vmm_resource, 4);
 VALUE(VMM_RESOURCE_DEVICE, 0);
@@ -156,6 +157,62 @@ FIELD(vmm_report, copy_seconds, 80, double);
 FIELD(vmm_report, map_seconds, 88, double);
 FIELD(vmm_report, total_seconds, 96, double);
 
+SIZE(vmm_wait, 4);
+VALUE(VMM_WAIT_DEVICE, 0);
+VALUE(VMM_WAIT_NONE, 1);
+
+SIZE(vmm_option, 4);
+VALUE(VMM_OPTION_CONTENTS, 1);
+VALUE(VMM_OPTION_STORAGE, 2);
+VALUE(VMM_OPTION_RETAIN, 4);
+VALUE(VMM_OPTION_DETECT_CHANGES, 8);
+VALUE(VMM_OPTION_PACK, 16);
+VALUE(VMM_OPTION_VERIFY, 32);
+VALUE(VMM_OPTION_DIRECTORY, 64);
+VALUE(VMM_OPTION_BEFORE_UNMAP, 128);
+VALUE(VMM_OPTION_AFTER_REMAP, 256);
+
+SIZE(vmm_growable_info, 48);
+FIELD(vmm_growable_info, struct_size, 0, size_t);
+FIELD(vmm_growable_info, data, 8, void*);
+FIELD(vmm_growable_info, size, 16, size_t);
+FIELD(vmm_growable_info, capacity, 24, size_t);
+FIELD(vmm_growable_info, page_size, 32, size_t);
+FIELD(vmm_growable_info, committed_bytes, 40, size_t);
+
+SIZE(vmm_model_options, 32);
+FIELD(vmm_model_options, struct_size, 0, size_t);
+FIELD(vmm_model_options, priority, 8, int);
+FIELD(vmm_model_options, pinned, 12, bool);
+FIELD(vmm_model_options, has_idle_timeout, 13, bool);
+FIELD(vmm_model_options, minimum_stay, 16, double);
+FIELD(vmm_model_options, idle_timeout, 24, double);
+
+SIZE(vmm_model_statistics, 104);
+FIELD(vmm_model_statistics, struct_size, 0, size_t);
+FIELD(vmm_model_statistics, is_awake, 8, bool);
+FIELD(vmm_model_statistics, leases, 16, size_t);
+FIELD(vmm_model_statistics, waiters, 24, size_t);
+FIELD(vmm_model_statistics, hits, 32, uint64_t);
+FIELD(vmm_model_statistics, misses, 40, uint64_t);
+FIELD(vmm_model_statistics, wakes, 48, uint64_t);
+FIELD(vmm_model_statistics, failed_wakes, 56, uint64_t);
+FIELD(vmm_model_statistics, evictions, 64, uint64_t);
+FIELD(vmm_model_statistics, timeouts, 72, uint64_t);
+FIELD(vmm_model_statistics, loaded_bytes, 80, uint64_t);
+FIELD(vmm_model_statistics, saved_bytes, 88, uint64_t);
+FIELD(vmm_model_statistics, wait_seconds, 96, double);
+
+SIZE(vmm_acquire_options, 56);
+FIELD(vmm_acquire_options, struct_size, 0, size_t);
+FIELD(vmm_acquire_options, streamed, 8, bool);
+FIELD(vmm_acquire_options, has_timeout, 9, bool);
+FIELD(vmm_acquire_options, timeout, 16, double);
+FIELD(vmm_acquire_options, order, 24, const vmm_range*);
+FIELD(vmm_acquire_options, order_count, 32, size_t);
+FIELD(vmm_acquire_options, check_cancelled, 40, int (*)(void*));
+FIELD(vmm_acquire_options, user, 48, void*);
+
 SIZE(vmm_statistics, 88);
 FIELD(vmm_statistics, struct_size, 0, size_t);
 FIELD(vmm_statistics, live_buffers, 8, size_t);
@@ -267,6 +324,53 @@ FUNCTION(vmm_torch_free, void(void*, size_t, int, void*));
 FUNCTION(vmm_throw_last_error, void(void));
 FUNCTION(vmm_cupy_malloc, void*(void*, size_t, int));
 FUNCTION(vmm_cupy_free, void(void*, void*, int));
+FUNCTION(vmm_allocate_aligned, vmm_status(vmm_arena*, size_t, size_t, const char*, void**));
+FUNCTION(vmm_buffer_create_aligned,
+         vmm_status(vmm_arena*, size_t, size_t, const char*, vmm_buffer**));
+FUNCTION(vmm_growable_create, vmm_status(vmm_arena*, size_t, size_t, const char*, vmm_growable**));
+FUNCTION(vmm_growable_destroy, void(vmm_growable*));
+FUNCTION(vmm_growable_describe, vmm_status(const vmm_growable*, vmm_growable_info*));
+FUNCTION(vmm_growable_resize, vmm_status(vmm_growable*, size_t, vmm_wait));
+FUNCTION(vmm_growable_commit_ahead, vmm_status(vmm_growable*, size_t));
+FUNCTION(vmm_growable_commit, vmm_status(vmm_growable*, size_t, size_t));
+FUNCTION(vmm_growable_decommit, vmm_status(vmm_growable*, size_t, size_t, vmm_wait));
+FUNCTION(vmm_growable_alias,
+         vmm_status(vmm_growable*, size_t, const vmm_growable*, size_t, size_t, vmm_wait));
+FUNCTION(vmm_update, vmm_status(vmm_arena*, const char*, const vmm_tag_options*, unsigned));
+FUNCTION(vmm_list_tags, vmm_status(const vmm_arena*, char***));
+FUNCTION(vmm_names_destroy, void(char**));
+FUNCTION(vmm_move_buffer, vmm_status(vmm_arena*, const void*, const char*));
+FUNCTION(vmm_export_send, vmm_status(vmm_arena*, const void*, int));
+FUNCTION(vmm_import_receive, vmm_status(const vmm_arena*, int, vmm_access, vmm_import**));
+FUNCTION(vmm_import_data, void*(const vmm_import*));
+FUNCTION(vmm_import_size, size_t(const vmm_import*));
+FUNCTION(vmm_import_unmap, vmm_status(vmm_import*));
+FUNCTION(vmm_import_remap, vmm_status(vmm_import*, int));
+FUNCTION(vmm_import_destroy, void(vmm_import*));
+FUNCTION(vmm_group_create, vmm_status(vmm_arena* const*, size_t, vmm_group**));
+FUNCTION(vmm_group_destroy, void(vmm_group*));
+FUNCTION(vmm_group_pause, vmm_status(vmm_group*, vmm_tags, const vmm_pause_options*, vmm_report*));
+FUNCTION(vmm_group_resume, vmm_status(vmm_group*, vmm_tags, vmm_report*));
+FUNCTION(vmm_group_swap,
+         vmm_status(vmm_group*, vmm_tags, vmm_tags, const vmm_pause_options*, vmm_report*));
+FUNCTION(vmm_residency_create, vmm_status(vmm_arena*, vmm_residency**));
+FUNCTION(vmm_residency_destroy, void(vmm_residency*));
+FUNCTION(vmm_model_add,
+         vmm_status(vmm_residency*, const char*, vmm_tags, const vmm_model_options*));
+FUNCTION(vmm_model_configure, vmm_status(vmm_residency*, const char*, const vmm_model_options*));
+FUNCTION(vmm_model_remove, vmm_status(vmm_residency*, const char*));
+FUNCTION(vmm_model_prefetch, vmm_status(vmm_residency*, const char*));
+FUNCTION(vmm_model_sleep, vmm_status(vmm_residency*, const char*));
+FUNCTION(vmm_model_stats, vmm_status(const vmm_residency*, const char*, vmm_model_statistics*));
+FUNCTION(vmm_list_models, vmm_status(const vmm_residency*, char***));
+FUNCTION(vmm_acquire,
+         vmm_status(vmm_residency*, const char*, const vmm_acquire_options*, vmm_lease**));
+FUNCTION(vmm_lease_block, vmm_status(const vmm_lease*, void*, const void*, size_t));
+FUNCTION(vmm_lease_wait, vmm_status(const vmm_lease*));
+FUNCTION(vmm_lease_end, void(vmm_lease*));
+FUNCTION(vmm_lease_end_after, vmm_status(vmm_lease*, void*));
+FUNCTION(vmm_malloc, void*(size_t));
+FUNCTION(vmm_free, void(void*));
 
 int main(void) {
   const vmm_arena_options given = VMM_ARENA_OPTIONS_INIT;

@@ -1,50 +1,6 @@
 /* Runs on the host, and again on the GPU if there is one. */
 
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <vmm.h>
-
-#define MIB ((size_t)1 << 20)
-#define CHECK(condition) check(condition, #condition, __LINE__)
-#define OK(call) CHECK((call) == VMM_OK)
-
-static vmm_backend backend;
-
-static void check(bool holds, const char* text, int line) {
-  if (holds) return;
-  fprintf(stderr, "line %d, backend %d: %s\nlast error: %s\n", line, (int)backend, text,
-          vmm_last_error()->message);
-  _Exit(1);
-}
-
-static vmm_arena* open_arena(const vmm_quota* quota) {
-  vmm_arena_options options = VMM_ARENA_OPTIONS_INIT;
-  options.backend = backend;
-  options.quota = quota;
-  vmm_arena* arena = NULL;
-  OK(vmm_arena_create(0, &options, &arena));
-  return arena;
-}
-
-static void* filled(vmm_arena* arena, const char* tag, size_t size, uint8_t value) {
-  void* data = NULL;
-  OK(vmm_allocate(arena, size, tag, &data));
-  OK(vmm_fill(arena, data, value, size));
-  return data;
-}
-
-static uint8_t byte_at(vmm_arena* arena, const void* data, size_t offset) {
-  uint8_t value = 0;
-  OK(vmm_copy(arena, &value, (const char*)data + offset, 1));
-  return value;
-}
-
-static vmm_statistics stats_of(vmm_arena* arena, vmm_tags tags) {
-  vmm_statistics stats = {.struct_size = sizeof stats};
-  OK(vmm_stats(arena, tags, &stats));
-  return stats;
-}
+#include "support.h"
 
 static void each_kind_of_contents_comes_back(vmm_arena* arena) {
   const vmm_tag_options poison = {.struct_size = sizeof poison, .contents = VMM_CONTENTS_POISON};
@@ -180,6 +136,13 @@ static void hooks_allocate_in_the_arena_of_the_process(void) {
   OK(vmm_find(arena, array, &info));
   CHECK(strcmp(info.tag, "cupy") == 0);
   vmm_cupy_free(NULL, array, 0);
+  CHECK(vmm_malloc(1) == NULL && vmm_last_error()->status == VMM_OUT_OF_MEMORY);
+  OK(vmm_set_thread_tag(0, "plain"));
+  void* plain = vmm_malloc(100);
+  CHECK(plain != NULL && stats_of(arena, VMM_TAGS("plain")).live_bytes == 100);
+  vmm_free(plain);
+  vmm_free(plain);
+  CHECK(vmm_last_error()->status == VMM_INVALID_ARGUMENT);
   OK(vmm_pause(arena, VMM_ALL_TAGS, NULL));
   vmm_torch_free(tensor, 2 * MIB, 0, NULL);
   CHECK(stats_of(arena, VMM_ALL_TAGS).live_buffers == 0);

@@ -18,7 +18,7 @@ MODULES = ("vmm", "vmm.torch", "vmm.cupy", "torch_memory_saver")
 # Callers cannot import these, but they pass their values.
 CHOICES = ("Access", "Backend", "Contents", "Mark", "Storage")
 # Callers get these from an arena, so their constructors are not public.
-MADE_BY_AN_ARENA = ("vmm.Buffer", "vmm.Device", "vmm.Transfer")
+MADE_BY_AN_ARENA = ("vmm.Buffer", "vmm.Device", "vmm.Lease", "vmm.Transfer")
 # The original has these, and programs import them.
 UTILS = ("change_env", "get_binary_path_from_package")
 

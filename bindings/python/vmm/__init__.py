@@ -3,18 +3,29 @@
 from ._arena import Arena
 from ._buffer import Buffer
 from ._device import Device, built_backend, gpu_count
-from ._errors import Damaged, Error, InvalidArgument, InvalidState, OutOfMemory, Unavailable
+from ._errors import (
+    Damaged,
+    Error,
+    InvalidArgument,
+    InvalidState,
+    OutOfMemory,
+    TimedOut,
+    Unavailable,
+)
+from ._group import ArenaGroup
 from ._memory_map import MemoryMap
-from ._options import ArenaOptions, Size, TagOptions, Tags
+from ._options import ArenaOptions, ModelOptions, Size, TagOptions, Tags
 from ._progress import ProgressBar
 from ._quota import Quota
-from ._results import BufferInfo, MemoryInfo, Report, Stats
+from ._residency import Lease, Residency
+from ._results import BufferInfo, MemoryInfo, ModelStats, Report, Stats
 from ._sizes import UNLIMITED, parse_size
 from ._transfer import Transfer
 
 __all__ = [
     "UNLIMITED",
     "Arena",
+    "ArenaGroup",
     "ArenaOptions",
     "Buffer",
     "BufferInfo",
@@ -23,16 +34,21 @@ __all__ = [
     "Error",
     "InvalidArgument",
     "InvalidState",
+    "Lease",
     "MemoryInfo",
     "MemoryMap",
+    "ModelOptions",
+    "ModelStats",
     "OutOfMemory",
     "ProgressBar",
     "Quota",
     "Report",
+    "Residency",
     "Size",
     "Stats",
     "TagOptions",
     "Tags",
+    "TimedOut",
     "Transfer",
     "Unavailable",
     "built_backend",

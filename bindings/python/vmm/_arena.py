@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from ._buffer import Buffer, address_of, range_of
 from ._device import Device
+from ._errors import InvalidArgument
 from ._library import native
 from ._memory_map import MemoryMap
 from ._options import (
@@ -20,6 +21,7 @@ from ._options import (
     choice,
     native_arena_options,
     native_file,
+    native_members,
     native_pause_options,
     native_tag_options,
     native_tags,
@@ -54,12 +56,29 @@ class Arena:
         arena._adopt(native.process_arena(device, given))
         return _process_arenas.setdefault(device, arena)
 
-    def allocate(self, size: Size, tag: str = "default", *, stream: int | None = None) -> Buffer:
-        """The memory can be used at once, or with `stream` by work that is ordered after it."""
+    def allocate(
+        self,
+        size: Size,
+        tag: str = "default",
+        *,
+        stream: int | None = None,
+        alignment: Size | None = None,
+    ) -> Buffer:
+        """The memory can be used at once, or with `stream` by work that is ordered after it.
+
+        `alignment` is a power of two, and at most the device's granularity.
+        """
+        if stream is not None and alignment is not None:
+            raise InvalidArgument("an allocation cannot have both a stream and an alignment")
         size = parse_size(size)
-        return Buffer(
-            native.allocate(self._handle, size, text(tag), stream), self.device, size, tag
-        )
+        multiple = 1 if alignment is None else parse_size(alignment)
+        handle = native.allocate(self._handle, size, text(tag), stream, multiple)
+        return Buffer(handle, self.device, size, tag)
+
+    def move_buffer(self, buffer: Buffer, tag: str) -> None:
+        """Puts a buffer of at least a page in another tag, at its address and with no copy."""
+        native.move_buffer(self._handle, buffer._handle, text(tag))
+        buffer.tag = tag
 
     def record_use(self, data: Buffer | int, stream: int) -> None:
         """Makes a later stream-ordered free wait for the work that `stream` holds now."""
@@ -79,7 +98,17 @@ class Arena:
 
     def configure(self, tag: str, **options: Unpack[TagOptions]) -> None:
         """Replaces all of a tag's options, at any time."""
-        native.configure(self._handle, text(tag), native_tag_options(options))
+        native.configure(self._handle, text(tag), native_tag_options(options), None)
+
+    def update(self, tag: str, **options: Unpack[TagOptions]) -> None:
+        """Changes the options that are given, and keeps the rest."""
+        native.configure(
+            self._handle, text(tag), native_tag_options(options), native_members(options)
+        )
+
+    def tags(self) -> list[str]:
+        """Those that have been used or given a setting, and not removed since."""
+        return native.list_tags(self._handle)
 
     def remove_tag(self, tag: str) -> None:
         """Forgets a tag that has no buffers, with its options, limit and state."""

@@ -24,6 +24,10 @@ class Damaged(Error):
     """Stored bytes are not what was written."""
 
 
+class TimedOut(Error):
+    """A wait ended at the caller's timeout."""
+
+
 class OutOfMemory(Error, MemoryError):
     """Something ran out. The call can be tried again."""
 

@@ -50,6 +50,27 @@ class TagOptions(TypedDict, total=False):
     after_remap: Callable[[], object]
 
 
+class ModelOptions(TypedDict, total=False):
+    priority: int
+    pinned: bool
+    minimum_stay: float
+    idle_timeout: float | None
+
+
+# In the order of the bits of vmm_option.
+_OPTION_BITS = (
+    "contents",
+    "storage",
+    "retain",
+    "detect_changes",
+    "pack",
+    "verify",
+    "directory",
+    "before_unmap",
+    "after_remap",
+)
+
+
 def choice(value: str, choices: Any) -> int:
     if value not in get_args(choices):
         raise InvalidArgument(f"{value!r} is none of {', '.join(get_args(choices))}")
@@ -98,6 +119,15 @@ def native_tag_options(options: TagOptions) -> dict[str, object]:
         "before_unmap": callback("before_unmap", options.get("before_unmap")),
         "after_remap": callback("after_remap", options.get("after_remap")),
     }
+
+
+def native_members(options: TagOptions) -> int:
+    return sum(1 << bit for bit, name in enumerate(_OPTION_BITS) if name in options)
+
+
+def native_model_options(options: ModelOptions) -> dict[str, object]:
+    _refuse_unknown(options, ModelOptions)
+    return {"priority": 0, "pinned": False, "minimum_stay": 0, "idle_timeout": None, **options}
 
 
 def native_pause_options(unused: object, contents: Contents | None) -> dict[str, object]:

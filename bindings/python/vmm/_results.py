@@ -38,6 +38,24 @@ class Stats:
     disk_bytes: int
 
 
+@dataclass(frozen=True)
+class ModelStats:
+    """The state of a model, and what has happened to it since it was added."""
+
+    is_awake: bool
+    leases: int
+    waiters: int
+    hits: int
+    misses: int
+    wakes: int
+    failed_wakes: int
+    evictions: int
+    timeouts: int
+    loaded_bytes: int
+    saved_bytes: int
+    wait_seconds: float
+
+
 class MemoryInfo(NamedTuple):
     free: int
     total: int

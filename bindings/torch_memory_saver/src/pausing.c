@@ -7,17 +7,15 @@
 
 #include "preload.h"
 
-/* The parts of one tag, or of all, on one device. They change together or not at all. */
+/* The parts of one tag, or of all, on every device. They change together or not at all. */
 struct Selection {
   struct Part* first;
   const char* tag;
-  int device;
 };
 
 static struct Part* next_in(struct Selection selection, struct Part* from) {
   const bool all = selection.tag == NULL || *selection.tag == '\0';
-  while (from != NULL &&
-         !(from->device == selection.device && (all || strcmp(from->tag, selection.tag) == 0))) {
+  while (from != NULL && !all && strcmp(from->tag, selection.tag) != 0) {
     from = from->next;
   }
   return from;
@@ -27,61 +25,84 @@ static struct Part* next_in(struct Selection selection, struct Part* from) {
   for (struct Part * (part) = next_in(selection, (selection).first); (part) != NULL; \
        (part) = next_in(selection, (part)->next))
 
-typedef vmm_status Change(struct Selection, vmm_arena*, vmm_tags);
+/* What a selection comes to for libvmm. */
+struct Target {
+  const char** names; /* Null-terminated. A part has the same name on every device. */
+  vmm_arena** arenas;
+  size_t arena_count;
+  vmm_group* group; /* Null if there is only one arena. */
+};
 
-static vmm_status pause_parts(struct Selection selection, vmm_arena* arena, vmm_tags names) {
+typedef vmm_status Change(struct Selection, const struct Target*);
+
+static vmm_status pause_parts(struct Selection selection, const struct Target* target) {
   FOR_EACH_PART(part, selection) {
     const char* directory = options_for(part->backup).directory;
     if (directory != NULL) make_directories(directory); /* The pause names a failure. */
   }
-  return library()->pause(arena, names, NULL);
+  return target->group != NULL ? library()->group_pause(target->group, target->names, NULL, NULL)
+                               : library()->pause(target->arenas[0], target->names, NULL);
 }
 
-static vmm_status resume_parts(struct Selection selection, vmm_arena* arena, vmm_tags names) {
+static void set_margins(const struct Target* target, size_t bytes) {
+  for (size_t i = 0; i < target->arena_count; ++i) library()->set_margin(target->arenas[i], bytes);
+}
+
+static vmm_status resume_parts(struct Selection selection, const struct Target* target) {
   /* The margin is for new allocations, and must not keep a tag from waking. */
-  library()->set_margin(arena, 0);
-  vmm_status status = library()->resume(arena, names, NULL);
-  library()->set_margin(arena, margin_bytes());
+  set_margins(target, 0);
+  vmm_status status = target->group != NULL
+                          ? library()->group_resume(target->group, target->names, NULL)
+                          : library()->resume(target->arenas[0], target->names, NULL);
+  set_margins(target, margin_bytes());
   /* A backup that is not retained goes back in the background. For "mmap", wait until it has. */
   FOR_EACH_PART(part, selection) {
     const vmm_tag_options options = options_for(part->backup);
     if (status == VMM_OK && part->has_mmap_backend && !options.retain && !options.detect_changes) {
-      status = library()->drop_backups(arena, VMM_TAGS(part->name));
+      status = library()->drop_backups(part->arena, VMM_TAGS(part->name));
     }
   }
   return status;
 }
 
-static vmm_status change_device(struct Selection selection, Change* change) {
-  size_t count = 0;
-  FOR_EACH_PART(part, selection)++ count;
-  if (count == 0) return VMM_OK;
-  const char** names = (const char**)calloc(count + 1, sizeof *names);
-  if (names == NULL) return VMM_OUT_OF_MEMORY;
+static void add_arena(struct Target* target, vmm_arena* arena) {
+  for (size_t i = 0; i < target->arena_count; ++i) {
+    if (target->arenas[i] == arena) return;
+  }
+  target->arenas[target->arena_count++] = arena;
+}
+
+/* `target` is empty, and has room for `count` parts. */
+static vmm_status change_target(struct Selection selection, size_t count, struct Target* target,
+                                Change* change) {
   vmm_status status = VMM_OK;
-  vmm_arena* arena = NULL;
   FOR_EACH_PART(part, selection) {
-    names[--count] = part->name;
-    arena = part->arena;
+    target->names[--count] = part->name;
+    add_arena(target, part->arena);
     ++part->changes;
     if (status == VMM_OK) status = configure(part); /* The process's settings may have changed. */
   }
-  if (status == VMM_OK) status = change(selection, arena, names);
+  if (status == VMM_OK && target->arena_count > 1) {
+    status = library()->group_create(target->arenas, target->arena_count, &target->group);
+  }
+  if (status == VMM_OK) status = change(selection, target);
+  library()->group_destroy(target->group);
   FOR_EACH_PART(part, selection)-- part->changes;
-  free((void*)names);
   return status;
 }
 
 static int change_all(const char* tag, Change* change) {
-  struct Selection selection = {first_part(), tag, 0};
-  int last_device = 0;
-  for (const struct Part* part = selection.first; part != NULL; part = part->next) {
-    if (part->device > last_device) last_device = part->device;
-  }
-  vmm_status status = VMM_OK;
-  for (; selection.device <= last_device && status == VMM_OK; ++selection.device) {
-    status = change_device(selection, change);
-  }
+  const struct Selection selection = {first_part(), tag};
+  size_t count = 0;
+  FOR_EACH_PART(part, selection)++ count;
+  if (count == 0) return VMM_OK;
+  struct Target target = {.names = (const char**)calloc(count + 1, sizeof(const char*)),
+                          .arenas = (vmm_arena**)calloc(count, sizeof(vmm_arena*))};
+  const vmm_status status = target.names != NULL && target.arenas != NULL
+                                ? change_target(selection, count, &target, change)
+                                : VMM_OUT_OF_MEMORY;
+  free((void*)target.names);
+  free((void*)target.arenas);
   return (int)status;
 }
 

@@ -19,6 +19,10 @@
   X(set_margin);           \
   X(pause);                \
   X(resume);               \
+  X(group_create);         \
+  X(group_destroy);        \
+  X(group_pause);          \
+  X(group_resume);         \
   X(is_paused);            \
   X(drop_backups);         \
   X(view_retained_backup)

@@ -310,3 +310,31 @@ def test_a_preloaded_region_covers_a_second_device_and_leaves_it_no_cache():
     outside = filled(512, 2, device="cuda:1")
     saver.pause()
     assert (tag_of(inside), tag_of(outside), holds(outside, 2)) == ("default/discard", None, True)
+
+
+@pytest.mark.preload
+@pytest.mark.stand_in
+@pytest.mark.isolated(VMM_CUDA_STAND_IN_DEVICES="2")
+def test_two_devices_pause_and_resume_together_or_not_at_all():
+    with saver.region(enable_cpu_backup=True):
+        tensors = [filled(MIB, 1 + device, device=f"cuda:{device}") for device in range(2)]
+    arenas = [vmm.Arena.of_process(device) for device in range(2)]
+
+    def paused():
+        return [arena.is_paused("default/cpu") for arena in arenas]
+
+    arenas[1].set_max_host_bytes(0)
+    with pytest.raises(vmm.OutOfMemory):
+        saver.pause()
+    assert paused() == [False, False]
+    arenas[1].set_max_host_bytes(vmm.UNLIMITED)
+    saver.pause()
+
+    arenas[1].set_limit("default/cpu", 0)
+    with pytest.raises(torch.OutOfMemoryError):
+        saver.resume()
+    assert paused() == [True, True]
+    arenas[1].set_limit("default/cpu", vmm.UNLIMITED)
+    saver.resume()
+    assert holds(tensors[0], 1)
+    assert holds(tensors[1], 2)

@@ -63,6 +63,15 @@ struct Cuda {
     return count;
   }
 
+  /// The ordinal of this thread's device; 0 if it has not chosen one.
+  static int current_device() {
+    CUcontext context = nullptr;
+    api().check(api().current_context(&context), "cuCtxGetCurrent");
+    CUdevice device = 0;
+    if (context != nullptr) api().check(api().current_device(&device), "cuCtxGetDevice");
+    return device;
+  }
+
   /// The primary context is kept until exit, as the runtime API keeps it.
   static Context open(int ordinal) {
     Context c;

@@ -79,6 +79,7 @@ class CudaDriver {
   VMM_ENTRY(can_access_peer, cuDeviceCanAccessPeer, 4000);
   VMM_ENTRY(retain_context, cuDevicePrimaryCtxRetain, 7000);
   VMM_ENTRY(current_context, cuCtxGetCurrent, 4000);
+  VMM_ENTRY(current_device, cuCtxGetDevice, 2000);
   VMM_ENTRY(push_context, cuCtxPushCurrent, 4000);
   VMM_ENTRY(pop_context, cuCtxPopCurrent, 4000);
   VMM_ENTRY(synchronize_context, cuCtxSynchronize, 2000);

@@ -70,6 +70,13 @@ struct Hip {
     return count;
   }
 
+  /// The ordinal of this thread's device.
+  static int current_device() {
+    int device = 0;
+    check(hipGetDevice(&device), "hipGetDevice");
+    return device;
+  }
+
   static Context open(int ordinal) {
     int version = 0;
     check(hipRuntimeGetVersion(&version), "hipRuntimeGetVersion");

@@ -58,6 +58,7 @@ struct Host {
   }
 
   static int device_count() { return 1; }
+  static int current_device() { return 0; }
   static Context open(int /*ordinal*/) {
     static_cast<void>(driver());
     return {};

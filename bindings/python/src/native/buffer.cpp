@@ -42,12 +42,12 @@ struct TensorHeader {
 };
 
 Ref allocate(const Held<Arena>& arena, std::size_t size, const std::string& tag,
-             std::optional<void*> stream) {
+             std::optional<void*> stream, std::size_t alignment) {
   auto buffer = std::make_unique<Buffer>(Buffer{arena, tag, size});
   if (stream) {
     acquire(*buffer->handle, vmm_buffer_create_async, arena->get(), size, *stream, tag.c_str());
   } else {
-    acquire(*buffer->handle, vmm_buffer_create, arena->get(), size, tag.c_str());
+    acquire(*buffer->handle, vmm_buffer_create_aligned, arena->get(), size, alignment, tag.c_str());
   }
   return Object<Buffer>::wrap(std::move(buffer));
 }
@@ -64,6 +64,16 @@ Ref find_buffer(const Held<Arena>& arena, const void* pointer) {
 }
 
 void* buffer_data(const Held<Buffer>& buffer) { return vmm_buffer_data(buffer->live()->get()); }
+
+void move_buffer(const Held<Arena>& arena, const Held<Buffer>& buffer, std::string tag) {
+  const auto handle = buffer->live();
+  const auto change = arena->copies.begin(CopyGuard::Kind::pause, std::vector{buffer->tag});
+  refuse_if_threads_were_stopped();
+  const vmm_status status = without_gil(
+      [&] { return vmm_move_buffer(arena->get(), vmm_buffer_data(handle->get()), tag.c_str()); });
+  if (status == VMM_OK) buffer->tag = std::move(tag);
+  check(status);
+}
 
 void free_buffer(const Held<Buffer>& buffer, std::optional<void*> stream) {
   std::shared_ptr<BufferHandle> handle = std::move(buffer->handle);
@@ -89,7 +99,8 @@ void access(const Buffer& buffer, CopyGuard::Use use, std::size_t offset, std::s
   const auto handle = buffer.live();
   std::byte* address = static_cast<std::byte*>(vmm_buffer_data(handle->get())) + offset;
   const vmm_arena* arena = buffer.arena->get();
-  buffer.arena->copies.copy(arena, buffer.tag, use, [&] { return copy(arena, address); });
+  const std::string tag = buffer.tag;  // It can change while the GIL is released.
+  buffer.arena->copies.copy(arena, tag, use, [&] { return copy(arena, address); });
 }
 
 void write_buffer(const Held<Buffer>& buffer, std::size_t offset, const Ref& source) {
@@ -115,9 +126,10 @@ void fill_buffer(const Held<Buffer>& buffer, std::uint8_t value) {
 Ref to_dlpack(const Held<Buffer>& buffer, bool versioned) {
   const auto handle = buffer->live();
   const vmm_arena* arena = buffer->arena->get();
-  const char* tag = buffer->tag.c_str();
+  const std::string name = buffer->tag;
+  const char* tag = name.c_str();
   if (ask<bool>(vmm_is_paused, arena, tag)) {
-    refuse(VMM_INVALID_STATE, "tag \"" + buffer->tag + "\" is paused");
+    refuse(VMM_INVALID_STATE, "tag \"" + name + "\" is paused");
   }
   const bool frozen = ask<bool>(vmm_is_frozen, arena, tag);
   if (frozen && !versioned) {
@@ -142,8 +154,11 @@ Ref to_dlpack(const Held<Buffer>& buffer, bool versioned) {
 }  // namespace
 
 void define_buffer(PyObject* module) {
-  static PyMethodDef functions[] = {
-      bind<allocate>("allocate"), bind<record_use>("record_use"), bind<find_buffer>("find"), {}};
+  static PyMethodDef functions[] = {bind<allocate>("allocate"),
+                                    bind<record_use>("record_use"),
+                                    bind<find_buffer>("find"),
+                                    bind<move_buffer>("move_buffer"),
+                                    {}};
   Object<Buffer>::define(
       module, "vmm._native.Buffer",
       {bind<buffer_data>("data"), bind<free_buffer>("free"), bind<write_buffer>("write"),

@@ -12,6 +12,7 @@ namespace {
 
 /// What a callback returns when it has no exception of its own to show.
 constexpr int cancelled = -1;
+constexpr unsigned both_hooks = VMM_OPTION_BEFORE_UNMAP | VMM_OPTION_AFTER_REMAP;
 
 }  // namespace
 
@@ -52,6 +53,12 @@ int Callbacks::report_progress(std::size_t done, std::size_t total, void* user) 
   });
 }
 
+int Callbacks::check_signals(void* user) noexcept {
+  return static_cast<Callbacks*>(user)->call_back(nullptr, [] {
+    if (PyErr_CheckSignals() != 0) throw PythonError{};
+  });
+}
+
 void Callbacks::attach(vmm_arena_options& options, Ref on_progress, Ref trace_begin,
                        Ref trace_end) {
   on_progress_ = std::move(on_progress);
@@ -63,32 +70,40 @@ void Callbacks::attach(vmm_arena_options& options, Ref on_progress, Ref trace_be
 }
 
 template <class Call>
-void Callbacks::replace_hooks(const std::string& tag, const std::shared_ptr<Hooks>& hooks,
-                              Call call) {
+void Callbacks::replace_hooks(const std::string& tag, unsigned members,
+                              const std::shared_ptr<Hooks>& hooks, Call call) {
   refuse_if_threads_were_stopped();
   const auto replaced = hooks_[tag];  // These were set before this call began.
   const vmm_status status = without_gil(call);
+  std::vector<Ref> dropped;  // Dropping a function can run any code, so that comes last.
   auto& kept = hooks_[tag];
   if (status == VMM_OK) {
-    std::erase_if(kept, [&](const auto& one) { return std::ranges::count(replaced, one) != 0; });
+    for (const auto& old : replaced) {
+      if ((members & VMM_OPTION_BEFORE_UNMAP) != 0) dropped.push_back(std::move(old->before_unmap));
+      if ((members & VMM_OPTION_AFTER_REMAP) != 0) dropped.push_back(std::move(old->after_remap));
+    }
     if (hooks) kept.push_back(hooks);
+    std::erase_if(kept, [](const auto& one) { return !one->before_unmap && !one->after_remap; });
   }
   if (kept.empty()) hooks_.erase(tag);
   check(status);
 }
 
 void Callbacks::configure(vmm_arena* arena, const std::string& tag, vmm_tag_options options,
-                          Ref before_unmap, Ref after_remap) {
+                          std::optional<unsigned> members, Ref before_unmap, Ref after_remap) {
   if (before_unmap) options.before_unmap = run_hook<&Hooks::before_unmap>;
   if (after_remap) options.after_remap = run_hook<&Hooks::after_remap>;
   const auto hooks =
       std::make_shared<Hooks>(Hooks{*this, tag, std::move(before_unmap), std::move(after_remap)});
   options.user = hooks.get();
-  replace_hooks(tag, hooks, [&] { return vmm_configure(arena, tag.c_str(), &options); });
+  replace_hooks(tag, members.value_or(both_hooks), hooks, [&] {
+    return members ? vmm_update(arena, tag.c_str(), &options, *members)
+                   : vmm_configure(arena, tag.c_str(), &options);
+  });
 }
 
 void Callbacks::remove_tag(vmm_arena* arena, const std::string& tag) {
-  replace_hooks(tag, nullptr, [&] { return vmm_remove_tag(arena, tag.c_str()); });
+  replace_hooks(tag, both_hooks, nullptr, [&] { return vmm_remove_tag(arena, tag.c_str()); });
 }
 
 void Callbacks::transfer_ends() noexcept {
@@ -101,6 +116,11 @@ Ref Callbacks::take_failure(int code) {
   return node ? std::move(node.mapped()) : Ref{};
 }
 
+Ref Callbacks::find_failure(int code) const {
+  const auto found = transfer_failures_.find(code);
+  return found != transfer_failures_.end() ? found->second : Ref{};
+}
+
 void Callbacks::traverse(Visitor& visit) const {
   visit(on_progress_);
   if (tracer_) tracer_->traverse(visit);
@@ -111,6 +131,24 @@ void Callbacks::traverse(Visitor& visit) const {
     }
   }
   for (const auto& [code, exception] : transfer_failures_) visit(exception);
+}
+
+BackgroundFailures::BackgroundFailures(std::vector<Callbacks*> owners) noexcept
+    : owners_(std::move(owners)) {
+  for (Callbacks* owner : owners_) owner->transfer_begins();
+}
+
+BackgroundFailures::~BackgroundFailures() {
+  for (Callbacks* owner : owners_) owner->transfer_ends();
+}
+
+void BackgroundFailures::check(vmm_status status) const {
+  Ref failure;
+  for (const Callbacks* owner : owners_) {
+    if (status == VMM_CANCELLED && !failure) failure = owner->find_failure(vmm_last_error()->code);
+  }
+  python::check(failure ? VMM_OK : status);
+  if (failure) throw_exception(failure);
 }
 
 PauseOptions::PauseOptions(Callbacks& owner, const Ref& given)

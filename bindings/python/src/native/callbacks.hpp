@@ -19,18 +19,24 @@ class Callbacks {
   /// Puts C functions in `options` that call these. Each may be null.
   void attach(vmm_arena_options& options, Ref on_progress, Ref trace_begin, Ref trace_end);
 
-  /// `vmm_configure`, with hooks that may be null.
+  /// `vmm_update`, or without `members` `vmm_configure`. The hooks may be null.
   void configure(vmm_arena* arena, const std::string& tag, vmm_tag_options options,
-                 Ref before_unmap, Ref after_remap);
+                 std::optional<unsigned> members, Ref before_unmap, Ref after_remap);
 
   /// `vmm_remove_tag`, which also lets go of the hooks.
   void remove_tag(vmm_arena* arena, const std::string& tag);
 
-  /// Each transfer is counted from before it starts until its outcome is known.
+  /// Each transfer, and each other call whose callbacks run on libvmm's threads, is counted from
+  /// before it starts until its outcome is known.
   void transfer_begins() noexcept { ++transfers_; }
   void transfer_ends() noexcept;
   /// The exception for which a callback on a transfer's thread returned `code`, or null.
   Ref take_failure(int code);
+  /// The same, but it stays for others who wait for the same failure.
+  [[nodiscard]] Ref find_failure(int code) const;
+
+  /// A `check_cancelled` that runs the signal handlers. `user` is a `Callbacks`.
+  static int check_signals(void* user) noexcept;
 
   void traverse(Visitor& visit) const;
 
@@ -44,9 +50,11 @@ class Callbacks {
     Ref after_remap;
   };
 
-  /// Runs a call that replaces a tag's hooks with `hooks`, which may be null.
+  /// Runs a call that replaces those of a tag's hooks that `members` has with `hooks`, which may be
+  /// null.
   template <class Call>
-  void replace_hooks(const std::string& tag, const std::shared_ptr<Hooks>& hooks, Call call);
+  void replace_hooks(const std::string& tag, unsigned members, const std::shared_ptr<Hooks>& hooks,
+                     Call call);
 
   /// Runs `body` with the GIL, and returns what a C callback must.
   template <class Body>
@@ -58,10 +66,26 @@ class Callbacks {
 
   Ref on_progress_;
   std::optional<Tracer> tracer_;
-  /// A tag has several after calls of `configure` overlapped, since either may have come last.
+  /// A tag has several after an update of one hook, or after calls of `configure` overlapped, since
+  /// either may have come last.
   std::map<std::string, std::vector<std::shared_ptr<Hooks>>> hooks_;
   std::map<int, Ref> transfer_failures_;
   int transfers_ = 0;
+};
+
+/// Keeps the exceptions of callbacks that run on libvmm's threads, for as long as it lives.
+class BackgroundFailures {
+ public:
+  explicit BackgroundFailures(std::vector<Callbacks*> owners) noexcept;
+  BackgroundFailures(const BackgroundFailures&) = delete;
+  BackgroundFailures& operator=(const BackgroundFailures&) = delete;
+  ~BackgroundFailures();
+
+  /// As `vmm::python::check`, which it follows a call in place of.
+  void check(vmm_status status) const;
+
+ private:
+  std::vector<Callbacks*> owners_;
 };
 
 /// The options of one call, with its `unused` function.

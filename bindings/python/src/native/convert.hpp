@@ -59,6 +59,10 @@ T from_python(PyObject* object) {
     const int truth = PyObject_IsTrue(object);
     if (truth < 0) throw PythonError{};
     return truth != 0;
+  } else if constexpr (std::is_same_v<T, double>) {
+    const double number = PyFloat_AsDouble(object);
+    if (PyErr_Occurred() != nullptr) throw PythonError{};
+    return number;
   } else if constexpr (std::is_integral_v<T>) {
     return integer_from_python<T>(object);
   } else if constexpr (std::is_enum_v<T>) {
@@ -139,6 +143,15 @@ inline Ref dictionary_of(std::initializer_list<Field> fields) {
     if (PyDict_SetItemString(dictionary.get(), name, value.get()) != 0) throw PythonError{};
   }
   return dictionary;
+}
+
+/// From a null-terminated array.
+inline Ref list_of(const char* const* names) {
+  Ref list = checked(PyList_New(0));
+  for (; *names != nullptr; ++names) {
+    if (PyList_Append(list.get(), to_python(*names).get()) != 0) throw PythonError{};
+  }
+  return list;
 }
 
 /// A C struct that is zero apart from `struct_size`.

@@ -44,9 +44,32 @@ std::shared_ptr<CopyGuard::Change> CopyGuard::begin(Kind kind, Tags tags) {
   return change;
 }
 
+std::shared_ptr<CopyGuard::Model> CopyGuard::add_model(const std::vector<std::string>& tags) {
+  auto model = add_to(models_, {tags});
+  static_cast<void>(begin(Kind::pause, tags));
+  return model;
+}
+
+std::shared_ptr<void> CopyGuard::share_lease(const std::string& tag) const {
+  // The tag's own hooks run while nothing else can change it.
+  if (const std::string* hook_tag = CallbackScope::hook_tag();
+      hook_tag != nullptr && *hook_tag == tag)
+    return nullptr;
+  for (const auto& one : models_) {
+    const auto model = one.lock();
+    if (!model || !includes(model->tags, tag)) continue;
+    for (const auto& lease : model->leases) {
+      if (auto shared = lease.lock()) return shared;
+    }
+    refuse_tag(tag, "part of a model that has no lease");
+  }
+  return nullptr;
+}
+
 void CopyGuard::copy(const vmm_arena* arena, const std::string& tag, Use use,
                      const std::function<vmm_status()>& call) {
   refuse_during_change(tag, use);
+  const std::shared_ptr<void> lease = share_lease(tag);
   std::promise<void> ending;
   const auto copy = add_to(copies_, {tag, ending.get_future().share()});
   bool paused = false;

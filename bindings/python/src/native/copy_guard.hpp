@@ -27,6 +27,15 @@ class CopyGuard {
     const vmm_transfer* transfer = nullptr;  ///< If set, the change ends with it.
   };
 
+  /// A residency can evict a model at any time, so a copy in one of its tags shares a lease.
+  struct Model {
+    std::vector<std::string> tags;
+    std::vector<std::weak_ptr<void>> leases = {};
+  };
+
+  /// The tags are a model's until the result is dropped. It waits for the copies in them.
+  [[nodiscard]] std::shared_ptr<Model> add_model(const std::vector<std::string>& tags);
+
   /// The change lasts until the result is dropped.
   [[nodiscard]] std::shared_ptr<Change> begin(Kind kind, Tags tags);
 
@@ -40,10 +49,13 @@ class CopyGuard {
     std::shared_future<void> ended;
   };
 
+  /// Null if the tag needs none.
+  [[nodiscard]] std::shared_ptr<void> share_lease(const std::string& tag) const;
   void refuse_during_change(const std::string& tag, Use use) const;
 
   std::vector<std::weak_ptr<Change>> changes_;
   std::vector<std::weak_ptr<Copy>> copies_;
+  std::vector<std::weak_ptr<Model>> models_;
 };
 
 }  // namespace vmm::python

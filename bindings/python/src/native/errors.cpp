@@ -36,6 +36,7 @@ const char* class_for(vmm_status status) {
     case VMM_OUT_OF_MEMORY: return "OutOfMemory";
     case VMM_UNAVAILABLE: return "Unavailable";
     case VMM_DAMAGED: return "Damaged";
+    case VMM_TIMED_OUT: return "TimedOut";
     default: return "Error";
   }
 }

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "arena.hpp"
+#include "finishing.hpp"
 #include "quota.hpp"
 #include "signals.hpp"
 #include "transfer.hpp"
@@ -36,9 +37,10 @@ Ref make_module() {
                                 nullptr};
   load_error_classes();
   load_signal_functions();
+  load_thread_starter();
   Ref module = checked(PyModule_Create(&definition));
   for (const auto define : {define_quota, define_arena, define_device, define_buffer, define_tags,
-                            define_pausing, define_transfer}) {
+                            define_pausing, define_group, define_residency, define_transfer}) {
     define(module.get());
   }
   return module;

@@ -11,7 +11,8 @@
 namespace vmm::python {
 namespace {
 
-void configure(const Held<Arena>& arena, const std::string& tag, const Ref& given) {
+void configure(const Held<Arena>& arena, const std::string& tag, const Ref& given,
+               std::optional<unsigned> members) {
   auto options = sized<vmm_tag_options>();
   read_item(given, "contents", options.contents);
   read_item(given, "storage", options.storage);
@@ -21,8 +22,15 @@ void configure(const Held<Arena>& arena, const std::string& tag, const Ref& give
   read_item(given, "verify", options.verify);
   const auto directory = item_of<std::optional<std::string>>(given, "directory");
   if (directory) options.directory = directory->c_str();
-  arena->callbacks.configure(arena->get(), tag, options, item_of<Ref>(given, "before_unmap"),
+  arena->callbacks.configure(arena->get(), tag, options, members,
+                             item_of<Ref>(given, "before_unmap"),
                              item_of<Ref>(given, "after_remap"));
+}
+
+Ref list_tags(const Held<Arena>& arena) {
+  Handle<char*, vmm_names_destroy> names;
+  acquire(names, vmm_list_tags, arena->get());
+  return list_of(names.get());
 }
 
 void remove_tag(const Held<Arena>& arena, const std::string& tag) {
@@ -65,6 +73,7 @@ T ask_tag(const Held<Arena>& arena, const std::string& tag) {
 void define_tags(PyObject* module) {
   static PyMethodDef functions[] = {
       bind<configure>("configure"),
+      bind<list_tags>("list_tags"),
       bind<remove_tag>("remove_tag"),
       bind<mark>("mark"),
       bind<freeze>("freeze"),

@@ -9,14 +9,13 @@
 
 #include "callback_scope.hpp"
 #include "file_callback.hpp"
+#include "finishing.hpp"
 #include "report.hpp"
 
 namespace vmm::python {
 namespace {
 
 using TransferHandle = Handle<vmm_transfer, vmm_transfer_destroy>;
-
-PyObject* start_python_thread = nullptr;
 
 /// Those that exit has to wait for.
 std::vector<std::weak_ptr<TransferHandle>>& started_transfers() {
@@ -122,24 +121,6 @@ class Transfer {
   }
 
  private:
-  /// Hands the object that `make` returns to a thread that waits. Without one, it is kept for good.
-  template <class Make>
-  static void finish_on_new_thread(Make make) noexcept {
-    const Ref pending = take_exception();
-    Ref object;
-    const bool started = Py_IsInitialized() != 0 && attempt([&] {
-                           object = make();
-                           const Ref finish =
-                               checked(PyObject_GetAttrString(object.get(), "finish"));
-                           checked(PyObject_CallFunction(start_python_thread, "O()", finish.get()));
-                         });
-    if (!started) {
-      PyErr_Clear();
-      object.release();
-    }
-    if (pending) set_exception(pending);
-  }
-
   bool take_callback_failure() {
     const int code = vmm_last_error()->code;
     if (!failure_) failure_ = arena_->callbacks.take_failure(code);
@@ -196,11 +177,8 @@ void define_transfer(PyObject* module) {
   Object<Transfer>::define(module, "vmm._native.Transfer",
                            {bind<block_stream>("block"), bind<is_done>("is_done"),
                             bind<wait_for_report>("wait"), bind<finish>("finish")});
-  start_python_thread = attribute_of("_thread", "start_new_thread").release();
   static PyMethodDef handler = bind<at_exit>("at_exit");
-  const Ref function = checked(PyCFunction_NewEx(&handler, module, nullptr));
-  checked(PyObject_CallFunctionObjArgs(attribute_of("atexit", "register").get(), function.get(),
-                                       nullptr));
+  run_at_exit(module, handler);
 }
 
 }  // namespace vmm::python

@@ -1,0 +1,56 @@
+// Buffers whose pages come and go.
+
+#include "handles.hpp"
+
+using namespace vmm::c;
+
+namespace {
+
+static_assert(static_cast<int>(vmm::Wait::none) == VMM_WAIT_NONE);
+
+vmm::Wait wait_of(const vmm_wait& wait) { return enum_of(wait, vmm::Wait::none, "wait"); }
+
+}  // namespace
+
+vmm_status vmm_growable_create(vmm_arena* arena, size_t capacity, size_t page_size, const char* tag,
+                               vmm_growable** buffer) {
+  return ask(arena, buffer, [&](auto& a) {
+    return new vmm_growable{a.allocate_growable(capacity, tag_of(tag), {page_size})};
+  });
+}
+
+void vmm_growable_destroy(vmm_growable* buffer) { delete buffer; }
+
+vmm_status vmm_growable_describe(const vmm_growable* buffer, vmm_growable_info* info) {
+  return produce_struct(info, [&] {
+    return with(buffer, [](auto& b) {
+      return vmm_growable_info{
+          0, b.data(), b.size(), b.capacity(), b.page_size(), b.committed_bytes()};
+    });
+  });
+}
+
+vmm_status vmm_growable_resize(vmm_growable* buffer, size_t size, vmm_wait wait) {
+  return run(buffer, [&](auto& b) { b.resize(size, wait_of(wait)); });
+}
+
+vmm_status vmm_growable_commit_ahead(vmm_growable* buffer, size_t size) {
+  return run(buffer, [&](auto& b) { b.commit_ahead(size); });
+}
+
+vmm_status vmm_growable_commit(vmm_growable* buffer, size_t offset, size_t size) {
+  return run(buffer, [&](auto& b) { b.commit(offset, size); });
+}
+
+vmm_status vmm_growable_decommit(vmm_growable* buffer, size_t offset, size_t size, vmm_wait wait) {
+  return run(buffer, [&](auto& b) { b.decommit(offset, size, wait_of(wait)); });
+}
+
+vmm_status vmm_growable_alias(vmm_growable* buffer, size_t offset, const vmm_growable* source,
+                              size_t source_offset, size_t size, vmm_wait wait) {
+  return run(buffer, [&]<class B>(vmm::GrowableBuffer<B>& b) {
+    const auto* from = std::get_if<vmm::GrowableBuffer<B>>(&required(source, "the source").object);
+    if (from == nullptr) throw Refusal{VMM_INVALID_ARGUMENT, "alias: the backends differ"};
+    b.alias(offset, *from, source_offset, size, wait_of(wait));
+  });
+}

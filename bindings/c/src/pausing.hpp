@@ -1,0 +1,62 @@
+#pragma once
+
+// The arguments and results that all calls which pause or resume have.
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "boundary.hpp"
+#include "vmm/pause_options.hpp"
+#include "vmm/report.hpp"
+
+namespace vmm::c {
+
+template <class T>
+std::span<const T> array_of(const T* items, std::size_t count, const char* name) {
+  if (count != 0) required(items, name);
+  return {items, count};
+}
+
+inline std::vector<ByteRange> ranges_of(const vmm_range* ranges, std::size_t count,
+                                        const char* name) {
+  std::vector<ByteRange> converted;
+  for (const vmm_range& range : array_of(ranges, count, name)) {
+    converted.push_back({range.data, range.size});
+  }
+  return converted;
+}
+
+inline PauseOptions pause_options_of(const vmm_pause_options* options) {
+  const vmm_pause_options given = read_struct(options, {});
+  PauseOptions converted;
+  if (given.overrides_contents) {
+    converted.contents = enum_of(given.contents, Contents::poison, "contents");
+  }
+  if (given.find_unused == nullptr) return converted;
+  converted.find_unused = [given] {
+    const vmm_range* ranges = nullptr;
+    std::size_t count = 0;
+    check_callback(given.find_unused(&ranges, &count, given.user), "find_unused");
+    return ranges_of(ranges, count, "find_unused's array");
+  };
+  return converted;
+}
+
+inline vmm_report report_of(const Report& r) {
+  return vmm_report{0,
+                    r.released_bytes,
+                    r.restored_bytes,
+                    r.kept_bytes,
+                    r.saved_bytes,
+                    r.loaded_bytes,
+                    r.hoarded_bytes,
+                    r.wait_seconds,
+                    r.scan_seconds,
+                    r.pin_seconds,
+                    r.copy_seconds,
+                    r.map_seconds,
+                    r.total_seconds};
+}
+
+}  // namespace vmm::c

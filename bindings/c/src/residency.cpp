@@ -1,0 +1,110 @@
+// Residencies, their models and leases.
+
+#include "handles.hpp"
+#include "pausing.hpp"
+
+using namespace vmm::c;
+
+namespace {
+
+std::string_view model_of(const char* model) { return &required(model, "the model"); }
+
+vmm::ModelOptions model_options_of(const vmm_model_options* options) {
+  const vmm_model_options given = read_struct(options, {});
+  return {.priority = given.priority,
+          .pinned = given.pinned,
+          .minimum_stay = vmm::Seconds{given.minimum_stay},
+          .idle_timeout = given.has_idle_timeout ? vmm::Seconds{given.idle_timeout} : vmm::forever};
+}
+
+vmm::AcquireOptions acquire_options_of(const vmm_acquire_options& given) {
+  vmm::AcquireOptions options{.order = ranges_of(given.order, given.order_count, "the order")};
+  if (given.has_timeout) options.timeout = vmm::Seconds{given.timeout};
+  if (given.check_cancelled != nullptr) {
+    options.check_cancelled = [&given] {
+      check_callback(given.check_cancelled(given.user), "check_cancelled");
+    };
+  }
+  return options;
+}
+
+}  // namespace
+
+vmm_status vmm_residency_create(vmm_arena* arena, vmm_residency** residency) {
+  return ask(arena, residency, [](auto& a) { return new vmm_residency{vmm::Residency{a}}; });
+}
+
+void vmm_residency_destroy(vmm_residency* residency) { delete residency; }
+
+vmm_status vmm_model_add(vmm_residency* residency, const char* model, vmm_tags tags,
+                         const vmm_model_options* options) {
+  return run(residency,
+             [&](auto& r) { r.add(model_of(model), tags_of(tags), model_options_of(options)); });
+}
+
+vmm_status vmm_model_configure(vmm_residency* residency, const char* model,
+                               const vmm_model_options* options) {
+  return run(residency, [&](auto& r) { r.configure(model_of(model), model_options_of(options)); });
+}
+
+vmm_status vmm_model_remove(vmm_residency* residency, const char* model) {
+  return run(residency, [&](auto& r) { r.remove(model_of(model)); });
+}
+
+vmm_status vmm_model_prefetch(vmm_residency* residency, const char* model) {
+  return run(residency, [&](auto& r) { r.prefetch(model_of(model)); });
+}
+
+vmm_status vmm_model_sleep(vmm_residency* residency, const char* model) {
+  return run(residency, [&](auto& r) { r.sleep(model_of(model)); });
+}
+
+vmm_status vmm_model_stats(const vmm_residency* residency, const char* model,
+                           vmm_model_statistics* stats) {
+  return produce_struct(stats, [&] {
+    const vmm::ModelStats s = with(residency, [&](auto& r) { return r.stats(model_of(model)); });
+    return vmm_model_statistics{0,
+                                s.is_awake,
+                                s.leases,
+                                s.waiters,
+                                s.hits,
+                                s.misses,
+                                s.wakes,
+                                s.failed_wakes,
+                                s.evictions,
+                                s.timeouts,
+                                s.loaded_bytes,
+                                s.saved_bytes,
+                                s.wait_seconds};
+  });
+}
+
+vmm_status vmm_list_models(const vmm_residency* residency, char*** names) {
+  return ask(residency, names, [](auto& r) { return names_of(r.models()); });
+}
+
+vmm_status vmm_acquire(vmm_residency* residency, const char* model,
+                       const vmm_acquire_options* options, vmm_lease** lease) {
+  return ask(residency, lease, [&](auto& r) {
+    const vmm_acquire_options given = read_struct(options, {});
+    const vmm::AcquireOptions converted = acquire_options_of(given);
+    return new vmm_lease{given.streamed ? r.acquire_streamed(model_of(model), converted)
+                                        : r.acquire(model_of(model), converted)};
+  });
+}
+
+vmm_status vmm_lease_block(const vmm_lease* lease, void* stream, const void* data, size_t size) {
+  return run(lease, [&](auto& l) { l.block(stream_for(l, stream), data, size); });
+}
+
+vmm_status vmm_lease_wait(const vmm_lease* lease) {
+  return run(lease, [](auto& l) { l.wait(); });
+}
+
+void vmm_lease_end(vmm_lease* lease) { delete lease; }
+
+vmm_status vmm_lease_end_after(vmm_lease* lease, void* stream) {
+  const vmm_status status = run(lease, [&](auto& l) { l.end_after(stream_for(l, stream)); });
+  if (status == VMM_OK) delete lease;
+  return status;
+}

@@ -1,0 +1,50 @@
+#ifndef SUPPORT_H
+#define SUPPORT_H
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <vmm.h>
+
+#define MIB ((size_t)1 << 20)
+#define CHECK(condition) check(condition, #condition, __LINE__)
+#define OK(call) CHECK((call) == VMM_OK)
+
+static vmm_backend backend;
+
+static inline void check(bool holds, const char* text, int line) {
+  if (holds) return;
+  fprintf(stderr, "line %d, backend %d: %s\nlast error: %s\n", line, (int)backend, text,
+          vmm_last_error()->message);
+  _Exit(1);
+}
+
+static inline vmm_arena* open_arena(const vmm_quota* quota) {
+  vmm_arena_options options = VMM_ARENA_OPTIONS_INIT;
+  options.backend = backend;
+  options.quota = quota;
+  vmm_arena* arena = NULL;
+  OK(vmm_arena_create(0, &options, &arena));
+  return arena;
+}
+
+static inline void* filled(vmm_arena* arena, const char* tag, size_t size, uint8_t value) {
+  void* data = NULL;
+  OK(vmm_allocate(arena, size, tag, &data));
+  OK(vmm_fill(arena, data, value, size));
+  return data;
+}
+
+static inline uint8_t byte_at(vmm_arena* arena, const void* data, size_t offset) {
+  uint8_t value = 0;
+  OK(vmm_copy(arena, &value, (const char*)data + offset, 1));
+  return value;
+}
+
+static inline vmm_statistics stats_of(vmm_arena* arena, vmm_tags tags) {
+  vmm_statistics stats = {.struct_size = sizeof stats};
+  OK(vmm_stats(arena, tags, &stats));
+  return stats;
+}
+
+#endif

@@ -1,0 +1,96 @@
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from ._arena import Arena
+from ._buffer import Buffer, range_of
+from ._library import native
+from ._options import ModelOptions, Size, Tags, native_model_options, native_tags
+from ._results import ModelStats
+from ._text import text
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Lease:
+    """Keeps a model awake until its `with` block is left, `end` is called or it is dropped."""
+
+    def __init__(self, handle: native.Lease) -> None:
+        self._handle = handle
+
+    def __enter__(self) -> Lease:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._handle.end(None)
+
+    def block(self, stream: int, data: Buffer | int, size: Size | None = None) -> None:
+        """For a streamed lease: as `Transfer.block`."""
+        self._handle.block(stream, *range_of(data if size is None else (data, size)))
+
+    def wait(self) -> None:
+        """For a streamed lease: waits for all of the model, and raises if its wake has failed."""
+        self._handle.wait()
+
+    def end(self, stream: int | None = None) -> None:
+        """With `stream`, the model counts as in use until that has done the work it holds now."""
+        self._handle.end(stream)
+
+
+class Residency:
+    """Serves more models than fit, by deciding which are awake.
+
+    A model is some tags of the arena, and its memory may be used only under a lease. Calls are
+    thread-safe, and times are in seconds.
+    """
+
+    def __init__(self, arena: Arena) -> None:
+        self.arena = arena
+        self._handle = native.create_residency(arena._handle)
+
+    def add(self, model: str, tags: Tags, **options: Unpack[ModelOptions]) -> None:
+        """The tags need not exist yet. A tag can belong to one model only."""
+        self._handle.add(text(model), native_tags(tags), native_model_options(options))
+
+    def configure(self, model: str, **options: Unpack[ModelOptions]) -> None:
+        """Replaces all of a model's options, at any time."""
+        self._handle.configure(text(model), native_model_options(options))
+
+    def remove(self, model: str) -> None:
+        """Forgets a model that nobody has or waits for. Its tags stay as they are."""
+        self._handle.remove(text(model))
+
+    def models(self) -> list[str]:
+        return self._handle.models()
+
+    def acquire(
+        self,
+        model: str,
+        *,
+        timeout: float = 300,
+        streamed: bool = False,
+        order: Iterable[Buffer | int | tuple[Buffer | int, Size]] = (),
+    ) -> Lease:
+        """Wakes the model if need be, after waiting in order for room. Ctrl-C ends the wait.
+
+        With `streamed` it returns while the contents may still be on their way, first those in
+        `order`. Call `Lease.block` for each buffer before work uses it, or else `Lease.wait`.
+        """
+        return Lease(self._handle.acquire(text(model), streamed, timeout, map(range_of, order)))
+
+    def prefetch(self, model: str) -> None:
+        """Returns at once, and wakes the model in its turn if idle ones can make the room."""
+        self._handle.prefetch(text(model))
+
+    def sleep(self, model: str) -> None:
+        """Evicts all of a model that is not leased, even a pinned one."""
+        self._handle.sleep(text(model))
+
+    def stats(self, model: str) -> ModelStats:
+        return ModelStats(**self._handle.stats(text(model)))
+
+    def close(self) -> None:
+        """Waits for a wake that is running, and leaves every model as it is. Leases live on."""
+        self._handle.finish()
