@@ -24,6 +24,8 @@ inline std::string quoted_model(std::string_view name) {
   return "model \"" + std::string(name) + '"';
 }
 
+class Model;
+
 /// A request to make a model awake, which all who want the model share. The residency's lock guards
 /// it.
 struct Wake {
