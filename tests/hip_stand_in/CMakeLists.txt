@@ -36,9 +36,11 @@ vmm_test_on_stand_in(suite vmm_tests_hip)
 if(VMM_BUILD_C)
   vmm_test_on_stand_in(c/serving vmm_tests_c_serving)
   vmm_test_on_stand_in(c/vmm vmm_tests_c_vmm)
-  # It passes with no device too, so it has to say that it found one.
-  set_tests_properties(stand-in/6.4/c stand-in/7.2/c stand-in/7.14/c
-                       PROPERTIES PASS_REGULAR_EXPRESSION "passed on host and hip")
+  # They pass with no device too, so they have to say that they found one.
+  foreach(version 6.4 7.2 7.14)
+    set_tests_properties(stand-in/${version}/c/serving stand-in/${version}/c/vmm
+                         PROPERTIES PASS_REGULAR_EXPRESSION "passed on host and hip")
+  endforeach()
 
   enable_language(C)
   add_subdirectory(${PROJECT_SOURCE_DIR}/bindings/torch_memory_saver preload EXCLUDE_FROM_ALL)

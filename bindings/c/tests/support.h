@@ -47,4 +47,19 @@ static inline vmm_statistics stats_of(vmm_arena* arena, vmm_tags tags) {
   return stats;
 }
 
+/* Runs `test` with each `backend` that there is, and then `at_last` unless that is null. */
+static inline int test_on_each_backend(void (*test)(void), void (*at_last)(void)) {
+  int gpus = 0;
+  OK(vmm_gpu_count(&gpus));
+  backend = VMM_HOST;
+  test();
+  if (gpus > 0) {
+    backend = VMM_GPU;
+    test();
+  }
+  if (at_last != NULL) at_last();
+  printf("passed on host%s%s\n", gpus > 0 ? " and " : "", gpus > 0 ? vmm_built_backend() : "");
+  return 0;
+}
+
 #endif

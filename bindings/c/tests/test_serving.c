@@ -162,8 +162,7 @@ static void a_buffer_is_aligned_and_moved_to_a_tag_that_is_updated(void) {
   vmm_arena_destroy(arena);
 }
 
-static void test_on(vmm_backend chosen) {
-  backend = chosen;
+static void run_tests(void) {
   models_take_turns_under_a_quota();
   a_group_changes_all_or_none();
   a_growable_buffer_grows_aliases_and_shrinks();
@@ -171,10 +170,4 @@ static void test_on(vmm_backend chosen) {
   a_buffer_is_aligned_and_moved_to_a_tag_that_is_updated();
 }
 
-int main(void) {
-  int gpus = 0;
-  OK(vmm_gpu_count(&gpus));
-  test_on(VMM_HOST);
-  if (gpus > 0) test_on(VMM_GPU);
-  return 0;
-}
+int main(void) { return test_on_each_backend(run_tests, NULL); }

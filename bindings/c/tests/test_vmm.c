@@ -215,7 +215,7 @@ static void a_tag_is_saved_ahead_released_moved_and_woken_by_range(vmm_arena* ar
   CHECK(byte_at(arena, first, 0) == 0);
 }
 
-static void test_on(vmm_backend chosen) {
+static void run_tests(void) {
   void (*const tests[])(vmm_arena*) = {each_kind_of_contents_comes_back,
                                        the_kernels_are_built_in,
                                        a_callback_backs_what_it_loaded,
@@ -224,7 +224,6 @@ static void test_on(vmm_backend chosen) {
                                        a_callback_can_cancel_a_pause,
                                        structs_can_be_older_or_newer,
                                        bad_arguments_are_refused};
-  backend = chosen;
   for (size_t i = 0; i < sizeof tests / sizeof *tests; ++i) {
     vmm_arena* arena = open_arena(NULL);
     tests[i](arena);
@@ -234,11 +233,5 @@ static void test_on(vmm_backend chosen) {
 }
 
 int main(void) {
-  int gpus = 0;
-  OK(vmm_gpu_count(&gpus));
-  test_on(VMM_HOST);
-  if (gpus > 0) test_on(VMM_GPU);
-  hooks_allocate_in_the_arena_of_the_process();
-  printf("passed on host%s%s\n", gpus > 0 ? " and " : "", gpus > 0 ? vmm_built_backend() : "");
-  return 0;
+  return test_on_each_backend(run_tests, hooks_allocate_in_the_arena_of_the_process);
 }
