@@ -31,6 +31,7 @@ struct Ranks {
 
   [[nodiscard]] ArenaGroup<B> group() {
     std::vector<PausableArena<B>*> all;
+    all.reserve(arenas.size());
     for (PausableArena<B>& arena : arenas) all.push_back(&arena);
     return ArenaGroup<B>{all};
   }

@@ -176,10 +176,12 @@ TEST_CASE("threads that acquire at random always find their bytes, whatever fail
   RandomRequests requests{models};
   std::vector<Stream<Faulty<DefaultBackend>>> streams;
   std::vector<std::future<void>> threads;
-  for (unsigned i = 0; i < 6; ++i) streams.emplace_back(rig.gpu);
+  streams.reserve(6);
+  threads.reserve(6);
   for (unsigned i = 0; i < 6; ++i) {
+    const NativeStream stream = streams.emplace_back(rig.gpu);
     threads.push_back(
-        std::async(std::launch::async, [&, i] { requests.serve(i, streams[i], 150); }));
+        std::async(std::launch::async, [&, i, stream] { requests.serve(i, stream, 150); }));
   }
   // Not `unregister_host`: a GPU's driver would then refuse the next memory at the same address.
   constexpr std::array calls{
@@ -198,6 +200,7 @@ TEST_CASE("threads that acquire at random always find their bytes, whatever fail
   }
   rig.faults.heal();
   for (std::future<void>& thread : threads) thread.get();
+  models.residency.sleep("a");  // This waits for a prefetch that may have met a failure.
   rig.gpu.synchronize();
 
   CHECK(requests.failures != 0);

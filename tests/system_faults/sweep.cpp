@@ -100,6 +100,18 @@ void hold_for_a_graph(Stage& s) {
   Host::end_capture(s.stream);
 }
 
+void acquire_the_sleeper(Stage& s) {
+  Residency residency{s.arena};
+  residency.add("a", "a");
+  residency.add("b", "b");
+  residency.acquire_streamed("b").wait();
+}
+void pause_in_a_group(Stage& s) {
+  PausableArena other{s.gpu};
+  const Buffer shard = other.allocate(1, "a");
+  ArenaGroup<TinyHost>{{&s.arena, &other}}.pause("a");
+}
+
 constexpr PublicCall allocator_calls[] = {
     {"make an arena", [](Stage& s) { const PausableArena arena{s.gpu}; }},
     {"allocate small", [](Stage& s) { s.extra = s.arena.allocate(1, "new"); }},
@@ -147,6 +159,9 @@ constexpr PublicCall allocator_calls[] = {
                          s.arena.options("a").directory);
      }},
     {"mark", [](Stage& s) { s.arena.mark(s.small.data(), 10, Mark::keep); }},
+    {"move_buffer", [](Stage& s) { s.arena.move_buffer(s.large.data(), "new"); }},
+    {"pause in a group", pause_in_a_group},
+    {"acquire", acquire_the_sleeper, make_tight, true},
     {"freeze", [](Stage& s) { s.arena.freeze("a"); }},
     {"unfreeze", [](Stage& s) { s.arena.unfreeze("a"); }, [](Stage& s) { s.arena.freeze("a"); }},
     {"drop_backups", [](Stage& s) { s.arena.drop_backups(); }, [](Stage& s) { s.arena.prepare(); }},

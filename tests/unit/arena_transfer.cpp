@@ -29,6 +29,7 @@ TEST_CASE("plain copies stop for other streams after each window, and no more of
   SmallRig rig;
   const Buffer large = rig.filled(4 * rig.window, "large", 1);
   std::vector<Buffer> small;
+  small.reserve(8);
   for (int i = 0; i < 8; ++i) small.push_back(rig.filled(rig.page, std::to_string(i), 2));
   const auto waits_in = [&](const auto& call) {
     const std::size_t before = rig.faults.calls(Call::wait);

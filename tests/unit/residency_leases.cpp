@@ -103,6 +103,17 @@ TEST_CASE("a streamed lease comes before the last bytes, in the order that was a
   CHECK(models.is_intact("a"));
 }
 
+TEST_CASE("no streamed lease comes from a wake that has stopped loading") {
+  SmallModels models{4};
+  Breakpoint in_hook;
+  models.add_asleep("a", 1, {}, {.after_remap = [&] { in_hook.stop(); }});
+  models.residency.prefetch("a");
+  REQUIRE(in_hook.is_reached());
+  CHECK_REFUSED(models.residency.acquire_streamed("a", {.timeout = Seconds{0}}), Cause::timed_out);
+  in_hook.let_go();
+  CHECK(models.is_intact("a"));
+}
+
 TEST_CASE("after a streamed wake has failed, the next waits for its leases and others go on") {
   Breakpoint in_wake;
   std::atomic<bool> fails = false;

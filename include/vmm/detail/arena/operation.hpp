@@ -86,6 +86,9 @@ class Operation {
     return reporter_.report();
   }
 
+  /// While this is true the tags are still locked. Any thread may call it.
+  [[nodiscard]] bool is_loading() const noexcept { return !arrivals_.is_closed(); }
+
   /// See `Transfer::block`. Any thread may call it, also after `run`.
   void block(StreamHandle stream, ByteRange bytes) {
     const BufferLocation buffer = locate(bytes);

@@ -39,6 +39,11 @@ class Arrivals {
     });
   }
 
+  [[nodiscard]] bool is_closed() const noexcept {
+    const std::lock_guard lock{mutex_};
+    return closed_;
+  }
+
   /// Whether a user's work may be running on the memory.
   [[nodiscard]] bool were_awaited() const noexcept {
     const std::lock_guard lock{mutex_};

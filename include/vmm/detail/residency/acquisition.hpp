@@ -93,11 +93,20 @@ class Acquisition {
         return try_hit(*state_, model_);
       case Wake::Phase::running: return 0;
       case Wake::Phase::mapped:
-        return arrival_ == Arrival::streamed ? state_->try_add_lease(model_) : 0;
+        return arrival_ == Arrival::streamed ? try_lease_while_loading() : 0;
       case Wake::Phase::ended: break;
     }
     if (wake_->failure) std::rethrow_exception(wake_->failure);
     return state_->try_lease_awake(model_);
+  }
+
+  /// The phase lags behind the operation. Once that has unlocked the tags, a call on the arena may
+  /// have paused them again.
+  std::uint64_t try_lease_while_loading() {
+    const std::uint64_t number = state_->try_add_lease(model_);
+    if (number == 0 || wake_->operation->is_loading()) return number;
+    model_.remove_lease(number);
+    return 0;
   }
 
   void wait() {

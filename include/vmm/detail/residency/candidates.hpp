@@ -33,10 +33,10 @@ class Candidates {
       const std::size_t bytes = state.allocator().stats(model.tags).resident_bytes;
       const bool is_staying = model.is_in_minimum_stay(now);
       const bool is_working = !model.unfinished_work.empty();
-      const EvictionRank rank{is_staying || is_working || model.wake || model.last_eviction_failed,
-                              model.options.priority,
-                              model.demand.at(state.wakes) * mean_return_cost(state, model),
-                              model.last_use};
+      const EvictionRank rank{
+          is_staying || is_working || model.wake || state.wakes < model.last_resort_until,
+          model.options.priority, model.demand.at(state.wakes) * mean_return_cost(state, model),
+          model.last_use};
       if (!model.is_resident()) paused_.emplace(rank, &model);
       if (bytes == 0 || model.options.pinned || state.allocator().is_exported(model.tags)) continue;
       if (is_staying && purpose == For::wake) {

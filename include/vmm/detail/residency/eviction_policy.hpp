@@ -46,8 +46,8 @@ inline double return_cost(const TagOptions& options) noexcept {
 
 /// Idle models are evicted in ascending order of this.
 struct EvictionRank {
-  /// It is waited for, has work left on a stream or is in its minimum stay, or its last eviction
-  /// failed.
+  /// It is waited for, has work left on a stream or is in its minimum stay, or its eviction has
+  /// failed lately.
   bool is_last_resort;
   int priority;
   double loss;  ///< Its `Demand`, times the mean `return_cost` of its bytes.

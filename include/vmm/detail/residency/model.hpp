@@ -123,7 +123,8 @@ class Model {
   std::shared_ptr<Wake> wake;  ///< One that has not ended.
   std::size_t promised_leases = 0;
   bool is_being_evicted = false;
-  bool last_eviction_failed = false;
+  /// After its eviction has failed, it goes last until there have been this many wakes.
+  std::uint64_t last_resort_until = 0;
   FenceSet unfinished_work;  ///< Of leases that ended in stream order.
 
   Demand demand;

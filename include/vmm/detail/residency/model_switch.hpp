@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <utility>
@@ -45,6 +46,8 @@ class ModelSwitch final : private OperationObserver {
   }
 
  private:
+  static constexpr std::uint64_t wakes_to_retry = 32;
+
   struct Victim {
     Model* model;
     std::size_t resident_before;
@@ -61,7 +64,7 @@ class ModelSwitch final : private OperationObserver {
       const bool has_given = !model.is_resident() && resident_bytes(model) < victim.resident_before;
       model.counters.evictions += has_given ? 1 : 0;
       model.counters.saved_bytes += model.saved_bytes() - victim.saved_before;
-      model.last_eviction_failed = has_failed && !has_given;
+      model.last_resort_until = has_failed && !has_given ? state_.wakes + wakes_to_retry : 0;
     }
   }
 

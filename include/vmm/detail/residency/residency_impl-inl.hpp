@@ -138,6 +138,7 @@ VMM_INLINE std::vector<std::string> ResidencyImpl::models() const {
   ResidencyState& shared = *state();
   const std::lock_guard lock{shared.mutex};
   std::vector<std::string> names;
+  names.reserve(shared.models.size());
   for (const auto& entry : shared.models) names.push_back(entry.first);
   return names;
 }

@@ -89,7 +89,6 @@ class WakeAttempt {
     if (wake_->waiters == 0) return std::nullopt;
     if (candidates.busy_bytes + candidates.staying_bytes == 0) {
       // There is nothing to wait for. The resume says what is short, unless it finds the room.
-      is_last_attempt_ = true;
       return EvictionPlan{};
     }
     const bool draining_helps =
@@ -120,12 +119,11 @@ class WakeAttempt {
     state_.end_wake(*wake_, nullptr);
   }
 
-  /// Somebody else may have taken the room that was counted on.
+  /// Somebody else may have taken or freed memory since the room was measured.
   bool can_try_again_after(const OutOfMemory& error) {
     const bool lacked_room =
         error.resource() == Resource::device || error.resource() == Resource::quota;
-    return lacked_room && wake_->phase == Wake::Phase::running && !is_last_attempt_ &&
-           ++wake_->attempts < most_attempts;
+    return lacked_room && wake_->phase == Wake::Phase::running && ++wake_->attempts < most_attempts;
   }
 
   /// For the exception that is being handled.
@@ -142,7 +140,6 @@ class WakeAttempt {
   const std::shared_ptr<Wake> wake_;
   Model& model_;
   const bool is_front_;
-  bool is_last_attempt_ = false;
 };
 
 }  // namespace vmm::detail
