@@ -45,6 +45,12 @@ class PortableWalk(Walk):
                 return len(self.paused) < len(self.tags)
         return True
 
+    def check_mappings(self):
+        super().check_mappings()
+        # PyTorch reuses a block that another stream had only once that stream is done with it.
+        # Without this wait after each step, two runs could differ in memory by timing alone.
+        torch.cuda.synchronize()
+
     def any_awake_place(self):
         entered = {scope.place.tag for scope in self.scopes if scope.place}
         return self.any_place(set(TAGS) - self.paused - entered)
