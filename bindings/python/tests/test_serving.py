@@ -139,6 +139,8 @@ def test_a_hooks_exception_reaches_the_caller(streamed):
 
 @pytest.mark.isolated
 def test_ctrl_c_ends_a_wait():
+    # Python sets no handler if it starts with SIGINT ignored, as a background job does.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     residency, buffers = serve()
 
     def interrupt():
