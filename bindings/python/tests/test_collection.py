@@ -40,12 +40,15 @@ def collect_until(is_done: Callable[[], bool]) -> None:
 def test_a_collection_in_each_callback_in_turn(run: Callable[[Scenario], None]) -> None:
     for number in range(len(callbacks_of(run))):
         scenario = Scenario(AtCall(number, gc.collect))
-        other = vmm.Arena(backend="host", quota=scenario.quota)
+        share = vmm.Quota(parent=scenario.quota)
+        other = vmm.Arena(backend="host", quota=share)
         buffers = [scenario.arena.allocate(8, "first"), other.allocate(8)]
         Cycle(other, buffers, other.pause_async(), buffers[0].__dlpack__())
         del other, buffers
         run(scenario)
         collect_until(lambda s=scenario: s.arena.stats().live_buffers == 2)
+        # If its transfer was still running, the other arena ends on another thread.
+        collect_until(lambda quota=share: quota.used() == 0)
         scenario.check()
 
 
