@@ -67,6 +67,27 @@ TEST_CASE("a swap works when the two tags do not fit together") {
   CHECK(rig.faults.bytes(Object::handle) == b.size());
 }
 
+TEST_CASE("a swap with nothing to save gives back all first only if the device is full") {
+  const bool is_full = GENERATE(true, false);
+  const std::size_t size = 3 * small::chunk;
+  SmallRig rig{{.quota = Quota{size}}};
+  if (is_full) rig.faults.set_memory(size);
+  const Buffer in = rig.filled(size, "in", 1);
+  rig.arena.pause();
+  const Buffer out = rig.filled(size, "out", 2);
+  rig.arena.freeze("out");
+  rig.arena.pause();
+  rig.arena.resume("out");
+
+  std::vector<std::size_t> in_use;
+  rig.faults.before(Call::create, [&] { in_use.push_back(rig.faults.bytes(Object::handle)); });
+  CHECK(rig.arena.swap("out", "in").saved_bytes == 0);
+  rig.faults.before(Call::create, nullptr);
+  CHECK(in_use.at(0) == (is_full ? 0 : size - small::chunk));
+  CHECK(holds(rig.gpu, in, 1));
+  CHECK(rig.has_saved(out, 2));
+}
+
 TEST_CASE("a swap for a tag that can never fit leaves both wholly backed up") {
   SmallRig rig;
   const Buffer in = rig.filled(3 * rig.page, "in", 1);

@@ -138,6 +138,11 @@ class Operation {
     out.scan();
     announce(Stage::planned);
     out.start_saving();
+    if (out.is_saved() && in.exceeds_free_memory()) {
+      // Taking memory that has only just been released is slow while loads are queued.
+      out.unmap();
+      out.finish();
+    }
     in.start_loading([&] { return out.release_next_window(); });
     announce(Stage::mapped);
     out.unmap();

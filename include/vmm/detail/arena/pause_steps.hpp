@@ -65,6 +65,9 @@ class PauseSteps {
 
   void start_saving() { saver_->start(); }
 
+  /// After `start_saving`: whether no copy is left to wait for.
+  [[nodiscard]] bool is_saved() const noexcept { return saver_->is_finished(); }
+
   /// For a swap: gives back one more window as soon as it is saved. Returns false once none is
   /// left.
   bool release_next_window() {

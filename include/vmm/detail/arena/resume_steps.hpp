@@ -34,6 +34,11 @@ class ResumeSteps {
     planned_ = true;
   }
 
+  /// After `plan`: whether the device itself, whatever the limits, lacks the memory.
+  [[nodiscard]] bool exceeds_free_memory() const {
+    return evicted_bytes_ > arena_.device().memory_info().free;
+  }
+
   /// Maps everything, and only then starts loading. What cannot fit is refused before any memory is
   /// taken.
   void start_loading() {

@@ -105,6 +105,8 @@ class Saver {
   /// Waits for all that was started.
   void finish() { finish_until(backups_, 0); }
 
+  [[nodiscard]] bool is_finished() const noexcept { return finished_ == jobs_.size(); }
+
   /// After `finish`, if any source may change: completes the blocks that were saved from those.
   void digest_stored_bytes() {
     const auto timer = reporter_.scanning();
