@@ -110,6 +110,9 @@ class PausableArena : public VmmAllocator<B> {
   /// Returns once the contents are on the device; it does not wait for other work there. After a
   /// failure the tags are all still paused, and their backups whole.
   Report resume(const Tags& tags = Tags::all()) { return run(nullptr, &tags, {}); }
+  Report resume_with(const Tags& tags, const ResumeOptions& options) {
+    return impl().resume(tags, options);
+  }
 
   /// Pauses `out` and resumes `in` at the same time, even if they do not fit together. As `out`,
   /// `Tags::all()` means all the others. After a failure `in` is still paused, and each tag of
@@ -124,17 +127,17 @@ class PausableArena : public VmmAllocator<B> {
     return start(&tags, nullptr, {});
   }
   [[nodiscard]] Transfer<B> resume_async(const Tags& tags = Tags::all(), const Order& order = {}) {
-    return start(nullptr, &tags, whole_buffers(order));
+    return start(nullptr, &tags, {whole_buffers(order)});
   }
   [[nodiscard]] Transfer<B> swap_async(const Tags& out, const Tags& in, const Order& order = {}) {
-    return start(&out, &in, whole_buffers(order));
+    return start(&out, &in, {whole_buffers(order)});
   }
   [[nodiscard]] Transfer<B> resume_async_with(const Tags& tags, const ResumeOptions& options) {
-    return start(nullptr, &tags, options.order);
+    return start(nullptr, &tags, options);
   }
   [[nodiscard]] Transfer<B> swap_async_with(const Tags& out, const Tags& in,
                                             const ResumeOptions& options) {
-    return start(&out, &in, options.order);
+    return start(&out, &in, options);
   }
 
   /// Waits for the device, then makes a tag that keeps its contents `frozen`, and read-only at
@@ -217,7 +220,7 @@ class PausableArena : public VmmAllocator<B> {
   }
 
   Report run(const Tags* out, const Tags* in, const PauseOptions& options);
-  Transfer<B> start(const Tags* out, const Tags* in, const std::vector<ByteRange>& order);
+  Transfer<B> start(const Tags* out, const Tags* in, const ResumeOptions& options);
 
   detail::ArenaImpl impl_;
 };
@@ -245,9 +248,8 @@ Report PausableArena<B>::run(const Tags* out, const Tags* in, const PauseOptions
 }
 
 template <Backend B>
-Transfer<B> PausableArena<B>::start(const Tags* out, const Tags* in,
-                                    const std::vector<ByteRange>& order) {
-  return Transfer<B>{impl().start(out, in, order)};
+Transfer<B> PausableArena<B>::start(const Tags* out, const Tags* in, const ResumeOptions& options) {
+  return Transfer<B>{impl().start(out, in, options)};
 }
 
 }  // namespace vmm

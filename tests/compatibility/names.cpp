@@ -104,8 +104,8 @@ VMM_PIN(Capabilities, Capabilities{.shareable = {}, .rdma = {}, .numa_node = {}}
 
 VMM_PIN(FileRange, FileRange{.path = {}, .offset = {}, .read = {}});
 VMM_PIN(LoadRange, LoadRange{.data = {}, .size = {}, .from = {}});
-VMM_PIN(PauseOptions, PauseOptions{.find_unused = {}, .contents = Contents::keep});
-VMM_PIN(ResumeOptions, ResumeOptions{.order = {}});
+VMM_PIN(PauseOptions, PauseOptions{.find_unused = {}, .contents = Contents::keep, .confirm = {}});
+VMM_PIN(ResumeOptions, ResumeOptions{.order = {}, .confirm = {}});
 
 VMM_PIN(bool, MemoryProperties::shareable);
 VMM_PIN(bool, MemoryProperties::rdma);

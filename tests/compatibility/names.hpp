@@ -262,6 +262,7 @@ struct Names {
   VMM_PIN(Report, arena.release(tags, size));
   VMM_PIN(Report, arena.release_with(tags, size, PauseOptions{}));
   VMM_PIN(Size, arena.move_backups(tags, Storage::disk));
+  VMM_PIN(Report, arena.resume_with(tags, ResumeOptions{}));
   VMM_PIN(Transfer<B>, arena.resume_async_with(tags, ResumeOptions{}));
   VMM_PIN(Transfer<B>, arena.swap_async_with(tags, tags, ResumeOptions{}));
   VMM_PIN(const void*, ByteRange{view, size}.data);

@@ -291,6 +291,7 @@ vmm_status vmm_set_limit(vmm_arena* arena, const char* tag, size_t bytes);
 vmm_status vmm_set_properties(vmm_arena* arena, const char* tag, unsigned properties);
 vmm_status vmm_supported_properties(const vmm_arena* arena, unsigned* properties);
 vmm_status vmm_set_access(vmm_arena* arena, const char* tag, int peer, vmm_access access);
+vmm_status vmm_tag_contents(const vmm_arena* arena, const char* tag, vmm_contents* contents);
 vmm_status vmm_is_paused(const vmm_arena* arena, const char* tag, bool* paused);
 vmm_status vmm_is_frozen(const vmm_arena* arena, const char* tag, bool* frozen);
 /* False if `pointer` is in a tag that is paused or frozen, or that a call is changing. */
@@ -340,12 +341,23 @@ typedef struct vmm_pause_options {
   void* user;
   bool overrides_contents; /* If true, `contents` stands in for each tag's own. */
   vmm_contents contents;
+  /* Called once, when all that is left of a pause, release or swap cannot fail. */
+  int (*confirm)(void* user);
 } vmm_pause_options;
+
+/* For one call. Zero is the default for each member. */
+typedef struct vmm_resume_options {
+  size_t struct_size;
+  int (*confirm)(void* user); /* Called once the contents are back, before any backup is dropped. */
+  void* user;
+} vmm_resume_options;
 
 vmm_status vmm_prepare_with(vmm_arena* arena, vmm_tags tags, const vmm_pause_options* options,
                             vmm_report* report);
 vmm_status vmm_pause_with(vmm_arena* arena, vmm_tags tags, const vmm_pause_options* options,
                           vmm_report* report);
+vmm_status vmm_resume_with(vmm_arena* arena, vmm_tags tags, const vmm_resume_options* options,
+                           vmm_report* report);
 vmm_status vmm_swap_with(vmm_arena* arena, vmm_tags out, vmm_tags in,
                          const vmm_pause_options* options, vmm_report* report);
 /* Saves while the device works, so that the next pause copies only what has changed since. */

@@ -89,7 +89,14 @@ vmm_status vmm_load(vmm_arena* arena, const vmm_file* file, const vmm_load_range
 }
 
 vmm_status vmm_resume(vmm_arena* arena, vmm_tags tags, vmm_report* report) {
-  return run_reporting(arena, report, [&](auto& a) { return a.resume(tags_of(tags)); });
+  return vmm_resume_with(arena, tags, nullptr, report);
+}
+
+vmm_status vmm_resume_with(vmm_arena* arena, vmm_tags tags, const vmm_resume_options* options,
+                           vmm_report* report) {
+  return run_reporting(arena, report, [&](auto& a) {
+    return a.resume_with(tags_of(tags), {.confirm = confirm_of(read_struct(options, {}))});
+  });
 }
 
 vmm_status vmm_swap(vmm_arena* arena, vmm_tags out, vmm_tags in, vmm_report* report) {

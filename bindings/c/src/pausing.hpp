@@ -3,6 +3,7 @@
 // The arguments and results that all calls which pause or resume have.
 
 #include <cstddef>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -27,9 +28,15 @@ inline std::vector<ByteRange> ranges_of(const vmm_range* ranges, std::size_t cou
   return converted;
 }
 
+/// `given` is the options of a pause or of a resume.
+inline std::function<void()> confirm_of(const auto& given) {
+  if (given.confirm == nullptr) return {};
+  return [given] { check_callback(given.confirm(given.user), "confirm"); };
+}
+
 inline PauseOptions pause_options_of(const vmm_pause_options* options) {
   const vmm_pause_options given = read_struct(options, {});
-  PauseOptions converted;
+  PauseOptions converted{.confirm = confirm_of(given)};
   if (given.overrides_contents) {
     converted.contents = enum_of(given.contents, Contents::poison, "contents");
   }

@@ -123,6 +123,11 @@ vmm_status vmm_is_paused(const vmm_arena* arena, const char* tag, bool* paused) 
   return ask(arena, paused, [&](auto& a) { return a.is_paused(tag_of(tag)); });
 }
 
+vmm_status vmm_tag_contents(const vmm_arena* arena, const char* tag, vmm_contents* contents) {
+  return ask(arena, contents,
+             [&](auto& a) { return static_cast<vmm_contents>(a.options(tag_of(tag)).contents); });
+}
+
 vmm_status vmm_is_frozen(const vmm_arena* arena, const char* tag, bool* frozen) {
   return ask(arena, frozen, [&](auto& a) { return a.is_frozen(tag_of(tag)); });
 }

@@ -104,12 +104,18 @@ SIZE(vmm_range, 16);
 FIELD(vmm_range, data, 0, const void*);
 FIELD(vmm_range, size, 8, size_t);
 
-SIZE(vmm_pause_options, 32);
+SIZE(vmm_pause_options, 40);
 FIELD(vmm_pause_options, struct_size, 0, size_t);
 FIELD(vmm_pause_options, find_unused, 8, int (*)(const vmm_range**, size_t*, void*));
 FIELD(vmm_pause_options, user, 16, void*);
 FIELD(vmm_pause_options, overrides_contents, 24, bool);
 FIELD(vmm_pause_options, contents, 28, vmm_contents);
+FIELD(vmm_pause_options, confirm, 32, int (*)(void*));
+
+SIZE(vmm_resume_options, 24);
+FIELD(vmm_resume_options, struct_size, 0, size_t);
+FIELD(vmm_resume_options, confirm, 8, int (*)(void*));
+FIELD(vmm_resume_options, user, 16, void*);
 
 SIZE(vmm_file, 40);
 FIELD(vmm_file, struct_size, 0, size_t);
@@ -274,12 +280,14 @@ FUNCTION(vmm_set_limit, vmm_status(vmm_arena*, const char*, size_t));
 FUNCTION(vmm_set_properties, vmm_status(vmm_arena*, const char*, unsigned));
 FUNCTION(vmm_set_access, vmm_status(vmm_arena*, const char*, int, vmm_access));
 FUNCTION(vmm_is_paused, vmm_status(const vmm_arena*, const char*, bool*));
+FUNCTION(vmm_tag_contents, vmm_status(const vmm_arena*, const char*, vmm_contents*));
 FUNCTION(vmm_is_frozen, vmm_status(const vmm_arena*, const char*, bool*));
 FUNCTION(vmm_is_writable, vmm_status(const vmm_arena*, const void*, bool*));
 FUNCTION(vmm_supported_properties, vmm_status(const vmm_arena*, unsigned*));
 FUNCTION(vmm_generation, vmm_status(const vmm_arena*, const char*, uint64_t*));
 FUNCTION(vmm_prepare, vmm_status(vmm_arena*, vmm_tags, vmm_report*));
 FUNCTION(vmm_pause, vmm_status(vmm_arena*, vmm_tags, vmm_report*));
+FUNCTION(vmm_resume_with, vmm_status(vmm_arena*, vmm_tags, const vmm_resume_options*, vmm_report*));
 FUNCTION(vmm_resume, vmm_status(vmm_arena*, vmm_tags, vmm_report*));
 FUNCTION(vmm_swap, vmm_status(vmm_arena*, vmm_tags, vmm_tags, vmm_report*));
 FUNCTION(vmm_prepare_with, vmm_status(vmm_arena*, vmm_tags, const vmm_pause_options*, vmm_report*));

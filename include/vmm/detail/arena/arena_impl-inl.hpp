@@ -77,9 +77,14 @@ VMM_INLINE Report ArenaImpl::run(const Tags* out, const Tags* in,
   return Operation{state_, TagSelection{out, in}}.run(options);
 }
 
+VMM_INLINE Report ArenaImpl::resume(const Tags& tags, const ResumeOptions& options) const {
+  return Operation{state_, TagSelection{nullptr, &tags}, options.order, options.confirm}.run();
+}
+
 VMM_INLINE TransferImpl ArenaImpl::start(const Tags* out, const Tags* in,
-                                         std::span<const ByteRange> order) const {
-  return TransferImpl{std::make_unique<Operation>(state_, TagSelection{out, in}, order)};
+                                         const ResumeOptions& options) const {
+  return TransferImpl{
+      std::make_unique<Operation>(state_, TagSelection{out, in}, options.order, options.confirm)};
 }
 
 VMM_INLINE Report ArenaImpl::release(const Tags& tags, std::size_t bytes,

@@ -13,6 +13,7 @@
 #include "vmm/mark.hpp"
 #include "vmm/pause_options.hpp"
 #include "vmm/report.hpp"
+#include "vmm/resume_options.hpp"
 #include "vmm/tag_options.hpp"
 #include "vmm/tags.hpp"
 
@@ -39,8 +40,9 @@ class ArenaImpl {
 
   /// A pause has no `in`, a resume has no `out`, and a swap has both.
   [[nodiscard]] Report run(const Tags* out, const Tags* in, const PauseOptions& options) const;
+  [[nodiscard]] Report resume(const Tags& tags, const ResumeOptions& options) const;
   [[nodiscard]] TransferImpl start(const Tags* out, const Tags* in,
-                                   std::span<const ByteRange> order) const;
+                                   const ResumeOptions& options) const;
   [[nodiscard]] Report release(const Tags& tags, std::size_t bytes,
                                const PauseOptions& options) const;
   [[nodiscard]] Report prepare(const Tags& tags, const PauseOptions& options) const;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <exception>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -20,12 +21,14 @@ namespace vmm::detail {
 /// One pause, release, resume or swap. Making it locks the tags.
 class Operation {
  public:
-  /// The bytes in `first` are loaded before the rest.
+  /// The bytes in `first` are loaded before the rest. A `confirm` in the options of `run` replaces
+  /// this one.
   Operation(std::shared_ptr<ArenaState> arena, const TagSelection& selection,
-            std::span<const ByteRange> first = {})
+            std::span<const ByteRange> first = {}, std::function<void()> confirm = {})
       : arena_(std::move(arena)),
         title_(selection.title()),
         lock_(std::in_place, arena_->allocator(), selection.tags()),
+        confirm_(std::move(confirm)),
         reporter_(arena_->options()) {
     for (const LockedTag& tag : lock_->tags()) {
       const bool paused = arena_->is_paused(tag.name());
@@ -76,6 +79,7 @@ class Operation {
     observer_ = observer;
     try {
       lock_->attach();
+      if (options.confirm) confirm_ = options.confirm;
       const auto timer = reporter_.all(title_.c_str());
       run_or_roll_back(options, limit);
     } catch (...) {
@@ -108,6 +112,7 @@ class Operation {
   };
 
   void announce(Stage stage) const {
+    if (stage == Stage::copied && confirm_) confirm_();
     if (observer_ != nullptr) observer_->on_stage(stage);
   }
 
@@ -203,6 +208,7 @@ class Operation {
     lock_.reset();
     out_.clear();  // With their options, and so their hooks.
     in_.clear();
+    confirm_ = nullptr;
   }
 
   /// Its `addresses` are those of `bytes`.
@@ -240,6 +246,7 @@ class Operation {
   std::optional<TagLock> lock_;
   std::vector<LeaseBlock> no_leases_;  // After the lock, so that they end before it.
   OperationObserver* observer_ = nullptr;
+  std::function<void()> confirm_;
   Reporter reporter_;
   Arrivals arrivals_;
   std::vector<ArenaTag> out_;
