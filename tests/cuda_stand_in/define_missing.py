@@ -20,6 +20,9 @@ RESULTS = {
     r"cu(dnn|fft|File|pti|rand|solver|sparse)|p?nccl|_*nv(rtc|shmem|JitLink)": 0,
 }
 
+# With these too, vLLM's kernels can be loaded.
+LINKED_BY_VLLM = {"cublasHgemm", "cudaHostGetDevicePointer", "cudaOccupancyMaxActiveClusters"}
+
 
 def output_of(*command):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
@@ -41,7 +44,7 @@ def main(site, stand_in, output):
     defined = {name for name, _ in symbols(wheel + implemented, "--defined-only")}
     missing = {
         (name, version)
-        for name, version in symbols(wheel, "--undefined-only")
+        for name, version in symbols(wheel, "--undefined-only") | {(n, "") for n in LINKED_BY_VLLM}
         if name not in defined and result_of(name) is not None
     }
 

@@ -36,8 +36,16 @@ CUresult initialize() {
   return forked ? CUDA_ERROR_NOT_INITIALIZED : CUDA_SUCCESS;
 }
 
+std::atomic<CUprocessState>& process_state() {
+  static std::atomic<CUprocessState> state{CU_PROCESS_STATE_RUNNING};
+  return state;
+}
+
 CUresult serve(const std::function<void(DriverLock&)>& body) {
   if (!initialized || forked) return CUDA_ERROR_NOT_INITIALIZED;
+  for (CUprocessState state{}; (state = process_state()) != CU_PROCESS_STATE_RUNNING;) {
+    process_state().wait(state);
+  }
   try {
     DriverLock lock{immortal<std::mutex>()};
     body(lock);

@@ -4,6 +4,7 @@
 
 #include <cuda.h>
 
+#include <atomic>
 #include <functional>
 #include <mutex>
 #include <string>
@@ -24,7 +25,9 @@ using DriverLock = std::unique_lock<std::mutex>;
 /// Marks the driver as initialised. In a child forked after this, every call is refused.
 CUresult initialize();
 
-/// Runs the body of an entry point under the lock.
+std::atomic<CUprocessState>& process_state();
+
+/// Runs the body of an entry point under the lock, once no checkpoint has locked the process.
 CUresult serve(const std::function<void(DriverLock&)>& body);
 CUresult serve(const std::function<void()>& body);
 

@@ -130,5 +130,8 @@ cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned /*flags*/) {
 
 cudaError_t cudaDeviceSynchronize() { return call_in_context(cuCtxSynchronize); }
 
+/// vLLM looks it up in this very library.
+cudaError_t cudaDeviceReset() { return cudaErrorNotSupported; }
+
 }  // extern "C"
 }  // namespace vmm::cuda_stand_in
