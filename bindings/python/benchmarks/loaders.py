@@ -19,6 +19,7 @@ import instanttensor
 import runai_model_streamer
 import safetensors.torch
 import torch
+from timing import seconds_of
 
 import vmm.torch
 
@@ -93,14 +94,6 @@ LOADERS: dict[Callable[..., Tensors], list[dict[str, object]]] = {
         {"strategy": "io_uring_buffered,sync_buffered", "concurrency": 16},
     ],
 }
-
-
-def seconds_of(work: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 class Checkpoint:

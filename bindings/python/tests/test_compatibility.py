@@ -14,11 +14,20 @@ from pathlib import Path
 import vmm
 
 HERE = Path(__file__).parent
-MODULES = ("vmm", "vmm.torch", "vmm.cupy", "torch_memory_saver")
+MODULES = ("vmm", "vmm.torch", "vmm.cupy", "vmm.vllm", "torch_memory_saver")
 # Callers cannot import these, but they pass their values.
 CHOICES = ("Access", "Backend", "Contents", "Mark", "Storage")
 # Callers get these from an arena, so their constructors are not public.
-MADE_BY_AN_ARENA = ("vmm.Buffer", "vmm.Device", "vmm.Lease", "vmm.Transfer")
+MADE_BY_AN_ARENA = (
+    "vmm.Buffer",
+    "vmm.Device",
+    "vmm.GrowableBuffer",
+    "vmm.ImportedBuffer",
+    "vmm.Lease",
+    "vmm.Transfer",
+    "vmm.torch.Lease",
+    "vmm.torch.SharedTensors",
+)
 # The original has these, and programs import them.
 UTILS = ("change_env", "get_binary_path_from_package")
 
@@ -88,7 +97,7 @@ def test_the_public_names_are_the_promised_ones():
 
 def test_vmm_has_the_names_that_it_lists_and_no_others():
     found = {name for name in vars(vmm) if not name.startswith("_")}
-    assert found - {"cupy", "torch"} == set(vmm.__all__)
+    assert found - {"cupy", "torch", "vllm"} == set(vmm.__all__)
 
 
 def test_every_version_is_the_one_in_cmake():

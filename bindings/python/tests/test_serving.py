@@ -1,9 +1,12 @@
 """Residencies, groups, and changing tags and buffers in place."""
 
+import asyncio
+import ctypes
 import gc
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -258,3 +261,63 @@ def test_a_buffer_is_aligned_and_moves_to_another_tag():
         buffer.read()
     arena.resume()
     assert buffer.read() == b"\7" * SIZE
+
+
+def test_a_pause_or_a_resume_can_be_called_off_at_its_end():
+    arena = vmm.Arena(backend="host")
+    arena.configure("a", contents="zero")
+    buffer = arena.allocate(SIZE, "a")
+    buffer.fill(1)
+    with pytest.raises(Refused):
+        arena.pause(confirm=refuse)
+    assert (buffer.read(size=1), arena.contents("a"), arena.contents("b")) == (
+        b"\1",
+        "zero",
+        "keep",
+    )
+    arena.pause()
+    with pytest.raises(Refused):
+        arena.resume(confirm=refuse)
+    assert arena.stats().resident_bytes == 0
+
+
+def test_a_transfer_can_be_awaited_while_other_tasks_run():
+    arena, may_go_on = vmm.Arena(backend="host"), threading.Event()
+    arena.configure("a", before_unmap=may_go_on.wait)
+    buffer = arena.allocate(SIZE, "a")
+
+    async def pause():
+        asyncio.get_running_loop().call_soon(may_go_on.set)
+        return await arena.pause_async()
+
+    assert asyncio.run(pause()).saved_bytes == buffer.size
+
+
+def test_a_growable_buffer_has_memory_for_its_size_alone():
+    arena = vmm.Arena(backend="host")
+    buffer = arena.allocate_growable("1GiB", "kv")
+    for size in (2 * SIZE, SIZE):
+        buffer.resize(size)
+        assert buffer.size == arena.stats("kv").resident_bytes == size
+    with pytest.raises(vmm.InvalidArgument):
+        buffer.resize(buffer.capacity + 1)
+    del buffer
+    assert arena.stats().live_buffers == 0
+
+
+def test_an_exported_buffer_pauses_once_its_import_has_let_go():
+    arena, (sender, receiver) = vmm.Arena(backend="host"), socket.socketpair()
+    arena.set_properties("a", shareable=True)
+    buffer = arena.allocate(SIZE, "a")
+    buffer.fill(7)
+    with sender, receiver:
+        arena.export_buffer(buffer, sender)
+        imported = arena.import_buffer(receiver, "read")
+        with pytest.raises(vmm.InvalidState, match="exported"):
+            arena.pause()
+        imported.unmap()
+        arena.pause()
+        arena.resume()
+        arena.export_buffer(buffer, sender)
+        imported.remap(receiver)
+    assert ctypes.string_at(imported.data, imported.size) == b"\7" * SIZE

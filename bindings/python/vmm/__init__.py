@@ -13,6 +13,8 @@ from ._errors import (
     Unavailable,
 )
 from ._group import ArenaGroup
+from ._growable_buffer import GrowableBuffer
+from ._imported_buffer import ImportedBuffer
 from ._memory_map import MemoryMap
 from ._options import ArenaOptions, ModelOptions, Size, TagOptions, Tags
 from ._progress import ProgressBar
@@ -32,6 +34,8 @@ __all__ = [
     "Damaged",
     "Device",
     "Error",
+    "GrowableBuffer",
+    "ImportedBuffer",
     "InvalidArgument",
     "InvalidState",
     "Lease",

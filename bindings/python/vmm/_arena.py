@@ -1,11 +1,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from socket import socket
+from typing import TYPE_CHECKING, cast, get_args
 
 from ._buffer import Buffer, address_of, range_of
 from ._device import Device
 from ._errors import InvalidArgument
+from ._growable_buffer import GrowableBuffer
+from ._imported_buffer import ImportedBuffer
 from ._library import native
 from ._memory_map import MemoryMap
 from ._options import (
@@ -75,6 +78,24 @@ class Arena:
         handle = native.allocate(self._handle, size, text(tag), stream, multiple)
         return Buffer(handle, self.device, size, tag)
 
+    def allocate_growable(self, capacity: Size, tag: str = "default") -> GrowableBuffer:
+        """Reserves at least `capacity` bytes of addresses, and no memory yet."""
+        return GrowableBuffer(
+            native.allocate_growable(self._handle, parse_size(capacity), text(tag))
+        )
+
+    def export_buffer(self, data: Buffer | int, connection: socket) -> None:
+        """Sends a buffer of a shareable tag over a Unix socket.
+
+        The tag cannot be paused until every import of it is unmapped or gone.
+        """
+        native.export_buffer(self._handle, address_of(data), connection.fileno())
+
+    def import_buffer(self, connection: socket, access: Access = "read_write") -> ImportedBuffer:
+        """Waits for an export, and maps it on this device. It is in no tag and no quota."""
+        rights = choice(access, Access)
+        return ImportedBuffer(native.import_buffer(self._handle, connection.fileno(), rights))
+
     def move_buffer(self, buffer: Buffer, tag: str) -> None:
         """Puts a buffer of at least a page in another tag, at its address and with no copy."""
         native.move_buffer(self._handle, buffer._handle, text(tag))
@@ -105,6 +126,10 @@ class Arena:
         native.configure(
             self._handle, text(tag), native_tag_options(options), native_members(options)
         )
+
+    def contents(self, tag: str) -> Contents:
+        """The tag's option of that name."""
+        return cast(Contents, get_args(Contents)[native.tag_contents(self._handle, text(tag))])
 
     def tags(self) -> list[str]:
         """Those that have been used or given a setting, and not removed since."""
@@ -173,13 +198,15 @@ class Arena:
         *,
         unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
         contents: Contents | None = None,
+        confirm: Callable[[], object] | None = None,
     ) -> Report:
         """Waits for the device, saves, and gives the memory back. It does all of that or none.
 
         `unused` gives the (address, size) pairs that this one call need not save, and `contents`
-        stands in for each tag's own.
+        stands in for each tag's own. `confirm` is called once, when all that is left cannot fail,
+        and can still call it off by raising.
         """
-        return self.release(tags, UNLIMITED, unused=unused, contents=contents)
+        return self.release(tags, UNLIMITED, unused=unused, contents=contents, confirm=confirm)
 
     def release(
         self,
@@ -188,14 +215,16 @@ class Arena:
         *,
         unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
         contents: Contents | None = None,
+        confirm: Callable[[], object] | None = None,
     ) -> Report:
         """As `pause`, but gives back only `size`, rounded up to whole chunks."""
-        options = native_pause_options(unused, contents)
+        options = native_pause_options(unused, contents, confirm)
         return Report(**native.release(self._handle, native_tags(tags), parse_size(size), options))
 
-    def resume(self, tags: Tags = None) -> Report:
+    def resume(self, tags: Tags = None, *, confirm: Callable[[], object] | None = None) -> Report:
         """After a failure the tags are all still paused, and their backups whole."""
-        return Report(**native.resume(self._handle, native_tags(tags)))
+        options = native_pause_options(None, None, confirm)
+        return Report(**native.resume(self._handle, native_tags(tags), options))
 
     def swap(
         self,
@@ -204,9 +233,10 @@ class Arena:
         *,
         unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
         contents: Contents | None = None,
+        confirm: Callable[[], object] | None = None,
     ) -> Report:
         """Pauses `out` and resumes `in_` at the same time, even if they do not fit together."""
-        options = native_pause_options(unused, contents)
+        options = native_pause_options(unused, contents, confirm)
         return Report(**native.swap(self._handle, native_tags(out), native_tags(in_), options))
 
     def pause_async(self, tags: Tags = None) -> Transfer:

@@ -130,8 +130,11 @@ def native_model_options(options: ModelOptions) -> dict[str, object]:
     return {"priority": 0, "pinned": False, "minimum_stay": 0, "idle_timeout": None, **options}
 
 
-def native_pause_options(unused: object, contents: Contents | None) -> dict[str, object]:
+def native_pause_options(
+    unused: object, contents: Contents | None, confirm: object = None
+) -> dict[str, object]:
     return {
+        "confirm": callback("confirm", confirm),
         "unused": callback("unused", unused),
         "contents": None if contents is None else choice(contents, Contents),
     }

@@ -1,9 +1,13 @@
 from __future__ import annotations
 
+from collections.abc import Generator
+from typing import Any
+
 from ._buffer import Buffer, range_of
 from ._library import native
 from ._options import Size
 from ._results import Report
+from ._threads import run_on_new_thread
 
 
 class Transfer:
@@ -25,3 +29,9 @@ class Transfer:
     def wait(self) -> Report:
         """Returns or raises what the blocking call would have, as often as it is asked."""
         return Report(**self._handle.wait())
+
+    def __await__(self) -> Generator[Any, None, Report]:
+        """As `wait`, while the event loop runs. The transfer goes on if the task is cancelled."""
+        import asyncio  # It takes longer to import than all of vmm.
+
+        return asyncio.wrap_future(run_on_new_thread(self.wait)).__await__()

@@ -23,8 +23,10 @@ void define_arena(PyObject* module);
 void define_buffer(PyObject* module);
 void define_device(PyObject* module);
 void define_group(PyObject* module);
+void define_growable(PyObject* module);
 void define_pausing(PyObject* module);
 void define_residency(PyObject* module);
+void define_sharing(PyObject* module);
 void define_tags(PyObject* module);
 
 }  // namespace vmm::python

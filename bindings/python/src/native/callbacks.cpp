@@ -153,9 +153,11 @@ void BackgroundFailures::check(vmm_status status) const {
 
 PauseOptions::PauseOptions(Callbacks& owner, const Ref& given)
     : owner_(owner),
-      function_(item_of<Ref>(given, "unused")),
+      unused_(item_of<Ref>(given, "unused")),
+      confirm_(item_of<Ref>(given, "confirm")),
       options_(sized<vmm_pause_options>()) {
-  if (function_) options_.find_unused = find;
+  if (unused_) options_.find_unused = find;
+  if (confirm_) options_.confirm = confirm;
   options_.user = this;
   if (const auto contents = item_of<std::optional<vmm_contents>>(given, "contents")) {
     options_.overrides_contents = true;
@@ -163,10 +165,22 @@ PauseOptions::PauseOptions(Callbacks& owner, const Ref& given)
   }
 }
 
+vmm_resume_options PauseOptions::for_resume() const {
+  auto options = sized<vmm_resume_options>();
+  options.confirm = options_.confirm;
+  options.user = options_.user;
+  return options;
+}
+
+int PauseOptions::confirm(void* user) noexcept {
+  PauseOptions& self = *static_cast<PauseOptions*>(user);
+  return self.owner_.call_back(nullptr, [&] { checked(PyObject_CallNoArgs(self.confirm_.get())); });
+}
+
 int PauseOptions::find(const vmm_range** ranges, std::size_t* count, void* user) noexcept {
   PauseOptions& self = *static_cast<PauseOptions*>(user);
   return self.owner_.call_back(nullptr, [&] {
-    self.ranges_ = ranges_of(checked(PyObject_CallNoArgs(self.function_.get())), "unused");
+    self.ranges_ = ranges_of(checked(PyObject_CallNoArgs(self.unused_.get())), "unused");
     *ranges = self.ranges_.data();
     *count = self.ranges_.size();
   });

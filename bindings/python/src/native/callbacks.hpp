@@ -88,7 +88,7 @@ class BackgroundFailures {
   std::vector<Callbacks*> owners_;
 };
 
-/// The options of one call, with its `unused` function.
+/// The options of one call, with its `unused` and `confirm` functions.
 class PauseOptions {
  public:
   /// `given` is a dictionary.
@@ -97,12 +97,15 @@ class PauseOptions {
   PauseOptions& operator=(const PauseOptions&) = delete;
 
   [[nodiscard]] const vmm_pause_options* get() const { return &options_; }
+  [[nodiscard]] vmm_resume_options for_resume() const;
 
  private:
   static int find(const vmm_range** ranges, std::size_t* count, void* user) noexcept;
+  static int confirm(void* user) noexcept;
 
   Callbacks& owner_;
-  Ref function_;
+  Ref unused_;
+  Ref confirm_;
   vmm_pause_options options_;
   std::vector<vmm_range> ranges_;
 };

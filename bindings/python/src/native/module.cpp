@@ -39,8 +39,9 @@ Ref make_module() {
   load_signal_functions();
   load_thread_starter();
   Ref module = checked(PyModule_Create(&definition));
-  for (const auto define : {define_quota, define_arena, define_device, define_buffer, define_tags,
-                            define_pausing, define_group, define_residency, define_transfer}) {
+  for (const auto define :
+       {define_quota, define_arena, define_device, define_buffer, define_growable, define_sharing,
+        define_tags, define_pausing, define_group, define_residency, define_transfer}) {
     define(module.get());
   }
   return module;

@@ -53,8 +53,10 @@ std::size_t move_backups(const Held<Arena>& arena, const Tags& tags, vmm_storage
   return ask<std::size_t>(vmm_move_backups, arena->get(), TagArray{tags}.get(), to);
 }
 
-Ref resume_tags(const Held<Arena>& arena, const Tags& tags) {
-  return run_reporting(vmm_resume, arena->get(), TagArray{tags}.get());
+Ref resume_tags(const Held<Arena>& arena, const Tags& tags, const Ref& given) {
+  PauseOptions callbacks{arena->callbacks, given};
+  const vmm_resume_options options = callbacks.for_resume();
+  return run_reporting(vmm_resume_with, arena->get(), TagArray{tags}.get(), &options);
 }
 
 Ref swap_tags(const Held<Arena>& arena, const Tags& out, const Tags& in, const Ref& given) {

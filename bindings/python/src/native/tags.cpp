@@ -52,6 +52,10 @@ void set_properties(const Held<Arena>& arena, const std::string& tag, bool share
   run([&] { return vmm_set_properties(arena->get(), tag.c_str(), properties); });
 }
 
+int tag_contents(const Held<Arena>& arena, const std::string& tag) {
+  return static_cast<int>(ask<vmm_contents>(vmm_tag_contents, arena->get(), tag.c_str()));
+}
+
 template <auto Function, class... Values>
 void change_tag(const Held<Arena>& arena, const std::string& tag, Values... values) {
   run([&] { return Function(arena->get(), tag.c_str(), values...); });
@@ -75,6 +79,7 @@ void define_tags(PyObject* module) {
       bind<configure>("configure"),
       bind<list_tags>("list_tags"),
       bind<remove_tag>("remove_tag"),
+      bind<tag_contents>("tag_contents"),
       bind<mark>("mark"),
       bind<freeze>("freeze"),
       bind<set_properties>("set_properties"),

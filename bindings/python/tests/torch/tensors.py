@@ -27,3 +27,22 @@ class Product:
 
     def __call__(self):
         return self.factor @ self.factor.T, torch.addmm(self.bias, self.factor, self.factor.T)
+
+
+def stack(layers=2, width=1024, device="cuda"):
+    """Square layers of 4 MiB by default. The values are copied, so the stand-in has them."""
+    return torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers))).to(device)
+
+
+def values_of(module):
+    return {name: tensor.cpu().clone() for name, tensor in module.state_dict().items()}
+
+
+def has_values(module, values):
+    return all(torch.equal(tensor, values[name]) for name, tensor in values_of(module).items())
+
+
+def train_step(model, optimizer, width=1024):
+    optimizer.zero_grad()
+    model(torch.ones(8, width, device="cuda")).sum().backward()
+    optimizer.step()

@@ -1,6 +1,9 @@
 """Real models, with PyTorch's compiler and the loaders of transformers."""
 
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 from support import torch
@@ -84,3 +87,9 @@ def test_graphs_and_compiled_functions_run_while_another_graph_is_paused():
     vmm.torch.pause("a")
     graphs["b"].replay()
     assert [each[0, 0].item() for each in (*results, compiled(product.factor))] == [65536] * 3
+
+
+def test_the_colocated_example_gives_the_tokens_and_losses_of_a_run_without_vmm():
+    pytest.importorskip("transformers")
+    example = Path(__file__).parents[2] / "examples/colocated_rl.py"
+    subprocess.run([sys.executable, example, "--hidden=512", "--layers=2", "--steps=3"], check=True)

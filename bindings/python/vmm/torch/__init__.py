@@ -9,29 +9,55 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import torch
 
-from .. import _errors, _results
+from .. import _results
 from .._arena import Arena
 from .._options import ArenaOptions, Contents, Size, TagOptions, Tags, names
 from .._results import Report
 from .._sizes import UNLIMITED
-from .._text import text
-from . import _graphs, _install, _kept, _pausing, _safetensors, _scope, _segments
+from .._transfer import Transfer
+from . import (
+    _adoption,
+    _audit,
+    _deep_sleep,
+    _devices,
+    _graphs,
+    _kept,
+    _pausing,
+    _ranks,
+    _safetensors,
+    _scope,
+    _segments,
+    _sharing,
+)
+from ._audit import Audit, AuditRow
+from ._growable import GrowableTensor
 from ._out_of_memory import OutOfMemory, as_torch_error
+from ._residency import Lease, Residency
+from ._sharing import SharedTensors
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 __all__ = [
+    "Audit",
+    "AuditRow",
+    "GrowableTensor",
+    "Lease",
     "OutOfMemory",
+    "Residency",
+    "SharedTensors",
     "Stats",
+    "adopt",
     "arena",
+    "audit",
     "freeze",
     "graph",
+    "graph_pool",
     "keep",
     "load_file",
     "pause",
@@ -39,7 +65,9 @@ __all__ = [
     "region",
     "release",
     "resume",
+    "resume_async",
     "save_ahead",
+    "share",
     "stats",
     "swap",
     "trim",
@@ -57,7 +85,7 @@ class Stats(_results.Stats):
 
 def arena(device: torch.types.Device = None, **options: Unpack[ArenaOptions]) -> Arena:
     """The arena behind a device's regions. Give options before the first region."""
-    return Arena.of_process(_ordinal(device), **options)
+    return Arena.of_process(_devices.ordinal_of(device), **options)
 
 
 def region(
@@ -75,8 +103,8 @@ def region(
     """
 
     def find_target() -> _scope.Target:
-        ordinal = _ordinal(device)
-        _configure(ordinal, tag, options)
+        ordinal = _devices.ordinal_of(device)
+        _devices.configure(ordinal, tag, options)
         return _scope.Target(_scope.Kind.REGION, ordinal, tag, _scope.Threads.of(all_threads))
 
     return _scope.Scope(find_target)
@@ -94,10 +122,52 @@ def graph(
 ) -> Iterator[None]:
     """`torch.cuda.graph`, with the graph's memory in `tag`. It can be replayed while resident."""
     ordinal = _graphs.capture_device(stream)
-    _configure(ordinal, tag, options)
+    _devices.configure(ordinal, tag, options)
     target = _scope.Target(_scope.Kind.CAPTURE, ordinal, tag)
     with _graphs.capture(cuda_graph, pool, stream, capture_error_mode, target):
         yield
+
+
+@contextlib.contextmanager
+def graph_pool(
+    tag: str = "default", pool: tuple[int, int] | None = None, *, device: torch.types.Device = None
+) -> Iterator[tuple[int, int]]:
+    """For code that captures by itself: what it captures into the yielded pool is in `tag`.
+
+    It is a region too. Give the same pool again for graphs that are to share it.
+    """
+    ordinal = _devices.ordinal_of(device)
+    _devices.configure(ordinal, tag, {})
+    target = _scope.Target(_scope.Kind.CAPTURE, ordinal, tag)
+    pool = pool or torch.cuda.graph_pool_handle()
+    with _graphs.open_pool(pool, target), _scope.Scope(lambda: target):
+        yield pool
+
+
+def adopt(owner: object, tag: str = "default", **options: Unpack[TagOptions]) -> int:
+    """Moves the tensors of a module, an optimizer or another object into `tag`, on every device.
+
+    They keep their identities and their sharing, but get new addresses, so graphs that were
+    captured with them must be captured again. Tensors that the owner gets later are moved by the
+    next pause. Nothing may use the owner during the call. It returns the bytes that it has moved.
+    """
+    return _adoption.adopt(owner, tag, options)
+
+
+def audit(*owners: object, tags: Tags = None, device: torch.types.Device = None) -> Audit:
+    """What a pause of `tags` would leave on the GPU, and why. `owners` give tensors their names."""
+    return _audit.audit(list(owners), _devices.ordinal_of(device), names(tags))
+
+
+def share(
+    tensors: torch.nn.Module | Mapping[str, torch.Tensor], *, writable: bool = False
+) -> SharedTensors:
+    """Lets other processes map these tensors, or a module's `state_dict`, with no copy.
+
+    Their tags must be shareable. It waits for the device, and keeps no tensor alive.
+    """
+    named = tensors.state_dict() if isinstance(tensors, torch.nn.Module) else tensors
+    return _sharing.share(named, "read_write" if writable else "read")
 
 
 def load_file(
@@ -111,7 +181,7 @@ def load_file(
 
     `path` is a file, the index of a sharded checkpoint, or a directory that has one of those.
     """
-    ordinal = _ordinal(device)
+    ordinal = _devices.ordinal_of(device)
     shards = _safetensors.shards_of(path)
     with region(tag, device=ordinal, all_threads=False, **options):
         tensors = {
@@ -128,45 +198,99 @@ def load_file(
 
 
 def pause(
-    tags: Tags = None, *, device: torch.types.Device = None, contents: Contents | None = None
+    tags: Tags = None,
+    *,
+    device: torch.types.Device = None,
+    contents: Contents | None = None,
+    group: torch.distributed.ProcessGroup | None = None,
+    deep: bool = False,
 ) -> Report:
     """Waits for the device, saves the live tensors, and gives the memory back.
 
     It empties PyTorch's cache too. No tensor of the tags may be used until they are resumed.
-    `contents` stands in for each tag's own, in this call.
+    `contents` stands in for each tag's own, in this call. Every rank of a `group` must make the
+    call, and it succeeds on all or none. With `deep` the process's contexts go too, until the next
+    call of this module.
     """
-    return release(tags, UNLIMITED, device=device, contents=contents)
+    report = release(tags, UNLIMITED, device=device, contents=contents, group=group)
+    if deep:
+        _deep_sleep.begin()
+    return report
 
 
 def release(
-    tags: Tags, size: Size, *, device: torch.types.Device = None, contents: Contents | None = None
+    tags: Tags,
+    size: Size,
+    *,
+    device: torch.types.Device = None,
+    contents: Contents | None = None,
+    group: torch.distributed.ProcessGroup | None = None,
 ) -> Report:
     """As `pause`, but of the memory that holds tensors it gives back only about `size`."""
-    ordinal, tags = _ordinal(device), names(tags)
-    _kept.unmark_dead(ordinal)
-    with _pausing.around_pause(ordinal, tags):
-        return arena(ordinal).release(tags, size, unused=_pausing.unused_blocks, contents=contents)
+
+    def release_here(confirm: _ranks.Confirm) -> Report:
+        ordinal = _devices.ordinal_of(device)
+        _kept.unmark_dead(ordinal)
+        with _adoption.around_pause(ordinal, listed), _pausing.around_pause(ordinal, listed):
+            return arena(ordinal).release(
+                listed, size, unused=_pausing.unused_blocks, contents=contents, confirm=confirm
+            )
+
+    listed = names(tags)
+    return _ranks.on_all_or_none(group, release_here)
 
 
-def resume(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
-    """After a failure the tags are still paused, and the call can be tried again."""
-    ordinal, tags = _ordinal(device), names(tags)
+def resume(
+    tags: Tags = None,
+    *,
+    device: torch.types.Device = None,
+    group: torch.distributed.ProcessGroup | None = None,
+) -> Report:
+    """After a failure the tags are still paused, on every rank, and the call can be tried again."""
+
+    def resume_here(confirm: _ranks.Confirm) -> Report:
+        ordinal = _devices.ordinal_of(device)
+        resume_tags = functools.partial(arena(ordinal).resume, listed, confirm=confirm)
+        with _adoption.around_resume(ordinal, listed), _pausing.around_resume(ordinal, listed):
+            return _pausing.with_room(resume_tags, [ordinal])
+
+    listed = names(tags)
+    return _ranks.on_all_or_none(group, resume_here)
+
+
+def resume_async(tags: Tags = None, *, device: torch.types.Device = None) -> Transfer:
+    """Returns at once. An adopted module can be called meanwhile: each layer waits for its tensors.
+
+    Wait for the transfer, or await it, before anything else uses the tags, such as a graph.
+    """
+    ordinal, tags = _devices.ordinal_of(device), names(tags)
+    guards = [guard for guard in _adoption.guards_of(ordinal, tags) if guard.is_paused()]
     with _pausing.around_resume(ordinal, tags):
-        return _pausing.with_room(lambda: arena(ordinal).resume(tags), [ordinal])
+        _pausing.empty_cache_if_short(ordinal, tags)
+    transfer = arena(ordinal).resume_async(tags, _adoption.order_of_use(guards))
+    for guard in guards:
+        guard.wake = transfer
+    return transfer
 
 
 def swap(out: Tags, in_: Tags, *, device: torch.types.Device = None) -> Report:
     """Pauses `out` and resumes `in_` at the same time, even if they do not fit together."""
-    ordinal, out, in_ = _ordinal(device), names(out), names(in_)
+    ordinal, out, in_ = _devices.ordinal_of(device), names(out), names(in_)
     _kept.unmark_dead(ordinal)
-    with _pausing.around_resume(ordinal, in_), _pausing.around_pause(ordinal, out):
+    adopted = {guard.tag for guard in _adoption.guards_of(ordinal, out)}.difference(in_ or ())
+    with (
+        _adoption.around_resume(ordinal, in_),
+        _pausing.around_resume(ordinal, in_),
+        _adoption.around_pause(ordinal, adopted),
+        _pausing.around_pause(ordinal, out),
+    ):
         swap_tags = functools.partial(arena(ordinal).swap, out, in_, unused=_pausing.unused_blocks)
         return _pausing.with_room(swap_tags, [ordinal])
 
 
 def prepare(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
     """Gets the backup memory for the live tensors now, so that the next pause is quick."""
-    ordinal, tags = _ordinal(device), names(tags)
+    ordinal, tags = _devices.ordinal_of(device), names(tags)
     _pausing.trim(ordinal, tags)
     with as_torch_error():
         return arena(ordinal).prepare(tags, unused=_pausing.unused_blocks)
@@ -174,7 +298,7 @@ def prepare(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
 
 def save_ahead(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
     """Saves the live tensors while the device works, so that the next pause copies only changes."""
-    ordinal, tags = _ordinal(device), names(tags)
+    ordinal, tags = _devices.ordinal_of(device), names(tags)
     _kept.unmark_dead(ordinal)
     with as_torch_error():
         return arena(ordinal).save_ahead(tags, unused=_pausing.unused_blocks)
@@ -182,26 +306,26 @@ def save_ahead(tags: Tags = None, *, device: torch.types.Device = None) -> Repor
 
 def freeze(tag: str, *, device: torch.types.Device = None) -> None:
     """Makes a tag read-only, so that it is saved only once. `arena().unfreeze` undoes it."""
-    ordinal = _ordinal(device)
+    ordinal = _devices.ordinal_of(device)
     with _pausing.around_pause(ordinal, [tag]):
         arena(ordinal).freeze(tag)
 
 
 def keep(tensor: torch.Tensor) -> None:
     """Preserves a tensor's storage over pauses, although its tag discards its contents."""
-    _kept.keep(_ordinal(tensor.device), tensor.untyped_storage())
+    _kept.keep(_devices.ordinal_of(tensor.device), tensor.untyped_storage())
 
 
 def trim(tags: Tags = None, *, device: torch.types.Device = None) -> int:
     """Empties PyTorch's cache, that of the tags included. Returns the bytes that they gave back."""
-    ordinal, tags = _ordinal(device), names(tags)
+    ordinal, tags = _devices.ordinal_of(device), names(tags)
     before = arena(ordinal).stats(tags).resident_bytes
     _pausing.trim(ordinal, tags, _segments.unless_wasteful)
     return max(before - arena(ordinal).stats(tags).resident_bytes, 0)
 
 
 def stats(tags: Tags = None, *, device: torch.types.Device = None) -> Stats:
-    ordinal, tags = _ordinal(device), names(tags)
+    ordinal, tags = _devices.ordinal_of(device), names(tags)
     counters = arena(ordinal).stats(tags)
     tensors = total = 0
     for segment in _segments.snapshot():
@@ -210,20 +334,3 @@ def stats(tags: Tags = None, *, device: torch.types.Device = None) -> Stats:
             tensors += segment["allocated_size"]
             total += segment["total_size"]
     return Stats(**vars(counters), tensor_bytes=tensors, dead_bytes=total - tensors)
-
-
-def _ordinal(device: torch.types.Device) -> int:
-    if isinstance(device, int):
-        return device
-    named = torch.device("cuda" if device is None else device)
-    if named.type != "cuda":
-        raise _errors.InvalidArgument(f"{named} is not a GPU")
-    return int(torch.cuda.current_device() if named.index is None else named.index)
-
-
-def _configure(device: int, tag: str, options: TagOptions) -> None:
-    text(tag)  # Refuses what can be no tag.
-    _install.install()
-    owner = Arena.of_process(device)  # Not later: opening it would break a capture.
-    if options:
-        owner.configure(tag, **options)

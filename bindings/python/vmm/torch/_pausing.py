@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 
 from .. import _errors
+from .._arena import Arena
 from . import _allocator, _install, _scope, _segments
 from ._out_of_memory import as_torch_error
 
@@ -56,6 +57,13 @@ def around_resume(device: int, tags: Names) -> Iterator[None]:
             _allocator.empty_cache()
     yield
     _allocator.free_placeholders()
+
+
+def empty_cache_if_short(device: int, tags: Names) -> None:
+    """For a wake in the background, which cannot ask PyTorch for the room itself."""
+    arena = Arena.of_process(device)
+    if arena.stats(tags).paused_bytes > arena.device.memory_info().free:
+        torch.cuda.empty_cache()
 
 
 def with_room(call: Callable[[], T], devices: Iterable[int]) -> T:

@@ -74,6 +74,12 @@ def tag_of(segment: Segment) -> str | None:
     return found and found.tag
 
 
+def is_in_private_pool(segment: Segment) -> bool:
+    """That of a graph or of a `MemPool`, rather than the default one or a tag's."""
+    pool = tuple(segment["segment_pool_id"])
+    return pool != (0, 0) and pool[1] < _allocator.FIRST_TAG_POOL
+
+
 def unused_blocks() -> list[tuple[int, int]]:
     """The free blocks of tags' pools. Those of a graph's pool are its working memory."""
     if is_snapshot_slow():

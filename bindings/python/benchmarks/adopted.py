@@ -1,0 +1,166 @@
+"""Times adopted models: a trainer's offload beside `.to("cpu")`, and a prefill during a wake.
+
+pip install transformers
+python adopted.py
+"""
+
+import argparse
+import gc
+import statistics
+from collections.abc import Callable
+
+import torch
+from timing import print_figure, seconds_of
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
+
+import vmm.torch
+
+MIB = 1 << 20
+
+
+def make_llama(hidden: int, layers: int, dtype: torch.dtype) -> PreTrainedModel:
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        hidden_size=hidden,
+        intermediate_size=hidden * 7 // 2,
+        num_hidden_layers=layers,
+        num_attention_heads=hidden // 128,
+        num_key_value_heads=hidden // 512,
+        max_position_embeddings=8192,
+    )
+    with torch.device("cuda"):
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def packing() -> vmm.TagOptions:
+    has_kernels = vmm.torch.arena().device.has_kernels
+    return {"retain": True, "detect_changes": has_kernels, "pack": has_kernels}
+
+
+class Trainer:
+    """Its gradients are alive between steps, so an offload has to move them too."""
+
+    def __init__(self, hidden: int, layers: int) -> None:
+        gc.collect()
+        vmm.torch.trim()
+        torch.cuda.reset_peak_memory_stats()
+        self.model = make_llama(hidden, layers, torch.float32)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
+        self.pinned: list[torch.Tensor] = []
+
+    def step(self) -> None:
+        tokens = torch.randint(32000, (2, 512), device="cuda")
+        self.optimizer.zero_grad()
+        self.model(tokens, labels=tokens, use_cache=False).loss.backward()
+        self.optimizer.step()
+
+    def tensors(self) -> list[torch.Tensor]:
+        parameters = list(self.model.parameters())
+        moments = [
+            self.optimizer.state[p][key] for p in parameters for key in ("exp_avg", "exp_avg_sq")
+        ]
+        return [*parameters, *(p.grad for p in parameters), *moments]
+
+    def checksum(self) -> list[int]:
+        return [tensor.detach().view(torch.int32).sum().item() for tensor in self.tensors()]
+
+    def offload_and_reload_by_copies(self) -> None:
+        tensors = self.tensors()
+        self.pinned = self.pinned or [
+            torch.empty_like(tensor, device="cpu", pin_memory=True) for tensor in tensors
+        ]
+        for tensor, pinned in zip(tensors, self.pinned, strict=True):
+            tensor.data = pinned.copy_(tensor.data, non_blocking=True)
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        for tensor in tensors:
+            tensor.data = tensor.data.to("cuda", non_blocking=True)
+
+    def offload_and_reload_by_vmm(self) -> None:
+        vmm.torch.pause("trainer")
+        vmm.torch.resume("trainer")
+
+    def time_cycles(self, count: int, by_vmm: bool) -> list[float]:
+        cycle = self.offload_and_reload_by_vmm if by_vmm else self.offload_and_reload_by_copies
+        times = []
+        for _ in range(count):
+            self.step()
+            before = self.checksum()
+            times.append(seconds_of(cycle))
+            if self.checksum() != before:
+                raise RuntimeError("the trainer came back wrong")
+        return times
+
+
+def measure_trainer(arguments: argparse.Namespace) -> None:
+    size = arguments.hidden // 2, max(arguments.layers // 2, 1)
+    plain = Trainer(*size)
+    for _ in range(2):
+        plain.step()
+    plain_peak = torch.cuda.max_memory_reserved()
+    theirs = plain.time_cycles(arguments.repeats + 1, by_vmm=False)
+    del plain
+
+    trainer = Trainer(*size)
+    vmm.torch.adopt([trainer.model, trainer.optimizer], "trainer", **packing())
+    trainer.step()
+    ours = trainer.time_cycles(arguments.repeats + 1, by_vmm=True)
+    peak = torch.cuda.max_memory_reserved()
+    print_figure("trainer: GiB", sum(tensor.nbytes for tensor in trainer.tensors()) / 2**30)
+    vmm.torch.pause("trainer")
+    left = torch.cuda.memory_allocated() - vmm.torch.stats().tensor_bytes
+    workspaces = sum(row.size for row in vmm.torch.audit().rows if row.kind == "cuBLAS workspaces")
+    print_figure("MiB of tensors left by a pause", (left - workspaces) / MIB, at_most=64)
+    print_figure("MiB of cuBLAS's workspaces, which stay too", workspaces / MIB)
+    print_figure("peak memory, by that without vmm", peak / plain_peak, at_most=1.03)
+    print_figure("first offload and reload: ms", ours[0] * 1e3)
+    print_figure("  times as fast as pinned copies", theirs[0] / ours[0], at_least=8)
+    later = statistics.median(ours[1:])
+    print_figure("later ones: ms", later * 1e3)
+    print_figure(
+        "  times as fast as pinned copies", statistics.median(theirs[1:]) / later, at_least=1.15
+    )
+
+
+@torch.no_grad()
+def measure_prefill(arguments: argparse.Namespace) -> None:
+    model = make_llama(arguments.hidden, arguments.layers, torch.bfloat16).eval()
+    vmm.torch.adopt(model, "weights", **packing())
+    prompt = torch.randint(32000, (1, arguments.tokens), device="cuda")
+    expected = model(prompt, use_cache=False, logits_to_keep=1).logits
+
+    def time_wake(wake: Callable[[str], object]) -> float:
+        vmm.torch.pause("weights")
+        results = []
+
+        def wake_and_prefill() -> None:
+            results.append(wake("weights"))
+            results.append(model(prompt, use_cache=False, logits_to_keep=1).logits)
+
+        seconds = seconds_of(wake_and_prefill)
+        if not torch.equal(results[1], expected):
+            raise RuntimeError("the prefill gave other logits")
+        return seconds
+
+    pairs = [
+        (time_wake(vmm.torch.resume_async), time_wake(vmm.torch.resume))
+        for _ in range(arguments.repeats)
+    ]
+    streamed, in_turn = map(statistics.median, zip(*pairs, strict=True))
+    print_figure("wake and prefill at once: ms", streamed * 1e3)
+    print_figure("  by waking and then computing", streamed / in_turn, at_most=0.65)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--hidden", type=int, default=4096, help="a multiple of 1024")
+    parser.add_argument("--layers", type=int, default=19)
+    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    measure_trainer(arguments)
+    measure_prefill(arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+"""What the benchmarks of PyTorch programs have in common."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def print_figure(
+    name: str, value: float, *, at_least: float | None = None, at_most: float | None = None
+) -> None:
+    verdict = ""
+    if at_least is not None:
+        verdict = f"at least {at_least}: {'met' if value >= at_least else 'MISSED'}"
+    if at_most is not None:
+        verdict = f"at most {at_most}: {'met' if value <= at_most else 'MISSED'}"
+    print(f"{name:58}{value:10.3f}  {verdict}", flush=True)

@@ -1,0 +1,54 @@
+// Buffers that two processes have.
+
+#include <cstddef>
+#include <memory>
+#include <utility>
+
+#include "arena.hpp"
+
+namespace vmm::python {
+namespace {
+
+struct Import {
+  void traverse(Visitor& visit) const { visit(arena.object()); }
+
+  Held<Arena> arena;
+  Handle<vmm_import, vmm_import_destroy> handle = {};
+};
+
+void export_buffer(const Held<Arena>& arena, const void* data, int socket) {
+  run([&] { return vmm_export_send(arena->get(), data, socket); });
+}
+
+Ref import_buffer(const Held<Arena>& arena, int socket, vmm_access rights) {
+  auto imported = std::make_unique<Import>(Import{arena});
+  acquire(imported->handle, vmm_import_receive, arena->get(), socket, rights);
+  return Object<Import>::wrap(std::move(imported));
+}
+
+void* import_data(const Held<Import>& imported) { return vmm_import_data(imported->handle.get()); }
+
+std::size_t import_size(const Held<Import>& imported) {
+  return vmm_import_size(imported->handle.get());
+}
+
+void unmap_import(const Held<Import>& imported) {
+  run([&] { return vmm_import_unmap(imported->handle.get()); });
+}
+
+void remap_import(const Held<Import>& imported, int socket) {
+  run([&] { return vmm_import_remap(imported->handle.get(), socket); });
+}
+
+}  // namespace
+
+void define_sharing(PyObject* module) {
+  static PyMethodDef functions[] = {
+      bind<export_buffer>("export_buffer"), bind<import_buffer>("import_buffer"), {}};
+  Object<Import>::define(module, "vmm._native.Import",
+                         {bind<import_data>("data"), bind<import_size>("size"),
+                          bind<unmap_import>("unmap"), bind<remap_import>("remap")});
+  add_functions(module, functions);
+}
+
+}  // namespace vmm::python
