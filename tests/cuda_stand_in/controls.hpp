@@ -37,3 +37,13 @@ struct CudaStandInKernel {
 /// Queues or captures a kernel that computes nothing, and faults if its memory is not accessible.
 CUresult cuda_stand_in_launch(const CudaStandInKernel* kernel, CUstream stream);
 }
+
+/// The same for the other libraries. They look it up, since `vmm run` exports only real functions.
+inline CUresult launch_on_stand_in(const CudaStandInKernel* kernel, CUstream stream) {
+  static void* const function = [] {
+    void* found = nullptr;
+    cuGetProcAddress_v2("cuda_stand_in_launch", &found, CUDA_VERSION, 0, nullptr);
+    return found;
+  }();
+  return reinterpret_cast<decltype(&cuda_stand_in_launch)>(function)(kernel, stream);
+}

@@ -59,9 +59,26 @@ CUresult cuMemAlloc(CUdeviceptr* address, std::size_t size) {
   });
 }
 
+/// It does not move between the host and the device.
+CUresult cuMemAllocManaged(CUdeviceptr* address, std::size_t size, unsigned /*flags*/) {
+  return cuMemAlloc(address, size);
+}
+
 CUresult cuMemFree(CUdeviceptr address) {
   return serve([&](DriverLock& lock) { wait_and_unmap(address, Origin::allocation, lock); });
 }
+
+CUresult cuMemAllocPitch(CUdeviceptr* address, std::size_t* pitch, std::size_t width,
+                         std::size_t height, unsigned /*element_size*/) {
+  *pitch = (width + 511) / 512 * 512;
+  return cuMemAlloc(address, *pitch * height);
+}
+
+// These two keep the stream's order by waiting for the device, so they cannot be captured.
+CUresult cuMemAllocAsync(CUdeviceptr* address, std::size_t size, CUstream /*stream*/) {
+  return cuMemAlloc(address, size);
+}
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream /*stream*/) { return cuMemFree(address); }
 
 CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
   return serve([&] {

@@ -96,6 +96,14 @@ CUresult cuDeviceTotalMem(std::size_t* bytes, CUdevice device) {
   });
 }
 
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
+  return serve([&] {
+    require_device(device);
+    *uuid = {};
+    uuid->bytes[sizeof uuid->bytes - 1] = static_cast<char>(device);
+  });
+}
+
 CUresult cuDeviceGetPCIBusId(char* text, int size, CUdevice device) {
   return serve([&] {
     require_device(device);
@@ -123,6 +131,14 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* activ
     *flags = 0;
     *active = primary_context(device).active ? 1 : 0;
   });
+}
+
+// These two change nothing.
+CUresult cuDevicePrimaryCtxReset(CUdevice device) {
+  return serve([&] { require_device(device); });
+}
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned /*flags*/) {
+  return serve([&] { require(peer != nullptr, CUDA_ERROR_INVALID_CONTEXT); });
 }
 
 CUresult cuCtxGetCurrent(CUcontext* context) {

@@ -57,7 +57,12 @@ CUresult unsupported_entry_point() { return CUDA_ERROR_NOT_SUPPORTED; }
 
 /// Every name is found, because PyTorch asserts that for many that it never calls.
 void* find_entry_point(const std::string& name) {
-  static void* const library = ::dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  // By its path, since under `vmm run` another library has its name.
+  static void* const library = [] {
+    Dl_info own{};
+    ::dladdr(reinterpret_cast<void*>(&unsupported_entry_point), &own);
+    return ::dlopen(own.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+  }();
   for (const char* suffix : {"_v2", ""}) {
     if (void* address = ::dlsym(library, (name + suffix).c_str())) return address;
   }

@@ -5,23 +5,21 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <numeric>
 #include <utility>
 
 #include "cuda_stand_in/controls.hpp"
 #include "cuda_stand_in/driver/call.hpp"
+#include "cuda_stand_in/driver/capacity.hpp"
 #include "cuda_stand_in/driver/devices.hpp"
 #include "cuda_stand_in/driver/settings.hpp"
 
 namespace vmm::cuda_stand_in {
 namespace {
 
-std::array<std::size_t, max_devices> used_bytes;
 std::size_t peak_bytes = 0;
 
-std::size_t& used_on(int device) { return used_bytes.at(static_cast<std::size_t>(device)); }
-std::size_t used_on_all() { return std::reduce(used_bytes.begin(), used_bytes.end()); }
+Capacity& capacity() { return immortal<Capacity>(); }
+std::size_t used_on_all() { return capacity().used_by_this_process(); }
 
 detail::FileDescriptor make_memory_file() {
   return {::memfd_create("cuda_stand_in", MFD_CLOEXEC), "memfd_create"};
@@ -37,7 +35,7 @@ struct CommonFile {
 
 PhysicalMemory::PhysicalMemory(int device, std::size_t size, MemoryProperties properties)
     : device_(device), properties_(properties), counted_(size) {
-  require(size <= settings().capacity - used_on(device), CUDA_ERROR_OUT_OF_MEMORY);
+  require(size <= settings().capacity, CUDA_ERROR_OUT_OF_MEMORY);
   const auto length = static_cast<off_t>(size);
   if (properties.shareable) {
     own_file_ = make_memory_file();
@@ -48,7 +46,7 @@ PhysicalMemory::PhysicalMemory(int device, std::size_t size, MemoryProperties pr
     common.size += length;
   }
   require(::ftruncate(pages_.fd, pages_.offset + length) == 0, CUDA_ERROR_OUT_OF_MEMORY);
-  used_on(device) += size;
+  capacity().take(device, size);
   peak_bytes = std::max(peak_bytes, used_on_all());
 }
 
@@ -56,7 +54,7 @@ PhysicalMemory::PhysicalMemory(int device, detail::FileDescriptor file, off_t of
     : device_(device), own_file_(std::move(file)), pages_{own_file_.get(), offset, size} {}
 
 PhysicalMemory::~PhysicalMemory() {
-  used_on(device_) -= counted_;
+  capacity().give_back(device_, counted_);
   if (pages_.fd == own_file_.get()) return;
   ::fallocate(pages_.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, pages_.offset, pages_.size);
 }
@@ -66,7 +64,8 @@ extern "C" {
 CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
   return serve([&] {
     require_no_fault();
-    *free = settings().capacity - used_on(current_device());
+    *free = settings().capacity -
+            std::min(capacity().used_by_all(current_device()), settings().capacity);
     *total = settings().capacity;
   });
 }

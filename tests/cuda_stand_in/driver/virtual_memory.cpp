@@ -72,6 +72,14 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   return serve([&] { require(immortal<Handles>().memory.erase(handle) == 1); });
 }
 
+CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void* pointer) {
+  return serve([&] {
+    const auto* mapping = address_space().mapping_at(detail::address_of(pointer));
+    require(mapping != nullptr && mapping->second.origin == AddressSpace::Origin::map);
+    *handle = add_handle(mapping->second.memory);
+  });
+}
+
 CUresult cuMemExportToShareableHandle(void* descriptor, CUmemGenericAllocationHandle handle,
                                       CUmemAllocationHandleType type,
                                       unsigned long long /*flags*/) {

@@ -39,8 +39,8 @@ struct MatrixLayout {
 };
 
 inline cublasStatus_t launch_product(const CudaStandInKernel& kernel, cudaStream_t stream) {
-  return cuda_stand_in_launch(&kernel, stream) == CUDA_SUCCESS ? CUBLAS_STATUS_SUCCESS
-                                                               : CUBLAS_STATUS_EXECUTION_FAILED;
+  return launch_on_stand_in(&kernel, stream) == CUDA_SUCCESS ? CUBLAS_STATUS_SUCCESS
+                                                             : CUBLAS_STATUS_EXECUTION_FAILED;
 }
 
 }  // namespace vmm::cuda_stand_in

@@ -52,7 +52,7 @@ CudaStandInKernel memory_of_kernel(const void* function, void** arguments) {
 
 cudaError_t launch_kernel(const void* function, void** arguments, cudaStream_t stream) {
   const CudaStandInKernel kernel = memory_of_kernel(function, arguments);
-  return call_in_context(cuda_stand_in_launch, &kernel, stream);
+  return call_in_context(launch_on_stand_in, &kernel, stream);
 }
 
 }  // namespace
