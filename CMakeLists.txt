@@ -3,6 +3,7 @@ project(vmm VERSION 0.1.0 DESCRIPTION "GPU virtual memory for inference engines"
 
 option(VMM_INSTALL "Install the headers and the CMake package" ${PROJECT_IS_TOP_LEVEL})
 option(VMM_BUILD_C "Build the C library, libvmm" OFF)
+option(VMM_BUILD_COMMAND "Build the vmm command, and the C library that it needs" OFF)
 option(VMM_BUILD_PYTHON "Build the compiled part of the Python package, as pip does" OFF)
 
 include(cmake/vmm-backend.cmake)
@@ -37,8 +38,12 @@ if(PROJECT_IS_TOP_LEVEL)
   include(cmake/development.cmake)
 endif()
 
-if(VMM_BUILD_C OR VMM_BUILD_PYTHON)
+if(VMM_BUILD_C OR VMM_BUILD_COMMAND OR VMM_BUILD_PYTHON)
   add_subdirectory(bindings/c)
+endif()
+
+if(VMM_BUILD_COMMAND OR VMM_BUILD_PYTHON)
+  add_subdirectory(tools/vmm)
 endif()
 
 if(VMM_BUILD_PYTHON)

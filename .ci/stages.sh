@@ -56,9 +56,9 @@ test_preset() {
 }
 
 stage_format() {
-  { all_sources include src tests examples benchmarks && find tests -name '*.hip' -o -name '*.c'; } |
+  { all_sources include src tests tools examples benchmarks && find tests -name '*.hip' -o -name '*.c'; } |
     xargs "clang-format-$llvm" --dry-run --Werror
-  shellcheck .ci/{check_cpp17,run} .ci/*.sh scripts/* tests/packaging/{c_library,engine,run} \
+  shellcheck .ci/{check_cpp17,run} .ci/*.sh scripts/* tests/packaging/{c_library,command,engine,run} \
     tests/fuzz/run
   python3 .ci/check_docs.py
 }
@@ -122,6 +122,7 @@ stage_packaging() {
   tests/packaging/run find_package cuda
   tests/packaging/run find_package hip "${hip_cmake_flags[@]}"
   tests/packaging/c_library static cuda
+  tests/packaging/command
   wait $!
 }
 
@@ -130,12 +131,21 @@ stage_tidy() {
   local missing_header
   missing_header=$(combine compatibility/texture_fetch_functions.h </dev/null)
 
-  local common="-- ${strict_flags[*]} -Itests -isystem $catch2/include"
+  local common="-- ${strict_flags[*]} -Itests -Itools/vmm -isystem $catch2/include"
   local host="$common ${host_flags[*]}"
   local cuda="$common ${cuda_flags[*]} --cuda-host-only --cuda-path=$cuda_root"
   cuda+=" -Wno-unknown-cuda-version -isystem $(dirname "$missing_header")"
   # It defines the runtime's functions, so it cannot share a unit with CUDA code.
   local stand_in="$common ${cuda_flags[*]} -DVMM_RUNTIME_VERSION=CUDART_VERSION"
+
+  # Of the macros that CMake gives the command, only the names matter here.
+  local command="$common ${cuda_flags[*]} -Ibindings/c/include" macro
+  for macro in VERSION ORIGINAL_NVML PATH_TO_SHIM PATH_TO_NVML_SHIM PATH_TO_LIBRARY; do
+    command+=" -DVMM_$macro=__FILE__"
+  done
+  local exports
+  exports=$(combine driver_exports.inc </dev/null)
+  echo 'VMM_EXPORT(0, cuInit) // NOLINT' >"$exports"
 
   # The static analyser starts only from a unit's own functions. So one small program is checked
   # alone, which takes it through a pause and a resume.
@@ -147,6 +157,8 @@ $({ sources host include tests && sources host examples; } |
 $(sources host tests/packaging) $host
 $(sources hip include tests | combine hip.cpp) $common ${hip_flags[*]}
 $(all_sources tests/cuda_stand_in | combine cuda_stand_in.cpp) $stand_in
+$(all_sources tools | grep -v /entry_points | combine command.cpp) $command
+tools/vmm/shim/entry_points.cpp $command -isystem $(dirname "$exports")
 EOF
 }
 

@@ -14,7 +14,7 @@ foreach(backend IN LISTS vmm_backends)
        suite/*.cpp support/*.cpp support/${backend}/*.cpp ${${backend}_sources})
   set(target vmm_tests_${backend})
   add_executable(${target} ${sources})
-  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} ../tools/vmm)
   target_link_libraries(${target} PRIVATE vmm_${backend} vmm_engine Catch2::Catch2WithMain)
   target_compile_definitions(${target} PRIVATE $<$<BOOL:${VMM_REQUIRE_GPU}>:VMM_REQUIRE_GPU>)
   # GCC takes each source of a unity build for a header, where file-local types are suspect.

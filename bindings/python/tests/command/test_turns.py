@@ -1,0 +1,125 @@
+"""Programs that do not fit together. They need a device whose size the test can choose."""
+
+import random
+import signal
+import time
+
+import pytest
+from programs import COMMAND, MIB, OUT_OF_MEMORY, Machine, needs_command, wait_until
+
+pytestmark = [pytest.mark.stand_in, needs_command]
+
+HOLD = "len(buffers := [allocate(20 * MIB, value) for value in range({})])"
+CHECK = "all(read(a + 19 * MIB, MIB) == [value] for value, a in enumerate(buffers))"
+
+
+def start(machine, name, count, *options):
+    """A program that has `count` buffers of 20 MiB."""
+    client = machine.start(name, "--minimum-stay=0", *options)
+    assert client(HOLD.format(count)) == count
+    return client
+
+
+def keep_busy(client):
+    """A wait for a stream that does not go on is a call in flight."""
+    client("call('cuda_stand_in_hold_stream', held := get('cuStreamCreate', 1))")
+    client("threading.Thread(target=lambda: (use(), call('cuStreamSynchronize', held))).start()")
+
+
+def test_an_idle_program_gives_only_the_shortfall_and_takes_it_back():
+    with Machine(300) as machine:
+        first, second = start(machine, "first", 10), start(machine, "second", 8)
+        for client, other in ((second, "first"), (first, "second"), (second, "first")):
+            assert client(CHECK)
+            row = machine.row(other)
+            assert row["state"] == "asleep"
+            assert 60 * MIB <= row["paused_bytes"] <= (60 + 32 + 20) * MIB
+
+
+def test_what_can_never_fit_fails_at_once_and_disturbs_nobody():
+    with Machine(100) as machine:
+        start(machine, "first", 2)
+        assert machine.start("second")("allocate(102 * MIB)") == OUT_OF_MEMORY
+        assert machine.state("first") == "awake"
+
+
+def test_a_call_waits_for_a_busy_program_or_times_out():
+    with Machine(100) as machine:
+        busy = start(machine, "busy", 4)
+        keep_busy(busy)
+        assert machine.start("hasty", "--timeout=0.3")("allocate(40 * MIB)") == OUT_OF_MEMORY
+        patient = machine.start("patient")
+        patient.send("read(allocate(40 * MIB), MIB)")
+        wait_until(lambda: machine.state("patient") == "waiting")
+        assert machine.state("busy") == "awake"
+        busy("function('cuda_stand_in_release_streams')()")
+        assert patient.answer() == [1]
+        assert busy(CHECK)
+
+
+def test_a_higher_priority_takes_memory_from_a_busy_program():
+    with Machine(100) as machine:
+        busy = start(machine, "busy", 3)
+        busy("len(threads := workers())")
+        assert start(machine, "urgent", 4, "--priority=1")(CHECK)
+        assert busy(f"[thread.finish() for thread in threads], {CHECK}") == (["passed"] * 3, True)
+
+
+def test_a_minimum_stay_is_kept_even_for_a_higher_priority():
+    with Machine(100) as machine:
+        start(machine, "staying", 4, "--minimum-stay=1h")
+        urgent = machine.start("urgent", "--priority=1", "--timeout=0.5")
+        assert urgent("allocate(40 * MIB)") == OUT_OF_MEMORY
+        assert machine.state("staying") == "awake"
+
+
+def test_a_wake_that_times_out_loses_nothing():
+    with Machine(100) as machine:
+        sleeper = start(machine, "sleeper", 3, "--timeout=0.3")
+        machine.do("sleep", "sleeper")
+        other = start(machine, "other", 4, "--minimum-stay=1h")
+        assert sleeper(CHECK) == OUT_OF_MEMORY
+        assert "no room for 60 MiB" in machine.vmm("wake", "sleeper").stderr
+        other.kill()
+        other.wait()
+        assert sleeper(CHECK)
+
+
+def test_programs_that_all_grow_at_once_all_finish():
+    with Machine(140) as machine:
+        clients = [machine.start(f"p{i}", "--minimum-stay=50ms") for i in range(3)]
+        for expression, expected in ((HOLD.format(5), 5), (CHECK, True), (CHECK, True)):
+            for client in clients:
+                client.send(expression)
+            assert [client.answer() for client in clients] == [expected] * 3
+
+
+def test_a_stopped_program_is_passed_over_and_gives_nothing_when_it_goes_on():
+    with Machine(160) as machine:
+        stopped, _ = start(machine, "stopped", 3), start(machine, "idle", 4)
+        stopped.send_signal(signal.SIGSTOP)
+        wait_until(lambda: machine.state("stopped") == "stopped")
+        assert "it is stopped" in machine.vmm("sleep", "stopped").stderr
+        assert start(machine, "new", 3)(CHECK)
+        stopped.send_signal(signal.SIGCONT)
+        time.sleep(0.1)
+        assert machine.state("stopped") == "awake"
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_signal_at_any_moment_leaves_the_others_running(blow):
+    """The one that is hit is asking, giving, sleeping or waking. It holds at most 40 MiB."""
+    moments = random.Random(blow)
+    with Machine(130) as machine:
+        survivors = [start(machine, f"survivor {i}", 4) for i in range(2)]
+        for _ in range(10):
+            victim = machine.start("victim", "--minimum-stay=0", "--idle=0")
+            victim.send(f"{HOLD.format(2)}, [({CHECK}, time.sleep(0.11)) for _ in range(99)]")
+            machine.spawn(COMMAND, "sleep", "victim")
+            for survivor in survivors:
+                survivor.send(CHECK)
+            time.sleep(moments.uniform(0, 0.4))
+            victim.send_signal(blow)
+            assert [survivor.answer() for survivor in survivors] == [True, True]
+            victim.kill()
+            victim.wait()

@@ -1,0 +1,125 @@
+#pragma once
+
+// A connection to a process's socket. It carries one request and one reply.
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "common/registry.hpp"
+
+namespace vmm::run {
+
+enum class Command : std::uint32_t {
+  sleep,
+  sleep_deeply,
+  wake,
+  give_room,      ///< Of `bytes` on `device`, for a process of `priority`.
+  export_buffer,  ///< The one at `address`. It follows the reply.
+};
+
+struct Request {
+  Command command = Command::wake;
+  std::int32_t priority = 0;
+  Time waiting_since{};
+  std::uint64_t bytes = 0;
+  std::uint64_t address = 0;
+  Uuid device = {};
+};
+
+struct Reply {
+  std::uint64_t released_bytes = 0;
+  FixedText<512> error = {};  ///< Empty after a success.
+};
+
+class Channel {
+ public:
+  explicit Channel(Descriptor socket) noexcept : socket_(std::move(socket)) {}
+
+  [[nodiscard]] static Descriptor listen(const std::string& id) {
+    Descriptor socket = new_socket(0);
+    const sockaddr_un address = address_of(id);
+    checked(::bind(socket.get(), generic(address), sizeof address), address.sun_path);
+    checked(::listen(socket.get(), SOMAXCONN), address.sun_path);
+    return socket;
+  }
+
+  /// Empty if the process has gone, or takes no more connections.
+  [[nodiscard]] static std::optional<Channel> connect(const std::string& id) {
+    Descriptor socket = new_socket(SOCK_NONBLOCK);
+    const sockaddr_un address = address_of(id);
+    if (::connect(socket.get(), generic(address), sizeof address) != 0) return std::nullopt;
+    return Channel{std::move(socket)};
+  }
+
+  /// Nothing happens if the other end has gone.
+  template <class Message>
+  void send(const Message& message) const noexcept {
+    ::send(socket_.get(), &message, sizeof message, MSG_NOSIGNAL);
+  }
+
+  /// Empty if the other end has gone, or once `goes_on` is false. It asks that every 20 ms.
+  template <class Message, class GoesOn>
+  [[nodiscard]] std::optional<Message> receive(GoesOn goes_on) const {
+    pollfd wanted{.fd = socket_.get(), .events = POLLIN, .revents = 0};
+    while (::poll(&wanted, 1, 20) <= 0) {
+      if (!goes_on()) return std::nullopt;
+    }
+    Message message;
+    const ssize_t size = ::recv(socket_.get(), &message, sizeof message, MSG_TRUNC);
+    return size == sizeof message ? std::optional{message} : std::nullopt;
+  }
+
+  [[nodiscard]] bool is_connected() const noexcept {
+    pollfd wanted{.fd = socket_.get(), .events = POLLRDHUP, .revents = 0};
+    return ::poll(&wanted, 1, 0) <= 0;
+  }
+
+  [[nodiscard]] bool is_from_this_user() const noexcept {
+    ucred peer{};
+    socklen_t size = sizeof peer;
+    return ::getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+           peer.uid == ::geteuid();
+  }
+
+  [[nodiscard]] int socket() const noexcept { return socket_.get(); }
+
+ private:
+  static Descriptor new_socket(int flags) {
+    return Descriptor{
+        checked(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | flags, 0), "socket")};
+  }
+
+  static sockaddr_un address_of(const std::string& id) {
+    const std::string path = socket_of(id);
+    sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+    if (path.size() >= sizeof address.sun_path) {
+      throw std::length_error{path + " is too long for a socket: shorten VMM_RUN_DIRECTORY"};
+    }
+    path.copy(address.sun_path, path.size());
+    return address;
+  }
+
+  static const sockaddr* generic(const sockaddr_un& address) {
+    return reinterpret_cast<const sockaddr*>(&address);
+  }
+
+  Descriptor socket_;
+};
+
+/// Empty if the process has gone or is stopped, or once `goes_on` is false.
+template <class GoesOn>
+std::optional<Reply> ask(const Process& process, const Request& request, GoesOn goes_on) {
+  const std::optional<Channel> channel = Channel::connect(process.id);
+  if (!channel || process.is_stopped()) return std::nullopt;
+  channel->send(request);
+  return channel->receive<Reply>([&] { return !process.is_stopped() && goes_on(); });
+}
+
+}  // namespace vmm::run

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+
+#include "common/system.hpp"
+#include "vmm/parse_size.hpp"
+
+namespace vmm::run {
+
+/// Empty if it is not set.
+inline std::string variable(const std::string& name) {
+  const char* value = std::getenv(name.c_str());  // NOLINT(concurrency-mt-unsafe)
+  return value != nullptr ? value : "";
+}
+
+inline void set_variable(const std::string& name, const std::string& value) {
+  checked(::setenv(name.c_str(), value.c_str(), 1), name);  // NOLINT(concurrency-mt-unsafe)
+}
+
+/// What `vmm run` tells every process of a program, through the environment.
+struct Settings {
+  std::string name;
+  std::string group;    ///< The same in all processes that share the limit.
+  std::string driver;   ///< The path of the real libcuda.so.1.
+  std::string library;  ///< That of libvmm.
+  std::string spill;    ///< The directory for backups that exceed `max_host`, or empty.
+  std::size_t limit = unlimited;
+  std::size_t max_host = unlimited;
+  int priority = 0;
+  Duration idle = forever;
+  Duration minimum_stay = std::chrono::seconds{2};
+  Duration timeout = std::chrono::seconds{300};
+
+  [[nodiscard]] static Settings from_environment() {
+    Settings settings;
+    for_each_member(settings, [](const std::string& key, auto& member) {
+      if (const std::string text = variable(key); !text.empty()) parse(text, member);
+    });
+    return settings;
+  }
+
+  void put_in_environment() const {
+    for_each_member(*this, [](const std::string& key, const auto& member) {
+      set_variable(key, text_of(member));
+    });
+  }
+
+  /// The smaller of `limit` and what HAMi-core's variables say, in which 0 means none.
+  [[nodiscard]] std::size_t limit_of(int device) const {
+    const std::string general = "CUDA_DEVICE_MEMORY_LIMIT";
+    const std::string own = general + "_" + std::to_string(device);
+    const std::string& key = variable(own).empty() ? general : own;
+    try {
+      const std::size_t bytes = variable(key).empty() ? 0 : parse_size(variable(key));
+      return bytes == 0 ? limit : std::min(bytes, limit);
+    } catch (const Error& error) {
+      throw std::invalid_argument{key + ": " + error.what()};
+    }
+  }
+
+ private:
+  template <class Self, class Visit>
+  static void for_each_member(Self& self, Visit visit) {
+    visit("VMM_RUN_NAME", self.name);
+    visit("VMM_RUN_GROUP", self.group);
+    visit("VMM_RUN_DRIVER", self.driver);
+    visit("VMM_RUN_LIBRARY", self.library);
+    visit("VMM_RUN_SPILL", self.spill);
+    visit("VMM_RUN_LIMIT", self.limit);
+    visit("VMM_RUN_MAX_HOST", self.max_host);
+    visit("VMM_RUN_PRIORITY", self.priority);
+    visit("VMM_RUN_IDLE", self.idle);
+    visit("VMM_RUN_MINIMUM_STAY", self.minimum_stay);
+    visit("VMM_RUN_TIMEOUT", self.timeout);
+  }
+
+  static void parse(const std::string& text, std::string& member) { member = text; }
+  static void parse(const std::string& text, std::size_t& member) { member = std::stoull(text); }
+  static void parse(const std::string& text, int& member) { member = std::stoi(text); }
+  static void parse(const std::string& text, Duration& member) {
+    member = Duration{std::stoll(text)};
+  }
+
+  static std::string text_of(const std::string& member) { return member; }
+  static std::string text_of(std::size_t member) { return std::to_string(member); }
+  static std::string text_of(int member) { return std::to_string(member); }
+  static std::string text_of(Duration member) { return std::to_string(member.count()); }
+};
+
+}  // namespace vmm::run

@@ -1,0 +1,81 @@
+#pragma once
+
+// Descriptors, errors and time.
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <cstdint>
+#include <ctime>
+#include <string>
+#include <system_error>
+#include <utility>
+
+namespace vmm::run {
+
+using Duration = std::chrono::nanoseconds;
+/// Since the machine started, so that processes can compare theirs.
+using Time = std::chrono::nanoseconds;
+
+/// Longer than any process lives, and safe to add to a time.
+inline constexpr Duration forever = std::chrono::years{100};
+
+/// It is good to a few milliseconds, and cheap enough for every call of the driver.
+inline Time now() noexcept {
+  timespec time{};
+  ::clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+  return std::chrono::seconds{time.tv_sec} + Time{time.tv_nsec};
+}
+
+/// `a - b`, or 0.
+constexpr std::uint64_t excess(std::uint64_t a, std::uint64_t b) noexcept {
+  return a > b ? a - b : 0;
+}
+
+/// A size that would overflow stays as it is, for whoever gets it to refuse.
+constexpr std::uint64_t round_up(std::uint64_t size, std::uint64_t unit) noexcept {
+  return std::max(size, (size + unit - 1) / unit * unit);
+}
+
+/// Returns the result of a system call, unless it is negative.
+inline int checked(int result, const std::string& what) {
+  if (result < 0) throw std::system_error{errno, std::generic_category(), what};
+  return result;
+}
+
+/// Calls a function when its scope is left.
+template <class Function>
+class AtEnd {
+ public:
+  explicit AtEnd(Function function) : function_(std::move(function)) {}
+  AtEnd(const AtEnd&) = delete;
+  AtEnd& operator=(const AtEnd&) = delete;
+  ~AtEnd() { function_(); }
+
+ private:
+  Function function_;
+};
+
+class Descriptor {
+ public:
+  Descriptor() = default;
+  explicit Descriptor(int fd) noexcept : fd_(fd) {}
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor& operator=(Descriptor other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor() {
+    if (fd_ >= 0) ::close(fd_);
+  }
+
+  [[nodiscard]] int get() const noexcept { return fd_; }
+  explicit operator bool() const noexcept { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+};
+
+}  // namespace vmm::run

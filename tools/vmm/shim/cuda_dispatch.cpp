@@ -1,0 +1,163 @@
+// Takes each call from its entry point to the driver, through the gate and any handler.
+
+#include <pthread.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <exception>
+#include <map>
+#include <mutex>
+#include <new>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shim/cuda_handlers.hpp"
+#include "shim/cuda_supervisor.hpp"
+#include "shim/needs.hpp"
+
+namespace vmm::run {
+namespace {
+
+/// One function of the driver.
+struct Entry {
+  enum class Role { ordinary, initialises, looks_up };
+
+  void* real = nullptr;  ///< Null if this driver lacks it.
+  Role role = Role::ordinary;
+  Need need = Need::memory;
+  Handler handler = nullptr;
+  bool is_per_thread = false;
+};
+
+class Entries {
+ public:
+  Entries() : entries_(export_count() + spare_count), used_(export_count()) {
+    for (const Handlers& some :
+         {allocation_handlers(), context_handlers(), mapping_handlers(), sharing_handlers()}) {
+      handlers_.insert(handlers_.end(), some.begin(), some.end());
+    }
+    for (std::size_t i = 0; i < export_count(); ++i) {
+      entries_[i] = describe(export_name(i), ::dlsym(driver(), export_name(i)));
+      numbers_.emplace(entries_[i].real, i);
+    }
+  }
+
+  const Entry& operator[](std::size_t number) const noexcept { return entries_[number]; }
+
+  /// The entry point for what `cuGetProcAddress` has found. Its address says which version that is.
+  void* entry_point_for(const char* name, void* real) {
+    const std::lock_guard lock{mutex_};
+    if (!numbers_.contains(real)) {
+      if (used_ == entries_.size())
+        throw std::length_error{"the driver has too many new functions"};
+      // It may be a version with other arguments, so only the handlers for every version apply.
+      entries_[used_] = describe(std::string{name} + "_v", real);
+      numbers_[real] = used_++;
+    }
+    return entry_point(numbers_[real]);
+  }
+
+ private:
+  [[nodiscard]] Entry describe(std::string_view name, void* real) const {
+    Entry entry{.real = real, .is_per_thread = name.ends_with("_ptsz") || name.ends_with("_ptds")};
+    if (entry.is_per_thread) name.remove_suffix(std::string_view{"_ptsz"}.size());
+    for (const auto& [pattern, handler] : handlers_) {
+      const bool is_prefix =
+          pattern.ends_with('*') && name.starts_with(pattern.substr(0, pattern.size() - 1));
+      if (name == pattern || is_prefix) entry.handler = handler;
+    }
+    name = name.substr(0, name.rfind("_v"));
+    entry.need = need_of(name);
+    if (name == "cuInit") entry.role = Entry::Role::initialises;
+    if (name == "cuGetProcAddress") entry.role = Entry::Role::looks_up;
+    return entry;
+  }
+
+  Handlers handlers_;
+  std::vector<Entry> entries_;
+  std::mutex mutex_;
+  std::size_t used_;
+  std::map<void*, std::size_t> numbers_;
+};
+
+Entries& entries() {
+  static auto* const all = new Entries;
+  return *all;
+}
+
+/// Null before the driver is initialised, and in a forked child, which the driver refuses.
+std::atomic<Program*> running_program = nullptr;
+std::atomic<bool> is_forked_child = false;
+
+void start_program() {
+  static auto* const program = new Program;
+  static Supervisor* const supervisor = [] {
+    auto* const started = new Supervisor{*program};
+    ::pthread_atfork(nullptr, nullptr, [] {
+      running_program = nullptr;
+      is_forked_child = true;
+      supervisor->close_in_forked_child();
+    });
+    return started;
+  }();
+  running_program = program;
+}
+
+/// Exit handlers run in the reverse order, and this one must come before those of the driver
+/// and of libvmm's first arena.
+void watch_for_exit(const Program& program) {
+  static std::atomic<int> handlers = 0;
+  const int wanted = program.has_arena() ? 2 : 1;
+  if (handlers.load(std::memory_order_relaxed) >= wanted) return;
+  handlers = wanted;
+  std::atexit([] {
+    if (Program* running = running_program) running->begin_exit();
+  });
+}
+
+CUresult look_up(const DriverCall& call) {
+  const CUresult result = call.forward();
+  // libvmm gets the driver's own functions, so that a sleep does not have to pass the gate.
+  if (result == CUDA_SUCCESS && call.result<void*>(1) != nullptr && !is_in_libvmm(call.caller)) {
+    call.result<void*>(1) =
+        entries().entry_point_for(call.get<const char*>(0), call.result<void*>(1));
+  }
+  return result;
+}
+
+CUresult handle(const Entry& entry, const Call& call) {
+  if (entry.real == nullptr) return CUDA_ERROR_NOT_SUPPORTED;
+  const auto with_function = [&] { return DriverCall{call, entry.real, entry.is_per_thread}; };
+  if (entry.role == Entry::Role::looks_up) return look_up(with_function());
+  CUresult result = CUDA_SUCCESS;
+  Program* program = running_program.load(std::memory_order_acquire);
+  if (program == nullptr) {
+    result = with_function().forward();
+    if (entry.role == Entry::Role::initialises && result == CUDA_SUCCESS && !is_forked_child) {
+      start_program();
+      watch_for_exit(*running_program);
+    }
+  } else if (entry.handler == nullptr) {
+    program->run(entry.need, [&] { result = static_cast<CUresult>(call.forward_to(entry.real)); });
+  } else {
+    program->run(entry.need, [&] { result = entry.handler(*program, with_function()); });
+    watch_for_exit(*program);
+  }
+  return result;
+}
+
+}  // namespace
+
+int dispatch(std::size_t entry, const Call& call) noexcept try {
+  return handle(entries()[entry], call);
+} catch (const Failure& failure) {
+  return failure.code;
+} catch (const std::bad_alloc&) {
+  return CUDA_ERROR_OUT_OF_MEMORY;
+} catch (const std::exception& error) {
+  warn(error.what());
+  return CUDA_ERROR_UNKNOWN;
+}
+
+}  // namespace vmm::run

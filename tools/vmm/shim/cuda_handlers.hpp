@@ -1,0 +1,50 @@
+#pragma once
+
+// The calls of the driver that the shim does more to than let through.
+
+#include <string_view>
+#include <vector>
+
+#include "shim/call.hpp"
+#include "shim/cuda_program.hpp"
+
+namespace vmm::run {
+
+/// A call of the program, with the driver's function for it.
+struct DriverCall : Call {
+  void* real;
+  bool is_per_thread;  ///< A null stream is the thread's own, rather than the legacy one.
+
+  [[nodiscard]] CUresult forward() const { return static_cast<CUresult>(forward_to(real)); }
+
+  /// Throws unless it succeeds.
+  void pass_on() const { check(forward(), "the driver"); }
+
+  [[nodiscard]] CUstream stream(std::size_t index) const {
+    auto* const given = get<CUstream>(index);
+    return given == nullptr && is_per_thread ? CU_STREAM_PER_THREAD : given;
+  }
+
+  /// An argument that the call writes its result to.
+  template <class T>
+  [[nodiscard]] T& result(std::size_t index) const {
+    if (get<T*>(index) == nullptr) throw Failure{CUDA_ERROR_INVALID_VALUE, "an argument is null"};
+    return *get<T*>(index);
+  }
+};
+
+/// It runs inside the gate. It returns the call's result, or throws `Failure`.
+using Handler = CUresult (*)(Program&, const DriverCall&);
+
+struct NamedHandler {
+  std::string_view name;  ///< With its version but no stream suffix; or, ending in *, a prefix.
+  Handler handler;
+};
+using Handlers = std::vector<NamedHandler>;
+
+Handlers allocation_handlers();
+Handlers context_handlers();
+Handlers mapping_handlers();
+Handlers sharing_handlers();
+
+}  // namespace vmm::run

@@ -1,0 +1,146 @@
+#pragma once
+
+// The real driver and libvmm. The shim is preloaded into every process of a program, so it loads
+// them only at the first call.
+
+#include <cuda.h>
+#include <dlfcn.h>
+#include <link.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <cstdio>
+#include <stdexcept>
+#include <string>
+
+#include "common/settings.hpp"
+#include "vmm.h"
+
+// Each looks its function up once. The driver's names are expanded, so `cuMemFree` is version 2.
+#define VMM_QUOTED(name) #name
+#define VMM_FUNCTION_IN(library, name, missing)                                    \
+  ([] {                                                                            \
+    static void* const function = ::vmm::run::function_in(library, name, missing); \
+    return function;                                                               \
+  }())
+#define REAL(name)                     \
+  reinterpret_cast<decltype(&(name))>( \
+      VMM_FUNCTION_IN(::vmm::run::driver(), VMM_QUOTED(name), ::vmm::run::not_supported))
+#define LIBVMM(name) \
+  reinterpret_cast<decltype(&(name))>(VMM_FUNCTION_IN(::vmm::run::libvmm(), #name, nullptr))
+
+namespace vmm::run {
+
+/// What a call of the program fails with.
+struct Failure : std::runtime_error {
+  Failure(CUresult result, const std::string& message) : runtime_error(message), code(result) {}
+
+  CUresult code;
+};
+
+/// The device lacks the room, which other programs may be able to give.
+struct Shortage : Failure {
+  Shortage(int ordinal, std::size_t needed)
+      : Failure(CUDA_ERROR_OUT_OF_MEMORY, "there is no room for " + format_size(needed) +
+                                              " on device " + std::to_string(ordinal)),
+        device(ordinal),
+        bytes(needed) {}
+
+  int device;
+  std::size_t bytes;
+};
+
+inline void warn(const std::string& message) {
+  std::fprintf(stderr, "vmm run: %s\n", message.c_str());
+}
+
+/// Like all else here it is never destroyed, since programs call the driver while they exit.
+inline const Settings& settings() {
+  static const Settings* const values = new Settings{Settings::from_environment()};
+  return *values;
+}
+
+inline void* load(const std::string& path, int flags) {
+  if (path.empty()) throw std::runtime_error{"the VMM_RUN_ variables have been removed"};
+  void* library = ::dlopen(path.c_str(), flags);
+  if (library == nullptr) throw std::runtime_error{::dlerror()};  // NOLINT(concurrency-mt-unsafe)
+  return library;
+}
+
+inline void* driver() {
+  // The driver's references to its own functions must not come to the shim's.
+  static void* const library = load(settings().driver, RTLD_NOW | RTLD_LOCAL | RTLD_DEEPBIND);
+  return library;
+}
+
+inline void* libvmm() {
+  static void* const library = load(settings().library, RTLD_NOW | RTLD_LOCAL);
+  return library;
+}
+
+inline bool is_in_libvmm(const void* code) {
+  static const std::uintptr_t base = [] {
+    Dl_info info{};
+    ::dladdr(::dlsym(libvmm(), "vmm_version"), &info);
+    return reinterpret_cast<std::uintptr_t>(info.dli_fbase);
+  }();
+  // Unlike `dladdr`, this does not search the symbols of the caller, which can be a huge library.
+  const auto has_code = [](dl_phdr_info* library, std::size_t /*size*/, void* address) {
+    for (int i = 0; library->dlpi_addr == base && i < library->dlpi_phnum; ++i) {
+      const auto& segment = library->dlpi_phdr[i];
+      if (reinterpret_cast<std::uintptr_t>(address) - base - segment.p_vaddr < segment.p_memsz)
+        return 1;
+    }
+    return 0;
+  };
+  return ::dl_iterate_phdr(has_code, const_cast<void*>(code)) != 0;
+}
+
+inline CUresult not_supported() { return CUDA_ERROR_NOT_SUPPORTED; }
+
+/// `missing` stands in if the library has no such function. If that is null too, this throws.
+inline void* function_in(void* library, const char* name, CUresult (*missing)()) {
+  if (void* function = ::dlsym(library, name)) return function;
+  if (missing == nullptr) throw std::runtime_error{std::string{"libvmm has no "} + name};
+  return reinterpret_cast<void*>(missing);
+}
+
+inline void check(CUresult result, const char* call) {
+  if (result == CUDA_SUCCESS) return;
+  const char* reason = nullptr;
+  REAL(cuGetErrorString)(result, &reason);
+  throw Failure{result, std::string{call} + ": " + (reason != nullptr ? reason : "it failed")};
+}
+
+inline void check(vmm_status status) {
+  if (status == VMM_OK) return;
+  const vmm_error& error = *LIBVMM(vmm_last_error)();
+  switch (status) {
+    case VMM_DRIVER: throw Failure{static_cast<CUresult>(error.code), error.message};
+    case VMM_OUT_OF_MEMORY: throw Failure{CUDA_ERROR_OUT_OF_MEMORY, error.message};
+    case VMM_UNAVAILABLE: throw Failure{CUDA_ERROR_NOT_SUPPORTED, error.message};
+    case VMM_INVALID_ARGUMENT: throw Failure{CUDA_ERROR_INVALID_VALUE, error.message};
+    default: throw Failure{CUDA_ERROR_ILLEGAL_STATE, error.message};
+  }
+}
+
+/// For a call that takes `bytes` of a device.
+inline void check(vmm_status status, int device, std::size_t bytes) {
+  if (status == VMM_OUT_OF_MEMORY && LIBVMM(vmm_last_error)()->resource == VMM_RESOURCE_DEVICE) {
+    throw Shortage{device, bytes};
+  }
+  check(status);
+}
+
+inline int current_device() {
+  CUdevice device = 0;
+  check(REAL(cuCtxGetDevice)(&device), "cuCtxGetDevice");
+  return device;
+}
+
+inline void* pointer_to(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
+inline CUdeviceptr address_of(const void* pointer) {
+  return reinterpret_cast<CUdeviceptr>(pointer);
+}
+
+}  // namespace vmm::run

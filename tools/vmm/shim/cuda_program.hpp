@@ -1,0 +1,297 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "shim/cuda_handles.hpp"
+#include "shim/cuda_room.hpp"
+#include "shim/gate.hpp"
+
+namespace vmm::run {
+
+/// This process's use of its GPUs, and the changes between awake and asleep. It is thread-safe.
+class Program {
+ public:
+  /// What a context takes, with its first kernels. The driver does not say.
+  static constexpr std::size_t context_bytes = std::size_t{768} << 20U;
+
+  /// The driver must have been initialised.
+  Program() {
+    Status& own = status();
+    own.pid = ::getpid();
+    own.priority = settings().priority;
+    own.name = Name{settings().name};
+    own.group = Token{settings().group};
+    int count = 0;
+    check(REAL(cuDeviceGetCount)(&count), "cuDeviceGetCount");
+    if (count > max_devices) throw std::runtime_error{"there are more than 32 devices"};
+    for (int i = 0; i < count; ++i) devices_.emplace_back(i, own.devices.at(devices_.size()));
+  }
+
+  [[nodiscard]] Status& status() const noexcept { return registration.status(); }
+
+  Device& device(int ordinal) {
+    const auto index = static_cast<std::size_t>(ordinal);
+    if (index >= devices_.size())
+      throw Failure{CUDA_ERROR_INVALID_DEVICE, "there is no such device"};
+    return devices_[index];
+  }
+
+  [[nodiscard]] bool has_arena() const { return std::ranges::any_of(devices_, &Device::arena); }
+
+  /// Null if this process does not see it.
+  Device* find_device(const Uuid& uuid) {
+    const auto has_uuid = [&](const Device& each) { return each.status().uuid == uuid; };
+    const auto found = std::ranges::find_if(devices_, has_uuid);
+    return found != devices_.end() ? &*found : nullptr;
+  }
+
+  /// Makes a call once what it needs is there. If it throws `Shortage`, it is made again when
+  /// other programs have given room. It waits outside the gate, so that it can be put to sleep too.
+  template <class Call>
+  void run(Need need, Call call) {
+    std::optional<Shortage> shortage;
+    try {
+      if (const Gate::Pass pass{gate, need}) return call();
+    } catch (const Shortage& thrown) {
+      if (!RoomWait{registration.id()}.can_help(device(thrown.device), thrown.bytes)) throw;
+      shortage = thrown;
+    }
+    // The CUDA runtime inside libvmm makes a few calls through the shim's exports.
+    if (thread_at_closed_gate_ == std::this_thread::get_id()) return call();
+    run_slowly(need, shortage, call);
+  }
+
+  /// `is_wanted` is asked while the program is busy, and last of all once nothing can use it.
+  /// `device` is null for all. Returns the bytes given back, or nothing if it was no longer wanted.
+  std::optional<std::size_t> sleep(Device* device, std::size_t bytes,
+                                   const std::function<bool()>& is_wanted) {
+    std::optional<std::size_t> released;
+    with_gate_closed(Need::progress, is_wanted, [&] { released = release(device, bytes); });
+    return released;
+  }
+
+  /// Sleeps, and gives back the contexts too. False if it was no longer wanted.
+  bool sleep_deeply(const std::function<bool()>& is_wanted) {
+    return with_gate_closed(Need::nothing, is_wanted, [&] {
+      release(nullptr, unlimited);
+      if (status().state != State::deep) checkpoint();
+    });
+  }
+
+  /// Nothing sleeps after this, and the contexts are there for the libraries that unload.
+  void begin_exit() noexcept try {
+    const std::lock_guard lock{changing_};
+    is_exiting_ = true;
+    restore_contexts();
+  } catch (const Failure& failure) {
+    warn(failure.what());
+  }
+
+  /// For a reset, which frees all that is in the device's primary context. Call it inside the gate.
+  void forget(Device& device) {
+    allocations.forget_if([&](const Allocation& each) {
+      return each.device == &device && each.own_context == nullptr;
+    });
+    device.close_arena();
+  }
+
+  void publish() {
+    std::size_t host = 0;
+    std::size_t disk = 0;
+    for (const Device& each : devices_) {
+      const vmm_statistics statistics = each.publish();
+      host += statistics.backup_bytes;
+      disk += statistics.disk_bytes;
+    }
+    status().host_bytes = host;
+    status().disk_bytes = disk;
+    status().last_use = gate.last_use();
+  }
+
+  /// When it started, woke, or last got room from others.
+  [[nodiscard]] Time staying_since() const noexcept { return staying_since_; }
+
+  Registration registration;
+  Gate gate;
+  Contexts contexts;
+  Allocations allocations{contexts};
+  Handles handles{allocations};
+
+ private:
+  void run_slowly(Need need, std::optional<Shortage> shortage, const std::function<void()>& call) {
+    RoomWait wait{registration.id()};
+    for (bool is_awake = false;; is_awake = false) {
+      if (shortage) wait_for_room(wait, *shortage);
+      try {
+        wake(need, wait);
+        is_awake = true;
+        if (shortage && !wait.is_turn(device(shortage->device), shortage->bytes)) continue;
+        if (const Gate::Pass pass{gate, need}) {
+          call();
+          if (wait.has_waited()) staying_since_ = now();
+          return;
+        }
+      } catch (const Shortage& thrown) {
+        shortage = thrown;
+        // A program expects an allocation that cannot fit to fail at once. A wake cannot fail so.
+        if (is_awake && !wait.can_help(device(thrown.device), thrown.bytes)) throw;
+      }
+    }
+  }
+
+  void wait_for_room(RoomWait& wait, const Shortage& shortage) {
+    if (wait.has_timed_out()) {
+      warn(std::string{shortage.what()} + ", and the time to wait for it is over");
+      throw Shortage{shortage};
+    }
+    wait.ask_once(device(shortage.device), shortage.bytes);
+  }
+
+  void wake(Need need, const RoomWait& wait) {
+    const std::lock_guard lock{changing_};
+    restore_contexts();
+    if (need < Need::memory || status().state == State::awake) return;
+    status().state = State::waking;
+    try {
+      for (const Device& each : devices_) {
+        const std::size_t bytes = each.statistics().paused_bytes;
+        if (!wait.is_turn(each, bytes)) throw Shortage{each.ordinal(), bytes};
+        each.resume();
+      }
+      handles.put_back();
+    } catch (...) {
+      publish();
+      status().state = State::asleep;
+      throw;
+    }
+    publish();
+    staying_since_ = now();
+    gate.note_use();
+    status().state = State::awake;
+    gate.open(Need::memory);
+  }
+
+  /// Waits for the calls in flight and for captures to end, and lets the program go on meanwhile.
+  bool with_gate_closed(Need allowed, const std::function<bool()>& is_wanted,
+                        const std::function<void()>& change) {
+    constexpr Duration most_patience = std::chrono::seconds{2};
+    for (Duration patience = std::chrono::milliseconds{20}; is_wanted() && !is_exiting_;) {
+      if (const std::lock_guard lock{changing_}; !is_exiting_ && !contexts.has_capture()) {
+        thread_at_closed_gate_ = std::this_thread::get_id();
+        const AtEnd reopen{[&] {
+          thread_at_closed_gate_ = std::thread::id{};
+          gate.open(allowed_in(status().state));
+        }};
+        if (!gate.close(allowed, patience)) {
+          patience = std::min(2 * patience, most_patience);
+        } else if (!contexts.has_capture() && is_wanted()) {
+          change();
+          return true;
+        }
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds{2});
+    }
+    return false;
+  }
+
+  static Need allowed_in(State state) {
+    return state == State::awake  ? Need::memory
+           : state == State::deep ? Need::nothing
+                                  : Need::progress;
+  }
+
+  /// After a failure the program counts as asleep, so its next call puts everything back.
+  std::size_t release(Device* only, std::size_t bytes) {
+    if (status().state == State::deep) return 0;
+    const AtEnd published{[&] { publish(); }};
+    allocations.free_postponed();
+    contexts.synchronize_own();
+    for (const Device& each : devices_) {
+      if (each.arena() != nullptr) check(LIBVMM(vmm_synchronize)(each.arena()));
+    }
+    status().state = State::asleep;
+    std::size_t released = 0;
+    try {
+      for (Device& each : devices_) {
+        if (only != nullptr && only != &each) continue;
+        handles.take_away(each);
+        released += each.release(bytes);
+      }
+    } catch (const Failure&) {
+      stay_awake_if_whole();
+      throw;
+    }
+    return released;
+  }
+
+  void stay_awake_if_whole() {
+    const auto is_whole = [](const Device& each) { return each.statistics().paused_bytes == 0; };
+    if (!std::ranges::all_of(devices_, is_whole)) return;
+    for (const Device& each : devices_) each.resume();
+    handles.put_back();
+    status().state = State::awake;
+  }
+
+  void checkpoint() {
+    set_contexts_away(true);
+    try {
+      take_checkpoint_step("cuCheckpointProcessLock");
+      is_locked_ = true;
+      take_checkpoint_step("cuCheckpointProcessCheckpoint");
+    } catch (const Failure& failure) {
+      restore_contexts();
+      throw Failure{failure.code,
+                    std::string{"it sleeps, but keeps its context: "} + failure.what()};
+    }
+    is_checkpointed_ = true;
+    status().state = State::deep;
+  }
+
+  void restore_contexts() {
+    if (is_checkpointed_) {
+      try {
+        take_checkpoint_step("cuCheckpointProcessRestore");
+      } catch (const Failure& failure) {
+        const auto used = std::ranges::find_if(devices_, &Device::arena);
+        if (failure.code != CUDA_ERROR_OUT_OF_MEMORY || used == devices_.end()) throw;
+        throw Shortage{used->ordinal(), context_bytes};
+      }
+      is_checkpointed_ = false;
+    }
+    if (is_locked_) take_checkpoint_step("cuCheckpointProcessUnlock");
+    is_locked_ = false;
+    set_contexts_away(false);
+    if (status().state != State::deep) return;
+    status().state = State::asleep;
+    gate.open(Need::progress);
+  }
+
+  void set_contexts_away(bool are_away) {
+    for (Device& each : devices_) each.set_context_away(are_away);
+  }
+
+  /// By name, since toolkits before 12.8 do not declare them.
+  static void take_checkpoint_step(const char* name) {
+    std::array<std::uint64_t, 32> arguments{};  // More than any has. Zero is each one's default.
+    const auto step =
+        reinterpret_cast<CUresult (*)(int, void*)>(function_in(driver(), name, not_supported));
+    check(step(::getpid(), arguments.data()), name);
+  }
+
+  std::deque<Device> devices_;
+  std::mutex changing_;  // Held while the program goes to sleep or wakes.
+  std::atomic<std::thread::id> thread_at_closed_gate_;
+  std::atomic<Time> staying_since_ = now();
+  std::atomic<bool> is_exiting_ = false;
+  bool is_locked_ = false;
+  bool is_checkpointed_ = false;
+};
+
+}  // namespace vmm::run

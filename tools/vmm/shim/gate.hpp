@@ -1,0 +1,128 @@
+#pragma once
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "common/system.hpp"
+
+namespace vmm::run {
+
+/// What a call of the driver needs. Each includes those before it.
+enum class Need : std::uint8_t {
+  nothing,
+  context,   ///< It asks or tidies up, and is no sign of use.
+  progress,  ///< It waits for the device, which is a sign of use.
+  memory,
+};
+
+/// Every call of the driver passes through it, and a sleep closes it. Passing an open gate writes
+/// only to memory of the calling thread's own.
+class Gate {
+  struct Thread;
+
+ public:
+  /// One call. If it is false the call must not be made yet.
+  class Pass {
+   public:
+    Pass(Gate& gate, Need need) : thread_(gate.this_thread()), outer_(thread_.need.load(relaxed)) {
+      if (need <= outer_) return;  // The call around it has been let through.
+      // The order of these two, and of the two in `close`, is what makes one side see the other.
+      thread_.need = need;
+      is_allowed_ = need <= gate.allowed_;
+      is_use_ = need >= Need::progress;
+    }
+    Pass(const Pass&) = delete;
+    Pass& operator=(const Pass&) = delete;
+    ~Pass() {
+      if (is_use_ && is_allowed_) thread_.last_use.store(now(), relaxed);
+      thread_.need.store(outer_, std::memory_order_release);
+    }
+
+    explicit operator bool() const noexcept { return is_allowed_; }
+
+   private:
+    Thread& thread_;
+    Need outer_;
+    bool is_allowed_ = true;
+    bool is_use_ = false;
+  };
+
+  Gate() {
+    errno =
+        ::pthread_key_create(&key_, [](void* own) { static_cast<Thread*>(own)->is_taken = false; });
+    if (errno != 0) checked(-1, "pthread_key_create");
+  }
+  Gate(const Gate&) = delete;
+  Gate& operator=(const Gate&) = delete;
+  ~Gate() { ::pthread_key_delete(key_); }
+
+  // Opening and closing are for one thread at a time.
+
+  void open(Need allowed) noexcept { allowed_ = allowed; }
+
+  /// Refuses the calls that need more than `allowed`, and waits for those in flight. One of them
+  /// may be waiting for a call that is refused, so after `patience` it opens again, and is false.
+  [[nodiscard]] bool close(Need allowed, Duration patience) {
+    const Need before = allowed_;
+    allowed_ = std::min(allowed, before);
+    for (const Time deadline = now() + patience; greatest_need() > allowed;) {
+      if (now() > deadline) {
+        allowed_ = before;
+        return false;
+      }
+      std::this_thread::sleep_for(std::chrono::microseconds{100});
+    }
+    return true;
+  }
+
+  void note_use() { this_thread().last_use.store(now(), relaxed); }
+
+  /// The present time while a use is in flight.
+  [[nodiscard]] Time last_use() const {
+    if (greatest_need() >= Need::progress) return now();
+    const std::lock_guard lock{mutex_};
+    Time latest = made_at_;
+    for (const Thread& thread : threads_) latest = std::max(latest, thread.last_use.load(relaxed));
+    return latest;
+  }
+
+ private:
+  static constexpr auto relaxed = std::memory_order_relaxed;
+
+  struct alignas(64) Thread {
+    std::atomic<Need> need = Need::nothing;
+    std::atomic<Time> last_use = Time{};
+    std::atomic<bool> is_taken = false;
+  };
+
+  Thread& this_thread() {
+    if (void* own = ::pthread_getspecific(key_)) return *static_cast<Thread*>(own);
+    const std::lock_guard lock{mutex_};
+    const auto spare = std::ranges::find_if(threads_, [](const Thread& t) { return !t.is_taken; });
+    Thread& thread = spare != threads_.end() ? *spare : threads_.emplace_back();
+    thread.is_taken = true;
+    ::pthread_setspecific(key_, &thread);
+    return thread;
+  }
+
+  [[nodiscard]] Need greatest_need() const {
+    const std::lock_guard lock{mutex_};
+    Need greatest = Need::nothing;
+    for (const Thread& thread : threads_) greatest = std::max(greatest, thread.need.load());
+    return greatest;
+  }
+
+  std::atomic<Need> allowed_ = Need::memory;
+  const Time made_at_ = now();
+  pthread_key_t key_{};
+  mutable std::mutex mutex_;
+  std::deque<Thread> threads_;
+};
+
+}  // namespace vmm::run
