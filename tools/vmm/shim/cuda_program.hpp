@@ -94,6 +94,8 @@ class Program {
     warn(failure.what());
   }
 
+  [[nodiscard]] bool is_exiting() const noexcept { return is_exiting_; }
+
   /// For a reset, which frees all that is in the device's primary context. Call it inside the gate.
   void forget(Device& device) {
     allocations.forget_if([&](const Allocation& each) {

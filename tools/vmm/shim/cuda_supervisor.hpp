@@ -117,12 +117,13 @@ class Supervisor {
     });
   }
 
-  [[noreturn]] void watch_for_idleness() {
+  void watch_for_idleness() {
     const auto is_due = [&] {
       return program_.status().state == State::awake && is_idle_for(settings().idle) &&
              !program_.contexts.has_capture();
     };
-    for (Time failed_after{};; std::this_thread::sleep_for(publishing_interval)) {
+    for (Time failed_after{}; !program_.is_exiting();
+         std::this_thread::sleep_for(publishing_interval)) {
       const Time last_use = program_.gate.last_use();
       try {
         program_.publish();

@@ -6,6 +6,7 @@ import os
 import secrets
 import socket
 import threading
+import time
 import weakref
 from multiprocessing import AuthenticationError, connection, reduction
 from typing import Any, NamedTuple
@@ -54,8 +55,11 @@ class _Server:
 
     def _accept(self) -> None:
         while True:
-            peer = self._listener.accept()
-            threading.Thread(target=self._serve, args=(peer,), daemon=True).start()
+            try:
+                peer = self._listener.accept()
+                threading.Thread(target=self._serve, args=(peer,), daemon=True).start()
+            except (OSError, RuntimeError):  # The process is out of descriptors or of threads.
+                time.sleep(0.1)
 
     def _serve(self, peer: Any) -> None:
         """The segments go over a socket of their own, so that an error can follow at any point."""
