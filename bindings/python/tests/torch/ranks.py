@@ -1,5 +1,8 @@
 """What each rank does in test_ranks.py, under torchrun or in a Ray actor."""
 
+import os
+import sys
+
 import pytest
 from support import MIB, filled, holds, torch
 from tensors import stack, tag_of, train_step
@@ -75,10 +78,9 @@ def fsdp2():
 
 
 if __name__ == "__main__":
-    import sys
-
     torch.cuda.set_device(0)
     dist.init_process_group("gloo")
     for name in sys.argv[1:]:
         globals()[name]()
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # A thread of gloo aborts if it frees a tensor while the interpreter shuts down.
