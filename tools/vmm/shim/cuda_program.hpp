@@ -8,6 +8,7 @@
 #include <mutex>
 #include <optional>
 #include <thread>
+#include <utility>
 
 #include "shim/cuda_handles.hpp"
 #include "shim/cuda_room.hpp"
@@ -56,16 +57,14 @@ class Program {
   /// other programs have given room. It waits outside the gate, so that it can be put to sleep too.
   template <class Call>
   void run(Need need, Call call) {
-    std::optional<Shortage> shortage;
     try {
       if (const Gate::Pass pass{gate, need}) return call();
-    } catch (const Shortage& thrown) {
-      if (!RoomWait{registration.id()}.can_help(device(thrown.device), thrown.bytes)) throw;
-      shortage = thrown;
+    } catch (const Shortage&) {
+      return run_slowly(need, call);
     }
     // The CUDA runtime inside libvmm makes a few calls through the shim's exports.
     if (thread_at_closed_gate_ == std::this_thread::get_id()) return call();
-    run_slowly(need, shortage, call);
+    run_slowly(need, call);
   }
 
   /// `is_wanted` is asked while the program is busy, and last of all once nothing can use it.
@@ -127,23 +126,37 @@ class Program {
   Handles handles{allocations};
 
  private:
-  void run_slowly(Need need, std::optional<Shortage> shortage, const std::function<void()>& call) {
+  void run_slowly(Need need, const std::function<void()>& call) {
     RoomWait wait{registration.id()};
-    for (bool is_awake = false;; is_awake = false) {
-      if (shortage) wait_for_room(wait, *shortage);
+    std::optional<Shortage> awaited;
+    for (bool was_hopeless = false;;) {
+      wake_in_turn(need, wait);
       try {
-        wake(need, wait);
-        is_awake = true;
-        if (shortage && !wait.is_turn(device(shortage->device), shortage->bytes)) continue;
-        if (const Gate::Pass pass{gate, need}) {
-          call();
-          if (wait.has_waited()) staying_since_ = now();
-          return;
-        }
-      } catch (const Shortage& thrown) {
-        shortage = thrown;
-        // A program expects an allocation that cannot fit to fail at once. A wake cannot fail so.
-        if (is_awake && !wait.can_help(device(thrown.device), thrown.bytes)) throw;
+        if (awaited && !wait.is_turn(device(awaited->device), awaited->bytes))
+          throw Shortage{*awaited};
+        const Gate::Pass pass{gate, need};
+        if (!pass) continue;
+        call();
+        if (wait.has_waited()) staying_since_ = now();
+        return;
+      } catch (const Shortage& shortage) {
+        // A program expects what cannot fit to fail at once. It is tried twice, because the others
+        // may have nothing left for the very reason that they have just made the room.
+        const bool is_hopeless = !wait.can_help(device(shortage.device), shortage.bytes);
+        if (std::exchange(was_hopeless, is_hopeless) && is_hopeless) throw;
+        awaited = is_hopeless ? std::nullopt : std::optional{shortage};
+        if (awaited) wait_for_room(wait, shortage);
+      }
+    }
+  }
+
+  /// It waits for room until the timeout, whoever has the memory.
+  void wake_in_turn(Need need, RoomWait& wait) {
+    while (true) {
+      try {
+        return wake(need, wait);
+      } catch (const Shortage& shortage) {
+        wait_for_room(wait, shortage);
       }
     }
   }
