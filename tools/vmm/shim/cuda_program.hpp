@@ -10,6 +10,7 @@
 #include <thread>
 #include <utility>
 
+#include "shim/cuda_checkpoint.hpp"
 #include "shim/cuda_handles.hpp"
 #include "shim/cuda_room.hpp"
 #include "shim/gate.hpp"
@@ -80,7 +81,7 @@ class Program {
   bool sleep_deeply(const std::function<bool()>& is_wanted) {
     return with_gate_closed(Need::nothing, is_wanted, [&] {
       release(nullptr, unlimited);
-      if (status().state != State::deep) checkpoint();
+      if (status().state != State::deep) give_back_contexts();
     });
   }
 
@@ -222,7 +223,7 @@ class Program {
                                   : Need::progress;
   }
 
-  /// After a failure the program counts as asleep, so its next call puts everything back.
+  /// If it fails once memory has gone, the program is asleep, and its next call puts all back.
   std::size_t release(Device* only, std::size_t bytes) {
     if (status().state == State::deep) return 0;
     const AtEnd published{[&] { publish(); }};
@@ -254,34 +255,26 @@ class Program {
     status().state = State::awake;
   }
 
-  void checkpoint() {
+  void give_back_contexts() {
     set_contexts_away(true);
     try {
-      take_checkpoint_step("cuCheckpointProcessLock");
-      is_locked_ = true;
-      take_checkpoint_step("cuCheckpointProcessCheckpoint");
+      checkpoint_.take();
     } catch (const Failure& failure) {
       restore_contexts();
       throw Failure{failure.code,
                     std::string{"it sleeps, but keeps its context: "} + failure.what()};
     }
-    is_checkpointed_ = true;
     status().state = State::deep;
   }
 
   void restore_contexts() {
-    if (is_checkpointed_) {
-      try {
-        take_checkpoint_step("cuCheckpointProcessRestore");
-      } catch (const Failure& failure) {
-        const auto used = std::ranges::find_if(devices_, &Device::arena);
-        if (failure.code != CUDA_ERROR_OUT_OF_MEMORY || used == devices_.end()) throw;
-        throw Shortage{used->ordinal(), context_bytes};
-      }
-      is_checkpointed_ = false;
+    try {
+      checkpoint_.restore();
+    } catch (const Failure& failure) {
+      const auto used = std::ranges::find_if(devices_, &Device::arena);
+      if (failure.code != CUDA_ERROR_OUT_OF_MEMORY || used == devices_.end()) throw;
+      throw Shortage{used->ordinal(), context_bytes};
     }
-    if (is_locked_) take_checkpoint_step("cuCheckpointProcessUnlock");
-    is_locked_ = false;
     set_contexts_away(false);
     if (status().state != State::deep) return;
     status().state = State::asleep;
@@ -292,21 +285,12 @@ class Program {
     for (Device& each : devices_) each.set_context_away(are_away);
   }
 
-  /// By name, since toolkits before 12.8 do not declare them.
-  static void take_checkpoint_step(const char* name) {
-    std::array<std::uint64_t, 32> arguments{};  // More than any has. Zero is each one's default.
-    const auto step =
-        reinterpret_cast<CUresult (*)(int, void*)>(function_in(driver(), name, not_supported));
-    check(step(::getpid(), arguments.data()), name);
-  }
-
   std::deque<Device> devices_;
   std::mutex changing_;  // Held while the program goes to sleep or wakes.
   std::atomic<std::thread::id> thread_at_closed_gate_;
   std::atomic<Time> staying_since_ = now();
   std::atomic<bool> is_exiting_ = false;
-  bool is_locked_ = false;
-  bool is_checkpointed_ = false;
+  Checkpoint checkpoint_;
 };
 
 }  // namespace vmm::run
