@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import MIB, device_bytes_in_use, driver, filled, holds, torch
@@ -249,3 +250,29 @@ def test_an_audit_says_what_stays_and_why():
     assert rows["tensors"].size + rows["PyTorch's cache"].size == outside_pools
     free, total = torch.cuda.mem_get_info()
     assert sum(row.size for row in audit.rows) == pytest.approx(total - free, abs=2 * MIB)
+
+
+def test_graphs_of_the_compiler_hold_no_tensor_back_and_are_captured_again():
+    model, inputs = stack(1), torch.ones(1, 1024).cuda()
+    vmm.torch.adopt(model, "a")
+    model.register_buffer("later", filled(4 * MIB, 3))
+    compiled = torch.compile(lambda x: (model(x), model.later.clone()), backend="cudagraphs")
+    for value in (4, 5):
+        with torch.no_grad():
+            model.later.copy_(torch.full_like(model.later, value, device="cpu"))
+            for _ in range(3):
+                torch.compiler.cudagraph_mark_step_begin()
+                assert holds(compiled(inputs)[1], value)
+        assert "compiled graphs" in [row.kind for row in vmm.torch.audit().rows]
+        vmm.torch.pause()
+        vmm.torch.resume()
+        assert tag_of(model.later) == "a"
+
+
+def test_an_audit_tells_the_compilers_pool_with_nothing_adopted_and_works_on_any_thread():
+    compiled, inputs = torch.compile(torch.clone, backend="cudagraphs"), filled(4 * MIB, 1)
+    for _ in range(3):
+        compiled(inputs)
+    assert "compiled graphs" in str(vmm.torch.audit())
+    with ThreadPoolExecutor() as pool:
+        assert "graphs" in str(pool.submit(vmm.torch.audit).result())

@@ -2,12 +2,16 @@
 
 import functools
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+_COMPILER = "torch._inductor.cudagraph_trees"
+
+_pools_of_compiler: set[object] = set()
 _storages_of_graphs: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]] = (
     weakref.WeakKeyDictionary()
 )
@@ -21,7 +25,12 @@ def watch(list_storages: Callable[[], Iterable[torch.UntypedStorage]]) -> None:
     @functools.wraps(begin)
     def capture_begin(graph: Any, pool: Any = None, *arguments: Any, **keywords: Any) -> Any:
         # torch.compile checks the addresses before each replay, and captures again if need be.
-        if not is_pool_of_compiler(pool, torch.cuda.current_device()):
+        if any(
+            frame.f_globals.get("__name__") == _COMPILER
+            for frame, _ in traceback.walk_stack(sys._getframe())
+        ):
+            _pools_of_compiler.add(pool)
+        else:
             _storages_of_graphs[graph] = weakref.WeakSet(list_storages())
         return begin(graph, pool, *arguments, **keywords)
 
@@ -33,6 +42,8 @@ def may_be_captured(storage: torch.UntypedStorage) -> bool:
 
 
 def is_pool_of_compiler(pool: object, device: int) -> bool:
-    trees = sys.modules.get("torch._inductor.cudagraph_trees")
-    manager = trees and trees.get_manager(device, create_if_none_exists=False)
-    return manager is not None and pool == manager.cuda_graphs_thread_pool
+    """Of captures that were not watched, it knows only those that this thread has compiled."""
+    of_this_thread = getattr(sys.modules.get(_COMPILER), "local", None)
+    container = getattr(of_this_thread, "tree_manager_containers", {}).get(device)
+    manager = container and container.tree_manager
+    return pool in _pools_of_compiler or bool(manager and pool == manager.cuda_graphs_thread_pool)
