@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from socket import socket
 from typing import TYPE_CHECKING, cast, get_args
 
 from ._buffer import Buffer, address_of, range_of
@@ -35,6 +34,8 @@ from ._text import text
 from ._transfer import Transfer
 
 if TYPE_CHECKING:
+    from socket import socket
+
     from typing_extensions import Unpack
 
 _process_arenas: dict[int, Arena] = {}

@@ -1,9 +1,12 @@
 from __future__ import annotations
 
 import threading
-from socket import socket
+from typing import TYPE_CHECKING
 
 from ._library import native
+
+if TYPE_CHECKING:
+    from socket import socket
 
 
 class ImportedBuffer:

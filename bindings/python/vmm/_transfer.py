@@ -7,7 +7,6 @@ from ._buffer import Buffer, range_of
 from ._library import native
 from ._options import Size
 from ._results import Report
-from ._threads import run_on_new_thread
 
 
 class Transfer:
@@ -32,6 +31,8 @@ class Transfer:
 
     def __await__(self) -> Generator[Any, None, Report]:
         """As `wait`, while the event loop runs. The transfer goes on if the task is cancelled."""
-        import asyncio  # It takes longer to import than all of vmm.
+        import asyncio  # Here, so that only programs which await pay for these two imports.
+
+        from ._threads import run_on_new_thread
 
         return asyncio.wrap_future(run_on_new_thread(self.wait)).__await__()

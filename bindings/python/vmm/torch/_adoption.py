@@ -6,7 +6,7 @@ import threading
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,11 +15,11 @@ from .._arena import Arena
 from .._errors import InvalidArgument, InvalidState
 from .._options import TagOptions
 from .._sizes import format_size
-from . import _captured, _ddp, _devices, _moving, _scope
+from . import _captured, _ddp, _devices, _moving, _scope, _segments
 from ._inventory import Held, Inventory
+from ._pausing import Names
 from ._tag_guard import TagGuard
 
-Names = Collection[str] | None
 Storages = dict[torch.UntypedStorage, Held]
 """Each with the first tensor that has it."""
 
@@ -73,7 +73,7 @@ def around_pause(device: int, tags: Names) -> Iterator[None]:
         for guard in guards:
             guard.pauses.add(pause)
             guard.wake = None
-            put_away(guard)
+            prepare_for_pause(guard)
         yield
     finally:
         for guard in guards:
@@ -90,7 +90,7 @@ def around_resume(device: int, tags: Names) -> Iterator[None]:
             guard.take_off_if_usable()
 
 
-def put_away(guard: TagGuard) -> None:
+def prepare_for_pause(guard: TagGuard) -> None:
     """For a tag that nobody uses now: moves new tensors into it, and guards them all."""
     inventory = inventory_of(guard.tag)
     storages = _storages_by_device(inventory).get(guard.device, {})
@@ -129,8 +129,7 @@ def inventory_of(tag: str) -> Inventory:
 
 
 def tag_around(storage: torch.UntypedStorage) -> str | None:
-    found = Arena.of_process(storage.device.index).find(storage.data_ptr())
-    return found and found.tag
+    return _segments.tag_at(storage.device.index, storage.data_ptr())
 
 
 def _owners_in(owner: Any) -> list[Any]:

@@ -49,16 +49,17 @@ class _Model:
                     lease.wait()
             with self._lock:
                 self._leases -= 1
-                for guard in self.guards:
-                    guard.take_off_if_usable()
                 if self._leases == 0:
-                    self.put_away()
+                    self.prepare_for_eviction()
+                else:
+                    for guard in self.guards:
+                        guard.take_off_if_usable()
 
-    def put_away(self) -> None:
+    def prepare_for_eviction(self) -> None:
         for guard in self.guards:
             guard.is_leased, guard.wake = False, None
         for guard in self.guards:
-            _adoption.put_away(guard)
+            _adoption.prepare_for_pause(guard)
 
     def forget(self) -> None:
         for guard in self.guards:
@@ -130,7 +131,7 @@ class Residency:
         self._models[model] = _Model(model, self._device, listed)
         try:
             if module is None:
-                self._models[model].put_away()
+                self._models[model].prepare_for_eviction()
                 return
             with self.acquire(model):
                 self._take_in(module, listed[0])

@@ -69,9 +69,13 @@ def blocks_of(segment: Segment) -> Iterator[tuple[int, int, bool]]:
         address += block["size"]
 
 
-def tag_of(segment: Segment) -> str | None:
-    found = Arena.of_process(segment["device"]).find(segment["address"])
+def tag_at(device: int, address: int) -> str | None:
+    found = Arena.of_process(device).find(address)
     return found and found.tag
+
+
+def tag_of(segment: Segment) -> str | None:
+    return tag_at(segment["device"], segment["address"])
 
 
 def is_in_private_pool(segment: Segment) -> bool:
