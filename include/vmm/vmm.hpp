@@ -6,6 +6,7 @@
 #include "vmm/default_backend.hpp"
 #include "vmm/device.hpp"
 #include "vmm/event.hpp"
+#include "vmm/eviction_rank.hpp"
 #include "vmm/host_registration.hpp"
 #include "vmm/imported_buffer.hpp"
 #include "vmm/parse_size.hpp"

@@ -205,6 +205,18 @@ VMM_PIN(Report, Report{.released_bytes = {},
                        .map_seconds = {},
                        .total_seconds = {}});
 
+VMM_PIN(bool, EvictionRank::is_last_resort);
+VMM_PIN(int, EvictionRank::priority);
+VMM_PIN(double, EvictionRank::cost);
+VMM_PIN(Seconds, EvictionRank::last_use);
+static_assert(EvictionRank{.priority = 9} < EvictionRank{.is_last_resort = true});
+static_assert(EvictionRank{.cost = 9} < EvictionRank{.priority = 1});
+static_assert(EvictionRank{.last_use = Seconds{9}} < EvictionRank{.cost = 1});
+static_assert(EvictionRank{} < EvictionRank{.last_use = Seconds{1}});
+
+VMM_PIN(ModelOptions,
+        ModelOptions{.priority = {}, .pinned = {}, .minimum_stay = {}, .idle_timeout = {}});
+VMM_PIN(AcquireOptions, AcquireOptions{.timeout = {}, .order = {}, .check_cancelled = {}});
 VMM_PIN(int, ModelOptions::priority);
 VMM_PIN(bool, ModelOptions::pinned);
 VMM_PIN(Seconds, ModelOptions::minimum_stay);
@@ -276,6 +288,11 @@ TEST_CASE("options have their promised defaults") {
   CHECK(TagOptions{}.directory == "/var/tmp");
   CHECK_FALSE(TagOptions{}.before_unmap);
   CHECK_FALSE(TagOptions{}.after_remap);
+  CHECK(ModelOptions{}.priority == 0);
+  CHECK_FALSE(ModelOptions{}.pinned);
+  CHECK(ModelOptions{}.minimum_stay == Seconds{0});
+  CHECK(ModelOptions{}.idle_timeout == forever);
+  CHECK(AcquireOptions{}.timeout == Seconds{300});
 }
 
 TEST_CASE("arguments have their promised defaults") {

@@ -12,6 +12,7 @@
 
 #include "common/channel.hpp"
 #include "shim/cuda_device.hpp"
+#include "vmm/eviction_rank.hpp"
 
 namespace vmm::run {
 
@@ -25,16 +26,20 @@ class Neighbours {
  public:
   Neighbours(const Device& device, const std::string& own_id) : uuid_(device.status().uuid) {
     for (Process& process : list_processes()) {
-      if (process.id == own_id || process.status->find(uuid_) == nullptr) continue;
-      const std::pair order{process.status->priority, process.status->last_use.load()};
-      processes_.emplace(order, std::move(process));
+      const DeviceStatus* const there = process.status->find(uuid_);
+      if (process.id == own_id || there == nullptr) continue;
+      // All programs have the same tag options, so a byte costs the same in each.
+      const EvictionRank rank{.is_last_resort = there->is_waiting(),
+                              .priority = process.status->priority,
+                              .last_use = process.status->last_use.load()};
+      processes_.emplace(rank, std::move(process));
     }
   }
 
   /// What they could give, once they are idle.
   [[nodiscard]] std::size_t pausable_bytes() const {
     std::size_t bytes = 0;
-    for (const auto& [order, process] : processes_) {
+    for (const auto& [rank, process] : processes_) {
       const DeviceStatus& device = *process.status->find(uuid_);
       // One that is allocating or waking has memory before its counters say so.
       const bool may_be_taking = process.status->state <= State::waking;
@@ -47,7 +52,7 @@ class Neighbours {
   /// What those want who are ahead of that place in the line.
   [[nodiscard]] std::size_t wanted_ahead_of(std::pair<std::int64_t, Time> place) const {
     std::size_t bytes = 0;
-    for (const auto& [order, process] : processes_) {
+    for (const auto& [rank, process] : processes_) {
       const DeviceStatus& device = *process.status->find(uuid_);
       const bool is_ahead = place_in_line(process.status->priority, device.waiting_since) < place;
       if (device.is_waiting() && is_ahead) bytes += device.wanted;
@@ -55,12 +60,12 @@ class Neighbours {
     return bytes;
   }
 
-  /// Asks the lowest priority first, and then who has been idle longest. Returns what they gave.
+  /// Asks them in the order of their ranks. Returns what they gave.
   template <class GoesOn>
   [[nodiscard]] std::size_t ask_for(Request request, GoesOn goes_on) const {
     const std::size_t wanted = request.bytes;
     std::size_t given = 0;
-    for (const auto& [order, process] : processes_) {
+    for (const auto& [rank, process] : processes_) {
       if (given >= wanted || process.status->find(uuid_)->pausable == 0) continue;
       request.bytes = wanted - given;
       given += ask(process, request, goes_on).value_or(Reply{}).released_bytes;
@@ -70,7 +75,7 @@ class Neighbours {
 
  private:
   Uuid uuid_;
-  std::multimap<std::pair<int, Time>, Process> processes_;
+  std::multimap<EvictionRank, Process> processes_;
 };
 
 /// One call's wait for room, on any devices, from its first failure until it is made or given up.

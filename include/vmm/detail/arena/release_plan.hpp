@@ -1,11 +1,12 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "vmm/detail/arena/tag_backups.hpp"
+#include "vmm/eviction_rank.hpp"
 
 namespace vmm::detail {
 
@@ -25,13 +26,13 @@ class ReleasePlan {
     for (std::size_t index = 0; index < segments.size(); ++index) offer_next_chunk(index);
   }
 
-  /// Moves the ends on by at least `bytes`, if there are that many. Among chunks of the lowest cost
+  /// Moves the ends on by at least `bytes`, if there are that many. Among chunks of the lowest rank
   /// it takes the largest that is needed whole, or else the smallest.
   void choose(std::size_t bytes) {
     std::size_t chosen = 0;
     while (chosen < bytes && !offers_.empty()) {
-      const std::size_t cheapest = round_down(offers_.begin()->first, cost_unit);
-      auto offer = offers_.upper_bound(cheapest + std::min(bytes - chosen, cost_unit - 1));
+      const EvictionRank lowest = offers_.begin()->first.first;
+      auto offer = offers_.upper_bound({lowest, bytes - chosen});
       if (offer != offers_.begin()) --offer;
       const std::size_t index = offer->second;
       offers_.erase(offer);
@@ -43,8 +44,8 @@ class ReleasePlan {
   }
 
  private:
-  /// An offer's key is its cost times this, plus its size.
-  static constexpr std::size_t cost_unit = std::size_t{1} << 56;
+  /// A chunk's rank and size.
+  using Offer = std::pair<EvictionRank, std::size_t>;
 
   /// Empty if none is left.
   static Range next_chunk(const PlannedSegment& planned) {
@@ -53,7 +54,7 @@ class ReleasePlan {
   }
 
   /// The bytes that would cross the link, out and back, in sixteenths of the chunk's size.
-  static std::size_t cost_of(SegmentBackup& segment, Range chunk) {
+  static double cost_of(SegmentBackup& segment, Range chunk) {
     std::size_t bytes = 0;
     for (const FileFrame& frame : segment.files.frames_in(chunk)) bytes += frame.size;
     split_at(segment.backup.window_size(), chunk, [&](Range part) {
@@ -65,7 +66,7 @@ class ReleasePlan {
         bytes += is_stored ? frame.stored_size : 2 * std::size_t{frame.size};
       }
     });
-    return divide_up(16 * bytes, chunk.size());
+    return static_cast<double>(divide_up(16 * bytes, chunk.size()));
   }
 
   void offer_next_chunk(std::size_t index) {
@@ -74,13 +75,12 @@ class ReleasePlan {
     if (chunk.empty()) {
       planned.end = planned.segment->region.size();
     } else {
-      offers_.emplace(cost_of(*planned.segment, chunk) * cost_unit + chunk.size(),
-                      std::size_t{index});
+      offers_.emplace(Offer{{.cost = cost_of(*planned.segment, chunk)}, chunk.size()}, index);
     }
   }
 
   std::vector<PlannedSegment>& segments_;
-  std::multimap<std::size_t, std::size_t> offers_;  // To indices of `segments_`.
+  std::multimap<Offer, std::size_t> offers_;  // To indices of `segments_`.
 };
 
 }  // namespace vmm::detail

@@ -6,8 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "vmm/detail/residency/eviction_policy.hpp"
+#include "vmm/detail/residency/eviction_cost.hpp"
 #include "vmm/detail/residency/residency_state.hpp"
+#include "vmm/eviction_rank.hpp"
 
 namespace vmm::detail {
 
@@ -33,10 +34,12 @@ class Candidates {
       const std::size_t bytes = state.allocator().stats(model.tags).resident_bytes;
       const bool is_staying = model.is_in_minimum_stay(now);
       const bool is_working = !model.unfinished_work.empty();
+      const bool has_failed_lately = state.wakes < model.last_resort_until;
       const EvictionRank rank{
-          is_staying || is_working || model.wake || state.wakes < model.last_resort_until,
-          model.options.priority, model.demand.at(state.wakes) * mean_return_cost(state, model),
-          model.last_use};
+          .is_last_resort = is_staying || is_working || model.wake || has_failed_lately,
+          .priority = model.options.priority,
+          .cost = model.demand.at(state.wakes) * mean_return_cost(state, model),
+          .last_use = model.last_use};
       if (!model.is_resident()) paused_.emplace(rank, &model);
       if (bytes == 0 || model.options.pinned || state.allocator().is_exported(model.tags)) continue;
       if (is_staying && purpose == For::wake) {

@@ -14,7 +14,8 @@
 
 #include "vmm/detail/allocator/fence.hpp"
 #include "vmm/detail/arena/operation.hpp"
-#include "vmm/detail/residency/eviction_policy.hpp"
+#include "vmm/detail/residency/eviction_cost.hpp"
+#include "vmm/residency_options.hpp"
 
 namespace vmm::detail {
 

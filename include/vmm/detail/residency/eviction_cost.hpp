@@ -1,10 +1,10 @@
 #pragma once
 
+// The `EvictionRank::cost` of a model is its `Demand`, times the mean `return_cost` of its bytes.
+
 #include <cmath>
-#include <compare>
 #include <cstdint>
 
-#include "vmm/residency_options.hpp"
 #include "vmm/tag_options.hpp"
 
 namespace vmm::detail {
@@ -43,17 +43,5 @@ inline double return_cost(const TagOptions& options) noexcept {
   return mapping +
          copies * (options.pack ? packed : 1) * (options.storage == Storage::disk ? disk : 1);
 }
-
-/// Idle models are evicted in ascending order of this.
-struct EvictionRank {
-  /// It is waited for, has work left on a stream or is in its minimum stay, or its eviction has
-  /// failed lately.
-  bool is_last_resort;
-  int priority;
-  double loss;  ///< Its `Demand`, times the mean `return_cost` of its bytes.
-  Seconds last_use;
-
-  friend auto operator<=>(const EvictionRank&, const EvictionRank&) = default;
-};
 
 }  // namespace vmm::detail
