@@ -1,18 +1,9 @@
-/* The runtimes' allocation calls, which come here when this library is preloaded. */
+/* The runtimes' calls that lead to an allocation, which come here when this library is preloaded.
+ */
 
 #include "preload.h"
 
-/* CUDA and HIP agree on these. */
-enum {
-  success = 0,
-  invalid_value = 1,
-  out_of_memory = 2,
-  not_initialized = 3,
-  illegal_state = 401,
-  unknown = 999
-};
-
-static int code_of(vmm_status status) {
+int code_of(vmm_status status) {
   switch (status) {
     case VMM_OK: return success;
     case VMM_INVALID_ARGUMENT: return invalid_value;
@@ -63,4 +54,15 @@ EXPORT int cudaMalloc(void** data, size_t size) { return allocate(runtime(cuda),
 EXPORT int cudaFree(void* data) { return deallocate(runtime(cuda), data); }
 EXPORT int hipMalloc(void** data, size_t size) { return allocate(runtime(hip), data, size); }
 EXPORT int hipFree(void* data) { return deallocate(runtime(hip), data); }
+
+EXPORT int cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version,
+                                            unsigned long long flags, void* result) {
+  const struct Runtime* real = runtime(cuda);
+  if (real == NULL || real->get_entry_point == NULL) return not_initialized;
+  const int code = real->get_entry_point(name, function, version, flags, result);
+  if (code == success && *function != NULL) {
+    intercept_for_expandable_segments(__builtin_return_address(0), name, function);
+  }
+  return code;
+}
 /* NOLINTEND(readability-identifier-naming) */

@@ -79,8 +79,9 @@ const struct Runtime* runtime(enum Vendor vendor) {
     handle = dlopen(search.path, RTLD_NOW | RTLD_NOLOAD);
     if (handle == NULL) return NULL;
   }
-  const struct Runtime found = {dlsym(handle, names->malloc), dlsym(handle, names->free),
-                                dlsym(handle, names->get_device)};
+  const struct Runtime found = {
+      dlsym(handle, names->malloc), dlsym(handle, names->free), dlsym(handle, names->get_device),
+      vendor == cuda ? dlsym(handle, "cudaGetDriverEntryPointByVersion") : NULL};
   if (found.malloc == NULL || found.free == NULL || found.get_device == NULL) return NULL;
   return publish(&known[vendor], &found, sizeof found);
 }

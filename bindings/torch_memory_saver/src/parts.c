@@ -19,6 +19,12 @@ struct Part* first_part(void) { return parts; }
 
 size_t margin_bytes(void) { return margin; }
 
+bool is_resident(const struct Part* part) {
+  bool paused = true;
+  return part->changes == 0 && library()->is_paused(part->arena, part->name, &paused) == VMM_OK &&
+         !paused;
+}
+
 vmm_status configure(const struct Part* part) {
   const vmm_tag_options options = options_for(part->backup);
   return library()->configure(part->arena, part->name, &options);

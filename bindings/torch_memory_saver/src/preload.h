@@ -6,6 +6,21 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
+/* interpose.c */
+
+/* The CUDA driver and both runtimes agree on these. */
+enum {
+  success = 0,
+  invalid_value = 1,
+  out_of_memory = 2,
+  not_initialized = 3,
+  illegal_state = 401,
+  not_supported = 801,
+  unknown = 999
+};
+
+int code_of(vmm_status status);
+
 /* libraries.c */
 
 #define VMM_FUNCTIONS(X)   \
@@ -13,6 +28,13 @@
   X(allocate);             \
   X(deallocate);           \
   X(find);                 \
+  X(growable_create);      \
+  X(growable_destroy);     \
+  X(growable_describe);    \
+  X(growable_commit);      \
+  X(growable_decommit);    \
+  X(memory_info);          \
+  X(set_access);           \
   X(configure);            \
   X(set_properties);       \
   X(supported_properties); \
@@ -42,6 +64,9 @@ struct Runtime {
   int (*malloc)(void** data, size_t size);
   int (*free)(void* data);
   int (*get_device)(int* device);
+  /* Null for HIP, and before CUDA 12.5. */
+  int (*get_entry_point)(const char* name, void** function, unsigned version,
+                         unsigned long long flags, void* result);
 };
 
 /* The runtime that the process has loaded. Null if there is none yet. */
@@ -83,6 +108,8 @@ struct Region {
   bool inside, cpu, disk;
 };
 
+/* What every thread starts with. */
+struct Region initial_region(void);
 const struct Region* current_region(void);
 enum Backup backup_of(const struct Region* region);
 vmm_tag_options options_for(enum Backup backup);
@@ -108,9 +135,17 @@ struct Part* first_part(void);
 vmm_status find_part(const struct Region* region, int device, struct Part** found);
 /* Null for a foreign pointer. */
 const struct Part* part_around(const void* data);
+/* False while it is paused, or being paused or resumed. */
+bool is_resident(const struct Part* part);
 /* Gives it the process's present settings. */
 vmm_status configure(const struct Part* part);
 size_t margin_bytes(void);
+
+/* expandable.c */
+
+/* `function` is the driver's function of that name, which `caller` has looked up. It may be
+ * replaced. */
+void intercept_for_expandable_segments(const void* caller, const char* name, void** function);
 
 /* substitutes.c */
 

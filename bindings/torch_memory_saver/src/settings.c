@@ -22,15 +22,17 @@ static struct Process* process(void) {
   return &process_settings;
 }
 
+struct Region initial_region(void) {
+  return (struct Region){.tag = "default",
+                         .backend = environment()->backend,
+                         .inside = environment()->whole_process,
+                         .cpu = environment()->cpu_backup,
+                         .disk = environment()->disk_backup};
+}
+
 static struct Region* thread(void) {
   static _Thread_local struct Region own;
-  if (own.tag == NULL) {
-    own = (struct Region){.tag = "default",
-                          .backend = environment()->backend,
-                          .inside = environment()->whole_process,
-                          .cpu = environment()->cpu_backup,
-                          .disk = environment()->disk_backup};
-  }
+  if (own.tag == NULL) own = initial_region();
   return &own;
 }
 

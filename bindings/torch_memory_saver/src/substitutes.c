@@ -55,8 +55,5 @@ EXPORT bool tms_vmm_is_needless_substitute(int device, const void* data) {
   const bool is_substitute = *link_to(data) != NULL;
   pthread_mutex_unlock(&mutex);
   struct Part* part = NULL;
-  bool paused = true;
-  return is_substitute && find_part(current_region(), device, &part) == VMM_OK &&
-         part->changes == 0 && library()->is_paused(part->arena, part->name, &paused) == VMM_OK &&
-         !paused;
+  return is_substitute && find_part(current_region(), device, &part) == VMM_OK && is_resident(part);
 }

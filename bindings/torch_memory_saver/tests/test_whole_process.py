@@ -162,14 +162,6 @@ def test_a_product_works_while_paused_without_disable():
     torch.cuda.synchronize()
 
 
-def test_expandable_segments_that_are_turned_on_later_are_reported():
-    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-    tensor = filled(32 * MIB, 1)
-    with pytest.warns(UserWarning, match="expandable segments"):
-        saver.pause()
-    assert holds(tensor, 1)
-
-
 @pytest.mark.kernels
 def test_compiled_functions_and_random_graphs_work_before_during_and_after_a_pause():
     def check(compiled, factor):

@@ -11,11 +11,12 @@ import torch
 import vmm
 from vmm._errors import check
 from vmm._text import text
-from vmm.torch import _allocator, _graphs, _install, _pausing, _scope, _segments
+from vmm.torch import _allocator, _graphs, _install, _pausing, _scope
 from vmm.torch._scope import Kind, Target
 
 from ._binary import BinaryWrapper
 from ._directory import make_backup_directory
+from ._expandable import ExpandableSegments, has_unpausable_segment
 
 
 class Saver:
@@ -26,6 +27,7 @@ class Saver:
         self._binary_wrapper = binary = BinaryWrapper()
         self._cdll = binary.cdll
         self._is_whole_process = bool(binary.cdll.tms_vmm_is_whole_process())
+        self._expandable = ExpandableSegments(binary.cdll)
         self.margin = 0
         if self._is_whole_process:
             _graphs.default_pool_is_pausable = binary.preloaded
@@ -33,8 +35,6 @@ class Saver:
                 _allocator.avoid_blocks(binary.address_of("tms_vmm_is_needless_substitute"))
             if not binary.preloaded:
                 _warn_of_missed_tensors("the library is not in LD_PRELOAD")
-            elif _is_expandable_by_environment():
-                _warn_of_missed_tensors(_EXPANDABLE)
 
     def region(
         self,
@@ -78,9 +78,11 @@ class Saver:
         return _graphs.capture(cuda_graph, pool, stream, capture_error_mode, target)
 
     def pause(self, tag: str | None) -> None:
-        if self._is_whole_process and _has_expandable_segments():
-            _warn_of_missed_tensors(_EXPANDABLE)
+        if self._is_whole_process and has_unpausable_segment():
+            _warn_of_missed_tensors("an expandable segment lies outside the tag")
         with contextlib.ExitStack() as stack:
+            if tag in (None, "", "default"):
+                stack.enter_context(self._expandable.around_pause())
             for device in self._devices():
                 stack.enter_context(_pausing.around_pause(device, _parts_of(tag)))
             check(self._cdll.tms_pause(text(tag or "")))
@@ -99,6 +101,7 @@ class Saver:
             _pausing.with_room(
                 lambda: check(self._cdll.tms_resume(text(tag or ""))), self._devices()
             )
+        self._expandable.turn_on_if_resident()
 
     def get_cpu_backup(self, tensor: torch.Tensor, zero_copy: bool) -> torch.Tensor | None:
         if tensor.numel() == 0 or not self._cdll.tms_vmm_uses_device(tensor.get_device()):
@@ -143,26 +146,8 @@ class Saver:
         return list(filter(self._cdll.tms_vmm_uses_device, range(count)))
 
 
-_EXPANDABLE = "expandable segments do not come from cudaMalloc"
-
-
 def _parts_of(tag: str | None) -> list[str] | None:
     return [f"{tag}/{backup}" for backup in ("discard", "cpu", "disk")] if tag else None
-
-
-def _is_expandable_by_environment() -> bool:
-    settings = (os.environ.get(f"PYTORCH_{kind}ALLOC_CONF", "") for kind in ("", "CUDA_", "HIP_"))
-    return any("expandable_segments:True" in each.replace(" ", "") for each in settings)
-
-
-def _has_expandable_segments() -> bool:
-    if (
-        not torch.cuda.is_initialized()
-        or not _install.try_install()
-        or _segments.is_snapshot_slow()
-    ):
-        return False
-    return any(each["is_expandable"] and each["allocated_size"] for each in _segments.snapshot())
 
 
 def _warn_of_missed_tensors(reason: str) -> None:
