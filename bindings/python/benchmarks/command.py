@@ -26,6 +26,7 @@ import vmm
 
 VMM = str(Path(vmm.__file__).with_name("bin") / "vmm")
 NAME = "vmm-benchmark"
+LAYER_BYTES = 416 << 20
 
 START = "import torch; torch.ones(1, device='cuda').item(); print(0)"
 LAUNCH_LOOP = """
@@ -163,14 +164,17 @@ def serving(*command: str) -> Iterator[Callable[[int], list[int]]]:
             server.terminate()
 
 
-def measure_hand_over(generate: Callable[[int], list[int]], repeats: int) -> None:
-    """A job takes all that is free and half of the server's memory, and the two work in turn."""
-    tensors = (
-        torch.cuda.mem_get_info()[0] + status_of(NAME)["resident_bytes"] // 2
-    ) >> 26  # Of 64 MiB.
+def measure_hand_over(server: str, model: str, repeats: int) -> None:
+    """A server that needs 0.4 of the card and a job that needs 0.9 work in turn."""
+    card = torch.cuda.mem_get_info()[1]
+    write_model(model, round(0.4 * card / LAYER_BYTES))
+    tensors = round(0.9 * card) >> 26  # Of 64 MiB.
     command = [VMM, "run", "--minimum-stay=0", sys.executable, "-c", JOB, str(tensors)]
     ratios = []
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as job:
+    with (
+        serving(VMM, "run", "--name", NAME, "--minimum-stay=0", server, "-m", model) as generate,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as job,
+    ):
         for _ in range(repeats + 1):
             job.stdin.write(b"\n")
             job.stdout.readline()
@@ -179,6 +183,7 @@ def measure_hand_over(generate: Callable[[int], list[int]], repeats: int) -> Non
             ratios.append(time_of(lambda: generate(1)) / overflow)
             time.sleep(0.3)
     ratio = statistics.median(ratios[1:]) / link_seconds(1)
+    print_figure("overflow: GiB", overflow / 2**30)
     print_figure("a hand-over, in L of the overflow", ratio, at_most=1.2)
 
 
@@ -212,7 +217,6 @@ def compare_llama(server: str, model: str, repeats: int) -> None:
         print_figure(
             "tokens a second, by those without vmm", their_decode / our_decode, at_least=0.99
         )
-        measure_hand_over(generate, repeats)
 
 
 def main() -> None:
@@ -226,7 +230,8 @@ def main() -> None:
         return compare_python_programs(arguments.repeats)
     with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
         write_model(model := f"{directory}/model.gguf", arguments.layers)
-        return compare_llama(arguments.llama_server, model, arguments.repeats)
+        compare_llama(arguments.llama_server, model, arguments.repeats)
+        return measure_hand_over(arguments.llama_server, model, arguments.repeats)
 
 
 if __name__ == "__main__":

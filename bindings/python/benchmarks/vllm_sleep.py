@@ -36,7 +36,8 @@ ENGINE_OPTIONS = {
     "attention_backend": "TRITON_ATTN",
     "max_num_seqs": 4,
     "max_num_batched_tokens": 1024,
-    "gpu_memory_utilization": 0.4,
+    "gpu_memory_utilization": 0.1,  # What must be free at the start.
+    "kv_cache_memory_bytes": 22 << 30,
     "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
 }
 

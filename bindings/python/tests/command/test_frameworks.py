@@ -1,9 +1,12 @@
-"""Unchanged programs of PyTorch, JAX and CuPy."""
+"""Unchanged programs of PyTorch, JAX, CuPy and cuBLAS."""
 
 import importlib.util
 import random
+import shutil
+import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from programs import COMMAND, MIB, Machine, needs_command
@@ -92,9 +95,23 @@ input(), input()
 def test_results_are_identical_across_100_sleeps(package, program, allocator):
     if importlib.util.find_spec(package) is None:
         pytest.skip(f"there is no {package}")
+    command = [sys.executable, "-c", program + REPEAT_STEPS]
+    check_100_sleeps(command, PYTORCH_ALLOC_CONF=allocator, PYTORCH_CUDA_ALLOC_CONF=allocator)
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="there is no nvcc")
+def test_a_program_with_the_static_runtime_is_no_different(tmp_path):
+    source, program = Path(__file__).with_name("static_cublas.cu"), tmp_path / "program"
+    subprocess.run(
+        ["nvcc", "-std=c++20", "-arch=native", source, "-lcublas", "-o", program], check=True
+    )
+    check_100_sleeps([program])
+
+
+def check_100_sleeps(command, **variables):
     moments = random.Random(0)
-    with Machine(PYTORCH_ALLOC_CONF=allocator, PYTORCH_CUDA_ALLOC_CONF=allocator) as machine:
-        command = [sys.executable, "-c", program + REPEAT_STEPS]
+    with Machine(**variables) as machine:
         client = machine.spawn(COMMAND, "run", "--name=a", "--limit=2g", *command)
         assert client.answer() == 1
         for _ in range(100):
