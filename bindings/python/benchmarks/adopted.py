@@ -47,6 +47,7 @@ class Trainer:
         self.model = make_llama(hidden, layers, torch.float32)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
         self.pinned: list[torch.Tensor] = []
+        self.reports: list[vmm.Report] = []
 
     def step(self) -> None:
         tokens = torch.randint(32000, (2, 512), device="cuda")
@@ -77,8 +78,7 @@ class Trainer:
             tensor.data = tensor.data.to("cuda", non_blocking=True)
 
     def offload_and_reload_by_vmm(self) -> None:
-        vmm.torch.pause("trainer")
-        vmm.torch.resume("trainer")
+        self.reports = [vmm.torch.pause("trainer"), vmm.torch.resume("trainer")]
 
     def time_cycles(self, count: int, by_vmm: bool) -> list[float]:
         cycle = self.offload_and_reload_by_vmm if by_vmm else self.offload_and_reload_by_copies
@@ -120,21 +120,23 @@ def measure_trainer(arguments: argparse.Namespace) -> None:
     print_figure(
         "  times as fast as pinned copies", statistics.median(theirs[1:]) / later, at_least=1.15
     )
+    for name, report in zip(("pause", "resume"), trainer.reports, strict=True):
+        print_figure(f"  the arena's last {name}: ms", report.total_seconds * 1e3)
 
 
 @torch.no_grad()
-def measure_prefill(arguments: argparse.Namespace) -> None:
+def measure_prefill(arguments: argparse.Namespace, tag: str, options: vmm.TagOptions) -> None:
     model = make_llama(arguments.hidden, arguments.layers, torch.bfloat16).eval()
-    vmm.torch.adopt(model, "weights", **packing())
+    vmm.torch.adopt(model, tag, **options)
     prompt = torch.randint(32000, (1, arguments.tokens), device="cuda")
     expected = model(prompt, use_cache=False, logits_to_keep=1).logits
 
     def time_wake(wake: Callable[[str], object]) -> float:
-        vmm.torch.pause("weights")
+        vmm.torch.pause(tag)
         results = []
 
         def wake_and_prefill() -> None:
-            results.append(wake("weights"))
+            results.append(wake(tag))
             results.append(model(prompt, use_cache=False, logits_to_keep=1).logits)
 
         seconds = seconds_of(wake_and_prefill)
@@ -147,7 +149,7 @@ def measure_prefill(arguments: argparse.Namespace) -> None:
         for _ in range(arguments.repeats)
     ]
     streamed, in_turn = map(statistics.median, zip(*pairs, strict=True))
-    print_figure("wake and prefill at once: ms", streamed * 1e3)
+    print_figure(f"wake and prefill at once, {tag}: ms", streamed * 1e3)
     print_figure("  by waking and then computing", streamed / in_turn, at_most=0.65)
 
 
@@ -159,7 +161,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     measure_trainer(arguments)
-    measure_prefill(arguments)
+    measure_prefill(arguments, "plain", {"retain": True})
+    measure_prefill(arguments, "packed", packing())
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import zlib
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 MIB = 1 << 20
@@ -59,6 +60,19 @@ def read(address, size):
     call("cuMemcpyAsync", data, address, size, 0)
     call("cuCtxSynchronize")
     return sorted({*data.raw[::4099], data.raw[-1]})
+
+
+def scramble(address, size):
+    """Writes bytes that cannot be packed. A backup of one repeated value takes no room."""
+    call("cuMemcpyAsync", address, data := ctypes.create_string_buffer(os.urandom(size)), size, 0)
+    call("cuCtxSynchronize")
+    return zlib.crc32(data.raw[:size])
+
+
+def checksum(address, size):
+    call("cuMemcpyAsync", data := ctypes.create_string_buffer(size), address, size, 0)
+    call("cuCtxSynchronize")
+    return zlib.crc32(data.raw)
 
 
 def allocate(size, value=1):

@@ -24,18 +24,20 @@ def test_every_kind_of_memory_goes_and_comes_back(flags):
         client = machine.start(name, flags=flags)
         buffers = [client(f"{kind}(8 * MIB, {value})") for value, kind in enumerate(KINDS)]
         client("get('cuMemAllocManaged', 4 * MIB, 1)")
+        expected = client("scramble(scrambled := allocate(2 * MIB), 2 * MIB)")
         free = client("memory_info()[0]")
         for _ in range(2):
             machine.do("sleep", name)
             row = machine.row(name)
             assert (row["state"], row["pid"]) == ("asleep", client.pid)
-            assert figures(row, "resident", "unpausable", "paused") == [4, 4, 32]
-            assert row["host_bytes"] > 0
+            assert figures(row, "resident", "unpausable", "paused") == [4, 4, 34]
+            assert row["host_bytes"] >= 2 * MIB
             if "VMM_CUDA_STAND_IN" in os.environ:
                 assert client("memory_info()[0]") == free
                 assert machine.start("other")("memory_info()[0]") == 4092 * MIB
             assert [client(f"read({a}, 8 * MIB)") for a in buffers] == [[0], [1], [2], [3]]
-            assert figures(machine.row(name), "resident", "paused") == [36, 0]
+            assert client("checksum(scrambled, 2 * MIB)") == expected
+            assert figures(machine.row(name), "resident", "paused") == [38, 0]
         assert name in machine.do("ps")
 
 
@@ -149,13 +151,13 @@ def test_backups_beyond_the_host_cap_fail_the_sleep_or_go_to_disk(tmp_path):
     with Machine() as machine:
         capped = machine.start("capped", "--max-host=0")
         spills = machine.start("spills", "--max-host=0", f"--spill={tmp_path}")
-        addresses = [client("allocate_mapped(8 * MIB)") for client in (capped, spills)]
+        scramble = "scramble(address := allocate_mapped(8 * MIB), 8 * MIB)"
+        expected = [client(scramble) for client in (capped, spills)]
         assert "host" in machine.vmm("sleep", "capped").stderr
         machine.do("sleep", "spills")
         assert machine.state("capped") == "awake"
         assert machine.row("spills")["disk_bytes"] > machine.row("spills")["host_bytes"] == 0
-        for client, address in zip((capped, spills), addresses, strict=True):
-            assert client(f"read({address}, 8 * MIB)") == [1]
+        assert [client("checksum(address, 8 * MIB)") for client in (capped, spills)] == expected
 
 
 def test_ipc_works_and_what_is_shared_stays_resident():

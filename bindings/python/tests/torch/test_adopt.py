@@ -1,7 +1,6 @@
 """Moving the tensors that exist, and those that come later, into a tag."""
 
 import gc
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,12 +21,6 @@ def cut_from_one_segment(count, size):
     """As `from_pretrained` leaves a model."""
     torch.empty(count * size, dtype=torch.uint8, device="cuda")
     return [filled(size, value) for value in range(count)]
-
-
-def wait_for_other_threads():
-    for thread in threading.enumerate():
-        if thread.name == "vmm: empty cache":
-            thread.join()
 
 
 def test_ties_views_flat_buffers_and_gradients_keep_identity_and_sharing():
@@ -80,7 +73,6 @@ def test_training_between_pauses_needs_no_more_memory_than_without():
             vmm.torch.adopt([model, optimizer], "trainer")
         for _ in range(3):
             optimizer.zero_grad()
-            wait_for_other_threads()
             train_step(model, optimizer, 2048)
             vmm.torch.pause()
             vmm.torch.resume()
@@ -248,8 +240,19 @@ def test_an_audit_says_what_stays_and_why():
     vmm.torch.pause("second")
     outside_pools = torch.cuda.memory_reserved() - (18 + 30) * MIB
     assert rows["tensors"].size + rows["PyTorch's cache"].size == outside_pools
+
+
+def test_the_rows_of_an_audit_add_up_to_the_drivers_figure(monkeypatch):
+    model = stack(2, 2048)
+    vmm.torch.adopt(model[0], "first")
+    filled(50 * MIB, 1)
     free, total = torch.cuda.mem_get_info()
-    assert sum(row.size for row in audit.rows) == pytest.approx(total - free, abs=2 * MIB)
+    # Other processes change the figure from one call to the next.
+    monkeypatch.setattr(vmm.Device, "memory_info", lambda self: (free, total))
+    audit, reserved = vmm.torch.audit(tags="second"), torch.cuda.memory_reserved()
+    vmm.torch.pause("second")
+    given_back = reserved - torch.cuda.memory_reserved()
+    assert sum(row.size for row in audit.rows) == total - free - given_back
 
 
 def test_graphs_of_the_compiler_hold_no_tensor_back_and_are_captured_again():

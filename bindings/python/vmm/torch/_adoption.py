@@ -23,6 +23,8 @@ from ._tag_guard import TagGuard
 Storages = dict[torch.UntypedStorage, Held]
 """Each with the first tensor that has it."""
 
+_MOST_SECONDS_TO_EMPTY = 1.0
+
 _owners: dict[int, tuple[weakref.ref[Any], str]] = {}
 """By id, each with its tag."""
 _guards: dict[tuple[int, str], TagGuard] = {}
@@ -203,13 +205,18 @@ def _empty_cache_after(gradients: list[torch.UntypedStorage], guard: TagGuard) -
     deaths, count = itertools.count(1), len(gradients)
 
     def empty_cache() -> None:
-        if not guard.pauses and not guard.is_paused():  # Otherwise the resume does it.
+        if not guard.is_paused():  # Otherwise the resume does it.
             with torch.cuda.device(guard.device):
                 torch.cuda.empty_cache()
 
     def count_death() -> None:
-        if next(deaths) == count:  # A finalizer can run under any lock.
-            threading.Thread(target=empty_cache, name="vmm: empty cache").start()
+        if next(deaths) != count or guard.pauses or torch.cuda.is_current_stream_capturing():
+            return
+        # The wait keeps the next gradients from being made first. A finalizer can run under a lock
+        # that emptying needs, so that is left to another thread, and the wait is bounded.
+        thread = threading.Thread(target=empty_cache, name="vmm: empty cache")
+        thread.start()
+        thread.join(_MOST_SECONDS_TO_EMPTY)
 
     for gradient in gradients:
         weakref.finalize(gradient, count_death).atexit = False
