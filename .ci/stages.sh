@@ -59,7 +59,7 @@ stage_format() {
   { all_sources include src tests tools examples benchmarks && find tests -name '*.hip' -o -name '*.c'; } |
     xargs "clang-format-$llvm" --dry-run --Werror
   shellcheck .ci/{check_cpp17,run} .ci/*.sh scripts/* tests/packaging/{c_library,command,engine,run} \
-    tests/fuzz/run
+    tests/compatibility/with_release tests/fuzz/run
   python3 .ci/check_docs.py
 }
 
@@ -68,7 +68,8 @@ stage_test() {
   scripts/test -DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DVMM_BUILD_BENCHMARKS=ON
   # Without a device the GPU suite must show as skipped, and not as passed.
   CUDA_VISIBLE_DEVICES='' ctest --test-dir "$VMM_BUILD_DIR/test" -R cuda/all | grep '(Skipped)'
-  scripts/example -DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DCMAKE_CXX_FLAGS_RELEASE=-O0
+  # Naming the backend has it built for CUDA too, before it finds that there is no device.
+  scripts/example -DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DVMM_BACKEND=cuda
 }
 
 # Compiles each header named in the input alone, with the compiler and flags given.

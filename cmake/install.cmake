@@ -5,7 +5,8 @@ include(GNUInstallDirs)
 
 set(package_dir ${CMAKE_INSTALL_DATADIR}/cmake/vmm)
 set(version_file ${PROJECT_BINARY_DIR}/vmm-config-version.cmake)
-write_basic_package_version_file(${version_file} COMPATIBILITY SameMinorVersion ARCH_INDEPENDENT)
+# A program that was written for one release works with every later one.
+write_basic_package_version_file(${version_file} COMPATIBILITY AnyNewerVersion ARCH_INDEPENDENT)
 
 install(DIRECTORY include/vmm TYPE INCLUDE)
 install(TARGETS vmm vmm_headers EXPORT vmm-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})

@@ -9,7 +9,7 @@ elseif(METHOD STREQUAL "FetchContent")
   FetchContent_Declare(vmm URL ${PROJECT_SOURCE_DIR}/vmm.tar)
   FetchContent_MakeAvailable(vmm)
 else()
-  find_package(vmm REQUIRED)
+  find_package(vmm 0.1 REQUIRED) # As a program for the first release asks.
   find_package(vmm ${vmm_VERSION} REQUIRED) # As a second dependency would ask.
 endif()
 

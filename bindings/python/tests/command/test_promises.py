@@ -1,0 +1,48 @@
+"""The command's promised options and output. Changing a line here breaks users' scripts."""
+
+import re
+
+import pytest
+from programs import Machine, needs_command
+
+pytestmark = needs_command
+
+RUN_OPTIONS = {
+    "--name": "chat",
+    "--idle": "30s",
+    "--limit": "20g",
+    "--priority": "-1",
+    "--minimum-stay": "200ms",
+    "--timeout": "1.5m",
+    "--max-host": "512MiB",
+    "--spill": ".",
+}
+OTHER_OPTIONS = {"--json", "--deep", "--version"}
+JSON_TYPES = {
+    "name": str,
+    "pid": int,
+    "state": str,
+    "resident_bytes": int,
+    "unpausable_bytes": int,
+    "paused_bytes": int,
+    "host_bytes": int,
+    "disk_bytes": int,
+}
+
+
+def test_the_options_are_those_that_were_promised():
+    with Machine() as machine:
+        assert set(re.findall(r"--[a-z-]+", machine.do("--help"))) == {*RUN_OPTIONS, *OTHER_OPTIONS}
+        machine.do("run", *(word for pair in RUN_OPTIONS.items() for word in pair), "--", "true")
+        machine.do("run", *map("=".join, RUN_OPTIONS.items()), "true")
+        assert re.fullmatch(r"vmm \d+\.\d+\.\d+\n", machine.do("--version"))
+        for command in (["sleep"], ["sleep", "--deep"], ["wake"]):
+            assert machine.vmm(*command, "nobody").returncode == 1
+
+
+@pytest.mark.gpu
+def test_the_json_has_the_keys_that_were_promised():
+    with Machine() as machine:
+        machine.start("a")("allocate(2 * MIB)")
+        row = machine.row("a")
+    assert {key: type(value) for key, value in row.items()} == JSON_TYPES
