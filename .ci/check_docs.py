@@ -13,15 +13,23 @@ def squeezed(code: str) -> str:
     return " ".join(code.split())
 
 
+def anchors_of(page: Path) -> set[str]:
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def faults(page: Path, sources: list[str]) -> Iterator[str]:
     text = page.read_text()
     for block in re.findall(r"^```cpp\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         # tests/readme compiles the README's block itself.
         if page != ROOT / "README.md" and not any(squeezed(block) in source for source in sources):
             yield f"this is in no example:\n{block}"
-    for target in re.findall(r"\]\(([^):#]+)(?:#[^)]*)?\)", text):
-        if not (page.parent / target).exists():
-            yield f"there is no {target}"
+    for file, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", text):
+        target = page.parent / file if file else page
+        if not target.exists():
+            yield f"there is no {file}"
+        elif anchor and anchor not in anchors_of(target):
+            yield f"there is no heading for {file}#{anchor}"
 
 
 def main() -> int:

@@ -11,7 +11,7 @@ using namespace vmm::literals;
 int main() {
   vmm::Device<vmm::Host> gpu{0};  // Or vmm::Cuda, or vmm::Hip.
   vmm::PausableArena arena{gpu};
-  arena.configure("kv", {.contents = vmm::Contents::discard});
+  arena.configure("kv", {.contents = vmm::Contents::zero});
   vmm::Buffer weights = arena.allocate(8_MiB, "weights");  // Contents are kept by default.
   vmm::Buffer kv = arena.allocate(4_MiB, "kv");
 
