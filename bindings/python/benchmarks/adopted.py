@@ -114,9 +114,11 @@ def measure_trainer(arguments: argparse.Namespace) -> None:
     print_figure("MiB of cuBLAS's workspaces, which stay too", workspaces / MIB)
     print_figure("peak memory, by that without vmm", peak / plain_peak, at_most=1.03)
     print_figure("first offload and reload: ms", ours[0] * 1e3)
+    print_figure("  by pinned copies: ms", theirs[0] * 1e3)
     print_figure("  times as fast as pinned copies", theirs[0] / ours[0], at_least=8)
     later = statistics.median(ours[1:])
     print_figure("later ones: ms", later * 1e3)
+    print_figure("  by pinned copies: ms", statistics.median(theirs[1:]) * 1e3)
     print_figure(
         "  times as fast as pinned copies", statistics.median(theirs[1:]) / later, at_least=1.15
     )

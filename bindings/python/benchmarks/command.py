@@ -210,6 +210,7 @@ def compare_llama(server: str, model: str, repeats: int) -> None:
         first_token = statistics.median(ours)
         print_figure("llama-server: GiB", size / 2**30)
         print_figure("first token after a sleep: ms", first_token * 1e3)
+        print_figure("  after its own sleep: ms", statistics.median(theirs) * 1e3)
         sooner = statistics.median(theirs) / first_token
         print_figure("  times sooner than after its own sleep", sooner, at_least=20)
         later_sleep = statistics.median(sleeps[1:]) / link_seconds(size)

@@ -141,6 +141,7 @@ def compare(folder: str, repeats: int) -> None:
     for name, cycles, target in (("first", slice(1), 10), ("later", slice(1, None), 2.5)):
         own, other = (statistics.median(each["cycles"][cycles]) for each in (ours, theirs))
         print_figure(f"sleep and wake, {name}: ms", own * 1e3)
+        print_figure("  with vLLM's allocator: ms", other * 1e3)
         print_figure("  times as fast as vLLM's allocator", other / own, at_least=target)
     print_figure("host memory, by vLLM's", ours["host"] / theirs["host"], at_most=0.62)
     print_figure("decode rate, by vLLM's", ours["rate"] / theirs["rate"], at_least=0.99)
