@@ -59,6 +59,12 @@ CUresult cuMemAlloc(CUdeviceptr* address, std::size_t size) {
   });
 }
 
+/// Like the real one, it takes memory that the program never sees.
+CUresult cuCtxSetLimit(CUlimit limit, std::size_t size) {
+  CUdeviceptr heap = 0;
+  return limit == CU_LIMIT_MALLOC_HEAP_SIZE ? cuMemAlloc(&heap, size) : CUDA_ERROR_NOT_SUPPORTED;
+}
+
 /// It does not move between the host and the device.
 CUresult cuMemAllocManaged(CUdeviceptr* address, std::size_t size, unsigned /*flags*/) {
   return cuMemAlloc(address, size);

@@ -55,7 +55,13 @@ CUresult allocate_managed(Program& program, const DriverCall& call) {
 }
 
 CUresult free_now(Program& program, const DriverCall& call) {
-  program.allocations.free(call.get<CUdeviceptr>(0), std::nullopt, [&] { call.pass_on(); });
+  const auto address = call.get<CUdeviceptr>(0);
+  const std::optional<Allocation> in_arena = program.allocations.find_in_arena(address);
+  if (in_arena && in_arena->address == address && program.contexts.has_capture()) {
+    program.allocations.free_when_possible(address);
+  } else {
+    program.allocations.free(address, std::nullopt, [&] { call.pass_on(); });
+  }
   return CUDA_SUCCESS;
 }
 

@@ -108,6 +108,9 @@ class Allocations {
   void free_when_possible(CUdeviceptr address) {
     {
       const std::lock_guard lock{mutex_};
+      if (std::ranges::find(postponed_, address) != postponed_.end()) {
+        throw Failure{CUDA_ERROR_INVALID_VALUE, "it has been freed already"};
+      }
       postponed_.push_back(address);
     }
     free_postponed();

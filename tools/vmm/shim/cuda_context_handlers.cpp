@@ -16,14 +16,6 @@ CUresult retain_primary_context(Program& /*program*/, const DriverCall& call) {
   return forward_with_room(call, call.get<int>(1), Program::context_bytes);
 }
 
-CUresult load_code(Program& program, const DriverCall& call) {
-  constexpr std::size_t step = std::size_t{64} << 20U;
-  const CUresult result = call.forward();
-  if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
-  const Device& device = program.device(current_device());
-  throw Shortage{device.ordinal(), device.free_bytes() + step};
-}
-
 CUresult reset_primary_context(Program& program, const DriverCall& call) {
   program.forget(program.device(call.get<int>(0)));
   return call.forward();
@@ -91,11 +83,6 @@ Handlers context_handlers() {
           {"cuCtxCreate*", create_context},
           {"cuCtxDestroy*", destroy_context},
           {"cuCtxEnablePeerAccess", enable_peer_access},
-          {"cuModuleLoad*", load_code},
-          {"cuModuleGetFunction", load_code},
-          {"cuLibraryGetModule", load_code},
-          {"cuKernelGetFunction", load_code},
-          {"cuGraphInstantiate*", load_code},
           {"cuStreamBeginCapture*", begin_capture},
           {"cuStreamEndCapture", end_capture},
           {"cuStreamDestroy*", destroy_stream},

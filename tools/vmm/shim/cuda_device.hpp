@@ -82,7 +82,11 @@ class Device {
     std::size_t free = 0;
     std::size_t total = 0;
     if (is_context_away_) return 0;
-    if (arena_ == nullptr) return REAL(cuMemGetInfo)(&free, &total) == CUDA_SUCCESS ? free : 0;
+    if (arena_ == nullptr) {
+      CUdevice current = 0;
+      const bool is_current = REAL(cuCtxGetDevice)(&current) == CUDA_SUCCESS && current == ordinal_;
+      return is_current && REAL(cuMemGetInfo)(&free, &total) == CUDA_SUCCESS ? free : 0;
+    }
     check(LIBVMM(vmm_memory_info)(arena_, &free, &total));
     return free;
   }

@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include <atomic>
-#include <cstdlib>
 #include <exception>
 #include <map>
 #include <mutex>
@@ -28,6 +27,7 @@ struct Entry {
   Need need = Need::memory;
   Handler handler = nullptr;
   bool is_per_thread = false;
+  bool may_take_device_memory = false;
 };
 
 class Entries {
@@ -69,6 +69,7 @@ class Entries {
     }
     name = name.substr(0, name.rfind("_v"));
     entry.need = need_of(name);
+    entry.may_take_device_memory = may_take_device_memory(name);
     if (name == "cuInit") entry.role = Entry::Role::initialises;
     if (name == "cuGetProcAddress") entry.role = Entry::Role::looks_up;
     return entry;
@@ -104,16 +105,13 @@ void start_program() {
   running_program = program;
 }
 
-/// Exit handlers run in the reverse order, and this one must come before those of the driver
-/// and of libvmm's first arena.
-void watch_for_exit(const Program& program) {
+/// The exit must begin before the handlers of the driver and of libvmm's first arena.
+void watch_for_exit(Program& program) {
   static std::atomic<int> handlers = 0;
   const int wanted = program.has_arena() ? 2 : 1;
   if (handlers.load(std::memory_order_relaxed) >= wanted) return;
   handlers = wanted;
-  std::atexit([] {
-    if (Program* running = running_program) running->begin_exit();
-  });
+  program.begin_exit_before_present_handlers();
 }
 
 CUresult look_up(const DriverCall& call) {
@@ -124,6 +122,16 @@ CUresult look_up(const DriverCall& call) {
         entries().entry_point_for(call.get<const char*>(0), call.result<void*>(1));
   }
   return result;
+}
+
+/// The driver takes memory of its own for code, stacks and streams, and does not say how much.
+CUresult forward_unhandled(Program& program, const Entry& entry, const Call& call) {
+  constexpr std::size_t step = std::size_t{64} << 20U;
+  const auto result = static_cast<CUresult>(call.forward_to(entry.real));
+  if (result != CUDA_ERROR_OUT_OF_MEMORY || !entry.may_take_device_memory) return result;
+  CUdevice ordinal = 0;
+  if (REAL(cuCtxGetDevice)(&ordinal) != CUDA_SUCCESS) return result;
+  throw Shortage{ordinal, program.device(ordinal).free_bytes() + step};
 }
 
 CUresult handle(const Entry& entry, const Call& call) {
@@ -139,7 +147,7 @@ CUresult handle(const Entry& entry, const Call& call) {
       watch_for_exit(*running_program);
     }
   } else if (entry.handler == nullptr) {
-    program->run(entry.need, [&] { result = static_cast<CUresult>(call.forward_to(entry.real)); });
+    program->run(entry.need, [&] { result = forward_unhandled(*program, entry, call); });
   } else {
     program->run(entry.need, [&] { result = entry.handler(*program, with_function()); });
     watch_for_exit(*program);

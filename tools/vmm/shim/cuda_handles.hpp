@@ -172,6 +172,10 @@ class Handles {
       for (const auto& [location, right] : mapping.access) {
         check(REAL(cuMemSetAccess)(mapping.address, mapped, &right, 1), "cuMemSetAccess");
       }
+    } catch (const Failure& failure) {
+      if (mapped != 0) REAL(cuMemUnmap)(mapping.address, mapped);
+      if (failure.code != CUDA_ERROR_OUT_OF_MEMORY) throw;
+      throw Shortage{mapping.memory->properties.location.id, 0};  // For the driver's page tables.
     } catch (...) {
       if (mapped != 0) REAL(cuMemUnmap)(mapping.address, mapped);
       throw;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
+#include <cstdlib>
 #include <deque>
 #include <functional>
 #include <mutex>
@@ -26,7 +27,7 @@ class Program {
   /// The driver must have been initialised.
   Program() {
     Status& own = status();
-    own.pid = ::getpid();
+    own.pid = pid_;
     own.priority = settings().priority;
     own.name = Name{settings().name};
     own.group = Token{settings().group};
@@ -92,6 +93,16 @@ class Program {
     restore_contexts();
   } catch (const Failure& failure) {
     warn(failure.what());
+  }
+
+  /// Exit handlers run in the reverse order. A forked child has no contexts to restore.
+  void begin_exit_before_present_handlers() noexcept {
+    ::on_exit(
+        [](int /*status*/, void* self) {
+          auto& program = *static_cast<Program*>(self);
+          if (program.pid_ == ::getpid()) program.begin_exit();
+        },
+        this);
   }
 
   [[nodiscard]] bool is_exiting() const noexcept { return is_exiting_; }
@@ -256,6 +267,8 @@ class Program {
   }
 
   void give_back_contexts() {
+    // Any exit handler so far may call the driver behind the shim's back, and would wait for ever.
+    begin_exit_before_present_handlers();
     set_contexts_away(true);
     try {
       checkpoint_.take();
@@ -285,6 +298,7 @@ class Program {
     for (Device& each : devices_) each.set_context_away(are_away);
   }
 
+  const pid_t pid_ = ::getpid();
   std::deque<Device> devices_;
   std::mutex changing_;  // Held while the program goes to sleep or wakes.
   std::atomic<std::thread::id> thread_at_closed_gate_;

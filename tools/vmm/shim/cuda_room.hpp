@@ -7,6 +7,8 @@
 #include <cstddef>
 #include <map>
 #include <mutex>
+#include <set>
+#include <string>
 #include <thread>
 #include <utility>
 
@@ -37,9 +39,10 @@ class Neighbours {
   }
 
   /// What they could give, once they are idle.
-  [[nodiscard]] std::size_t pausable_bytes() const {
+  [[nodiscard]] std::size_t pausable_bytes(const std::set<std::string>& left_out_ids = {}) const {
     std::size_t bytes = 0;
     for (const auto& [rank, process] : processes_) {
+      if (left_out_ids.contains(process.id)) continue;
       const DeviceStatus& device = *process.status->find(uuid_);
       // One that is allocating or waking has memory before its counters say so.
       const bool may_be_taking = process.status->state <= State::waking;
@@ -61,14 +64,16 @@ class Neighbours {
   }
 
   /// Asks them in the order of their ranks. Returns what they gave.
-  template <class GoesOn>
-  [[nodiscard]] std::size_t ask_for(Request request, GoesOn goes_on) const {
+  template <class GoesOn, class OnFailure>
+  [[nodiscard]] std::size_t ask_for(Request request, GoesOn goes_on, OnFailure on_failure) const {
     const std::size_t wanted = request.bytes;
     std::size_t given = 0;
     for (const auto& [rank, process] : processes_) {
       if (given >= wanted || process.status->find(uuid_)->pausable == 0) continue;
       request.bytes = wanted - given;
-      given += ask(process, request, goes_on).value_or(Reply{}).released_bytes;
+      const Reply reply = ask(process, request, goes_on).value_or(Reply{});
+      if (!reply.error.view().empty()) on_failure(process, reply.error.view());
+      given += reply.released_bytes;
     }
     return given;
   }
@@ -98,7 +103,7 @@ class RoomWait {
   /// Whether other programs have enough that waiting for them can help.
   [[nodiscard]] bool can_help(const Device& device, std::size_t bytes) const {
     const Neighbours neighbours{device, own_id_};
-    const std::size_t pausable = neighbours.pausable_bytes();
+    const std::size_t pausable = neighbours.pausable_bytes(failed_ids_);
     // Without any, a failure has another cause, such as the driver's own tables.
     return pausable != 0 && bytes <= pausable + device.free_bytes();
   }
@@ -112,7 +117,7 @@ class RoomWait {
     static auto* const asking = new std::mutex;
     const std::unique_lock lock{*asking, std::try_to_lock};
     const Neighbours neighbours{device, own_id_};
-    const std::size_t needed = neighbours.wanted_ahead_of(place()) + bytes + headroom;
+    const std::size_t needed = neighbours.wanted_ahead_of(place()) + bytes + headroom_;
     const Request request{.command = Command::give_room,
                           .priority = settings().priority,
                           .waiting_since = since_,
@@ -122,14 +127,19 @@ class RoomWait {
       stay_in_line(bytes);
       return !has_timed_out();
     };
-    if (!lock || neighbours.ask_for(request, goes_on) == 0) {
+    const auto on_failure = [&](const Process& process, std::string_view reason) {
+      if (!failed_ids_.insert(process.id).second) return;
+      warn(std::string{process.status->name.view()} + " cannot give room: " + std::string{reason});
+    };
+    // The room seems to be there and the call has failed all the same, so it needs more.
+    if (request.bytes == 0) headroom_ = std::min(2 * headroom_, most_headroom);
+    if (!lock || neighbours.ask_for(request, goes_on, on_failure) == 0) {
       std::this_thread::sleep_for(std::chrono::milliseconds{10});
     }
   }
 
  private:
-  /// For the driver's own tables, and for kernels that it loads at their first launch.
-  static constexpr std::size_t headroom = std::size_t{32} << 20U;
+  static constexpr std::size_t most_headroom = std::size_t{2} << 30U;
 
   [[nodiscard]] std::pair<std::int64_t, Time> place() const {
     return place_in_line(settings().priority, since_);
@@ -149,6 +159,9 @@ class RoomWait {
   const std::string own_id_;
   const Time since_ = now() + Time{::getpid() % 100'000};  // So that no two are equal.
   const Device* device_ = nullptr;
+  /// For the driver's own tables, and for kernels that it loads at their first launch.
+  std::size_t headroom_ = std::size_t{32} << 20U;
+  std::set<std::string> failed_ids_;  ///< Of the processes that have tried to give, in vain.
 };
 
 }  // namespace vmm::run

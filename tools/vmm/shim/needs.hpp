@@ -1,6 +1,6 @@
 #pragma once
 
-// Which calls leave a sleeping program asleep. Any that is not listed wakes it.
+// What each function of the driver needs, by its name.
 
 #include <algorithm>
 #include <initializer_list>
@@ -10,7 +10,8 @@
 
 namespace vmm::run {
 
-/// `name` has no version or stream suffix.
+/// The listed calls leave a sleeping program asleep, and any other wakes it. `name` has no version
+/// or stream suffix, here and next.
 inline Need need_of(std::string_view name) {
   using Names = std::initializer_list<std::string_view>;
   const auto is_among = [&](Names names) { return std::ranges::find(names, name) != names.end(); };
@@ -40,6 +41,18 @@ inline Need need_of(std::string_view name) {
        "cuMemAddressFree", "cuStreamDestroy", "cuEventDestroy", "cuGraphDestroy",
        "cuGraphExecDestroy", "cuModuleUnload", "cuLibraryUnload", "cuDevicePrimaryCtxRelease"});
   return asks || chooses_context || tidies_up ? Need::context : Need::memory;
+}
+
+/// Whether other programs can help when it runs out of memory, and it is safe to call again.
+inline bool may_take_device_memory(std::string_view name) {
+  const std::initializer_list<std::string_view> prefixes{
+      "cuCtxSetLimit",       "cuEventCreate",        "cuFuncLoad",
+      "cuFuncSetAttribute",  "cuGraphUpload",        "cuGraphInstantiate",
+      "cuKernelGetFunction", "cuKernelSetAttribute", "cuLaunchCooperativeKernel",
+      "cuLaunchKernel",      "cuLibraryGet",         "cuLibraryLoad",
+      "cuModuleGet",         "cuModuleLoad",         "cuStreamCreate",
+      "cuArrayCreate",       "cuArray3DCreate"};
+  return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
 }
 
 }  // namespace vmm::run

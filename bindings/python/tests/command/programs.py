@@ -36,6 +36,9 @@ class Client(subprocess.Popen):
         self.stdin.write(f"{expression}\n")
         self.stdin.flush()
 
+    def wait(self, timeout=60):
+        return super().wait(timeout)
+
     def has_answered(self):
         return bool(select.select([self.stdout], [], [], 0)[0])
 
@@ -71,7 +74,12 @@ class Machine:
 
     def vmm(self, *arguments, **options):
         return subprocess.run(
-            [COMMAND, *arguments], env=self.environment, capture_output=True, text=True, **options
+            [COMMAND, *arguments],
+            env=self.environment,
+            capture_output=True,
+            text=True,
+            timeout=60,
+            **options,
         )
 
     def do(self, *arguments):

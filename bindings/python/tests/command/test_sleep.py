@@ -108,6 +108,29 @@ def test_a_sleep_waits_for_a_capture_to_end_and_the_graph_replays():
         assert client(f"read({address}, 4 * MIB)") == [9]
 
 
+def test_a_free_during_a_relaxed_capture_happens_when_that_has_ended():
+    with Machine() as machine:
+        client = machine.start("a")
+        address, stream = client("allocate(4 * MIB), get('cuStreamCreate', 1)")
+        client(f"call('cuCtxSynchronize'), call('cuStreamBeginCapture_v2', {stream}, 2)")
+        assert client(f"call('cuMemFree_v2', {address})") is None
+        assert client(f"call('cuMemFree_v2', {address})") == "error 1"
+        assert client(f"call('cuStreamEndCapture', {stream}, byref(c_void_p()))") is None
+        machine.do("sleep", "a")
+        assert figures(machine.row("a"), "resident", "paused") == [0, 0]
+
+
+def test_an_exit_handler_can_call_the_real_driver_after_a_deep_sleep():
+    with Machine() as machine:
+        client = machine.start("a")
+        client("allocate(4 * MIB)")
+        handler = "ctypes.CDLL(os.environ['VMM_RUN_DRIVER']).cuCtxSynchronize"
+        assert client(f"ctypes.CDLL(None).__cxa_atexit({handler}, None, None)") == 0
+        machine.do("sleep", "--deep", "a")
+        client.stdin.close()
+        assert client.wait() == 0
+
+
 def test_busy_threads_notice_nothing_of_100_sleeps():
     with Machine() as machine:
         client, moments = machine.start("a"), random.Random(1)

@@ -36,6 +36,24 @@ def test_an_idle_program_gives_only_the_shortfall_and_takes_it_back():
             assert 60 * MIB <= row["paused_bytes"] <= (60 + 32 + 20) * MIB
 
 
+def test_a_program_that_cannot_sleep_is_named_and_not_waited_for(capfd):
+    with Machine(128) as machine:
+        giver = machine.start("giver", "--max-host=0", "--minimum-stay=0")
+        expected = giver("scramble(address := allocate(100 * MIB), 100 * MIB)")
+        assert machine.start("asker")("allocate(60 * MIB)") == OUT_OF_MEMORY
+        assert giver("checksum(address, 100 * MIB)") == expected
+    assert capfd.readouterr().err.count("giver cannot give room") == 1
+
+
+def test_a_call_in_which_the_driver_takes_memory_of_its_own_gets_room_too():
+    with Machine(400) as machine:
+        first, second = start(machine, "first", 19), start(machine, "second", 0)
+        assert second("call('cuCtxSetLimit', 2, 150 * MIB)") is None
+        assert machine.state("first") == "asleep"
+        second.kill()
+        assert first(CHECK)
+
+
 def test_what_can_never_fit_fails_at_once_and_disturbs_nobody():
     with Machine(100) as machine:
         start(machine, "first", 2)
