@@ -15,11 +15,16 @@ struct AccessDescription { /* The layout of `CUmemAccessDesc`. */
   int location_type, device, flags;
 };
 
+struct Properties { /* The layout of `CUmemAllocationProp`. */
+  unsigned type, handle_types;
+  uint64_t rest[3];
+};
+
 /* PyTorch looks all of them up before it calls any. */
 static struct Driver {
   int (*reserve)(char** data, size_t size, size_t alignment, char* hint, Flags flags);
   int (*free)(char* data, size_t size);
-  int (*create)(Handle* handle, size_t size, const void* properties, Flags flags);
+  int (*create)(Handle* handle, size_t size, const struct Properties* properties, Flags flags);
   int (*release)(Handle handle);
   int (*map)(char* data, size_t size, size_t offset, Handle handle, Flags flags);
   int (*unmap)(char* data, size_t size);
@@ -36,7 +41,7 @@ static bool is_in_pytorchs_allocator(const void* code) {
 
 struct Segment {
   struct Segment* next;
-  const struct Part* part;
+  struct Part* part;
   vmm_growable* buffer;
   char* data;
   size_t size;
@@ -67,10 +72,18 @@ static struct Part* resident_part(void) {
   return is_found && is_resident(part) ? part : NULL;
 }
 
+/* A `with` block has pools of its own, so a segment that begins in one is a plain graph's or a
+ * `MemPool`'s, and stays outside the tags as those do. */
 static int reserve(char** data, size_t size, size_t alignment, char* hint, Flags flags) {
-  const struct Part* part =
-      is_in_pytorchs_allocator(__builtin_return_address(0)) ? resident_part() : NULL;
+  const bool is_for_tag =
+      is_in_pytorchs_allocator(__builtin_return_address(0)) && !current_region()->is_with_block;
+  struct Part* part = is_for_tag ? resident_part() : NULL;
   if (part == NULL) return driver.reserve(data, size, alignment, hint, flags);
+  if (part->unmapped.buffer == NULL) {
+    const vmm_status made =
+        library()->growable_create(part->arena, size, 0, part->name, &part->unmapped.buffer);
+    if (made != VMM_OK) return code_of(made);
+  }
   struct Segment* segment = calloc(1, sizeof *segment);
   if (segment == NULL) return out_of_memory;
   const vmm_status status =
@@ -105,13 +118,15 @@ static int free_addresses(char* data, size_t size) {
   return success;
 }
 
-/* Pages. PyTorch expects to run out of memory when it creates a handle, and not when it maps one.
- * So a page holds memory of the driver's until it is mapped, and then makes way for the buffer's.
- */
+/* Pages. PyTorch creates all the handles for a tensor, and then maps them. It can recover only if
+ * the first step runs out of memory. So a page holds its room, under the tag's limits, in the
+ * part's `unmapped` buffer until it is mapped. */
 
 struct Page {
-  Handle held;
-  bool is_committed;
+  struct Part* part;
+  size_t offset, size; /* Of its room. The size is 0 once that has been given back. */
+  struct Properties properties;
+  Handle own; /* The driver's, if it is mapped in a segment outside the tag. */
 };
 
 /* The driver's handles are addresses, which never have this bit. */
@@ -122,39 +137,61 @@ static struct Page* page_of(Handle handle) {
   return (handle & page_bit) != 0 ? (struct Page*)(uintptr_t)(handle ^ page_bit) : NULL;
 }
 
-static Handle drivers_handle(Handle handle) {
-  return page_of(handle) != NULL ? page_of(handle)->held : handle;
+static void give_back_room(struct Page* page) {
+  if (page->size == 0) return;
+  struct UnmappedPages* unmapped = &page->part->unmapped;
+  library()->growable_decommit(unmapped->buffer, page->offset, page->size, VMM_WAIT_NONE);
+  page->size = 0;
+  if (--unmapped->count == 0) unmapped->end = 0;
 }
 
-static bool leaves_margin(const struct Part* part, size_t size) {
-  size_t free_bytes = 0;
-  size_t total_bytes = 0;
-  return margin_bytes() == 0 ||
-         (library()->memory_info(part->arena, &free_bytes, &total_bytes) == VMM_OK &&
-          free_bytes >= size && free_bytes - size >= margin_bytes());
+/* If the `tms_set` functions ask for other memory, the tag's could lose the tensor's bytes. */
+static bool wants_other_memory(const struct Part* part) {
+  const struct Region* region = current_region();
+  return !region->is_with_block && !(region->inside && backup_of(region) == part->backup &&
+                                     strcmp(region->tag, part->tag) == 0);
 }
 
-static int create(Handle* handle, size_t size, const void* properties, Flags flags) {
+/* PyTorch finds out by trial how memory can be shared, so it must get the driver's refusal. */
+static int check_with_driver(size_t size, const struct Properties* properties) {
+  static atomic_uint accepted_types;
+  if ((properties->handle_types & ~accepted_types) == 0) return success;
+  Handle trial = 0;
+  const int code = driver.create(&trial, size, properties, 0);
+  if (code != success) return code;
+  accepted_types |= properties->handle_types;
+  return driver.release(trial);
+}
+
+static int create(Handle* handle, size_t size, const struct Properties* properties, Flags flags) {
   if (segments == NULL || !is_in_pytorchs_allocator(__builtin_return_address(0))) {
     return driver.create(handle, size, properties, flags);
   }
-  const struct Part* part = resident_part();
-  if (part == NULL) return illegal_state;
-  struct Page* page = leaves_margin(part, size) ? calloc(1, sizeof *page) : NULL;
+  struct Part* part = resident_part();
+  if (part == NULL || wants_other_memory(part)) return illegal_state;
+  struct UnmappedPages* unmapped = &part->unmapped;
+  if (unmapped->buffer == NULL) return driver.create(handle, size, properties, flags);
+  const int code = check_with_driver(size, properties);
+  if (code != success) return code;
+  struct Page* page = malloc(sizeof *page);
   if (page == NULL) return out_of_memory;
-  const int code = driver.create(&page->held, size, properties, flags);
-  if (code != success) {
+  const vmm_status status = library()->growable_commit(unmapped->buffer, unmapped->end, size);
+  if (status != VMM_OK) {
     free(page);
-    return code;
+    return code_of(status);
   }
+  *page = (struct Page){part, unmapped->end, size, *properties, 0};
+  unmapped->end += size;
+  ++unmapped->count;
   *handle = (uintptr_t)page | page_bit;
   return success;
 }
 
 static int release(Handle handle) {
   struct Page* page = page_of(handle);
-  const int code =
-      page != NULL && page->is_committed ? success : driver.release(drivers_handle(handle));
+  if (page == NULL) return driver.release(handle);
+  give_back_room(page);
+  const int code = page->own != 0 ? driver.release(page->own) : success;
   free(page);
   return code;
 }
@@ -162,13 +199,21 @@ static int release(Handle handle) {
 static int map(char* data, size_t size, size_t offset, Handle handle, Flags flags) {
   struct Segment* segment = segment_around(data);
   struct Page* page = page_of(handle);
-  if (segment == NULL || page == NULL) {
+  if (page == NULL) {
     if (segment != NULL) segment->is_imported = true;
-    return driver.map(data, size, offset, drivers_handle(handle), flags);
+    return driver.map(data, size, offset, handle, flags);
   }
-  driver.release(page->held);
-  page->is_committed = true;
-  return code_of(library()->growable_commit(segment->buffer, (size_t)(data - segment->data), size));
+  if (segment == NULL) {
+    give_back_room(page);
+    const int code = driver.create(&page->own, size, &page->properties, 0);
+    return code == success ? driver.map(data, size, offset, page->own, flags) : code;
+  }
+  /* The room goes first only if it must, since another process could then take it. */
+  const size_t start = (size_t)(data - segment->data);
+  const vmm_status status = library()->growable_commit(segment->buffer, start, size);
+  give_back_room(page);
+  return code_of(status == VMM_OK ? status
+                                  : library()->growable_commit(segment->buffer, start, size));
 }
 
 /* PyTorch has waited for the work that used the pages. */
@@ -179,25 +224,28 @@ static int unmap(char* data, size_t size) {
   return code_of(library()->growable_decommit(segment->buffer, offset, size, VMM_WAIT_NONE));
 }
 
-/* A peer gets access to the whole tag, which keeps it across a pause. */
+/* A peer gets access to the whole tag, once. That holds for later pages, and across a pause. */
 static int set_access(char* data, size_t size, const struct AccessDescription* rights,
                       size_t count) {
   const struct Segment* segment = segment_around(data);
   if (segment == NULL || segment->is_imported) return driver.set_access(data, size, rights, count);
-  const struct Part* part = segment->part;
-  vmm_status status = VMM_OK;
-  for (size_t i = 0; i < count && status == VMM_OK; ++i) {
-    if (rights[i].device == part->device) continue;
-    status =
-        library()->set_access(part->arena, part->name, rights[i].device, VMM_ACCESS_READ_WRITE);
+  struct Part* part = segment->part;
+  for (size_t i = 0; i < count; ++i) {
+    const int peer = rights[i].device;
+    if (peer < 0 || peer >= most_devices) return invalid_value;
+    if (peer == part->device || part->has_peer[peer]) continue;
+    const vmm_status status =
+        library()->set_access(part->arena, part->name, peer, VMM_ACCESS_READ_WRITE);
+    if (status != VMM_OK) return code_of(status);
+    part->has_peer[peer] = true;
   }
-  return code_of(status);
+  return success;
 }
 
 static int export(void* exported, Handle handle, int type, Flags flags) {
   const struct Page* page = page_of(handle);
-  if (page != NULL && page->is_committed) return not_supported;
-  return driver.export(exported, drivers_handle(handle), type, flags);
+  if (page != NULL && page->own == 0) return not_supported;
+  return driver.export(exported, page != NULL ? page->own : handle, type, flags);
 }
 
 void intercept_for_expandable_segments(const void* caller, const char* name, void** function) {

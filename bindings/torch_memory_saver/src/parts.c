@@ -12,7 +12,6 @@ static _Atomic(struct Part*) parts;
 static atomic_size_t margin;
 
 /* The arenas that were opened with `renew_addresses`, by device. */
-enum { most_devices = 128 };
 static atomic_bool renews_addresses[most_devices];
 
 struct Part* first_part(void) { return parts; }

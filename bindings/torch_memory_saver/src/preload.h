@@ -33,7 +33,6 @@ int code_of(vmm_status status);
   X(growable_describe);    \
   X(growable_commit);      \
   X(growable_decommit);    \
-  X(memory_info);          \
   X(set_access);           \
   X(configure);            \
   X(set_properties);       \
@@ -106,6 +105,7 @@ struct Region {
   const char* tag; /* Lasts as long as the process, as does `backend`. */
   const char* backend;
   bool inside, cpu, disk;
+  bool is_with_block; /* They are those of a `with` block of the Python package. */
 };
 
 /* What every thread starts with. */
@@ -115,6 +115,14 @@ enum Backup backup_of(const struct Region* region);
 vmm_tag_options options_for(enum Backup backup);
 
 /* parts.c */
+
+enum { most_devices = 128 };
+
+/* The pages that PyTorch has created for an expandable segment, and has not mapped yet. */
+struct UnmappedPages {
+  vmm_growable* buffer;
+  size_t count, end;
+};
 
 /* A tag here may mix kinds of backup, and one in vmm may not. So each tag has up to three parts on
  * a device, which are vmm's tags "<tag>/discard", "<tag>/cpu" and "<tag>/disk". */
@@ -126,6 +134,9 @@ struct Part {
   vmm_arena* arena;
   atomic_bool has_mmap_backend;
   atomic_int changes; /* The pauses and resumes of it that are under way. */
+  /* These two are for expandable.c, under the lock of PyTorch's allocator for the device. */
+  struct UnmappedPages unmapped;
+  bool has_peer[most_devices];
   char name[];
 };
 

@@ -89,8 +89,10 @@ EXPORT void tms_vmm_make_settings(void* settings, const char* tag, bool cpu, boo
                                   const char* backend) {
   struct Region made = *thread();
   made.inside = false;
+  made.is_with_block = true;
   if (tag != NULL) {
-    made = (struct Region){intern(tag, "default"), intern(backend, made.backend), true, cpu, disk};
+    made = (struct Region){
+        intern(tag, "default"), intern(backend, made.backend), true, cpu, disk, true};
   }
   memcpy(settings, &made, sizeof made);
 }

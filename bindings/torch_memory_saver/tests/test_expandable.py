@@ -145,3 +145,51 @@ def test_another_thread_allocates_throughout():
     thread.join()
     assert count[-1] is None
     assert holds(tensor, 1)
+
+
+@expandable
+def test_a_limit_on_the_tag_is_pytorchs_ordinary_error_too():
+    tensor, arena = filled(40 * MIB, 1), vmm.Arena.of_process()
+    arena.set_limit("default/cpu", 100 * MIB)
+    with pytest.raises(torch.OutOfMemoryError):
+        empty(400 * MIB)
+    assert stats().resident_bytes == 40 * MIB
+    assert all(map(holds, (tensor, filled(60 * MIB, 2)), (1, 2)))
+
+
+@expandable
+@pytest.mark.parametrize("setting", ["interesting_region", "enable_cpu_backup"])
+def test_they_do_not_grow_for_a_thread_that_has_asked_for_other_memory(setting):
+    tensor, set_to = filled(40 * MIB, 1), getattr(ctypes.CDLL(None), f"tms_set_{setting}")
+    set_to(False)
+    with pytest.raises(RuntimeError):
+        empty(64 * MIB)
+    set_to(True)
+    assert all(map(holds, (tensor, filled(64 * MIB, 2)), (1, 2)))
+
+
+@expandable
+def test_a_plain_graph_inside_disable_stays_resident():
+    tensor, graph = filled(MIB, 1), torch.cuda.CUDAGraph()
+    with saver.disable():
+        source = filled(32 * MIB, 2)
+        with torch.cuda.graph(graph):
+            copy = source.clone()
+    with pytest.warns(UserWarning, match="outside the tag"):
+        saver.pause()
+    graph.replay()
+    assert (tag_of(tensor), holds(copy, 2)) == ("default/cpu", True)
+
+
+@expandable
+@pytest.mark.stand_in
+@pytest.mark.isolated(VMM_CUDA_STAND_IN_DEVICES="2")
+def test_a_peer_keeps_its_access_and_a_capture_can_grow_them_afterwards():
+    tensor, graph = filled(4 * MIB, 1), torch.cuda.CUDAGraph()
+    tensor.copy_(tensor.to("cuda:1"))
+    with torch.cuda.graph(graph):
+        copy = tensor.clone()
+    saver.pause()
+    saver.resume()
+    graph.replay()
+    assert holds(copy.to("cuda:1"), 1)
