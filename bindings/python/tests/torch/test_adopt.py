@@ -1,6 +1,7 @@
 """Moving the tensors that exist, and those that come later, into a tag."""
 
 import gc
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -61,6 +62,19 @@ def test_gradients_and_optimizer_state_that_come_later_pause_with_their_owners()
         assert (tag_of(model[0].weight.grad), tag_of(moment)) == ("weights", "optimizer")
         vmm.torch.resume()
         assert holds(moment, 7)
+
+
+def test_the_memory_of_gradients_leaves_the_tag_when_they_die():
+    model = torch.nn.ParameterList(filled(16 * MIB, 1).view(torch.float32) for _ in range(3))
+    for parameter in model:
+        parameter.grad = torch.empty_like(parameter)
+    vmm.torch.adopt(model, "a")
+    model.zero_grad()
+    assert resident_bytes("a") <= (3 + 1) * 16 * MIB
+    for thread in threading.enumerate():
+        if thread.name == "vmm: empty cache":
+            thread.join()
+    assert resident_bytes("a") == 3 * 16 * MIB
 
 
 @pytest.mark.stand_in

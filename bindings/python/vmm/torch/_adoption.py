@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+import time
 import warnings
 import weakref
 from collections import defaultdict
@@ -24,6 +25,7 @@ Storages = dict[torch.UntypedStorage, Held]
 """Each with the first tensor that has it."""
 
 _MOST_SECONDS_TO_EMPTY = 1.0
+_SECONDS_TO_FREE = 0.002
 
 _owners: dict[int, tuple[weakref.ref[Any], str]] = {}
 """By id, each with its tag."""
@@ -205,18 +207,28 @@ def _empty_cache_after(gradients: list[torch.UntypedStorage], guard: TagGuard) -
     deaths, count = itertools.count(1), len(gradients)
 
     def empty_cache() -> None:
-        if not guard.is_paused():  # Otherwise the resume does it.
+        if not guard.pauses and not guard.is_paused():  # Otherwise the resume does it.
             with torch.cuda.device(guard.device):
                 torch.cuda.empty_cache()
 
+    def empty_cache_twice(has_emptied: threading.Event) -> None:
+        try:
+            empty_cache()
+        finally:
+            has_emptied.set()
+        time.sleep(_SECONDS_TO_FREE)  # The last block is freed only once its finalizer returns.
+        empty_cache()
+
     def count_death() -> None:
-        if next(deaths) != count or guard.pauses or torch.cuda.is_current_stream_capturing():
+        if next(deaths) != count or torch.cuda.is_current_stream_capturing():
             return
         # The wait keeps the next gradients from being made first. A finalizer can run under a lock
         # that emptying needs, so that is left to another thread, and the wait is bounded.
-        thread = threading.Thread(target=empty_cache, name="vmm: empty cache")
-        thread.start()
-        thread.join(_MOST_SECONDS_TO_EMPTY)
+        has_emptied = threading.Event()
+        threading.Thread(
+            target=empty_cache_twice, args=[has_emptied], name="vmm: empty cache"
+        ).start()
+        has_emptied.wait(_MOST_SECONDS_TO_EMPTY)
 
     for gradient in gradients:
         weakref.finalize(gradient, count_death).atexit = False
