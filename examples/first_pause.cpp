@@ -9,7 +9,7 @@
 int main() {
   using namespace vmm::literals;
 
-  const vmm::Device<vmm::Host> gpu{0};  // Or vmm::Cuda, or vmm::Hip.
+  const vmm::Device<vmm::Host> gpu{0};
   vmm::PausableArena arena{gpu};
   arena.configure("kv", {.contents = vmm::Contents::zero});
   const vmm::Buffer weights = arena.allocate(8_MiB, "weights");  // Contents are kept by default.

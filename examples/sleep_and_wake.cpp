@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <functional>
 #include <random>
+#include <type_traits>
 #include <vector>
 
 #include <vmm/backend/host.hpp>
@@ -47,10 +48,14 @@ std::function<void()> capture(const Stream& stream, const std::function<void()>&
 
 void show(const char* moment, const vmm::PausableArena<Backend>& arena, double seconds = 0) {
   const vmm::Stats stats = arena.stats();
-  std::printf("%-7s resident %-8s backup %-8s free on the device %-10s", moment,
+  std::printf("%-7s resident %-8s backup %-8s", moment,
               vmm::format_size(stats.resident_bytes).c_str(),
-              vmm::format_size(stats.backup_bytes).c_str(),
-              vmm::format_size(arena.device().memory_info().free).c_str());
+              vmm::format_size(stats.backup_bytes).c_str());
+  // Host's free memory is the whole machine's, which the backup and other programs change too.
+  if (!std::is_same_v<Backend, vmm::Host>) {
+    std::printf(" free on the device %-10s",
+                vmm::format_size(arena.device().memory_info().free).c_str());
+  }
   if (seconds != 0) std::printf(" took %.1f ms", 1e3 * seconds);
   std::printf("\n");
 }
