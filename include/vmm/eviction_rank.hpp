@@ -3,6 +3,8 @@
 #include <chrono>
 #include <compare>
 
+#include "vmm/detail/base/require_cpp20.hpp"
+
 namespace vmm {
 
 /// The eviction policy: when memory is short, holders give it back in ascending order of their
