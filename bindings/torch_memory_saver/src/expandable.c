@@ -48,17 +48,17 @@ struct Segment {
   bool is_imported; /* Its pages are another process's, so the buffer gives only the addresses. */
 };
 
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t segments_mutex = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic(struct Segment*) segments;
 
 /* Null for other addresses. PyTorch makes no two calls about one segment at once. */
 static struct Segment* segment_around(const char* data) {
-  pthread_mutex_lock(&mutex);
+  pthread_mutex_lock(&segments_mutex);
   struct Segment* segment = segments;
   while (segment != NULL && (uintptr_t)data - (uintptr_t)segment->data >= segment->size) {
     segment = segment->next;
   }
-  pthread_mutex_unlock(&mutex);
+  pthread_mutex_unlock(&segments_mutex);
   return segment;
 }
 
@@ -97,22 +97,22 @@ static int reserve(char** data, size_t size, size_t alignment, char* hint, Flags
   segment->part = part;
   segment->data = *data = info.data;
   segment->size = size;
-  pthread_mutex_lock(&mutex);
+  pthread_mutex_lock(&segments_mutex);
   segment->next = segments;
   segments = segment;
-  pthread_mutex_unlock(&mutex);
+  pthread_mutex_unlock(&segments_mutex);
   return success;
 }
 
 static int free_addresses(char* data, size_t size) {
   struct Segment* segment = segment_around(data);
   if (segment == NULL) return driver.free(data, size);
-  pthread_mutex_lock(&mutex);
+  pthread_mutex_lock(&segments_mutex);
   if (segments == segment) segments = segment->next;
   for (struct Segment* each = segments; each != NULL; each = each->next) {
     if (each->next == segment) each->next = segment->next;
   }
-  pthread_mutex_unlock(&mutex);
+  pthread_mutex_unlock(&segments_mutex);
   library()->growable_destroy(segment->buffer);
   free(segment);
   return success;
@@ -275,10 +275,10 @@ EXPORT bool tms_vmm_has_expandable_segments(void) { return segments != NULL; }
 
 EXPORT bool tms_vmm_can_expand_segments(void) {
   bool can_expand = true;
-  pthread_mutex_lock(&mutex);
+  pthread_mutex_lock(&segments_mutex);
   for (const struct Segment* each = segments; each != NULL; each = each->next) {
     can_expand = can_expand && is_resident(each->part);
   }
-  pthread_mutex_unlock(&mutex);
+  pthread_mutex_unlock(&segments_mutex);
   return can_expand;
 }
