@@ -25,7 +25,6 @@ Storages = dict[torch.UntypedStorage, Held]
 """Each with the first tensor that has it."""
 
 _MOST_SECONDS_TO_EMPTY = 1.0
-_SECONDS_TO_FREE = 0.002
 
 _owners: dict[int, tuple[weakref.ref[Any], str]] = {}
 """By id, each with its tag."""
@@ -211,24 +210,32 @@ def _empty_cache_after(gradients: list[torch.UntypedStorage], guard: TagGuard) -
             with torch.cuda.device(guard.device):
                 torch.cuda.empty_cache()
 
-    def empty_cache_twice(has_emptied: threading.Event) -> None:
+    def empty_cache_twice(has_emptied: threading.Event, last_address: int) -> None:
         try:
             empty_cache()
         finally:
             has_emptied.set()
-        time.sleep(_SECONDS_TO_FREE)  # The last block is freed only once its finalizer returns.
+        # The last block is freed only once its finalizer has returned.
+        deadline = time.monotonic() + _MOST_SECONDS_TO_EMPTY
+        while _is_block_in_use(last_address) and time.monotonic() < deadline:
+            time.sleep(0.001)
         empty_cache()
 
-    def count_death() -> None:
+    def count_death(address: int) -> None:
         if next(deaths) != count or torch.cuda.is_current_stream_capturing():
             return
         # The wait keeps the next gradients from being made first. A finalizer can run under a lock
         # that emptying needs, so that is left to another thread, and the wait is bounded.
         has_emptied = threading.Event()
         threading.Thread(
-            target=empty_cache_twice, args=[has_emptied], name="vmm: empty cache"
+            target=empty_cache_twice, args=[has_emptied, address], name="vmm: empty cache"
         ).start()
         has_emptied.wait(_MOST_SECONDS_TO_EMPTY)
 
     for gradient in gradients:
-        weakref.finalize(gradient, count_death).atexit = False
+        weakref.finalize(gradient, count_death, gradient.data_ptr()).atexit = False
+
+
+def _is_block_in_use(address: int) -> bool:
+    blocks = (block for segment in _segments.snapshot() for block in _segments.blocks_of(segment))
+    return any(start == address and is_live for start, _, is_live in blocks)
