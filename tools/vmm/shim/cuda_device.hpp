@@ -83,8 +83,7 @@ class Device {
     std::size_t total = 0;
     if (is_context_away_) return 0;
     if (arena_ == nullptr) {
-      CUdevice current = 0;
-      const bool is_current = REAL(cuCtxGetDevice)(&current) == CUDA_SUCCESS && current == ordinal_;
+      const bool is_current = current_device_if_any() == ordinal_;
       return is_current && REAL(cuMemGetInfo)(&free, &total) == CUDA_SUCCESS ? free : 0;
     }
     check(LIBVMM(vmm_memory_info)(arena_, &free, &total));

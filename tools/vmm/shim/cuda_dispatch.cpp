@@ -7,6 +7,7 @@
 #include <map>
 #include <mutex>
 #include <new>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -111,7 +112,7 @@ void watch_for_exit(Program& program) {
   const int wanted = program.has_arena() ? 2 : 1;
   if (handlers.load(std::memory_order_relaxed) >= wanted) return;
   handlers = wanted;
-  program.begin_exit_before_present_handlers();
+  program.register_exit_handler();
 }
 
 CUresult look_up(const DriverCall& call) {
@@ -129,9 +130,9 @@ CUresult forward_unhandled(Program& program, const Entry& entry, const Call& cal
   constexpr std::size_t step = std::size_t{64} << 20U;
   const auto result = static_cast<CUresult>(call.forward_to(entry.real));
   if (result != CUDA_ERROR_OUT_OF_MEMORY || !entry.may_take_device_memory) return result;
-  CUdevice ordinal = 0;
-  if (REAL(cuCtxGetDevice)(&ordinal) != CUDA_SUCCESS) return result;
-  throw Shortage{ordinal, program.device(ordinal).free_bytes() + step};
+  const std::optional<int> ordinal = current_device_if_any();
+  if (!ordinal) return result;
+  throw Shortage{*ordinal, program.device(*ordinal).free_bytes() + step};
 }
 
 CUresult handle(const Entry& entry, const Call& call) {

@@ -162,6 +162,10 @@ class Handles {
   /// A large buffer has several handles.
   static void put_in_place(Mapping& mapping) {
     std::size_t mapped = 0;
+    bool is_whole = false;
+    const AtEnd undo{[&] {
+      if (!is_whole && mapped != 0) REAL(cuMemUnmap)(mapping.address, mapped);
+    }};
     try {
       while (mapped < mapping.memory->size) {
         const RetainedHandle chunk{mapping.memory->buffer + mapped};
@@ -173,13 +177,10 @@ class Handles {
         check(REAL(cuMemSetAccess)(mapping.address, mapped, &right, 1), "cuMemSetAccess");
       }
     } catch (const Failure& failure) {
-      if (mapped != 0) REAL(cuMemUnmap)(mapping.address, mapped);
       if (failure.code != CUDA_ERROR_OUT_OF_MEMORY) throw;
       throw Shortage{mapping.memory->properties.location.id, 0};  // For the driver's page tables.
-    } catch (...) {
-      if (mapped != 0) REAL(cuMemUnmap)(mapping.address, mapped);
-      throw;
     }
+    is_whole = true;
     mapping.is_in_place = true;
   }
 

@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -130,6 +131,12 @@ inline void check(vmm_status status, int device, std::size_t bytes) {
     throw Shortage{device, bytes};
   }
   check(status);
+}
+
+/// Nothing if the thread has no context.
+inline std::optional<int> current_device_if_any() {
+  CUdevice device = 0;
+  return REAL(cuCtxGetDevice)(&device) == CUDA_SUCCESS ? std::optional{device} : std::nullopt;
 }
 
 inline int current_device() {

@@ -95,8 +95,9 @@ class Program {
     warn(failure.what());
   }
 
-  /// Exit handlers run in the reverse order. A forked child has no contexts to restore.
-  void begin_exit_before_present_handlers() noexcept {
+  /// Has `begin_exit` run before all the exit handlers that are registered so far. It does not run
+  /// in a forked child, which has no contexts to restore.
+  void register_exit_handler() noexcept {
     ::on_exit(
         [](int /*status*/, void* self) {
           auto& program = *static_cast<Program*>(self);
@@ -267,8 +268,8 @@ class Program {
   }
 
   void give_back_contexts() {
-    // Any exit handler so far may call the driver behind the shim's back, and would wait for ever.
-    begin_exit_before_present_handlers();
+    // Another exit handler may call the real driver, which would wait for ever for the contexts.
+    register_exit_handler();
     set_contexts_away(true);
     try {
       checkpoint_.take();

@@ -161,7 +161,7 @@ class RoomWait {
   const Device* device_ = nullptr;
   /// For the driver's own tables, and for kernels that it loads at their first launch.
   std::size_t headroom_ = std::size_t{32} << 20U;
-  std::set<std::string> failed_ids_;  ///< Of the processes that have tried to give, in vain.
+  std::set<std::string> failed_ids_;  ///< Of the processes that have failed to give room.
 };
 
 }  // namespace vmm::run

@@ -10,24 +10,28 @@
 
 namespace vmm::run {
 
+using FunctionNames = std::initializer_list<std::string_view>;
+
+inline bool starts_with_any(std::string_view name, FunctionNames prefixes) {
+  return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
+}
+
 /// The listed calls leave a sleeping program asleep, and any other wakes it. `name` has no version
 /// or stream suffix, here and next.
 inline Need need_of(std::string_view name) {
-  using Names = std::initializer_list<std::string_view>;
-  const auto is_among = [&](Names names) { return std::ranges::find(names, name) != names.end(); };
-  const auto starts_with = [&](Names prefixes) {
-    return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
+  const auto is_among = [&](FunctionNames names) {
+    return std::ranges::find(names, name) != names.end();
   };
 
   if (is_among({"cuGetErrorName", "cuGetErrorString", "cuDriverGetVersion"}) ||
-      starts_with({"cuCheckpoint"})) {
+      starts_with_any(name, {"cuCheckpoint"})) {
     return Need::nothing;
   }
   if (is_among({"cuCtxSynchronize", "cuStreamSynchronize", "cuEventSynchronize"})) {
     return Need::progress;
   }
   const bool asks =
-      starts_with({"cuDeviceGet", "cuCtxGet", "cuStreamGet", "cuOccupancy"}) ||
+      starts_with_any(name, {"cuDeviceGet", "cuCtxGet", "cuStreamGet", "cuOccupancy"}) ||
       is_among({"cuInit", "cuGetExportTable", "cuDeviceTotalMem", "cuDeviceComputeCapability",
                 "cuDeviceCanAccessPeer", "cuDevicePrimaryCtxGetState", "cuMemGetInfo",
                 "cuMemGetAllocationGranularity", "cuMemPoolGetAttribute", "cuStreamQuery",
@@ -45,14 +49,14 @@ inline Need need_of(std::string_view name) {
 
 /// Whether other programs can help when it runs out of memory, and it is safe to call again.
 inline bool may_take_device_memory(std::string_view name) {
-  const std::initializer_list<std::string_view> prefixes{
+  const FunctionNames prefixes{
       "cuCtxSetLimit",       "cuEventCreate",        "cuFuncLoad",
       "cuFuncSetAttribute",  "cuGraphUpload",        "cuGraphInstantiate",
       "cuKernelGetFunction", "cuKernelSetAttribute", "cuLaunchCooperativeKernel",
       "cuLaunchKernel",      "cuLibraryGet",         "cuLibraryLoad",
       "cuModuleGet",         "cuModuleLoad",         "cuStreamCreate",
       "cuArrayCreate",       "cuArray3DCreate"};
-  return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
+  return starts_with_any(name, prefixes);
 }
 
 }  // namespace vmm::run
