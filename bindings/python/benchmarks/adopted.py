@@ -116,12 +116,10 @@ def measure_trainer(arguments: argparse.Namespace) -> None:
     print_figure("first offload and reload: ms", ours[0] * 1e3)
     print_figure("  by pinned copies: ms", theirs[0] * 1e3)
     print_figure("  times as fast as pinned copies", theirs[0] / ours[0], at_least=8)
-    later = statistics.median(ours[1:])
+    later, their_later = statistics.median(ours[1:]), statistics.median(theirs[1:])
     print_figure("later ones: ms", later * 1e3)
-    print_figure("  by pinned copies: ms", statistics.median(theirs[1:]) * 1e3)
-    print_figure(
-        "  times as fast as pinned copies", statistics.median(theirs[1:]) / later, at_least=1.15
-    )
+    print_figure("  by pinned copies: ms", their_later * 1e3)
+    print_figure("  times as fast as pinned copies", their_later / later, at_least=1.15)
     for name, report in zip(("pause", "resume"), trainer.reports, strict=True):
         print_figure(f"  the arena's last {name}: ms", report.total_seconds * 1e3)
 

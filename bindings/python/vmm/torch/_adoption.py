@@ -1,9 +1,6 @@
 """Objects whose tensors belong in a tag: those that they have now, and those that come later."""
 
 import contextlib
-import itertools
-import threading
-import time
 import warnings
 import weakref
 from collections import defaultdict
@@ -16,15 +13,13 @@ from .._arena import Arena
 from .._errors import InvalidArgument, InvalidState
 from .._options import TagOptions
 from .._sizes import format_size
-from . import _captured, _ddp, _devices, _moving, _scope, _segments
+from . import _captured, _ddp, _devices, _gradients, _moving, _scope, _segments
 from ._inventory import Held, Inventory
 from ._pausing import Names
 from ._tag_guard import TagGuard
 
 Storages = dict[torch.UntypedStorage, Held]
 """Each with the first tensor that has it."""
-
-_MOST_SECONDS_TO_EMPTY = 1.0
 
 _owners: dict[int, tuple[weakref.ref[Any], str]] = {}
 """By id, each with its tag."""
@@ -197,45 +192,6 @@ def _move(storages: Storages, device: int, tag: str, *, warns: bool) -> int:
     movable = [storage for storage in storages if storage not in obstacles]
     if movable:
         _moving.move(movable, segments, device, tag)
-        _empty_cache_after([s for s in movable if storages[s].is_gradient], guard_of(device, tag))
+        gradients = [storage for storage in movable if storages[storage].is_gradient]
+        _gradients.empty_cache_after(gradients, guard_of(device, tag))
     return sum(storage.nbytes() for storage in movable)
-
-
-def _empty_cache_after(gradients: list[torch.UntypedStorage], guard: TagGuard) -> None:
-    """The next gradients are made outside the tag, so the blocks of these would lie idle."""
-    deaths, count = itertools.count(1), len(gradients)
-
-    def empty_cache() -> None:
-        if not guard.pauses and not guard.is_paused():  # Otherwise the resume does it.
-            with torch.cuda.device(guard.device):
-                torch.cuda.empty_cache()
-
-    def empty_cache_twice(has_emptied: threading.Event, last_address: int) -> None:
-        try:
-            empty_cache()
-        finally:
-            has_emptied.set()
-        # The last block is freed only once its finalizer has returned.
-        deadline = time.monotonic() + _MOST_SECONDS_TO_EMPTY
-        while _is_block_in_use(last_address) and time.monotonic() < deadline:
-            time.sleep(0.001)
-        empty_cache()
-
-    def count_death(address: int) -> None:
-        if next(deaths) != count or torch.cuda.is_current_stream_capturing():
-            return
-        # The wait keeps the next gradients from being made first. A finalizer can run under a lock
-        # that emptying needs, so that is left to another thread, and the wait is bounded.
-        has_emptied = threading.Event()
-        threading.Thread(
-            target=empty_cache_twice, args=[has_emptied, address], name="vmm: empty cache"
-        ).start()
-        has_emptied.wait(_MOST_SECONDS_TO_EMPTY)
-
-    for gradient in gradients:
-        weakref.finalize(gradient, count_death, gradient.data_ptr()).atexit = False
-
-
-def _is_block_in_use(address: int) -> bool:
-    blocks = (block for segment in _segments.snapshot() for block in _segments.blocks_of(segment))
-    return any(start == address and is_live for start, _, is_live in blocks)
