@@ -144,7 +144,8 @@ typedef struct vmm_device_info {
   size_t struct_size;
   const char* backend; /* "cuda", "hip" or "host". */
   int ordinal;
-  bool has_kernels; /* For `detect_changes`, `pack`, `verify`, `vmm_load` and `vmm_save_ahead`. */
+  bool has_kernels; /* For `detect_changes`, `pack`, `verify`, `vmm_load_all` and `vmm_save_ahead`.
+                     */
   size_t granularity;
 } vmm_device_info;
 
@@ -302,10 +303,10 @@ vmm_status vmm_generation(const vmm_arena* arena, const char* tag, uint64_t* gen
 
 /* The buffer's tag must be shareable. It cannot be paused until every import is unmapped or gone.
  */
-vmm_status vmm_export_send(vmm_arena* arena, const void* data, int socket);
+vmm_status vmm_export_buffer(vmm_arena* arena, const void* data, int socket);
 /* Maps what was sent on the arena's device. The import is in no tag and no quota. */
-vmm_status vmm_import_receive(const vmm_arena* arena, int socket, vmm_access access,
-                              vmm_import** imported);
+vmm_status vmm_import_buffer(const vmm_arena* arena, int socket, vmm_access access,
+                             vmm_import** imported);
 void* vmm_import_data(const vmm_import* imported);
 size_t vmm_import_size(const vmm_import* imported);
 /* These two are for one thread at a time. The first lets go of the memory and keeps the addresses,
@@ -418,8 +419,8 @@ typedef struct vmm_load_range {
 } vmm_load_range;
 
 /* Fills ranges of buffers from a file, which then is their backup. */
-vmm_status vmm_load(vmm_arena* arena, const vmm_file* file, const vmm_load_range* ranges,
-                    size_t count, vmm_report* report);
+vmm_status vmm_load_all(vmm_arena* arena, const vmm_file* file, const vmm_load_range* ranges,
+                        size_t count, vmm_report* report);
 
 /* Groups: arenas of one backend that change at the same time, and all or none. Each arena's
  * callbacks run on a thread of its own. `reports` is null, or has one for each arena. */

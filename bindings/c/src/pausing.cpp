@@ -74,8 +74,8 @@ vmm_status vmm_release(vmm_arena* arena, vmm_tags tags, size_t bytes,
   });
 }
 
-vmm_status vmm_load(vmm_arena* arena, const vmm_file* file, const vmm_load_range* ranges,
-                    size_t count, vmm_report* report) {
+vmm_status vmm_load_all(vmm_arena* arena, const vmm_file* file, const vmm_load_range* ranges,
+                        size_t count, vmm_report* report) {
   vmm::FileRange from;  // First, so that `release` is called whatever else is wrong.
   if (const vmm_status status = guarded([&] { from = file_range_of(file); })) return status;
   return run_reporting(arena, report, [&](auto& a) {

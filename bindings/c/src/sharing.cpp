@@ -4,12 +4,12 @@
 
 using namespace vmm::c;
 
-vmm_status vmm_export_send(vmm_arena* arena, const void* data, int socket) {
+vmm_status vmm_export_buffer(vmm_arena* arena, const void* data, int socket) {
   return run(arena, [&](auto& a) { a.export_buffer(data).send(socket); });
 }
 
-vmm_status vmm_import_receive(const vmm_arena* arena, int socket, vmm_access access,
-                              vmm_import** imported) {
+vmm_status vmm_import_buffer(const vmm_arena* arena, int socket, vmm_access access,
+                             vmm_import** imported) {
   return ask(arena, imported, [&](auto& a) {
     const vmm::Access rights = enum_of(access, vmm::Access::read_write, "access");
     return new vmm_import{

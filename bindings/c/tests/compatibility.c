@@ -307,7 +307,7 @@ FUNCTION(vmm_view_backup, vmm_status(const vmm_arena*, const void*, size_t, cons
 FUNCTION(vmm_view_retained_backup, vmm_status(const vmm_arena*, const void*, size_t, const void**));
 FUNCTION(vmm_drop_backups, vmm_status(vmm_arena*, vmm_tags));
 FUNCTION(vmm_remove_tag, vmm_status(vmm_arena*, const char*));
-FUNCTION(vmm_load,
+FUNCTION(vmm_load_all,
          vmm_status(vmm_arena*, const vmm_file*, const vmm_load_range*, size_t, vmm_report*));
 FUNCTION(vmm_save_ahead, vmm_status(vmm_arena*, vmm_tags, const vmm_pause_options*, vmm_report*));
 FUNCTION(vmm_release,
@@ -348,8 +348,8 @@ FUNCTION(vmm_update, vmm_status(vmm_arena*, const char*, const vmm_tag_options*,
 FUNCTION(vmm_list_tags, vmm_status(const vmm_arena*, char***));
 FUNCTION(vmm_names_destroy, void(char**));
 FUNCTION(vmm_move_buffer, vmm_status(vmm_arena*, const void*, const char*));
-FUNCTION(vmm_export_send, vmm_status(vmm_arena*, const void*, int));
-FUNCTION(vmm_import_receive, vmm_status(const vmm_arena*, int, vmm_access, vmm_import**));
+FUNCTION(vmm_export_buffer, vmm_status(vmm_arena*, const void*, int));
+FUNCTION(vmm_import_buffer, vmm_status(const vmm_arena*, int, vmm_access, vmm_import**));
 FUNCTION(vmm_import_data, void*(const vmm_import*));
 FUNCTION(vmm_import_size, size_t(const vmm_import*));
 FUNCTION(vmm_import_unmap, vmm_status(vmm_import*));

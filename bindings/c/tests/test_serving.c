@@ -116,8 +116,8 @@ static void a_shared_buffer_pauses_while_its_import_is_unmapped(void) {
   int sockets[2];
   CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets) == 0);
   vmm_import* imported = NULL;
-  OK(vmm_export_send(arena, data, sockets[0]));
-  OK(vmm_import_receive(arena, sockets[1], VMM_ACCESS_READ, &imported));
+  OK(vmm_export_buffer(arena, data, sockets[0]));
+  OK(vmm_import_buffer(arena, sockets[1], VMM_ACCESS_READ, &imported));
   void* address = vmm_import_data(imported);
   CHECK(vmm_import_size(imported) == 100);
   CHECK(vmm_pause(arena, VMM_ALL_TAGS, NULL) == VMM_INVALID_STATE);
@@ -126,7 +126,7 @@ static void a_shared_buffer_pauses_while_its_import_is_unmapped(void) {
   OK(vmm_import_unmap(imported));
   OK(vmm_pause(arena, VMM_ALL_TAGS, NULL));
   OK(vmm_resume(arena, VMM_ALL_TAGS, NULL));
-  OK(vmm_export_send(arena, data, sockets[0]));
+  OK(vmm_export_buffer(arena, data, sockets[0]));
   OK(vmm_import_remap(imported, sockets[1]));
   CHECK(byte_at(arena, address, 99) == 3);
   vmm_import_destroy(imported);

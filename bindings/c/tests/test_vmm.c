@@ -165,12 +165,12 @@ static void a_callback_backs_what_it_loaded(vmm_arena* arena) {
   const vmm_file file = {sizeof file, "sevens", read_sevens, count_release, &state};
   void* data = filled(arena, "w", 2 * MIB, 1);
   const vmm_load_range range = {data, 2 * MIB, 100};
-  CHECK(vmm_load(NULL, &file, &range, 1, NULL) == VMM_INVALID_ARGUMENT && state.releases == 1);
+  CHECK(vmm_load_all(NULL, &file, &range, 1, NULL) == VMM_INVALID_ARGUMENT && state.releases == 1);
   if (!has_kernels(arena)) {
-    CHECK(vmm_load(arena, &file, &range, 1, NULL) == VMM_UNAVAILABLE && state.releases == 2);
+    CHECK(vmm_load_all(arena, &file, &range, 1, NULL) == VMM_UNAVAILABLE && state.releases == 2);
     return;
   }
-  OK(vmm_load(arena, &file, &range, 1, NULL));
+  OK(vmm_load_all(arena, &file, &range, 1, NULL));
 
   vmm_report report = {.struct_size = sizeof report};
   OK(vmm_pause(arena, VMM_ALL_TAGS, &report));

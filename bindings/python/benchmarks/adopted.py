@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Callable
 
 import torch
-from timing import print_figure, seconds_of
+from timing import print_figure, require, seconds_of
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
 import vmm.torch
@@ -87,8 +87,7 @@ class Trainer:
             self.step()
             before = self.checksum()
             times.append(seconds_of(cycle))
-            if self.checksum() != before:
-                raise RuntimeError("the trainer came back wrong")
+            require(self.checksum() == before, "the trainer comes back as it was")
         return times
 
 
@@ -140,8 +139,7 @@ def measure_prefill(arguments: argparse.Namespace, tag: str, options: vmm.TagOpt
             results.append(model(prompt, use_cache=False, logits_to_keep=1).logits)
 
         seconds = seconds_of(wake_and_prefill)
-        if not torch.equal(results[1], expected):
-            raise RuntimeError("the prefill gave other logits")
+        require(torch.equal(results[1], expected), "the prefill gives the same logits")
         return seconds
 
     pairs = [

@@ -6,12 +6,21 @@ from collections.abc import Callable
 import torch
 
 
-def seconds_of(work: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
+def wall_seconds_of(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
-    torch.cuda.synchronize()
     return time.perf_counter() - start
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    """With all that it has queued on the device."""
+    torch.cuda.synchronize()
+    return wall_seconds_of(lambda: (work(), torch.cuda.synchronize()))
+
+
+def require(condition: bool, what: str) -> None:
+    if not condition:
+        raise RuntimeError(f"not so: {what}")
 
 
 def print_figure(

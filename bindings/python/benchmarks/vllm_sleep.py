@@ -8,21 +8,22 @@ python vllm_sleep.py --server   # `vllm serve` with the plugin, over HTTP
 import argparse
 import contextlib
 import json
+import multiprocessing
 import os
-import socket
 import statistics
-import subprocess
 import sys
 import tempfile
+import threading
 import time
-import urllib.error
-import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-from timing import print_figure, seconds_of
+from children import http_server
+from timing import print_figure, require, seconds_of
 
 PROMPT = [1, 5, 9]
 ENVIRONMENT = {
@@ -58,9 +59,25 @@ def write_config(folder: Path, layers: int) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def require(condition: bool, what: str) -> None:
-    if not condition:
-        raise RuntimeError(f"not so: {what}")
+@contextlib.contextmanager
+def another_thread_computing() -> Iterator[None]:
+    """As a trainer in vLLM's process would, with tensors that must stay awake."""
+    has_ended = threading.Event()
+
+    def compute() -> None:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            counts, steps = torch.zeros(1 << 16, dtype=torch.int64, device="cuda"), 0
+            while not has_ended.wait(0.001):
+                counts, steps = counts + 1, steps + 1
+            require(bool((counts == steps).all()) and steps > 0, "the other thread has its data")
+
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(compute)
+        try:
+            yield
+        finally:
+            has_ended.set()
+        result.result()
 
 
 class Engine:
@@ -89,7 +106,10 @@ class Engine:
         (result,) = self.llm.generate([{"prompt_token_ids": PROMPT}], sampling, use_tqdm=False)
         return list(result.outputs[0].token_ids)
 
-    def measure(self, repeats: int) -> dict[str, Any]:
+    def decode_seconds(self) -> float:
+        return seconds_of(lambda: self.generate(64))
+
+    def measure_cycles(self, repeats: int) -> dict[str, Any]:
         tokens, before = self.generate(), psutil.Process().memory_info().rss
         cycles, host_bytes = [], 0
         for _ in range(repeats + 1):
@@ -98,9 +118,9 @@ class Engine:
             time.sleep(1)
             cycles.append(sleep + seconds_of(self.llm.wake_up))
             require(self.generate() == tokens, "the tokens are the same after level 1")
-        decode = statistics.median(seconds_of(lambda: self.generate(256)) for _ in range(repeats))
-        return {"tokens": tokens, "cycles": cycles, "host": host_bytes, "rate": 256 / decode}
+        return {"tokens": tokens, "cycles": cycles, "host": host_bytes}
 
+    @another_thread_computing()
     def check_other_ways(self) -> None:
         first = self.generate()
         for level, seed in ((1, 1), (2, 0)):
@@ -121,22 +141,50 @@ class Engine:
         require(self.generate() == first, "the tokens are the same after a failed wake")
 
 
-def run_engine(folder: str, repeats: int) -> None:
-    engine = Engine(folder)
-    figures = engine.measure(repeats)
-    if os.environ["VMM_VLLM"] == "1":
-        engine.check_other_ways()
-    Path(folder, "figures.json").write_text(json.dumps(figures))
+class EngineProcess(ProcessPoolExecutor):
+    """An `Engine` in a process of its own."""
+
+    engine: Engine  # Only that process has it.
+
+    def __init__(self, has_plugin: bool) -> None:
+        variables = {"VMM_VLLM": str(int(has_plugin)), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        super().__init__(1, multiprocessing.get_context("spawn"))
+        self.submit(self._set_environment, variables)
+
+    def start(self, folder: str) -> Future[None]:
+        return self.submit(self._start, folder)
+
+    def call(self, method: str, *arguments: object) -> Any:
+        return self.submit(self._call, method, *arguments).result()
+
+    @staticmethod
+    def _set_environment(variables: dict[str, str]) -> None:
+        os.environ.update(variables)
+
+    @classmethod
+    def _start(cls, folder: str) -> None:
+        cls.engine = Engine(folder)
+
+    @classmethod
+    def _call(cls, method: str, *arguments: object) -> Any:
+        return getattr(cls.engine, method)(*arguments)
 
 
 def compare(folder: str, repeats: int) -> None:
-    def figures_with(plugin: str) -> dict[str, Any]:
-        variables = {"VMM_VLLM": plugin, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-        command = [sys.executable, __file__, "--engine", folder, "--repeats", str(repeats)]
-        subprocess.run(command, env=os.environ | variables, check=True)
-        return json.loads(Path(folder, "figures.json").read_text())
+    """Both engines stay alive and take turns, so that the machine's drift is the same for both."""
+    with EngineProcess(has_plugin=True) as plugin, EngineProcess(has_plugin=False) as plain:
+        for started in (plugin.start(folder), plain.start(folder)):
+            started.result()
+        ours, theirs = (each.call("measure_cycles", repeats) for each in (plugin, plain))
+        rates = [
+            plain.call("decode_seconds") / plugin.call("decode_seconds") for _ in range(4 * repeats)
+        ]
+        print_figures(ours, theirs, statistics.median(rates))
+        plugin.call("check_other_ways")
+        print("Level 2, waking by tag and a failed wake gave the right tokens.")
 
-    ours, theirs = figures_with("1"), figures_with("0")
+
+def print_figures(ours: dict[str, Any], theirs: dict[str, Any], rate: float) -> None:
     require(ours["tokens"] == theirs["tokens"], "the tokens are the same with the plugin")
     for name, cycles, target in (("first", slice(1), 10), ("later", slice(1, None), 2.5)):
         own, other = (statistics.median(each["cycles"][cycles]) for each in (ours, theirs))
@@ -144,52 +192,29 @@ def compare(folder: str, repeats: int) -> None:
         print_figure("  with vLLM's allocator: ms", other * 1e3)
         print_figure("  times as fast as vLLM's allocator", other / own, at_least=target)
     print_figure("host memory, by vLLM's", ours["host"] / theirs["host"], at_most=0.62)
-    print_figure("decode rate, by vLLM's", ours["rate"] / theirs["rate"], at_least=0.99)
+    print_figure("decode rate, by vLLM's", rate, at_least=0.99)
 
 
 def check_server(folder: str) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-
-    def request(path: str, body: object = None) -> bytes:
-        data = None if body is None else json.dumps(body).encode()
-        headers = {"Content-Type": "application/json"}
-        url = f"http://127.0.0.1:{port}{path}"
-        with urllib.request.urlopen(urllib.request.Request(url, data, headers)) as response:
-            return response.read()
-
-    def generate() -> list[int]:
-        body = {"prompt": PROMPT, "temperature": 0, "max_tokens": 16, "return_token_ids": True}
-        return json.loads(request("/v1/completions", body))["choices"][0]["token_ids"]
-
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder]
-    command += [
-        "--enable-sleep-mode",
-        "--skip-tokenizer-init",
-        "--host=127.0.0.1",
-        f"--port={port}",
-    ]
+    command += ["--enable-sleep-mode", "--skip-tokenizer-init"]
     for name, value in ENGINE_OPTIONS.items():
         text = value if isinstance(value, str) else json.dumps(value)
         command += [f"--{name.replace('_', '-')}", text]
-    variables = {"VMM_VLLM": "1", "VLLM_SERVER_DEV_MODE": "1"}
-    with subprocess.Popen(command, env=os.environ | variables) as server:
-        try:
-            while True:
-                require(server.poll() is None, "the server starts")
-                with contextlib.suppress(urllib.error.URLError, ConnectionError):
-                    request("/health")
-                    break
-                time.sleep(0.5)
-            tokens = generate()
-            for wakes in ([""], ["?tags=weights", "?tags=kv_cache"]):
-                request("/sleep?level=1", {})
-                for query in wakes:
-                    request(f"/wake_up{query}", {})
-                require(generate() == tokens, "the server's tokens are the same after a sleep")
-            print("The server gave the same tokens after each sleep.")
-        finally:
-            server.terminate()
+    body = {"prompt": PROMPT, "temperature": 0, "max_tokens": 16, "return_token_ids": True}
+
+    with http_server(command, os.environ | {"VMM_VLLM": "1", "VLLM_SERVER_DEV_MODE": "1"}) as post:
+
+        def generate() -> list[int]:
+            return post("/v1/completions", body)["choices"][0]["token_ids"]
+
+        tokens = generate()
+        for wakes in ([""], ["?tags=weights", "?tags=kv_cache"]):
+            post("/sleep?level=1", {})
+            for query in wakes:
+                post(f"/wake_up{query}", {})
+            require(generate() == tokens, "the server's tokens are the same after a sleep")
+    print("The server gave the same tokens after each sleep.")
 
 
 def main() -> None:
@@ -197,11 +222,8 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=19, help="of 416 MiB each")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--server", action="store_true")
-    parser.add_argument("--engine", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     os.environ.update(ENVIRONMENT)
-    if arguments.engine:
-        return run_engine(arguments.engine, arguments.repeats)
     with tempfile.TemporaryDirectory() as folder:
         write_config(Path(folder), arguments.layers)
         return check_server(folder) if arguments.server else compare(folder, arguments.repeats)

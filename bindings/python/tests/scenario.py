@@ -47,8 +47,8 @@ class Scenario:
         self.disturb(name)
         self.open_ranges += change
 
-    def unused(self) -> list[tuple[int, int]]:
-        self.disturb("unused")
+    def find_unused(self) -> list[tuple[int, int]]:
+        self.disturb("find_unused")
         return []
 
     def wait_until_backup_is_gone(self) -> None:
@@ -56,11 +56,11 @@ class Scenario:
         self.arena.drop_backups("first")
 
     def run_blocking_calls(self) -> None:
-        self.arena.prepare(unused=self.unused)
-        self.arena.pause(unused=self.unused)
+        self.arena.prepare(find_unused=self.find_unused)
+        self.arena.pause(find_unused=self.find_unused)
         self.arena.resume("first")
         self.wait_until_backup_is_gone()
-        self.arena.swap("first", "second", unused=self.unused)
+        self.arena.swap("first", "second", find_unused=self.find_unused)
         self.arena.resume()
 
     def run_transfers(self) -> None:

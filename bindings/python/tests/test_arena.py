@@ -98,14 +98,14 @@ def test_a_bad_directory_is_refused_when_it_is_given(
 def test_unused_bytes_are_left_out_of_one_call(arena: vmm.Arena, call: str) -> None:
     buffer = arena.allocate(4 * MIB)
     tags = ("default", "other") if call == "swap" else ()
-    report = getattr(arena, call)(*tags, unused=lambda: iter([(buffer.data + MIB, 3 * MIB)]))
+    report = getattr(arena, call)(*tags, find_unused=lambda: iter([(buffer.data + MIB, 3 * MIB)]))
     assert report.kept_bytes == MIB
     arena.resume()
     assert arena.pause().kept_bytes == 4 * MIB
 
 
 @pytest.mark.parametrize(
-    ("error", "unused"),
+    ("error", "find_unused"),
     [
         (ZeroDivisionError, lambda: 1 / 0),
         (ZeroDivisionError, lambda: (1 / 0 for _ in "a")),
@@ -115,11 +115,11 @@ def test_unused_bytes_are_left_out_of_one_call(arena: vmm.Arena, call: str) -> N
     ],
 )
 def test_a_failure_of_unused_fails_the_pause(
-    arena: vmm.Arena, error: type[Exception], unused: Callable[[], Any]
+    arena: vmm.Arena, error: type[Exception], find_unused: Callable[[], Any]
 ) -> None:
     buffer = arena.allocate(8)
     with pytest.raises(error):
-        arena.pause(unused=unused)
+        arena.pause(find_unused=find_unused)
     assert not arena.is_paused(buffer.tag)
 
 

@@ -32,7 +32,7 @@ sys.slow_exit = SlowExit()
 
 
 @pytest.mark.parametrize(
-    "callback", ["before_unmap", "after_remap", "on_progress", "unused", "begin", "end"]
+    "callback", ["before_unmap", "after_remap", "on_progress", "find_unused", "begin", "end"]
 )
 def test_exit_while_a_daemon_thread_is_in_a_callback(callback: str) -> None:
     script = f"""

@@ -38,7 +38,14 @@ def signal_after_return(number: int) -> Callable[[], object]:
 
 def test_ctrl_c_in_each_callback_in_turn() -> None:
     names = callbacks_of(Scenario.run_blocking_calls)
-    assert set(names) == {"before_unmap", "after_remap", "on_progress", "unused", "begin", "end"}
+    assert set(names) == {
+        "before_unmap",
+        "after_remap",
+        "on_progress",
+        "find_unused",
+        "begin",
+        "end",
+    }
     for number in range(len(names)):
         scenario = Scenario(AtCall(number, ctrl_c))
         with pytest.raises(KeyboardInterrupt):

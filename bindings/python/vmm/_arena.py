@@ -180,46 +180,54 @@ class Arena:
         return Report(**native.load(self._handle, *native_file(file), triples))
 
     def prepare(
-        self, tags: Tags = None, *, unused: Callable[[], Iterable[tuple[int, int]]] | None = None
+        self,
+        tags: Tags = None,
+        *,
+        find_unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
     ) -> Report:
         """Gets the backup memory now, so that the next pause runs at link speed."""
-        options = native_pause_options(unused, None)
+        options = native_pause_options(find_unused, None)
         return Report(**native.prepare(self._handle, native_tags(tags), options))
 
     def save_ahead(
-        self, tags: Tags = None, *, unused: Callable[[], Iterable[tuple[int, int]]] | None = None
+        self,
+        tags: Tags = None,
+        *,
+        find_unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
     ) -> Report:
         """Saves while the device works, so that the next pause copies only what changed since."""
-        options = native_pause_options(unused, None)
+        options = native_pause_options(find_unused, None)
         return Report(**native.save_ahead(self._handle, native_tags(tags), options))
 
     def pause(
         self,
         tags: Tags = None,
         *,
-        unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
+        find_unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
         contents: Contents | None = None,
         confirm: Callable[[], object] | None = None,
     ) -> Report:
         """Waits for the device, saves, and gives the memory back. It does all of that or none.
 
-        `unused` gives the (address, size) pairs that this one call need not save, and `contents`
-        stands in for each tag's own. `confirm` is called once, when all that is left cannot fail,
-        and can still call it off by raising.
+        `find_unused` gives the (address, size) pairs that this one call need not save, and
+        `contents` stands in for each tag's own. `confirm` is called once, when all that is left
+        cannot fail, and can still call it off by raising.
         """
-        return self.release(tags, UNLIMITED, unused=unused, contents=contents, confirm=confirm)
+        return self.release(
+            tags, UNLIMITED, find_unused=find_unused, contents=contents, confirm=confirm
+        )
 
     def release(
         self,
         tags: Tags,
         size: Size,
         *,
-        unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
+        find_unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
         contents: Contents | None = None,
         confirm: Callable[[], object] | None = None,
     ) -> Report:
         """As `pause`, but gives back only `size`, rounded up to whole chunks."""
-        options = native_pause_options(unused, contents, confirm)
+        options = native_pause_options(find_unused, contents, confirm)
         return Report(**native.release(self._handle, native_tags(tags), parse_size(size), options))
 
     def resume(self, tags: Tags = None, *, confirm: Callable[[], object] | None = None) -> Report:
@@ -232,12 +240,12 @@ class Arena:
         out: Tags,
         in_: Tags,
         *,
-        unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
+        find_unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
         contents: Contents | None = None,
         confirm: Callable[[], object] | None = None,
     ) -> Report:
         """Pauses `out` and resumes `in_` at the same time, even if they do not fit together."""
-        options = native_pause_options(unused, contents, confirm)
+        options = native_pause_options(find_unused, contents, confirm)
         return Report(**native.swap(self._handle, native_tags(out), native_tags(in_), options))
 
     def pause_async(self, tags: Tags = None) -> Transfer:

@@ -131,11 +131,11 @@ def native_model_options(options: ModelOptions) -> dict[str, object]:
 
 
 def native_pause_options(
-    unused: object, contents: Contents | None, confirm: object = None
+    find_unused: object, contents: Contents | None, confirm: object = None
 ) -> dict[str, object]:
     return {
         "confirm": callback("confirm", confirm),
-        "unused": callback("unused", unused),
+        "find_unused": callback("find_unused", find_unused),
         "contents": None if contents is None else choice(contents, Contents),
     }
 

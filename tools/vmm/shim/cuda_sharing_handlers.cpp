@@ -84,8 +84,8 @@ class Imports {
       throw Failure{CUDA_ERROR_INVALID_HANDLE, "the memory or its owner has gone"};
     }
     vmm_import* imported = nullptr;
-    check(LIBVMM(vmm_import_receive)(device.open_arena(), owner->socket(), VMM_ACCESS_READ_WRITE,
-                                     &imported));
+    check(LIBVMM(vmm_import_buffer)(device.open_arena(), owner->socket(), VMM_ACCESS_READ_WRITE,
+                                    &imported));
     return imported;
   }
 

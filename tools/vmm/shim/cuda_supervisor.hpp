@@ -112,8 +112,8 @@ class Supervisor {
         throw std::runtime_error{"the memory has been freed"};
       }
       channel.send(Reply{});
-      check(
-          LIBVMM(vmm_export_send)(buffer->device->arena(), pointer_to(address), channel.socket()));
+      check(LIBVMM(vmm_export_buffer)(buffer->device->arena(), pointer_to(address),
+                                      channel.socket()));
     });
   }
 

@@ -153,10 +153,10 @@ void BackgroundFailures::check(vmm_status status) const {
 
 PauseOptions::PauseOptions(Callbacks& owner, const Ref& given)
     : owner_(owner),
-      unused_(item_of<Ref>(given, "unused")),
+      find_unused_(item_of<Ref>(given, "find_unused")),
       confirm_(item_of<Ref>(given, "confirm")),
       options_(sized<vmm_pause_options>()) {
-  if (unused_) options_.find_unused = find;
+  if (find_unused_) options_.find_unused = find;
   if (confirm_) options_.confirm = confirm;
   options_.user = this;
   if (const auto contents = item_of<std::optional<vmm_contents>>(given, "contents")) {
@@ -180,7 +180,7 @@ int PauseOptions::confirm(void* user) noexcept {
 int PauseOptions::find(const vmm_range** ranges, std::size_t* count, void* user) noexcept {
   PauseOptions& self = *static_cast<PauseOptions*>(user);
   return self.owner_.call_back(nullptr, [&] {
-    self.ranges_ = ranges_of(checked(PyObject_CallNoArgs(self.unused_.get())), "unused");
+    self.ranges_ = ranges_of(checked(PyObject_CallNoArgs(self.find_unused_.get())), "find_unused");
     *ranges = self.ranges_.data();
     *count = self.ranges_.size();
   });

@@ -88,7 +88,7 @@ class BackgroundFailures {
   std::vector<Callbacks*> owners_;
 };
 
-/// The options of one call, with its `unused` and `confirm` functions.
+/// The options of one call, with its `find_unused` and `confirm` functions.
 class PauseOptions {
  public:
   /// `given` is a dictionary.
@@ -104,7 +104,7 @@ class PauseOptions {
   static int confirm(void* user) noexcept;
 
   Callbacks& owner_;
-  Ref unused_;
+  Ref find_unused_;
   Ref confirm_;
   vmm_pause_options options_;
   std::vector<vmm_range> ranges_;

@@ -15,7 +15,7 @@ namespace vmm::python {
 class FileCallback {
  public:
   /// Sets the callbacks of `file`, which then share the result until libvmm releases them. So pass
-  /// `file` to `vmm_load`, once.
+  /// `file` to `vmm_load_all`, once.
   static std::shared_ptr<FileCallback> attach(vmm_file& file, Ref function);
 
   /// The exception for which one of these returned `code`, or null.

@@ -46,7 +46,7 @@ Ref load(const Held<Arena>& arena, const std::string& path, const Ref& read,
   auto file = sized<vmm_file>();
   file.path = path.c_str();
   const auto callback = read ? FileCallback::attach(file, read) : nullptr;  // For its failure.
-  return run_reporting(vmm_load, arena->get(), &file, ranges.data(), ranges.size());
+  return run_reporting(vmm_load_all, arena->get(), &file, ranges.data(), ranges.size());
 }
 
 std::size_t move_backups(const Held<Arena>& arena, const Tags& tags, vmm_storage to) {

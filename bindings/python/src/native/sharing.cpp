@@ -17,12 +17,12 @@ struct Import {
 };
 
 void export_buffer(const Held<Arena>& arena, const void* data, int socket) {
-  run([&] { return vmm_export_send(arena->get(), data, socket); });
+  run([&] { return vmm_export_buffer(arena->get(), data, socket); });
 }
 
 Ref import_buffer(const Held<Arena>& arena, int socket, vmm_access rights) {
   auto imported = std::make_unique<Import>(Import{arena});
-  acquire(imported->handle, vmm_import_receive, arena->get(), socket, rights);
+  acquire(imported->handle, vmm_import_buffer, arena->get(), socket, rights);
   return Object<Import>::wrap(std::move(imported));
 }
 

@@ -233,7 +233,7 @@ def release(
         _kept.unmark_dead(ordinal)
         with _adoption.around_pause(ordinal, listed), _pausing.around_pause(ordinal, listed):
             return arena(ordinal).release(
-                listed, size, unused=_pausing.unused_blocks, contents=contents, confirm=confirm
+                listed, size, find_unused=_pausing.unused_blocks, contents=contents, confirm=confirm
             )
 
     listed = names(tags)
@@ -284,7 +284,9 @@ def swap(out: Tags, in_: Tags, *, device: torch.types.Device = None) -> Report:
         _adoption.around_pause(ordinal, adopted),
         _pausing.around_pause(ordinal, out),
     ):
-        swap_tags = functools.partial(arena(ordinal).swap, out, in_, unused=_pausing.unused_blocks)
+        swap_tags = functools.partial(
+            arena(ordinal).swap, out, in_, find_unused=_pausing.unused_blocks
+        )
         return _pausing.with_room(swap_tags, [ordinal])
 
 
@@ -293,7 +295,7 @@ def prepare(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
     ordinal, tags = _devices.ordinal_of(device), names(tags)
     _pausing.trim(ordinal, tags)
     with as_torch_error():
-        return arena(ordinal).prepare(tags, unused=_pausing.unused_blocks)
+        return arena(ordinal).prepare(tags, find_unused=_pausing.unused_blocks)
 
 
 def save_ahead(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
@@ -301,7 +303,7 @@ def save_ahead(tags: Tags = None, *, device: torch.types.Device = None) -> Repor
     ordinal, tags = _devices.ordinal_of(device), names(tags)
     _kept.unmark_dead(ordinal)
     with as_torch_error():
-        return arena(ordinal).save_ahead(tags, unused=_pausing.unused_blocks)
+        return arena(ordinal).save_ahead(tags, find_unused=_pausing.unused_blocks)
 
 
 def freeze(tag: str, *, device: torch.types.Device = None) -> None:
