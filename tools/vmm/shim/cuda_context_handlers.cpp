@@ -27,6 +27,15 @@ CUresult create_context(Program& program, const DriverCall& call) {
   return CUDA_SUCCESS;
 }
 
+/// Each version of the call has the device at another index.
+template <std::size_t device_index>
+CUresult create_context_with_room(Program& program, const DriverCall& call) {
+  const CUresult result =
+      forward_with_room(call, call.get<int>(device_index), Program::context_bytes);
+  if (result == CUDA_SUCCESS) program.contexts.add(call.result<CUcontext>(0));
+  return result;
+}
+
 CUresult destroy_context(Program& program, const DriverCall& call) {
   auto* const context = call.get<CUcontext>(0);
   call.pass_on();
@@ -81,6 +90,9 @@ Handlers context_handlers() {
   return {{"cuDevicePrimaryCtxRetain", retain_primary_context},
           {"cuDevicePrimaryCtxReset*", reset_primary_context},
           {"cuCtxCreate*", create_context},
+          {"cuCtxCreate_v2", create_context_with_room<2>},
+          {"cuCtxCreate_v3", create_context_with_room<4>},
+          {"cuCtxCreate_v4", create_context_with_room<3>},
           {"cuCtxDestroy*", destroy_context},
           {"cuCtxEnablePeerAccess", enable_peer_access},
           {"cuStreamBeginCapture*", begin_capture},

@@ -40,6 +40,7 @@ struct NamedHandler {
   std::string_view name;  ///< With its version but no stream suffix; or, ending in *, a prefix.
   Handler handler;
 };
+/// Of those that match a function, the last counts.
 using Handlers = std::vector<NamedHandler>;
 
 Handlers allocation_handlers();

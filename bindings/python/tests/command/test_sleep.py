@@ -200,6 +200,20 @@ def test_ipc_works_and_what_is_shared_stays_resident():
         assert reader(f"open_ipc_handle({handles[0]})") == "error 400"
 
 
+@pytest.mark.kernels
+def test_a_context_of_the_programs_own_keeps_its_memory_and_can_use_what_has_slept():
+    with Machine() as machine:
+        client = machine.start("a")
+        paused = client("allocate(8 * MIB, 1)")
+        own = client("get('cuCtxCreate_v2', 0, 0)")
+        kept = client("allocate(4 * MIB, 2)")
+        machine.do("sleep", "a")
+        assert figures(machine.row("a"), "unpausable", "paused") == [4, 8]
+        assert client(f"read({paused}, 8 * MIB), read({kept}, 4 * MIB)") == ([1], [2])
+        client(f"call('cuCtxDestroy_v2', {own})")
+        wait_until(lambda: figures(machine.row("a"), "unpausable") == [0])
+
+
 def test_an_exported_handle_stays_resident():
     with Machine() as machine:
         client = machine.start("a")
