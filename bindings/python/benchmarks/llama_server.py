@@ -163,7 +163,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
         write_model(model := f"{directory}/model.gguf", arguments.layers)
         compare_sleeps(arguments.server, model, arguments.repeats)
-        card_bytes = torch.cuda.mem_get_info()[1]
+        card_bytes = torch.cuda.mem_get_info()[0]
         write_model(model, round(0.4 * card_bytes / LAYER_BYTES))
         measure_hand_overs(arguments.server, model, card_bytes, arguments.repeats)
 
