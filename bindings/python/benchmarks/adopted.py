@@ -63,7 +63,8 @@ class Trainer:
         return [*parameters, *(p.grad for p in parameters), *moments]
 
     def checksum(self) -> list[int]:
-        return [tensor.detach().view(torch.int32).sum().item() for tensor in self.tensors()]
+        """A sum of a narrower type would make a copy, which would count in the peak."""
+        return [tensor.detach().view(torch.int64).sum().item() for tensor in self.tensors()]
 
     def offload_and_reload_by_copies(self) -> None:
         tensors = self.tensors()
