@@ -1,4 +1,4 @@
-// The virtual memory management calls. They need no context, and are legal during a capture.
+// The virtual memory management calls. Most need no context. All are legal during a capture.
 
 #include <sys/stat.h>
 
@@ -143,6 +143,7 @@ CUresult cuMemUnmap(CUdeviceptr address, std::size_t size) {
 
 CUresult cuMemGetAddressRange(CUdeviceptr* base, std::size_t* size, CUdeviceptr address) {
   return serve([&] {
+    current_device();  // It needs a context.
     const auto* mapping = address_space().mapping_at(address);
     require(mapping != nullptr);
     if (base != nullptr) *base = mapping->first;

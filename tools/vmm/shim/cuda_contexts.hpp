@@ -9,6 +9,28 @@
 
 namespace vmm::run {
 
+/// Makes a device's primary context current for a scope. The shim's own threads have no context,
+/// and a program's thread needs none to map memory.
+class PrimaryContextScope {
+ public:
+  explicit PrimaryContextScope(int device) : device_(device) {
+    CUcontext context = nullptr;
+    check(REAL(cuDevicePrimaryCtxRetain)(&context, device), "cuDevicePrimaryCtxRetain");
+    const CUresult result = REAL(cuCtxPushCurrent)(context);
+    if (result != CUDA_SUCCESS) REAL(cuDevicePrimaryCtxRelease)(device);
+    check(result, "cuCtxPushCurrent");
+  }
+  PrimaryContextScope(const PrimaryContextScope&) = delete;
+  PrimaryContextScope& operator=(const PrimaryContextScope&) = delete;
+  ~PrimaryContextScope() {
+    REAL(cuCtxPopCurrent)(nullptr);
+    REAL(cuDevicePrimaryCtxRelease)(device_);
+  }
+
+ private:
+  int device_;
+};
+
 /// The contexts that the program has made beside the primary ones, and the captures in progress.
 class Contexts {
  public:

@@ -22,7 +22,7 @@ using Handle = CUmemGenericAllocationHandle;
 /// The driver's handle for the mapping at an address.
 class RetainedHandle {
  public:
-  explicit RetainedHandle(CUdeviceptr address) {
+  RetainedHandle(int device, CUdeviceptr address) : context_(device) {
     check(REAL(cuMemGetAddressRange)(nullptr, &size_, address), "cuMemGetAddressRange");
     check(REAL(cuMemRetainAllocationHandle)(&handle_, pointer_to(address)),
           "cuMemRetainAllocationHandle");
@@ -35,6 +35,7 @@ class RetainedHandle {
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
 
  private:
+  PrimaryContextScope context_;
   Handle handle_ = 0;
   std::size_t size_ = 0;
 };
@@ -55,6 +56,8 @@ class Handles {
       } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): as when the process is exiting.
       }
     }
+
+    [[nodiscard]] int device() const noexcept { return properties.location.id; }
 
     Allocations& allocations;
     CUdeviceptr buffer;
@@ -168,7 +171,7 @@ class Handles {
     }};
     try {
       while (mapped < mapping.memory->size) {
-        const RetainedHandle chunk{mapping.memory->buffer + mapped};
+        const RetainedHandle chunk{mapping.memory->device(), mapping.memory->buffer + mapped};
         check(REAL(cuMemMap)(mapping.address + mapped, chunk.size(), 0, chunk.get(), 0),
               "cuMemMap");
         mapped += chunk.size();
@@ -178,7 +181,7 @@ class Handles {
       }
     } catch (const Failure& failure) {
       if (failure.code != CUDA_ERROR_OUT_OF_MEMORY) throw;
-      throw Shortage{mapping.memory->properties.location.id, 0};  // For the driver's page tables.
+      throw Shortage{mapping.memory->device(), 0};  // For the driver's page tables.
     }
     is_whole = true;
     mapping.is_in_place = true;

@@ -155,7 +155,7 @@ template <std::size_t Argument>
 CUresult share_handle(Program& program, const DriverCall& call) {
   const auto memory = program.handles.find(call.get<Handle>(Argument));
   if (!memory) return call.forward();
-  const RetainedHandle real{memory->buffer};
+  const RetainedHandle real{memory->device(), memory->buffer};
   if (real.size() != memory->size) {
     warn("a handle of " + format_size(memory->size) + " cannot be shared: the most is " +
          format_size(real.size()));

@@ -65,6 +65,19 @@ def test_a_handle_of_several_chunks_that_is_mapped_twice():
         assert figures(machine.row("a"), "resident", "paused") == [0, 0]
 
 
+def test_mappings_are_made_and_woken_by_threads_that_have_no_context():
+    with Machine() as machine:
+        client = machine.start("a")
+        client("call('cuCtxSetCurrent', None)")
+        address = client("map_anywhere(create(4 * MIB), 4 * MIB)")
+        assert client("get('cuCtxGetCurrent')") == 0
+        client(f"use(), fill({address}, 4 * MIB, 7)")
+        machine.do("sleep", "a")
+        machine.do("wake", "a")
+        assert machine.state("a") == "awake"
+        assert client(f"read({address}, 4 * MIB)") == [7]
+
+
 def test_queries_and_frees_leave_an_idle_program_asleep_and_it_ends_so():
     with Machine() as machine:
         client = machine.start("a", "--idle=50ms")
