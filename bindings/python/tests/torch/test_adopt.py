@@ -77,6 +77,22 @@ def test_the_memory_of_gradients_leaves_the_tag_when_they_die():
     assert resident_bytes("a") == 3 * 16 * MIB
 
 
+def test_gradients_share_no_segment_with_the_state_that_moves_with_them():
+    """A segment of 20 MiB has room for 5 moments, or for one moment and a gradient."""
+    model = torch.nn.ParameterList(filled(16 * MIB, 1).view(torch.float32) for _ in range(5))
+    vmm.torch.adopt(model, "a")
+    fillers = []
+    for parameter in model:
+        parameter.moment = filled(4 * MIB, 2)
+        fillers.append(torch.empty_like(parameter))
+        parameter.grad = torch.empty_like(parameter)
+    for _ in range(2):
+        vmm.torch.pause()
+        vmm.torch.resume()
+        model.zero_grad()
+    assert resident_bytes("a") == 5 * (16 + 4) * MIB
+
+
 @pytest.mark.stand_in
 def test_training_between_pauses_needs_no_more_memory_than_without():
     def peak(adopts):

@@ -190,6 +190,8 @@ def _move(storages: Storages, device: int, tag: str, *, warns: bool) -> int:
         problem = f'{size} stays outside tag "{tag}". The first is {storages[first].name}: {reason}'
         warnings.warn(problem, RuntimeWarning, stacklevel=4)
     movable = [storage for storage in storages if storage not in obstacles]
+    # Gradients go last, so that they get segments of their own, which are freed when they die.
+    movable.sort(key=lambda storage: storages[storage].is_gradient)
     if movable:
         _moving.move(movable, segments, device, tag)
         gradients = [storage for storage in movable if storages[storage].is_gradient]

@@ -1,8 +1,8 @@
 """Moves storages into a tag. Each keeps its identity, so every tensor and view of it follows."""
 
 import bisect
-import itertools
 import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
@@ -46,7 +46,7 @@ class Segments:
 
 
 def move(storages: Iterable[Storage], segments: Segments, device: int, tag: str) -> None:
-    """After a failure each storage is whole, in the tag or outside it."""
+    """It keeps to their order as far as it can. After a failure each is whole, wherever it is."""
     with _lock, torch.cuda.device(device):
         torch.cuda.synchronize()
         _allocator.empty_cache()
@@ -78,8 +78,10 @@ def _batches(storages: Iterable[Storage], segments: Segments) -> Iterator[list[S
     """Each has whole segments, since only those can be given back."""
     limit = torch.cuda.memory_reserved() // _BATCHES_IN_FOOTPRINT
     batch: list[Storage] = []
-    in_order = sorted(storages, key=Storage.data_ptr)
-    for neighbours in [list(group) for _, group in itertools.groupby(in_order, segments.around)]:
+    by_segment: defaultdict[int, list[Storage]] = defaultdict(list)
+    for storage in storages:
+        by_segment[id(segments.around(storage))].append(storage)
+    for neighbours in by_segment.values():
         if batch and _size_of(batch + neighbours) > limit:
             yield batch
             batch = []
