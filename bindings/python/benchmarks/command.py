@@ -18,8 +18,9 @@ VMM_RUN = (VMM, "run", "--")
 
 START = "import torch; torch.ones(1, device='cuda').item()"
 LAUNCH_LOOP = """
-import torch
+import os, torch
 x = torch.zeros(8, device="cuda")
+os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # Both programs get the same core.
 def run():
     for _ in range(10_000): x.add_(1)
     torch.cuda.synchronize()
@@ -46,23 +47,30 @@ def compare_starts(repeats: int) -> None:
     print_figure("seconds added to a start", statistics.median(added), at_most=0.2)
 
 
-def compare_loops(name: str, source: str, pairs: int) -> None:
+def time_ratio(source: str, pairs: int) -> float:
     """Both programs stay alive and take turns, so that the machine's drift is the same for both."""
     with python_program(source, VMM_RUN) as ours, python_program(source) as theirs:
         ratios = [ours("run()") / theirs("run()") for _ in range(pairs + 1)]
-    print_figure(f"{name}: time, by that without vmm", statistics.median(ratios[1:]), at_most=1.01)
+    return statistics.median(ratios[1:])
+
+
+def compare_loops(name: str, source: str, starts: int, pairs: int) -> None:
+    """A loop that the CPU limits has a speed of its own in each process, so take several."""
+    ratios = [time_ratio(source, pairs) for _ in range(starts)]
+    print_figure(f"{name}: time, by that without vmm", statistics.median(ratios), at_most=1.01)
+    print("  in each pair of processes:", *(f"{ratio:.3f}" for ratio in ratios))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--repeats", type=int, default=5, help="of the start")
+    parser.add_argument("--repeats", type=int, default=5, help="of the start, and of PyTorch")
     parser.add_argument("--pairs", type=int, default=40, help="of each loop")
     arguments = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.3"  # Two must fit.
     compare_starts(arguments.repeats)
-    compare_loops("a launch-bound PyTorch loop", LAUNCH_LOOP, arguments.pairs)
+    compare_loops("a launch-bound PyTorch loop", LAUNCH_LOOP, arguments.repeats, arguments.pairs)
     if importlib.util.find_spec("jax"):
-        compare_loops("a JAX training step", JAX_TRAINING, arguments.pairs)
+        compare_loops("a JAX training step", JAX_TRAINING, 1, arguments.pairs)
 
 
 if __name__ == "__main__":

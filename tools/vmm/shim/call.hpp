@@ -49,6 +49,8 @@ struct Call {
 
 /// Handles a call of the entry point with that number. Those of the exports come first.
 int dispatch(std::size_t entry, const Call& call) noexcept;
+/// The same for a function that `is_frequent_query`, in a fraction of the time.
+int dispatch_query(Word w0, Word w1, Word w2, std::size_t entry) noexcept;
 
 /// The names of the driver's functions that the shim exports.
 [[nodiscard]] std::size_t export_count() noexcept;

@@ -6,10 +6,14 @@
 #include <utility>
 
 #include "shim/call.hpp"
+#include "shim/needs.hpp"
 
 // driver_exports.inc has VMM_EXPORT(number, name) for each function of the toolkit's stub library.
 #define VMM_EXPORT(number, name)                                                    \
   extern "C" [[gnu::visibility("default")]] int name(VMM_ANY_PARAMETERS) noexcept { \
+    if constexpr (vmm::run::is_frequent_query(#name)) {                             \
+      return vmm::run::dispatch_query(w0, w1, w2, number);                          \
+    }                                                                               \
     return vmm::run::dispatch(number, VMM_THIS_CALL);                               \
   }
 #include "driver_exports.inc"

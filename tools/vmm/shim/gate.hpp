@@ -1,6 +1,9 @@
 #pragma once
 
+#include <linux/membarrier.h>
 #include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -8,6 +11,7 @@
 #include <deque>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "common/system.hpp"
 
@@ -22,7 +26,8 @@ enum class Need : std::uint8_t {
 };
 
 /// Every call of the driver passes through it, and a sleep closes it. Passing an open gate writes
-/// only to memory of the calling thread's own.
+/// only to memory of the calling thread's own, and needs no memory barrier: a framework makes
+/// several calls for each kernel. A process has one gate at a time.
 class Gate {
   struct Thread;
 
@@ -33,13 +38,14 @@ class Gate {
     Pass(Gate& gate, Need need) : thread_(gate.this_thread()), outer_(thread_.need.load(relaxed)) {
       if (need <= outer_) return;  // The call around it has been let through.
       // The order of these two, and of the two in `close`, is what makes one side see the other.
-      thread_.need = need;
-      is_allowed_ = need <= gate.allowed_;
+      thread_.need.store(need, relaxed);
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+      is_allowed_ = need <= gate.allowed_.load(std::memory_order_acquire);
       is_use_ = need >= Need::progress;
     }
     Pass(const Pass&) = delete;
     Pass& operator=(const Pass&) = delete;
-    ~Pass() {
+    [[gnu::always_inline]] ~Pass() {
       if (is_use_ && is_allowed_) thread_.last_use.store(now(), relaxed);
       thread_.need.store(outer_, std::memory_order_release);
     }
@@ -54,13 +60,19 @@ class Gate {
   };
 
   Gate() {
-    errno =
-        ::pthread_key_create(&key_, [](void* own) { static_cast<Thread*>(own)->is_taken = false; });
+    errno = ::pthread_key_create(
+        &key_, [](void* /*own*/) { std::exchange(this_thread_, nullptr)->is_taken = false; });
     if (errno != 0) checked(-1, "pthread_key_create");
   }
   Gate(const Gate&) = delete;
   Gate& operator=(const Gate&) = delete;
-  ~Gate() { ::pthread_key_delete(key_); }
+  ~Gate() {
+    ::pthread_key_delete(key_);
+    this_thread_ = nullptr;
+  }
+
+  /// If so, making a `Pass` cannot throw.
+  [[nodiscard]] static bool knows_this_thread() noexcept { return this_thread_ != nullptr; }
 
   // Opening and closing are for one thread at a time.
 
@@ -69,8 +81,10 @@ class Gate {
   /// Refuses the calls that need more than `allowed`, and waits for those in flight. One of them
   /// may be waiting for a call that is refused, so after `patience` it opens again, and is false.
   [[nodiscard]] bool close(Need allowed, Duration patience) {
+    membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
     const Need before = allowed_;
     allowed_ = std::min(allowed, before);
+    membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED);  // It runs a barrier on every thread.
     for (const Time deadline = now() + patience; greatest_need() > allowed;) {
       if (now() > deadline) {
         allowed_ = before;
@@ -101,13 +115,19 @@ class Gate {
     std::atomic<bool> is_taken = false;
   };
 
-  Thread& this_thread() {
-    if (void* own = ::pthread_getspecific(key_)) return *static_cast<Thread*>(own);
+  static void membarrier(int command) {
+    checked(static_cast<int>(::syscall(SYS_membarrier, command, 0, 0)), "membarrier");
+  }
+
+  Thread& this_thread() { return this_thread_ != nullptr ? *this_thread_ : add_this_thread(); }
+
+  [[gnu::noinline]] Thread& add_this_thread() {
     const std::lock_guard lock{mutex_};
     const auto spare = std::ranges::find_if(threads_, [](const Thread& t) { return !t.is_taken; });
     Thread& thread = spare != threads_.end() ? *spare : threads_.emplace_back();
     thread.is_taken = true;
     ::pthread_setspecific(key_, &thread);
+    this_thread_ = &thread;
     return thread;
   }
 
@@ -117,6 +137,8 @@ class Gate {
     for (const Thread& thread : threads_) greatest = std::max(greatest, thread.need.load());
     return greatest;
   }
+
+  [[gnu::tls_model("initial-exec")]] static inline thread_local Thread* this_thread_ = nullptr;
 
   std::atomic<Need> allowed_ = Need::memory;
   const Time made_at_ = now();
