@@ -37,7 +37,7 @@ inline Report save_early(ArenaState& arena, const Tags& names, const PauseOption
     if (what == EarlySave::storage) {
       saver.prepare();
     } else {
-      saver.scan();
+      saver.scan(Saver::Order::pinned_first);
       saver.start();
       saver.finish();
       saver.digest_stored_bytes();

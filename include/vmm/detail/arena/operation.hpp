@@ -71,7 +71,10 @@ class Operation {
   }
 
   /// Call this before another thread calls `run`.
-  void detach() { lock_->detach(); }
+  void detach() {
+    lock_->detach();
+    is_detached_ = true;
+  }
 
   /// Runs once, and unlocks the tags.
   Report run(const PauseOptions& options = {}, const ReleaseLimit& limit = {},
@@ -119,17 +122,19 @@ class Operation {
   /// Saves everything before it releases anything.
   void pause(PauseSteps& out) const {
     out.quiesce();
-    out.scan();
+    out.scan(Saver::Order::pinned_first);
     out.start_saving();
     out.unmap();
     announce(Stage::copied);
     out.finish();
   }
 
-  /// Maps everything before it loads, and drops backups last.
+  /// Drops backups last. If others may use windows as they arrive, it maps all before it loads.
   void resume(ResumeSteps& in) const {
     in.plan(first_);
-    in.start_loading();
+    const bool may_be_streamed = is_detached_ || observer_ != nullptr;
+    in.start_loading(may_be_streamed ? Restorer::MapEmpty::first
+                                     : Restorer::MapEmpty::beside_loads);
     announce(Stage::mapped);
     in.finish_loading();
     announce(Stage::copied);
@@ -140,7 +145,7 @@ class Operation {
   void swap(PauseSteps& out, ResumeSteps& in) const {
     out.quiesce();
     in.plan(first_);
-    out.scan();
+    out.scan(Saver::Order::as_added);
     announce(Stage::planned);
     out.start_saving();
     if (out.is_saved() && in.exceeds_free_memory()) {
@@ -148,7 +153,7 @@ class Operation {
       out.unmap();
       out.finish();
     }
-    in.start_loading([&] { return out.release_next_window(); });
+    in.start_loading_in_turn([&] { return out.release_next_window(); });
     announce(Stage::mapped);
     out.unmap();
     out.finish();
@@ -246,6 +251,7 @@ class Operation {
   std::optional<TagLock> lock_;
   std::vector<LeaseBlock> no_leases_;  // After the lock, so that they end before it.
   OperationObserver* observer_ = nullptr;
+  bool is_detached_ = false;
   std::function<void()> confirm_;
   Reporter reporter_;
   Arrivals arrivals_;

@@ -53,14 +53,14 @@ class PauseSteps {
   }
 
   /// Finds what has to be copied, and gets the storage for it.
-  void scan() {
+  void scan(Saver::Order order) {
     if (traits_of(device()).may_hoard_reserved) free_before_ = device().memory_info().free;
     for (const ArenaTag& tag : tags_) {
       const auto timer = reporter_.mapping();
       tag.memory.release_cache();
     }
     plan();
-    saver_->scan();
+    saver_->scan(order);
   }
 
   void start_saving() { saver_->start(); }

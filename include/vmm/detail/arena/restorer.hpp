@@ -68,20 +68,32 @@ class Restorer {
     }
   }
 
-  /// Queues the copies into a window that is mapped. Windows are started in order.
+  /// Queues the copies into a window that is mapped. Windows that load are started in order.
   void start(std::size_t window) {
     const auto timer = reporter_.copying();
     const Step& step = steps_[order_[window]];
-    const bool loads = !step.sources.empty() || !step.file_frames.empty();
-    loader_.start(window, loads ? writable_base(step, step.window) : nullptr);
+    loader_.start(window, step.loads() ? writable_base(step, step.window) : nullptr);
   }
 
   void finish() { loader_.finish(); }
 
-  /// Maps every window, and only then starts them.
-  void start_all() {
-    for (std::size_t window = 0; window < windows(); ++window) map(window);
-    for (std::size_t window = 0; window < windows(); ++window) start(window);
+  /// When the windows with nothing to load, such as those of a KV cache, get their memory. Mapping
+  /// is several times slower beside copies.
+  enum class MapEmpty {
+    first,         ///< So that the first windows can be used soonest.
+    beside_loads,  ///< So that all is done soonest.
+  };
+
+  /// No copy starts until every window that loads is mapped.
+  void start_all(MapEmpty map_empty = MapEmpty::first) {
+    std::vector<std::size_t> now;
+    std::vector<std::size_t> later;
+    for (std::size_t window = 0; window < windows(); ++window) {
+      const bool waits = map_empty == MapEmpty::beside_loads && !steps_[order_[window]].loads();
+      (waits ? later : now).push_back(window);
+    }
+    map_then_start(now);
+    map_then_start(later);
   }
 
  private:
@@ -96,7 +108,13 @@ class Restorer {
     std::vector<Range> to_fill = {};
 
     [[nodiscard]] Range range() const noexcept { return window; }
+    [[nodiscard]] bool loads() const noexcept { return !sources.empty() || !file_frames.empty(); }
   };
+
+  void map_then_start(const std::vector<std::size_t>& numbers) {
+    for (const std::size_t window : numbers) map(window);
+    for (const std::size_t window : numbers) start(window);
+  }
 
   [[nodiscard]] std::vector<Range> committed_windows(const RegionImpl& region) const {
     const std::size_t size = context_.window_size();

@@ -39,21 +39,20 @@ class ResumeSteps {
     return evicted_bytes_ > arena_.device().memory_info().free;
   }
 
-  /// Maps everything, and only then starts loading. What cannot fit is refused before any memory is
-  /// taken.
-  void start_loading() {
+  /// Maps everything, and starts loading. What cannot fit is refused before any memory is taken.
+  void start_loading(Restorer::MapEmpty map_empty) {
     if (evicted_bytes_ != 0) {
       const auto timer = reporter_.mapping();
       lock_.check_room_to_restore(memory_of(tags_));
     }
     reporter_.report().restored_bytes = evicted_bytes_;
-    restorer_->start_all();
+    restorer_->start_all(map_empty);
   }
 
   /// For a swap: maps and starts loading a window at a time. Where one does not fit it calls
   /// `make_room`, until that returns false.
   template <class MakeRoom>
-  void start_loading(MakeRoom make_room) {
+  void start_loading_in_turn(MakeRoom make_room) {
     for (std::size_t window = 0; window < restorer_->windows();) {
       try {
         restorer_->map(window);

@@ -19,7 +19,8 @@ namespace vmm::detail {
 /// Copies blocks and file frames to device memory that the caller has mapped, a window at a time.
 /// It never changes a backup.
 ///
-/// After `add`, call `plan`, `start` for each window in order, and `finish`.
+/// After `add`, call `plan`, `start` for each window, and `finish`. Those that have something to
+/// load must be started in order.
 class Loader {
  public:
   struct Source {

@@ -30,13 +30,18 @@ class Saver {
     bool may_change = false;      ///< See `SaveJob`. Its blocks then do not become current.
   };
 
+  enum class Order {
+    as_added,      ///< `finish_until` needs this.
+    pinned_first,  ///< Blocks that have pinned memory keep the link busy while the rest get theirs.
+  };
+
   Saver(BackupContext& context, Reporter& reporter, StoragePlanner::MakeRoom make_room)
       : context_(context),
         reporter_(reporter),
         make_room_(std::move(make_room)),
         engine_(context) {}
 
-  /// Backups are saved in the order in which they are added. Returns its number in that order.
+  /// Returns the backup's number, in the order in which they are added.
   std::size_t add(Backup& backup, const Source& source, const TagOptions& options) {
     for (auto& [window, block] : backup.blocks()) {
       if (block.is_current() || window >= source.end) continue;
@@ -59,7 +64,11 @@ class Saver {
   }
 
   /// Finds out what has to be copied, and gets extents for it.
-  void scan() {
+  void scan(Order order) {
+    if (order == Order::pinned_first) {
+      std::stable_partition(jobs_.begin(), jobs_.end(),
+                            [](const SaveJob& job) { return job.block().buffer() != nullptr; });
+    }
     set_up_engine();
     {
       const auto timer = reporter_.scanning();
