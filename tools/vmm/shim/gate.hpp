@@ -61,18 +61,18 @@ class Gate {
 
   Gate() {
     errno = ::pthread_key_create(
-        &key_, [](void* /*own*/) { std::exchange(this_thread_, nullptr)->is_taken = false; });
+        &key_, [](void* /*own*/) { std::exchange(own_thread, nullptr)->is_taken = false; });
     if (errno != 0) checked(-1, "pthread_key_create");
   }
   Gate(const Gate&) = delete;
   Gate& operator=(const Gate&) = delete;
   ~Gate() {
     ::pthread_key_delete(key_);
-    this_thread_ = nullptr;
+    own_thread = nullptr;
   }
 
   /// If so, making a `Pass` cannot throw.
-  [[nodiscard]] static bool knows_this_thread() noexcept { return this_thread_ != nullptr; }
+  [[nodiscard]] static bool knows_this_thread() noexcept { return own_thread != nullptr; }
 
   // Opening and closing are for one thread at a time.
 
@@ -119,7 +119,7 @@ class Gate {
     checked(static_cast<int>(::syscall(SYS_membarrier, command, 0, 0)), "membarrier");
   }
 
-  Thread& this_thread() { return this_thread_ != nullptr ? *this_thread_ : add_this_thread(); }
+  Thread& this_thread() { return own_thread != nullptr ? *own_thread : add_this_thread(); }
 
   [[gnu::noinline]] Thread& add_this_thread() {
     const std::lock_guard lock{mutex_};
@@ -127,7 +127,7 @@ class Gate {
     Thread& thread = spare != threads_.end() ? *spare : threads_.emplace_back();
     thread.is_taken = true;
     ::pthread_setspecific(key_, &thread);
-    this_thread_ = &thread;
+    own_thread = &thread;
     return thread;
   }
 
@@ -138,7 +138,7 @@ class Gate {
     return greatest;
   }
 
-  [[gnu::tls_model("initial-exec")]] static inline thread_local Thread* this_thread_ = nullptr;
+  [[gnu::tls_model("initial-exec")]] static inline thread_local Thread* own_thread = nullptr;
 
   std::atomic<Need> allowed_ = Need::memory;
   const Time made_at_ = now();

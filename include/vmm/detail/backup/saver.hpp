@@ -65,10 +65,7 @@ class Saver {
 
   /// Finds out what has to be copied, and gets extents for it.
   void scan(Order order) {
-    if (order == Order::pinned_first) {
-      std::stable_partition(jobs_.begin(), jobs_.end(),
-                            [](const SaveJob& job) { return job.block().buffer() != nullptr; });
-    }
+    if (order == Order::pinned_first) put_pinned_first();
     set_up_engine();
     {
       const auto timer = reporter_.scanning();
@@ -137,6 +134,17 @@ class Saver {
       if (!test(job)) jobs_[count++] = job;
     }
     while (jobs_.size() > count) jobs_.pop_back();
+  }
+
+  void put_pinned_first() {
+    std::vector<SaveJob> ordered;
+    ordered.reserve(jobs_.size());
+    for (const bool is_pinned : {true, false}) {
+      for (const SaveJob& job : jobs_) {
+        if ((job.block().buffer() != nullptr) == is_pinned) ordered.push_back(job);
+      }
+    }
+    jobs_.swap(ordered);
   }
 
   [[nodiscard]] std::vector<PinnedBuffer*> buffers_to_pin() const {
