@@ -61,6 +61,7 @@ stage_format() {
   shellcheck .ci/{check_cpp17,run} .ci/*.sh scripts/* tests/packaging/{c_library,command,engine,run} \
     tests/compatibility/with_release tests/fuzz/run
   python3 .ci/check_docs.py
+  python3 benchmarks/chart.py | diff docs/speed.svg -
 }
 
 # The README's two commands. The benchmarks are built but not run.

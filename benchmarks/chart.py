@@ -1,58 +1,64 @@
-"""Draws the README's chart: chart.py pause.json options.json > docs/speed.svg"""
+"""Draws the README's chart from the table of real engines: chart.py > docs/speed.svg"""
 
-import json
-import sys
+import itertools
 from html import escape
 from pathlib import Path
+from typing import NamedTuple
 
-# The name of each row to draw, and its label.
-BARS = {
-    "plain method: pause": "pause, plain method",
-    "first pause, nothing prepared": "first pause",
-    "pause, backup retained": "later pause",
-    "packed bf16: later pause": "later pause, packed bf16",
-    "1% changed, in 16 runs: later pause": "later pause, 1% changed",
-    "frozen: later pause": "later pause, frozen",
-    "plain method: resume": "resume, plain method",
-    "resume, backup retained": "resume",
-    "packed bf16: resume": "resume, packed bf16",
-    "swap, plain, in L": "swap of two models",
-    "swap, frozen and packed": "swap, frozen and packed",
-}
-LEFT, TOP, STEP, PER_L, LONGEST = 200, 56, 24, 180, 2.5
+PAGE = Path(__file__).resolve().parent.parent / "docs/benchmarks.md"
+HEADING = "## Real engines"
+LEFT, TOP, STEP, BAR_STEP, LONGEST, WIDTH = 190, 52, 68, 20, 440, 730
 
 
-def text(x: float, y: float, words: str, anchor: str = "start") -> str:
-    return f'<text x="{x:.0f}" y="{y}" text-anchor="{anchor}">{escape(words)}</text>'
+class Row(NamedTuple):
+    title: str
+    peer: str
+    peer_ms: float
+    vmm_ms: float
 
 
-def bar(y: int, label: str, value: float) -> str:
-    width = PER_L * min(value, LONGEST)
-    colour = "#999" if "plain method" in label else "#2a6fb0"
-    figure = f"{value:.2f} L" if value <= LONGEST else f"\N{HORIZONTAL ELLIPSIS} {value:.1f} L"
+def read_rows() -> list[Row]:
+    """Of the first table under the heading."""
+    lines = PAGE.read_text().split(HEADING)[1].replace("`", "").splitlines()
+    from_table = itertools.dropwhile(lambda line: not line.startswith("|"), lines)
+    table = [line.strip("| ").split(" | ") for line in itertools.takewhile(bool, from_table)]
+    return [Row(cells[0], cells[1], float(cells[2]), float(cells[3])) for cells in table[2:]]
+
+
+def text(x: float, y: int, words: str, attributes: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y}"{attributes}>{escape(words)}</text>'
+
+
+def bar(y: int, label: str, ms: float, longest_ms: float, colour: str) -> str:
+    width = LONGEST * ms / longest_ms
     return (
-        text(LEFT - 8, y + 13, label, "end")
+        text(LEFT - 8, y + 13, label, ' text-anchor="end"')
         + f'<rect x="{LEFT}" y="{y}" width="{width:.0f}" height="17" fill="{colour}"/>'
-        + text(LEFT + width + 6, y + 13, figure)
+        + text(LEFT + width + 6, y + 13, f"{ms:,.0f} ms")
     )
 
 
-def main(paths: list[str]) -> None:
-    runs = [json.loads(Path(path).read_text()) for path in paths]
-    medians = {row["name"]: row["median"] for run in runs for row in run["rows"]}
-    bottom = TOP + STEP * len(BARS)
+def pair_of_bars(y: int, row: Row) -> str:
+    longest_ms = max(row.peer_ms, row.vmm_ms)
+    return (
+        text(8, y, row.title, ' font-weight="bold"')
+        + bar(y + 6, row.peer, row.peer_ms, longest_ms, "#999")
+        + bar(y + 6 + BAR_STEP, "vmm", row.vmm_ms, longest_ms, "#2a6fb0")
+    )
+
+
+def main() -> None:
+    rows = read_rows()
     print(
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="730" height="{bottom + 8}"'
-        ' font-family="sans-serif" font-size="13">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}"'
+        f' height="{TOP + STEP * len(rows) - 12}" font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        text(8, 20, f"Time for 8 GiB on an {runs[0]['hardware']}. Shorter is better."),
-        f'<path d="M{LEFT + PER_L} {TOP - 8}V{bottom}" stroke="#c33" stroke-dasharray="4"/>',
-        text(LEFT + PER_L, TOP - 12, "L: one plain pinned copy", "middle"),
-        *(bar(TOP + STEP * i, BARS[name], medians[name]) for i, name in enumerate(BARS)),
+        text(8, 20, "On an H100. Shorter is better, and each pair has a scale of its own."),
+        *(pair_of_bars(TOP + STEP * i, row) for i, row in enumerate(rows)),
         "</svg>",
         sep="\n",
     )
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()
