@@ -13,7 +13,8 @@ set(name "host/extern template leaves the pausing code to one file")
 add_test(NAME ${name} COMMAND ${CMAKE_NM} --demangle $<TARGET_OBJECTS:vmm_tests_extern_template>)
 set_tests_properties(${name} PROPERTIES LABELS host
   PASS_REGULAR_EXPRESSION " U vmm::PausableArena<vmm::Host>::PausableArena"
-  FAIL_REGULAR_EXPRESSION "vmm::detail::(PauseSteps|ResumeSteps|RegionImpl)::")
+  # Functions only: GCC 13 also emits one-byte constants of type traits that name these classes.
+  FAIL_REGULAR_EXPRESSION " [TtW] [^\n]*vmm::detail::(PauseSteps|ResumeSteps|RegionImpl)::")
 
 set(name "host/the public headers are those that were promised")
 add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -Dinclude_dir=${PROJECT_SOURCE_DIR}/include
