@@ -172,8 +172,11 @@ int dispatch(std::size_t entry, const Call& call) noexcept try {
 int dispatch_query(Word w0, Word w1, Word w2, std::size_t entry) noexcept {
   Program* program = running_program.load(std::memory_order_acquire);
   if (program != nullptr && Gate::knows_this_thread()) {
-    const auto real = reinterpret_cast<int (*)(Word, Word, Word)>(entries()[entry].real);
-    if (const Gate::Pass pass{program->gate, Need::context}; pass && real) return real(w0, w1, w2);
+    const Entry& query = entries()[entry];
+    const Gate::Pass pass{program->gate, query.need};
+    if (pass && query.real != nullptr && query.handler == nullptr) {
+      return reinterpret_cast<int (*)(Word, Word, Word)>(query.real)(w0, w1, w2);
+    }
   }
   return dispatch(entry, {{w0, w1, w2}, 0, 0, nullptr});
 }

@@ -59,8 +59,8 @@ inline bool may_take_device_memory(std::string_view name) {
   return starts_with_any(name, prefixes);
 }
 
-/// The CUDA runtime makes several of these calls for each kernel. Each needs only the context, has
-/// no handler, and has at most three arguments. `name` has its version.
+/// The CUDA runtime makes several of these calls for each kernel. Each has at most three
+/// arguments, and takes no device memory. `name` has its version.
 constexpr bool is_frequent_query(std::string_view name) {
   const FunctionNames names{"cuCtxGetCurrent",     "cuCtxSetCurrent",
                             "cuCtxGetDevice",      "cuCtxGetDevice_v2",

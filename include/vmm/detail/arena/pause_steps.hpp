@@ -215,7 +215,7 @@ class PauseSteps {
       Restorer restorer{arena_.backup_context(), reporter_, unused};
       restorer.add(tag);
       restorer.plan({});
-      restorer.start_all();
+      restorer.start_all(Restorer::MapEmpty::first);
       restorer.finish();
     });
   }

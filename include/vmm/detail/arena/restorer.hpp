@@ -85,7 +85,7 @@ class Restorer {
   };
 
   /// No copy starts until every window that loads is mapped.
-  void start_all(MapEmpty map_empty = MapEmpty::first) {
+  void start_all(MapEmpty map_empty) {
     std::vector<std::size_t> now;
     std::vector<std::size_t> later;
     for (std::size_t window = 0; window < windows(); ++window) {
