@@ -2,6 +2,7 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # Variables come from tools.sh and go to run.
 
 stages=(format test headers nvcc hip packaging bindings torch tidy asan tsan fuzz)
+compile_only_stages=(headers nvcc tidy)
 
 export VMM_BUILD_DIR=${VMM_BUILD_DIR:-$PWD/build}/ci CMAKE_GENERATOR=Ninja
 
@@ -86,7 +87,8 @@ stage_headers() {
   local compiler kind
   for kind in host cuda hip; do
     local -n flags=${kind}_flags
-    sources "$kind" include | compile_alone g++ "${flags[@]}" -DVMM_COMPILED
+    # GCC would spend a quarter of its time on collecting garbage.
+    sources "$kind" include | compile_alone g++ "${flags[@]}" -DVMM_COMPILED --param=ggc-min-heapsize=2000000
     for compiler in g++ "clang++-$llvm"; do
       sources "$kind" include | grep -v /detail/ | for_each .ci/check_cpp17 {} "$compiler" "${flags[@]}"
     done
