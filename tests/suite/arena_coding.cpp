@@ -139,6 +139,29 @@ TEST_CASE("a packed tag follows its data from weights to one value to noise and 
   CHECK(host_bytes_for(weight_bytes(size, 3)) <= size * 3 / 4);
 }
 
+TEST_CASE("a packed backup that has outgrown its memory gets room to grow again") {
+  constexpr std::size_t size = 2_MiB;
+  constexpr std::size_t noise_in_each_step = size / 32;
+  RealRig rig;
+  rig.arena.configure("w", {.retain = true, .pack = true});
+  const Buffer buffer = rig.arena.allocate(size, "w");
+  std::vector<std::size_t> saved;
+  std::vector<std::size_t> held;
+  for (std::size_t step = 0; step < 3; ++step) {
+    Bytes bytes = weight_bytes(size, 1);
+    std::ranges::copy(pattern(step * noise_in_each_step, 2), bytes.begin());
+    rig.gpu.copy(buffer.data(), bytes.data(), size);
+    saved.push_back(rig.arena.pause().saved_bytes);
+    held.push_back(rig.arena.stats().backup_bytes);
+    rig.arena.resume();
+    CHECK(rig.has(buffer, bytes));
+  }
+  REQUIRE(saved[1] > held[0]);
+  REQUIRE(saved[2] - saved[1] > held[0] - saved[0]);  // More than the room that it had at first.
+  CHECK(held[2] == held[1]);
+  CHECK(held[1] < saved[1] * 104 / 100);
+}
+
 TEST_CASE("data that does not shrink is stored plain") {
   RealRig rig;
   rig.arena.configure("w", {.pack = true});

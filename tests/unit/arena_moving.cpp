@@ -158,7 +158,7 @@ TEST_CASE("a tier that leaves a required request unanswered fails the call") {
   block.lay_out(detail::CodecId::plain);
   const TagOptions options;
   detail::StoragePlanner planner;
-  planner.add(backup, block, options);
+  planner.add(backup, block, block.new_extent_size(), options);
   detail::Tiers tiers;
   tiers.push_back(std::make_unique<SilentTier>());
   CHECK_REFUSED(planner.allocate(tiers), Cause::invalid_state, "unanswered");

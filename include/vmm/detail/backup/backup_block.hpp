@@ -72,12 +72,22 @@ class BackupBlock {
   /// It was saved while the device could write, so the next pause compares its digests.
   [[nodiscard]] bool is_saved_ahead() const noexcept { return has_digests_ && is_saved_ahead_; }
 
-  /// Whether its extent is allowed, holds it, and wastes under 2%.
+  /// The size of a new extent for it, while it still has any old one. Encoded sizes drift as data
+  /// changes, and room to grow saves pinning again. One that has grown is likely to go on.
+  [[nodiscard]] std::size_t new_extent_size() const noexcept {
+    const bool has_grown = extent_ && extent_->size() < stored_size_;
+    const std::size_t room = is_plain() ? 0 : stored_size_ / (has_grown ? 32 : 100);
+    return round_up(stored_size_ + room, system_page_size());
+  }
+
+  /// Whether its extent is allowed, holds it, and wastes under 2%, or 5% if it is encoded. Either
+  /// way that is under 2% more than the bytes that it keeps.
   [[nodiscard]] bool has_suitable_extent(const TagOptions& options) const noexcept {
     if (stored_size_ == 0 || !extent_) return stored_size_ == 0 && !extent_;
     const std::size_t size = extent_->size();
+    const std::size_t allowed_waste = stored_size_ / (is_plain() ? 50 : 20);
     return !needs_pinning() && extent_->is_allowed_by(options) && size >= stored_size_ &&
-           size <= round_up(stored_size_ + stored_size_ / 50, system_page_size());
+           size <= round_up(stored_size_ + allowed_waste, system_page_size());
   }
 
   /// Chooses the codec, and places the frames. Unless `measured_with` is `plain`, that codec has

@@ -23,7 +23,7 @@ class BackupMover {
     for (auto& [window, block] : backup.blocks()) {
       if (block.extent() == nullptr || block.extent()->is_allowed_by(options)) continue;
       if (block.is_saved() || block.has_digests()) {
-        planner_.add(backup, block, options);
+        planner_.add(backup, block, block.new_extent_size(), options);
       } else {
         empty_.push_back({&backup, &block, {}});
       }

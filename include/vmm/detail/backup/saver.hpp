@@ -180,8 +180,9 @@ class Saver {
       block.lay_out(job.codec);
       const bool keeps_extent = block.has_suitable_extent(*job.options);
       if (!keeps_extent) {
+        const std::size_t size = block.new_extent_size();
         job.backup->set_extent(block, nullptr);
-        planner.add(*job.backup, block, *job.options);
+        planner.add(*job.backup, block, size, *job.options);
       }
       // Only plain bytes that the device reaches directly can be updated frame by frame.
       const bool updatable =

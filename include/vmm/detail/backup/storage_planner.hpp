@@ -25,12 +25,9 @@ class StoragePlanner {
   using MakeRoom = std::function<bool(const OutOfMemory&)>;
 
   /// Blocks of one backup must be added together, in order. One that stores nothing is left out.
-  void add(Backup& backup, BackupBlock& block, const TagOptions& options) {
-    if (block.stored_size() == 0) return;
-    // Encoded sizes drift as data changes, and a little room saves pinning again.
-    const std::size_t size =
-        block.stored_size() + (block.is_plain() ? 0 : block.stored_size() / 100);
-    entries_.push_back({&backup, &block, {round_up(size, system_page_size()), &options, &backup}});
+  void add(Backup& backup, BackupBlock& block, std::size_t size, const TagOptions& options) {
+    if (size == 0) return;
+    entries_.push_back({&backup, &block, {size, &options, &backup}});
   }
 
   [[nodiscard]] std::span<Entry> entries() noexcept { return entries_; }
