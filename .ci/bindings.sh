@@ -72,7 +72,7 @@ bindings_from_wheels() {
 
 # This one sees only what is committed.
 bindings_from_git() {
-  VMM_BACKEND=host "$python" -m pip install "${pip_flags[@]}" --target "$outside/host" \
+  CXX=clang++-$llvm VMM_BACKEND=host "$python" -m pip install "${pip_flags[@]}" --target "$outside/host" \
     "git+file://$PWD" "git+file://$PWD#subdirectory=bindings/torch_memory_saver"
   test_installed "$outside/host" -k 'not in_turn' # The sweeps use the host backend in any build.
 }
@@ -93,7 +93,7 @@ bindings_lint() {
   { all_sources bindings && find bindings -name '*.[ch]'; } |
     xargs "clang-format-$llvm" --dry-run --Werror
 
-  local tidy=("clang-tidy-$llvm" --quiet --config-file=.clang-tidy)
+  local tidy=(env "$huge_pages" "clang-tidy-$llvm" --quiet --config-file=.clang-tidy)
   # The first wants functions that glibc lacks, and C has other conventions for the second.
   find bindings -name '*.c' -print0 | xargs -0 --replace={} "${tidy[@]}" \
     --checks=-*.DeprecatedOrUnsafeBufferHandling,-modernize-macro-to-enum {} -- \

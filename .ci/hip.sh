@@ -33,7 +33,8 @@ stage_hip() {
     "--rocm-path=$(dirname "$(realpath "$triton/hip-include")")"
     "--rocm-device-lib-path=$rocm_device_libs/lib/amdgcn/bitcode")
   cmake --preset debug -B "$build" "${cmake_flags[@]}" "${hip_cmake_flags[@]}" \
-    -DCMAKE_CXX_FLAGS_DEBUG=-O0 -DVMM_BUILD_C=ON "-DVMM_HIP_COMPILER=clang++-$llvm" \
+    -DCMAKE_CXX_FLAGS_DEBUG=-O0 -DVMM_BUILD_C=ON \
+    "-DCMAKE_CXX_COMPILER=clang++-$llvm" "-DVMM_HIP_COMPILER=clang++-$llvm" \
     "-DVMM_HIP_FLAGS=$(IFS=';' && echo "${kernel_flags[*]}")"
   cmake --build "$build" --parallel "$(nproc)" \
     --target vmm_tests_hip vmm_tests_c_serving vmm_tests_c_vmm vmm_tests_preloaded \

@@ -6,6 +6,10 @@ compile_only_stages=(headers nvcc tidy)
 
 export VMM_BUILD_DIR=${VMM_BUILD_DIR:-$PWD/build}/ci CMAKE_GENERATOR=Ninja
 
+# Compilers take up to a tenth less time if their heap is in huge pages.
+huge_pages=GLIBC_TUNABLES=glibc.malloc.hugetlb=1
+export CMAKE_CXX_COMPILER_LAUNCHER="env;$huge_pages" CMAKE_CUDA_COMPILER_LAUNCHER="env;$huge_pages"
+
 # Every translation unit parses the headers again, so the suite is compiled in a few big ones.
 cmake_flags=(-DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DCMAKE_UNITY_BUILD=ON
   -DCMAKE_UNITY_BUILD_BATCH_SIZE=16)
@@ -34,7 +38,7 @@ sources() {
 
 # Runs the given command on each line of the input, in parallel, with the line in place of {}.
 for_each() {
-  xargs --max-procs="$(nproc)" --replace={} "$@"
+  xargs --max-procs="$(nproc)" --replace={} env "$huge_pages" "$@"
 }
 
 # Writes a translation unit that includes each file named in the input, and prints its path.
@@ -121,8 +125,8 @@ stage_packaging() {
     tests/packaging/run add_subdirectory host -DVMM_BACKEND=host
     tests/packaging/c_library shared host
     tests/packaging/c_library static hip "${hip_cmake_flags[@]}"
+    tests/packaging/run FetchContent cuda
   ) &
-  tests/packaging/run FetchContent cuda
   tests/packaging/run find_package cuda
   tests/packaging/run find_package hip "${hip_cmake_flags[@]}"
   tests/packaging/c_library static cuda
@@ -136,8 +140,10 @@ stage_tidy() {
   missing_header=$(combine compatibility/texture_fetch_functions.h </dev/null)
 
   local common="-- ${strict_flags[*]} -Itests -Itools/vmm -isystem $catch2/include"
+  # The first unit for Host has the implementation, so those for the vendors leave it out.
   local host="$common ${host_flags[*]}"
-  local cuda="$common ${cuda_flags[*]} --cuda-host-only --cuda-path=$cuda_root"
+  local hip="$common ${hip_flags[*]} -DVMM_COMPILED"
+  local cuda="$common ${cuda_flags[*]} -DVMM_COMPILED --cuda-host-only --cuda-path=$cuda_root"
   cuda+=" -Wno-unknown-cuda-version -isystem $(dirname "$missing_header")"
   # It defines the runtime's functions, so it cannot share a unit with CUDA code.
   local stand_in="$common ${cuda_flags[*]} -DVMM_RUNTIME_VERSION=CUDART_VERSION"
@@ -151,15 +157,15 @@ stage_tidy() {
   exports=$(combine driver_exports.inc </dev/null)
   echo 'VMM_EXPORT(0, cuInit) // NOLINT' >"$exports"
 
-  # The static analyser starts only from a unit's own functions. So one small program is checked
+  # The static analyser starts only from a unit's own functions. So it checks one small program
   # alone, which takes it through a pause and a resume.
-  xargs --max-procs="$(nproc)" --max-lines=1 "clang-tidy-$llvm" --quiet --config-file=.clang-tidy <<EOF
+  xargs --max-procs="$(nproc)" --max-lines=1 env "$huge_pages" \
+    "clang-tidy-$llvm" --quiet --config-file=.clang-tidy <<EOF
 $({ sources cuda include tests && sources nvcc include tests && sources nvcc benchmarks examples; } |
     grep -v ^tests/cuda_stand_in/ | combine cuda.cu) $cuda
-$({ sources host include tests && sources host examples; } |
-    grep -v ^tests/packaging/ | combine host.cpp) $host
-$(sources host tests/packaging) $host
-$(sources hip include tests | combine hip.cpp) $common ${hip_flags[*]}
+$({ sources host include tests && sources host examples; } | combine host.cpp) $host
+$(sources host tests/packaging) --checks=-*,clang-analyzer-*,-clang-analyzer-optin.* $host
+$(sources hip include tests | combine hip.cpp) $hip
 $(all_sources tests/cuda_stand_in | combine cuda_stand_in.cpp) $stand_in
 $(all_sources tools | grep -v /entry_points | combine command.cpp) $command
 tools/vmm/shim/entry_points.cpp $command -isystem $(dirname "$exports")
