@@ -158,7 +158,7 @@ stage_tidy() {
   echo 'VMM_EXPORT(0, cuInit) // NOLINT' >"$exports"
 
   # The static analyser starts only from a unit's own functions. So it checks one small program
-  # alone, which takes it through a pause and a resume.
+  # alone, and follows its calls into the library.
   xargs --max-procs="$(nproc)" --max-lines=1 env "$huge_pages" \
     "clang-tidy-$llvm" --quiet --config-file=.clang-tidy <<EOF
 $({ sources cuda include tests && sources nvcc include tests && sources nvcc benchmarks examples; } |
