@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Callable
 
 import torch
-from timing import print_figure, require, seconds_of
+from timing import checksums, print_figure, require, seconds_of
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
 import vmm.torch
@@ -62,10 +62,6 @@ class Trainer:
         ]
         return [*parameters, *(p.grad for p in parameters), *moments]
 
-    def checksum(self) -> list[int]:
-        """A sum of a narrower type would make a copy, which would count in the peak."""
-        return [tensor.detach().view(torch.int64).sum().item() for tensor in self.tensors()]
-
     def offload_and_reload_by_copies(self) -> None:
         tensors = self.tensors()
         self.pinned = self.pinned or [
@@ -86,9 +82,9 @@ class Trainer:
         times = []
         for _ in range(count):
             self.step()
-            before = self.checksum()
+            before = checksums(self.tensors())
             times.append(seconds_of(cycle))
-            require(self.checksum() == before, "the trainer comes back as it was")
+            require(checksums(self.tensors()) == before, "the trainer comes back as it was")
         return times
 
 

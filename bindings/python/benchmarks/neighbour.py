@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from timing import print_figure, require, wall_seconds_of
+from timing import checksums, print_figure, require, wall_seconds_of
 
 import vmm.torch
 
@@ -63,10 +63,6 @@ class Neighbour:
             finally:
                 has_ended.set()
         return steps.result() - self.usual_seconds
-
-
-def checksums(tensors: list[torch.Tensor]) -> list[int]:
-    return [tensor.view(torch.int64).sum().item() for tensor in tensors]
 
 
 def measure(neighbour: Neighbour, tag: str, arguments: argparse.Namespace) -> None:

@@ -18,6 +18,11 @@ def seconds_of(work: Callable[[], object]) -> float:
     return wall_seconds_of(lambda: (work(), torch.cuda.synchronize()))
 
 
+def checksums(tensors: list[torch.Tensor]) -> list[int]:
+    """A sum of a narrower type would make a copy, which would count in the peak memory."""
+    return [tensor.detach().view(torch.int64).sum().item() for tensor in tensors]
+
+
 def require(condition: bool, what: str) -> None:
     if not condition:
         raise RuntimeError(f"not so: {what}")
