@@ -72,8 +72,9 @@ class BackupBlock {
   /// It was saved while the device could write, so the next pause compares its digests.
   [[nodiscard]] bool is_saved_ahead() const noexcept { return has_digests_ && is_saved_ahead_; }
 
-  /// The size of a new extent for it, while it still has any old one. Encoded sizes drift as data
-  /// changes, and room to grow saves pinning again. One that has grown is likely to go on.
+  /// The size of a new extent for it. An encoded size drifts as the data changes, so some room to
+  /// grow saves pinning again. A block that has outgrown its extent is likely to go on growing, and
+  /// gets more room. So call this before the old extent is dropped.
   [[nodiscard]] std::size_t new_extent_size() const noexcept {
     const bool has_grown = extent_ && extent_->size() < stored_size_;
     const std::size_t room = is_plain() ? 0 : stored_size_ / (has_grown ? 32 : 100);
