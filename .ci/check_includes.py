@@ -29,8 +29,8 @@ LAYERS = {
     ),
     "options": (
         "quota",
-        "arena_options.hpp file_range.hpp kernels.hpp mark.hpp pause_options.hpp report.hpp "
-        "resume_options.hpp tag_options.hpp",
+        "arena_hooks.hpp arena_options.hpp file_range.hpp kernels.hpp mark.hpp pause_options.hpp "
+        "report.hpp resume_options.hpp tag_options.hpp",
     ),
     "codec": ("options", "detail/codec/* coding/*"),
     "backup": ("codec driver tags", "detail/backup/*"),

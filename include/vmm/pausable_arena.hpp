@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "vmm/arena_hooks.hpp"
 #include "vmm/arena_options.hpp"
 #include "vmm/detail/arena/arena_impl.hpp"
 #include "vmm/detail/codec/cpu_kernels.hpp"
@@ -57,6 +58,10 @@ class PausableArena : public VmmAllocator<B> {
   }
 
   [[nodiscard]] TagOptions options(TagName tag) const { return impl().options(tag); }
+
+  /// Replaces all of the arena's hooks, at any time. A call that is running keeps those that it
+  /// began with.
+  void set_hooks(ArenaHooks hooks) { impl().set_hooks(std::move(hooks)); }
 
   /// Puts the buffer at `data` in another tag, with its address, contents, marks and files. It
   /// copies nothing, and work can go on. The buffer must have pages of its own: one of at least a

@@ -140,6 +140,11 @@ VMM_PIN(void (*)(const char*), Tracer::begin);
 VMM_PIN(void (*)(), Tracer::end);
 VMM_PIN(Tracer, Tracer{.begin = {}, .end = {}});
 
+using TagsHook = std::function<void(const std::vector<std::string>&)>;
+VMM_PIN(TagsHook, ArenaHooks::before_unmap);
+VMM_PIN(TagsHook, ArenaHooks::after_change);
+VMM_PIN(std::function<std::vector<ByteRange>()>, ArenaHooks::find_unused);
+
 VMM_PIN(Quota, ArenaOptions::quota);
 VMM_PIN(std::size_t, ArenaOptions::margin);
 VMM_PIN(std::size_t, ArenaOptions::max_cached_bytes);

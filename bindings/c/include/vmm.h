@@ -277,6 +277,8 @@ typedef enum vmm_option {
 /* Takes only the `members`, a sum of `vmm_option` values, from `options`. The rest stay. */
 vmm_status vmm_update(vmm_arena* arena, const char* tag, const vmm_tag_options* options,
                       unsigned members);
+/* Fills in all but the hooks and their `user`. `directory` lasts as long as the process. */
+vmm_status vmm_get_options(const vmm_arena* arena, const char* tag, vmm_tag_options* options);
 /* Gives a sorted, null-terminated array. */
 vmm_status vmm_list_tags(const vmm_arena* arena, char*** names);
 void vmm_names_destroy(char** names);
@@ -352,6 +354,23 @@ typedef struct vmm_resume_options {
   int (*confirm)(void* user); /* Called once the contents are back, before any backup is dropped. */
   void* user;
 } vmm_resume_options;
+
+/* For a framework that has to follow all of an arena's tags, whoever changes them. Zero is the
+ * default for each member. */
+typedef struct vmm_arena_hooks {
+  size_t struct_size;
+  int (*before_unmap)(vmm_tags tags, void* user);
+  int (*after_change)(vmm_tags tags, void* user);
+  /* For calls that give none. The array is copied as soon as this returns. */
+  int (*find_unused)(const vmm_range** ranges, size_t* count, void* user);
+  /* Called once, on any thread, when the others are no longer needed; also if setting them fails.
+   */
+  void (*release)(void* user);
+  void* user;
+} vmm_arena_hooks;
+
+/* Replaces all of them, at any time. A call that is running keeps those that it began with. */
+vmm_status vmm_set_hooks(vmm_arena* arena, const vmm_arena_hooks* hooks);
 
 vmm_status vmm_prepare_with(vmm_arena* arena, vmm_tags tags, const vmm_pause_options* options,
                             vmm_report* report);

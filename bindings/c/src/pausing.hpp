@@ -34,19 +34,23 @@ inline std::function<void()> confirm_of(const auto& given) {
   return [given] { check_callback(given.confirm(given.user), "confirm"); };
 }
 
-inline PauseOptions pause_options_of(const vmm_pause_options* options) {
-  const vmm_pause_options given = read_struct(options, {});
-  PauseOptions converted{.confirm = confirm_of(given)};
-  if (given.overrides_contents) {
-    converted.contents = enum_of(given.contents, Contents::poison, "contents");
-  }
-  if (given.find_unused == nullptr) return converted;
-  converted.find_unused = [given] {
+/// `given` is the options of a pause, or an arena's hooks.
+inline std::function<std::vector<ByteRange>()> find_unused_of(const auto& given) {
+  if (given.find_unused == nullptr) return {};
+  return [given] {
     const vmm_range* ranges = nullptr;
     std::size_t count = 0;
     check_callback(given.find_unused(&ranges, &count, given.user), "find_unused");
     return ranges_of(ranges, count, "find_unused's array");
   };
+}
+
+inline PauseOptions pause_options_of(const vmm_pause_options* options) {
+  const vmm_pause_options given = read_struct(options, {});
+  PauseOptions converted{.find_unused = find_unused_of(given), .confirm = confirm_of(given)};
+  if (given.overrides_contents) {
+    converted.contents = enum_of(given.contents, Contents::poison, "contents");
+  }
   return converted;
 }
 

@@ -1,6 +1,7 @@
 // The options and the state of one tag.
 
 #include "handles.hpp"
+#include "pausing.hpp"
 
 using namespace vmm::c;
 
@@ -27,6 +28,29 @@ vmm::TagOptions options_of(const vmm_tag_options& given) {
                           .after_remap = hook_of(given.after_remap, given.user, "after_remap")};
   if (given.directory != nullptr) options.directory = given.directory;
   return options;
+}
+
+std::function<void(const std::vector<std::string>&)> arena_hook_of(
+    int (*callback)(vmm_tags, void*), const std::shared_ptr<void>& user, const char* name) {
+  if (callback == nullptr) return {};
+  return [=](const std::vector<std::string>& tags) {
+    std::vector<const char*> names;
+    names.reserve(tags.size() + 1);
+    for (const std::string& tag : tags) names.push_back(tag.c_str());
+    names.push_back(nullptr);
+    check_callback(callback(names.data(), user.get()), name);
+  };
+}
+
+/// The last copy of any of them calls `release`.
+vmm::ArenaHooks hooks_of(const vmm_arena_hooks& given) {
+  const std::shared_ptr<void> user{given.user, [release = given.release](void* pointer) {
+                                     if (release != nullptr) release(pointer);
+                                   }};
+  vmm::ArenaHooks hooks{arena_hook_of(given.before_unmap, user, "before_unmap"),
+                        arena_hook_of(given.after_change, user, "after_change")};
+  if (const auto find = find_unused_of(given)) hooks.find_unused = [find, user] { return find(); };
+  return hooks;
 }
 
 void check_kernels_for(const vmm_arena& arena, const vmm::TagOptions& options) {
@@ -65,6 +89,28 @@ vmm_status vmm_update(vmm_arena* arena, const char* tag, const vmm_tag_options* 
       take(VMM_OPTION_AFTER_REMAP, &vmm::TagOptions::after_remap);
       check_kernels_for(*arena, present);
     });
+  });
+}
+
+vmm_status vmm_get_options(const vmm_arena* arena, const char* tag, vmm_tag_options* options) {
+  return produce_struct(options, [&] {
+    const vmm::TagOptions present = with(arena, [&](auto& a) { return a.options(tag_of(tag)); });
+    vmm_tag_options converted{};
+    converted.contents = static_cast<vmm_contents>(present.contents);
+    converted.storage = static_cast<vmm_storage>(present.storage);
+    converted.retain = present.retain;
+    converted.detect_changes = present.detect_changes;
+    converted.pack = present.pack;
+    converted.verify = present.verify;
+    converted.directory = intern(present.directory);
+    return converted;
+  });
+}
+
+vmm_status vmm_set_hooks(vmm_arena* arena, const vmm_arena_hooks* hooks) {
+  return guarded([&] {
+    const vmm::ArenaHooks given = hooks_of(read_struct(hooks, {}));
+    with(arena, [&](auto& a) { a.set_hooks(given); });
   });
 }
 

@@ -117,6 +117,14 @@ FIELD(vmm_resume_options, struct_size, 0, size_t);
 FIELD(vmm_resume_options, confirm, 8, int (*)(void*));
 FIELD(vmm_resume_options, user, 16, void*);
 
+SIZE(vmm_arena_hooks, 48);
+FIELD(vmm_arena_hooks, struct_size, 0, size_t);
+FIELD(vmm_arena_hooks, before_unmap, 8, int (*)(vmm_tags, void*));
+FIELD(vmm_arena_hooks, after_change, 16, int (*)(vmm_tags, void*));
+FIELD(vmm_arena_hooks, find_unused, 24, int (*)(const vmm_range**, size_t*, void*));
+FIELD(vmm_arena_hooks, release, 32, void (*)(void*));
+FIELD(vmm_arena_hooks, user, 40, void*);
+
 SIZE(vmm_file, 40);
 FIELD(vmm_file, struct_size, 0, size_t);
 FIELD(vmm_file, path, 8, const char*);
@@ -280,6 +288,8 @@ FUNCTION(vmm_set_limit, vmm_status(vmm_arena*, const char*, size_t));
 FUNCTION(vmm_set_properties, vmm_status(vmm_arena*, const char*, unsigned));
 FUNCTION(vmm_set_access, vmm_status(vmm_arena*, const char*, int, vmm_access));
 FUNCTION(vmm_is_paused, vmm_status(const vmm_arena*, const char*, bool*));
+FUNCTION(vmm_get_options, vmm_status(const vmm_arena*, const char*, vmm_tag_options*));
+FUNCTION(vmm_set_hooks, vmm_status(vmm_arena*, const vmm_arena_hooks*));
 FUNCTION(vmm_tag_contents, vmm_status(const vmm_arena*, const char*, vmm_contents*));
 FUNCTION(vmm_is_frozen, vmm_status(const vmm_arena*, const char*, bool*));
 FUNCTION(vmm_is_writable, vmm_status(const vmm_arena*, const void*, bool*));

@@ -162,12 +162,52 @@ static void a_buffer_is_aligned_and_moved_to_a_tag_that_is_updated(void) {
   vmm_arena_destroy(arena);
 }
 
+typedef struct hook_counts {
+  int calls, releases;
+} hook_counts;
+
+static int count_call_for_kv(vmm_tags tags, void* user) {
+  CHECK(strcmp(tags[0], "kv") == 0 && tags[1] == NULL);
+  ++((hook_counts*)user)->calls;
+  return 0;
+}
+
+static void count_release(void* user) { ++((hook_counts*)user)->releases; }
+
+static void an_arena_has_hooks_and_gives_its_options(void) {
+  vmm_arena* arena = open_arena(NULL);
+  filled(arena, "kv", 1, 0);
+  hook_counts counts = {0, 0};
+  const vmm_arena_hooks hooks = {.struct_size = sizeof hooks,
+                                 .before_unmap = count_call_for_kv,
+                                 .after_change = count_call_for_kv,
+                                 .release = count_release,
+                                 .user = &counts};
+  OK(vmm_set_hooks(arena, &hooks));
+  OK(vmm_pause(arena, VMM_ALL_TAGS, NULL));
+  CHECK(counts.calls == 2 && counts.releases == 0);
+  OK(vmm_set_hooks(arena, NULL));
+  OK(vmm_resume(arena, VMM_ALL_TAGS, NULL));
+  CHECK(counts.calls == 2 && counts.releases == 1);
+  CHECK(vmm_set_hooks(NULL, &hooks) == VMM_INVALID_ARGUMENT && counts.releases == 2);
+
+  const vmm_tag_options given = {
+      .struct_size = sizeof given, .contents = VMM_CONTENTS_ZERO, .retain = true};
+  vmm_tag_options present = {.struct_size = sizeof present};
+  OK(vmm_configure(arena, "kv", &given));
+  OK(vmm_get_options(arena, "kv", &present));
+  CHECK(present.contents == VMM_CONTENTS_ZERO && present.retain && !present.pack);
+  CHECK(strcmp(present.directory, "/var/tmp") == 0);
+  vmm_arena_destroy(arena);
+}
+
 static void run_tests(void) {
   models_take_turns_under_a_quota();
   a_group_changes_all_or_none();
   a_growable_buffer_grows_aliases_and_shrinks();
   a_shared_buffer_pauses_while_its_import_is_unmapped();
   a_buffer_is_aligned_and_moved_to_a_tag_that_is_updated();
+  an_arena_has_hooks_and_gives_its_options();
 }
 
 int main(void) { return test_on_each_backend(run_tests, NULL); }

@@ -20,6 +20,7 @@ from ._options import (
     Storage,
     TagOptions,
     Tags,
+    callback,
     choice,
     native_arena_options,
     native_file,
@@ -126,6 +127,33 @@ class Arena:
         """Changes the options that are given, and keeps the rest."""
         native.configure(
             self._handle, text(tag), native_tag_options(options), native_members(options)
+        )
+
+    def options(self, tag: str) -> TagOptions:
+        """The tag's options, all but its hooks. A tag that was given none has the defaults."""
+        options = native.get_options(self._handle, text(tag))
+        options["contents"] = get_args(Contents)[options["contents"]]
+        options["storage"] = get_args(Storage)[options["storage"]]
+        return cast(TagOptions, options)
+
+    def set_hooks(
+        self,
+        *,
+        before_unmap: Callable[[list[str]], object] | None = None,
+        after_change: Callable[[list[str]], object] | None = None,
+        find_unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
+    ) -> None:
+        """Replaces the hooks that run for all tags, whoever changes them.
+
+        `before_unmap` gets the tags that are about to lose memory, and `after_change` those that
+        may have been paused, resumed, frozen, unfrozen or removed, also after a failure.
+        `find_unused` stands in for calls that give none.
+        """
+        native.set_hooks(
+            self._handle,
+            callback("before_unmap", before_unmap),
+            callback("after_change", after_change),
+            callback("find_unused", find_unused),
         )
 
     def contents(self, tag: str) -> Contents:

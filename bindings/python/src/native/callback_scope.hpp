@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <span>
 #include <string>
 #include <thread>
 
@@ -11,9 +12,9 @@ namespace vmm::python {
 /// Holds the GIL while libvmm calls back, on any thread.
 class CallbackScope {
  public:
-  /// `hook_tag` is the tag whose `before_unmap` or `after_remap` this is, if it is one.
-  explicit CallbackScope(const std::string* hook_tag = nullptr) noexcept
-      : hook_tag_(hook_tag), outer_(innermost), depth_(depth() + 1) {
+  /// `hook_tags` are those that a hook runs for, if this is one.
+  explicit CallbackScope(std::span<const std::string> hook_tags = {}) noexcept
+      : hook_tags_(hook_tags), outer_(innermost), depth_(depth() + 1) {
     innermost = this;
     ++open_scopes;
     is_open_ = Py_IsInitialized() != 0 || std::this_thread::get_id() == exiting_thread;
@@ -36,8 +37,8 @@ class CallbackScope {
 
   /// The number of callbacks that this thread is inside.
   static int depth() noexcept { return innermost != nullptr ? innermost->depth_ : 0; }
-  static const std::string* hook_tag() noexcept {
-    return innermost != nullptr ? innermost->hook_tag_ : nullptr;
+  static std::span<const std::string> hook_tags() noexcept {
+    return innermost != nullptr ? innermost->hook_tags_ : std::span<const std::string>{};
   }
 
   /// This thread is ending the interpreter, and so can run Python to the last.
@@ -51,7 +52,7 @@ class CallbackScope {
   static inline std::atomic<int> open_scopes{0};
   static inline std::atomic<std::thread::id> exiting_thread;
 
-  const std::string* hook_tag_;
+  std::span<const std::string> hook_tags_;
   const CallbackScope* outer_;
   int depth_;
   bool is_open_ = false;

@@ -1,6 +1,7 @@
 #include "callbacks.hpp"
 
 #include <algorithm>
+#include <new>
 #include <utility>
 
 #include "callback_scope.hpp"
@@ -17,8 +18,8 @@ constexpr unsigned both_hooks = VMM_OPTION_BEFORE_UNMAP | VMM_OPTION_AFTER_REMAP
 }  // namespace
 
 template <class Body>
-int Callbacks::call_back(const std::string* hook_tag, Body body) noexcept {
-  const CallbackScope scope{hook_tag};
+int Callbacks::call_back(std::span<const std::string> hook_tags, Body body) noexcept {
+  const CallbackScope scope{hook_tags};
   if (!scope.is_open()) return cancelled;
   if (attempt(body)) return 0;
   const int code = next_failure_code();
@@ -37,8 +38,31 @@ int Callbacks::call_back(const std::string* hook_tag, Body body) noexcept {
 template <Ref Callbacks::Hooks::* Hook>
 int Callbacks::run_hook(void* user) noexcept {
   const Hooks& hooks = *static_cast<Hooks*>(user);
-  return hooks.owner.call_back(&hooks.tag, [&] {
+  return hooks.owner.call_back({&hooks.tag, 1}, [&] {
     if (const Ref exception = call_uninterrupted(hooks.*Hook)) throw_exception(exception);
+  });
+}
+
+template <Ref Callbacks::ArenaHooks::* Hook>
+int Callbacks::run_arena_hook(vmm_tags tags, void* user) noexcept try {
+  const ArenaHooks& hooks = ***static_cast<HooksToken*>(user);
+  std::vector<std::string> names;
+  for (vmm_tags tag = tags; *tag != nullptr; ++tag) names.emplace_back(*tag);
+  return hooks.owner.call_back(names, [&] {
+    const Ref exception = call_uninterrupted(hooks.*Hook, list_of(tags));
+    if (exception) throw_exception(exception);
+  });
+} catch (const std::bad_alloc&) {
+  return cancelled;
+}
+
+int Callbacks::find_unused(const vmm_range** ranges, std::size_t* count, void* user) noexcept {
+  thread_local std::vector<vmm_range> found;  // Calls on several threads share the hook.
+  const ArenaHooks& hooks = ***static_cast<HooksToken*>(user);
+  return hooks.owner.call_back({}, [&] {
+    found = ranges_of(checked(PyObject_CallNoArgs(hooks.find_unused.get())), "find_unused");
+    *ranges = found.data();
+    *count = found.size();
   });
 }
 
@@ -47,14 +71,14 @@ int Callbacks::report_progress(std::size_t done, std::size_t total, void* user) 
   if (is_interrupted() && CallbackScope::depth() == 0) return cancelled;
   Callbacks& self = *static_cast<Callbacks*>(user);
   if (!self.on_progress_) return 0;
-  return self.call_back(nullptr, [&] {
+  return self.call_back({}, [&] {
     checked(PyObject_CallFunctionObjArgs(self.on_progress_.get(), to_python(done).get(),
                                          to_python(total).get(), nullptr));
   });
 }
 
 int Callbacks::check_signals(void* user) noexcept {
-  return static_cast<Callbacks*>(user)->call_back(nullptr, [] {
+  return static_cast<Callbacks*>(user)->call_back({}, [] {
     if (PyErr_CheckSignals() != 0) throw PythonError{};
   });
 }
@@ -102,6 +126,28 @@ void Callbacks::configure(vmm_arena* arena, const std::string& tag, vmm_tag_opti
   });
 }
 
+void Callbacks::set_hooks(vmm_arena* arena, Ref before_unmap, Ref after_change, Ref find_unused) {
+  refuse_if_threads_were_stopped();
+  auto given = sized<vmm_arena_hooks>();
+  if (before_unmap) given.before_unmap = run_arena_hook<&ArenaHooks::before_unmap>;
+  if (after_change) given.after_change = run_arena_hook<&ArenaHooks::after_change>;
+  if (find_unused) given.find_unused = Callbacks::find_unused;
+  given.release = [](void* user) { delete static_cast<HooksToken*>(user); };
+  auto hooks = std::make_unique<ArenaHooks>(
+      ArenaHooks{*this, std::move(before_unmap), std::move(after_change), std::move(find_unused)});
+  auto token = std::make_unique<HooksToken>(std::make_shared<ArenaHooks*>(hooks.get()));
+  arena_hooks_.push_back({std::move(hooks), *token});
+  given.user = token.release();
+  const vmm_status status = without_gil([&] { return vmm_set_hooks(arena, &given); });
+
+  std::vector<KeptHooks> dropped;  // Dropping a function can run any code, so that comes last.
+  for (KeptHooks& kept : arena_hooks_) {
+    if (kept.token.expired()) dropped.push_back(std::move(kept));
+  }
+  std::erase_if(arena_hooks_, [](const KeptHooks& kept) { return !kept.hooks; });
+  check(status);
+}
+
 void Callbacks::remove_tag(vmm_arena* arena, const std::string& tag) {
   replace_hooks(tag, both_hooks, nullptr, [&] { return vmm_remove_tag(arena, tag.c_str()); });
 }
@@ -129,6 +175,11 @@ void Callbacks::traverse(Visitor& visit) const {
       visit(hooks->before_unmap);
       visit(hooks->after_remap);
     }
+  }
+  for (const KeptHooks& kept : arena_hooks_) {
+    visit(kept.hooks->before_unmap);
+    visit(kept.hooks->after_change);
+    visit(kept.hooks->find_unused);
   }
   for (const auto& [code, exception] : transfer_failures_) visit(exception);
 }
@@ -174,12 +225,12 @@ vmm_resume_options PauseOptions::for_resume() const {
 
 int PauseOptions::confirm(void* user) noexcept {
   PauseOptions& self = *static_cast<PauseOptions*>(user);
-  return self.owner_.call_back(nullptr, [&] { checked(PyObject_CallNoArgs(self.confirm_.get())); });
+  return self.owner_.call_back({}, [&] { checked(PyObject_CallNoArgs(self.confirm_.get())); });
 }
 
 int PauseOptions::find(const vmm_range** ranges, std::size_t* count, void* user) noexcept {
   PauseOptions& self = *static_cast<PauseOptions*>(user);
-  return self.owner_.call_back(nullptr, [&] {
+  return self.owner_.call_back({}, [&] {
     self.ranges_ = ranges_of(checked(PyObject_CallNoArgs(self.find_unused_.get())), "find_unused");
     *ranges = self.ranges_.data();
     *count = self.ranges_.size();

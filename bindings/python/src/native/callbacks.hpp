@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,9 @@ class Callbacks {
   /// `vmm_update`, or without `members` `vmm_configure`. The hooks may be null.
   void configure(vmm_arena* arena, const std::string& tag, vmm_tag_options options,
                  std::optional<unsigned> members, Ref before_unmap, Ref after_remap);
+
+  /// `vmm_set_hooks`. Each may be null.
+  void set_hooks(vmm_arena* arena, Ref before_unmap, Ref after_change, Ref find_unused);
 
   /// `vmm_remove_tag`, which also lets go of the hooks.
   void remove_tag(vmm_arena* arena, const std::string& tag);
@@ -50,6 +54,19 @@ class Callbacks {
     Ref after_remap;
   };
 
+  struct ArenaHooks {
+    Callbacks& owner;
+    Ref before_unmap;
+    Ref after_change;
+    Ref find_unused;
+  };
+  /// The `user` of an arena's hooks. libvmm deletes it on any thread, so it owns no Python object.
+  using HooksToken = std::shared_ptr<ArenaHooks*>;
+  struct KeptHooks {
+    std::unique_ptr<ArenaHooks> hooks;
+    std::weak_ptr<ArenaHooks*> token;
+  };
+
   /// Runs a call that replaces those of a tag's hooks that `members` has with `hooks`, which may be
   /// null.
   template <class Call>
@@ -58,10 +75,13 @@ class Callbacks {
 
   /// Runs `body` with the GIL, and returns what a C callback must.
   template <class Body>
-  int call_back(const std::string* hook_tag, Body body) noexcept;
+  int call_back(std::span<const std::string> hook_tags, Body body) noexcept;
 
   template <Ref Hooks::* Hook>
   static int run_hook(void* user) noexcept;
+  template <Ref ArenaHooks::* Hook>
+  static int run_arena_hook(vmm_tags tags, void* user) noexcept;
+  static int find_unused(const vmm_range** ranges, std::size_t* count, void* user) noexcept;
   static int report_progress(std::size_t done, std::size_t total, void* user) noexcept;
 
   Ref on_progress_;
@@ -69,6 +89,7 @@ class Callbacks {
   /// A tag has several after an update of one hook, or after calls of `configure` overlapped, since
   /// either may have come last.
   std::map<std::string, std::vector<std::shared_ptr<Hooks>>> hooks_;
+  std::vector<KeptHooks> arena_hooks_;  // The present ones, and any that a call may still run.
   std::map<int, Ref> transfer_failures_;
   int transfers_ = 0;
 };

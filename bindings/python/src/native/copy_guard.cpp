@@ -52,9 +52,7 @@ std::shared_ptr<CopyGuard::Model> CopyGuard::add_model(const std::vector<std::st
 
 std::shared_ptr<void> CopyGuard::share_lease(const std::string& tag) const {
   // The tag's own hooks run while nothing else can change it.
-  if (const std::string* hook_tag = CallbackScope::hook_tag();
-      hook_tag != nullptr && *hook_tag == tag)
-    return nullptr;
+  if (std::ranges::count(CallbackScope::hook_tags(), tag) != 0) return nullptr;
   for (const auto& one : models_) {
     const auto model = one.lock();
     if (!model || !includes(model->tags, tag)) continue;
@@ -86,12 +84,12 @@ void CopyGuard::copy(const vmm_arena* arena, const std::string& tag, Use use,
 }
 
 void CopyGuard::refuse_during_change(const std::string& tag, Use use) const {
-  const std::string* hook_tag = CallbackScope::hook_tag();
   for (const auto& one : changes_) {
     const auto change = one.lock();
     if (!change || !includes(change->tags, tag) || has_ended(*change)) continue;
     // While a tag's hook runs, no change that includes that tag can move memory.
-    if (hook_tag != nullptr && includes(change->tags, *hook_tag)) continue;
+    const auto is_changed = [&](const std::string& name) { return includes(change->tags, name); };
+    if (std::ranges::any_of(CallbackScope::hook_tags(), is_changed)) continue;
     if (change->kind == Kind::pause) refuse_tag(tag, "paused, or being paused");
     if (use == Use::write) refuse_tag(tag, "frozen, or being frozen");
   }

@@ -27,6 +27,23 @@ void configure(const Held<Arena>& arena, const std::string& tag, const Ref& give
                              item_of<Ref>(given, "after_remap"));
 }
 
+Ref get_options(const Held<Arena>& arena, const std::string& tag) {
+  auto options = sized<vmm_tag_options>();
+  run([&] { return vmm_get_options(arena->get(), tag.c_str(), &options); });
+  return dictionary_of({{"contents", static_cast<int>(options.contents)},
+                        {"retain", options.retain},
+                        {"detect_changes", options.detect_changes},
+                        {"pack", options.pack},
+                        {"verify", options.verify},
+                        {"storage", static_cast<int>(options.storage)},
+                        {"directory", checked(PyUnicode_DecodeFSDefault(options.directory))}});
+}
+
+void set_hooks(const Held<Arena>& arena, const Ref& before_unmap, const Ref& after_change,
+               const Ref& find_unused) {
+  arena->callbacks.set_hooks(arena->get(), before_unmap, after_change, find_unused);
+}
+
 Ref list_tags(const Held<Arena>& arena) {
   Handle<char*, vmm_names_destroy> names;
   acquire(names, vmm_list_tags, arena->get());
@@ -77,6 +94,8 @@ T ask_tag(const Held<Arena>& arena, const std::string& tag) {
 void define_tags(PyObject* module) {
   static PyMethodDef functions[] = {
       bind<configure>("configure"),
+      bind<get_options>("get_options"),
+      bind<set_hooks>("set_hooks"),
       bind<list_tags>("list_tags"),
       bind<remove_tag>("remove_tag"),
       bind<tag_contents>("tag_contents"),

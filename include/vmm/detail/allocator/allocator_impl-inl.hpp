@@ -266,7 +266,9 @@ VMM_INLINE Stats AllocatorImpl::stats(const Tags& tags) const {
 VMM_INLINE std::vector<std::string> AllocatorImpl::tags() const {
   const Lock lock = registry_->lock();
   std::vector<std::string> names;
-  for (const auto& entry : registry_->tags()) names.push_back(entry.first);
+  for (const auto& [name, tag] : registry_->tags()) {
+    if (!tag.is_to_be_removed || tag.has_had_buffer) names.push_back(name);
+  }
   return names;
 }
 

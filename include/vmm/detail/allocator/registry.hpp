@@ -66,9 +66,11 @@ class Registry {
     return known != tags_.end() ? &known->second : nullptr;
   }
 
-  /// For a tag that has been reset. If a call has asked for it since, it stays, as a new one.
+  /// For a tag that has been reset. If a call has asked for it or used it since, it stays, as a new
+  /// one.
   void remove_unless_wanted(Tag& tag) noexcept {
     if (tag.waiters != 0 || tag.lock_waiters != 0 || tag.extension) return;
+    if (tag.pins != 0 || tag.has_had_buffer || !tag.segments.empty()) return;
     if (last_tag_ == &tag) last_tag_ = nullptr;
     tags_.erase(tags_.find(std::string_view{tag.name}));
   }

@@ -18,20 +18,13 @@
 #include "vmm/detail/arena/file_load.hpp"
 #include "vmm/detail/arena/operation.hpp"
 #include "vmm/detail/arena/saved_buffer.hpp"
+#include "vmm/detail/arena/tag_change.hpp"
 #include "vmm/detail/arena/transfer_impl-inl.hpp"
 #include "vmm/detail/backup/backup_mover.hpp"
 #include "vmm/detail/base/inline.hpp"
 #include "vmm/detail/codec/cpu_kernels-inl.hpp"
 
 namespace vmm::detail {
-
-/// Calls `change(tag)` with the tag locked and quiesced, unless the name is unknown.
-template <class Change>
-void change_tag(ArenaState& arena, std::string_view name, Change change) {
-  TagLock lock{arena.allocator(), name};
-  lock.quiesce();
-  if (!lock.tags().empty()) change(arena.tag(lock.tags().front()));
-}
 
 /// `needers` is the subject of the error's sentence, with its verb.
 inline void require_kernels(const ArenaState& arena, const char* needers) {
@@ -52,11 +45,19 @@ inline void check_tag_options(const ArenaState& arena, std::string_view tag,
   throw;
 }
 
-/// For a quiesced tag.
-inline void replace_options(ArenaState& arena, const ArenaTag& tag, TagOptions options) {
-  auto shared = std::make_shared<TagOptions>(std::move(options));
-  if (shared->contents != Contents::frozen) tag.unfreeze();
-  arena.set_options(tag, std::move(shared));
+/// Gives a tag the options that `make` returns for its present ones.
+template <class Make>
+void replace_options(ArenaState& arena, std::string_view name, Make make) {
+  arena.allocator()->add_tag(name);
+  TagChange change{arena, name};
+  change.run([&](const ArenaTag& tag) {
+    auto options = std::make_shared<TagOptions>(make(*tag.options));
+    if (options->contents != Contents::frozen && tag.state->is_frozen()) {
+      change.make_hook_due();
+      tag.unfreeze();
+    }
+    arena.set_options(tag, std::move(options));
+  });
 }
 
 VMM_INLINE ArenaImpl::ArenaImpl(const std::shared_ptr<AllocatorImpl>& allocator,
@@ -111,22 +112,22 @@ VMM_INLINE Report ArenaImpl::load(std::span<const LoadRange> ranges) const {
   }
 }
 
+VMM_INLINE void ArenaImpl::set_hooks(ArenaHooks hooks) const {
+  state_->set_hooks(std::move(hooks));
+}
+
 VMM_INLINE void ArenaImpl::configure(std::string_view tag, TagOptions options) const {
   check_tag_options(*state_, tag, options);
-  state_->allocator()->add_tag(tag);
-  change_tag(*state_, tag,
-             [&](const ArenaTag& locked) { replace_options(*state_, locked, std::move(options)); });
+  replace_options(*state_, tag, [&](const TagOptions&) { return std::move(options); });
 }
 
 VMM_INLINE void ArenaImpl::update(std::string_view tag,
                                   const std::function<void(TagOptions&)>& change) const {
   if (!change) fail(Cause::invalid_argument, "update: the function is empty");
-  state_->allocator()->add_tag(tag);
-  change_tag(*state_, tag, [&](const ArenaTag& locked) {
-    TagOptions options = *locked.options;
+  replace_options(*state_, tag, [&](TagOptions options) {
     change(options);
     check_tag_options(*state_, tag, options);
-    replace_options(*state_, locked, std::move(options));
+    return options;
   });
 }
 
@@ -135,18 +136,20 @@ VMM_INLINE void ArenaImpl::move_buffer(const void* data, std::string_view tag) c
 }
 
 VMM_INLINE void ArenaImpl::remove_tag(std::string_view tag) const {
-  TagLock lock{state_->allocator(), tag};
-  lock.quiesce();
-  for (const LockedTag& locked : lock.tags()) {
-    LeaseBlock no_leases = state_->tag(locked).block_leases("remove_tag");
-    locked.release_everything();
+  TagChange change{*state_, tag};
+  change.run([&](const ArenaTag& locked) {
+    change.make_hook_due();
+    LeaseBlock no_leases = locked.block_leases("remove_tag");
+    locked.memory.release_everything();
     no_leases.make_permanent();
-    state_->remove(locked);
-  }
+    state_->remove(locked.memory);
+  });
 }
 
 VMM_INLINE void ArenaImpl::freeze(std::string_view tag) const {
-  change_tag(*state_, tag, [&](const ArenaTag& locked) {
+  TagChange change{*state_, tag};
+  change.run([&](const ArenaTag& locked) {
+    change.make_hook_due();
     if (!is_kept(locked.options->contents)) {
       fail(Cause::invalid_state, "freeze: " + quoted_tag(tag) + " does not keep its contents");
     }
@@ -159,7 +162,9 @@ VMM_INLINE void ArenaImpl::freeze(std::string_view tag) const {
 }
 
 VMM_INLINE void ArenaImpl::unfreeze(std::string_view tag) const {
-  change_tag(*state_, tag, [&](const ArenaTag& locked) {
+  TagChange change{*state_, tag};
+  change.run([&](const ArenaTag& locked) {
+    change.make_hook_due();
     if (locked.options->contents != Contents::frozen) return;
     auto options = std::make_shared<TagOptions>(*locked.options);
     options->contents = Contents::keep;

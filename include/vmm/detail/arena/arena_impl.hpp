@@ -7,6 +7,7 @@
 #include <span>
 #include <string_view>
 
+#include "vmm/arena_hooks.hpp"
 #include "vmm/arena_options.hpp"
 #include "vmm/detail/arena/transfer_impl.hpp"
 #include "vmm/file_range.hpp"
@@ -49,6 +50,7 @@ class ArenaImpl {
   [[nodiscard]] Report save_ahead(const Tags& tags, const PauseOptions& options) const;
   [[nodiscard]] Report load(std::span<const LoadRange> ranges) const;
 
+  void set_hooks(ArenaHooks hooks) const;
   void configure(std::string_view tag, TagOptions options) const;
   void update(std::string_view tag, const std::function<void(TagOptions&)>& change) const;
   void move_buffer(const void* data, std::string_view tag) const;

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "vmm/arena_hooks.hpp"
 #include "vmm/arena_options.hpp"
 #include "vmm/detail/allocator/allocator_impl.hpp"
 #include "vmm/detail/arena/arena_tag.hpp"
@@ -32,6 +33,17 @@ class ArenaState {
   [[nodiscard]] const AnyDevice& device() const noexcept { return allocator_->device(); }
   [[nodiscard]] const ArenaOptions& options() const noexcept { return options_; }
   [[nodiscard]] BackupContext& backup_context() const noexcept { return *backup_context_; }
+
+  /// Never null.
+  [[nodiscard]] std::shared_ptr<const ArenaHooks> hooks() const {
+    const std::lock_guard lock{mutex_};
+    return hooks_;
+  }
+  void set_hooks(ArenaHooks hooks) {
+    auto shared = std::make_shared<const ArenaHooks>(std::move(hooks));
+    const std::lock_guard lock{mutex_};
+    hooks_.swap(shared);  // The old ones are destroyed once the mutex is unlocked.
+  }
 
   /// Null for a tag that was never configured, marked or saved, and so is resident and writable.
   [[nodiscard]] std::shared_ptr<TagState> find_state(std::string_view tag) const {
@@ -115,6 +127,7 @@ class ArenaState {
   const std::shared_ptr<BackupContext> backup_context_;
   const std::shared_ptr<const TagOptions> default_options_ = std::make_shared<TagOptions>();
   mutable Mutex mutex_;
+  std::shared_ptr<const ArenaHooks> hooks_ = std::make_shared<ArenaHooks>();
   std::map<std::string, Entry, std::less<>> tags_;
 };
 

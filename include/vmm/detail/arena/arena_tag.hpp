@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -56,6 +57,13 @@ inline std::vector<LockedTag> memory_of(std::span<const ArenaTag> tags) {
   locked.reserve(tags.size());
   for (const ArenaTag& tag : tags) locked.push_back(tag.memory);
   return locked;
+}
+
+inline std::vector<std::string> names_of(std::span<const ArenaTag> tags) {
+  std::vector<std::string> names;
+  names.reserve(tags.size());
+  for (const ArenaTag& tag : tags) names.push_back(tag.memory.name());
+  return names;
 }
 
 }  // namespace vmm::detail

@@ -28,7 +28,8 @@ inline Report save_early(ArenaState& arena, const Tags& names, const PauseOption
     Saver saver{arena.backup_context(), reporter, {}};
     {
       const auto planning = reporter.scanning();
-      SavePlan plan{tags, options};
+      const auto hooks = arena.hooks();
+      SavePlan plan{tags, with_defaults(options, *hooks)};
       reporter.report().kept_bytes = plan.kept_bytes();
       // `prepare` gets the storage for the form in which a pause will save.
       using DeviceIs = SavePlan::DeviceIs;

@@ -84,7 +84,8 @@ class Operation {
       lock_->attach();
       if (options.confirm) confirm_ = options.confirm;
       const auto timer = reporter_.all(title_.c_str());
-      run_or_roll_back(options, limit);
+      hooks_ = arena_->hooks();
+      run_or_roll_back(with_defaults(options, *hooks_), limit);
     } catch (...) {
       end(std::current_exception());
       throw;
@@ -121,7 +122,7 @@ class Operation {
 
   /// Saves everything before it releases anything.
   void pause(PauseSteps& out) const {
-    out.quiesce();
+    out.quiesce(*hooks_);
     out.scan(Saver::Order::pinned_first);
     out.start_saving();
     out.unmap();
@@ -143,7 +144,7 @@ class Operation {
 
   /// Loads while it saves. Saved memory goes early only where the other side needs the room.
   void swap(PauseSteps& out, ResumeSteps& in) const {
-    out.quiesce();
+    out.quiesce(*hooks_);
     in.plan(first_);
     out.scan(Saver::Order::as_added);
     announce(Stage::planned);
@@ -181,28 +182,44 @@ class Operation {
     PauseSteps out{*arena_, *lock_, reporter_, out_, options, limit};
     ResumeSteps in{*arena_, *lock_, reporter_, arrivals_, in_};
     try {
+      if (hooks_->after_change) {
+        for (const ArenaTag& tag : in_) tag.state->begin_awaiting_hook();
+      }
       run_steps(out, in);
     } catch (...) {
       if (observer_ != nullptr) observer_->on_failure();
       in.roll_back(std::current_exception());
       out.roll_back();
-      device().quietly([&] { run_after_remap(out.notified_tags()); });
+      device().quietly([&] { run_final_hooks(out.notified_tags()); });
       throw;
     }
-    run_after_remap(in_);
+    run_final_hooks(in_);
   }
 
-  /// Runs the hook of each tag that is resident, even if an earlier one throws.
-  void run_after_remap(std::span<const ArenaTag> tags) {
+  /// Runs the arena's `after_change`, and then the `after_remap` of each of `tags` that is
+  /// resident, even if an earlier hook throws.
+  void run_final_hooks(std::span<const ArenaTag> tags) {
     const auto timer = reporter_.waiting();
     lock_->reopen();
     std::exception_ptr failure;
-    for (const ArenaTag& tag : tags) {
+    const auto keeping_failure = [&](auto hook) {
       try {
-        if (!tag.state->is_paused() && tag.options->after_remap) tag.options->after_remap();
+        hook();
       } catch (...) {
         if (!failure) failure = std::current_exception();
       }
+    };
+    if (hooks_->after_change && !sides_.empty()) {
+      keeping_failure([&] {
+        std::vector<std::string> names = names_of(out_);
+        for (const ArenaTag& tag : in_) names.push_back(tag.memory.name());
+        hooks_->after_change(names);
+      });
+      for (const ArenaTag& tag : in_) tag.state->end_awaiting_hook();
+    }
+    for (const ArenaTag& tag : tags) {
+      if (tag.state->is_paused() || !tag.options->after_remap) continue;
+      keeping_failure([&] { tag.options->after_remap(); });
     }
     if (failure) std::rethrow_exception(failure);
   }
@@ -214,6 +231,7 @@ class Operation {
     out_.clear();  // With their options, and so their hooks.
     in_.clear();
     confirm_ = nullptr;
+    hooks_ = nullptr;
   }
 
   /// Its `addresses` are those of `bytes`.
@@ -253,6 +271,7 @@ class Operation {
   OperationObserver* observer_ = nullptr;
   bool is_detached_ = false;
   std::function<void()> confirm_;
+  std::shared_ptr<const ArenaHooks> hooks_;  // Those from when it began to run.
   Reporter reporter_;
   Arrivals arrivals_;
   std::vector<ArenaTag> out_;

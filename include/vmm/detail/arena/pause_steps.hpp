@@ -38,13 +38,14 @@ class PauseSteps {
         limit_(limit) {}
 
   /// Runs the hooks, stops the tags from changing, and waits until no work uses them.
-  void quiesce() {
+  void quiesce(const ArenaHooks& hooks) {
     const auto timer = reporter_.waiting();
     check_options(tags_, options_);
     for (const ArenaTag& tag : tags_) {
       if (!tag.state->is_paused() && tag.options->before_unmap) tag.options->before_unmap();
       ++hooks_run_;
     }
+    if (hooks.before_unmap) hooks.before_unmap(names_of(tags_));
     lock_.quiesce(memory_of(tags_));
     phase_ = Phase::saving;
     for (const ArenaTag& tag : tags_) refuse_if_exported(tag);

@@ -1,16 +1,24 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "vmm/arena_hooks.hpp"
 #include "vmm/detail/arena/backup_plan.hpp"
 #include "vmm/detail/arena/release_plan.hpp"
 #include "vmm/detail/backup/saver.hpp"
 #include "vmm/pause_options.hpp"
 
 namespace vmm::detail {
+
+/// `options`, with what the arena's hooks stand in for. It refers to `hooks`.
+inline PauseOptions with_defaults(PauseOptions options, const ArenaHooks& hooks) {
+  if (!options.find_unused && hooks.find_unused) options.find_unused = std::cref(hooks.find_unused);
+  return options;
+}
 
 /// Throws unless `options` can apply to `tags`.
 inline void check_options(std::span<const ArenaTag> tags, const PauseOptions& options) {

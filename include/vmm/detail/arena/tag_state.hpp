@@ -38,6 +38,8 @@ class TagState final : public TagExtension {
   [[nodiscard]] bool is_paused() const noexcept { return paused_; }
   /// Whether it is mapped read-only, or will be when it is resumed.
   [[nodiscard]] bool is_frozen() const noexcept { return frozen_; }
+  /// Whether a resume has yet to run the arena's `after_change`, although the tag may be resident.
+  [[nodiscard]] bool awaits_hook() const noexcept { return awaits_hook_; }
   [[nodiscard]] std::uint64_t generation() const noexcept { return generation_; }
   [[nodiscard]] std::size_t saved_bytes() const noexcept { return backups_.usage().saved_bytes; }
   [[nodiscard]] LeaseFlag& lease_flag() noexcept { return lease_flag_; }
@@ -55,6 +57,9 @@ class TagState final : public TagExtension {
   // The changes of state.
 
   void mark_paused() noexcept { paused_ = true; }
+
+  void begin_awaiting_hook() noexcept { awaits_hook_ = true; }
+  void end_awaiting_hook() noexcept { awaits_hook_ = false; }
 
   /// Whether a failed call may have left the paused tag with memory that it should have given back,
   /// or with work running on its memory.
@@ -143,6 +148,7 @@ class TagState final : public TagExtension {
 
   std::atomic<bool> paused_{false};
   std::atomic<bool> frozen_{false};
+  std::atomic<bool> awaits_hook_{false};
   std::atomic<std::uint64_t> generation_{0};
   LeaseFlag lease_flag_;
   Contents saved_contents_ = Contents::keep;

@@ -60,6 +60,10 @@ class Model {
     return std::ranges::none_of(states_, [](const auto& state) { return state->is_paused(); });
   }
 
+  [[nodiscard]] bool awaits_hook() const noexcept {
+    return std::ranges::any_of(states_, [](const auto& state) { return state->awaits_hook(); });
+  }
+
   /// Its tags may have been removed and made again. The old states are left in `states`.
   void refresh(TagStates& states) noexcept {
     if (leases_.empty()) states_.swap(states);

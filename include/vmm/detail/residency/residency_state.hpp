@@ -105,7 +105,7 @@ class ResidencyState {
 
   [[nodiscard]] static bool is_awake(const Model& model) noexcept {
     const bool is_waking = model.wake && model.wake->phase != Wake::Phase::queued;
-    return !is_waking && !model.is_being_evicted && model.is_resident();
+    return !is_waking && !model.is_being_evicted && model.is_resident() && !model.awaits_hook();
   }
 
   void end_lease(Model& model, std::uint64_t number) noexcept {
