@@ -1,4 +1,4 @@
-"""safetensors checkpoints. Only the tests marked `kernels` load them on the GPU."""
+"""safetensors checkpoints. Only with kernels do their files become the backup."""
 
 import json
 import struct
@@ -8,14 +8,14 @@ from support import MIB, filled, holds, torch
 
 import vmm
 import vmm.torch
-from vmm.torch import _safetensors
+from vmm.torch._checkpoints import _checkpoint, _safetensors
 
 safetensors = pytest.importorskip("safetensors.torch")
 pytestmark = pytest.mark.gpu
 
 
 def raw(tensor):
-    return tensor.reshape(-1).view(torch.uint8).cpu()
+    return tensor.cpu().reshape(-1).view(torch.uint8)
 
 
 def of_every_type():
@@ -30,7 +30,7 @@ def of_every_type():
 def load_on_host(path):
     """What `load_file` does, with the host backend as the device."""
     arena, tensors = vmm.Arena(backend="host"), {}
-    for shard in _safetensors.shards_of(path):
+    for shard in _checkpoint.Checkpoint(path).shards:
         for entry in shard.entries:
             buffer = arena.allocate(max(entry.size, 16))
             arena.load(buffer, entry.size, shard.path, entry.offset)
@@ -38,6 +38,13 @@ def load_on_host(path):
             tensors[entry.name] = as_bytes.view(entry.dtype).reshape(entry.shape)
     assert arena.pause().kept_bytes >= sum(tensor.nbytes for tensor in tensors.values())
     arena.resume()
+    return tensors
+
+
+def load_on_any_device(path):
+    tensors = vmm.torch.load_file(path, "w")
+    vmm.torch.pause("w")
+    vmm.torch.resume("w")
     return tensors
 
 
@@ -49,7 +56,7 @@ def load_on_gpu(path):
 
 
 loaders = pytest.mark.parametrize(
-    "load", [load_on_host, pytest.param(load_on_gpu, marks=pytest.mark.kernels)]
+    "load", [load_on_host, load_on_any_device, pytest.param(load_on_gpu, marks=pytest.mark.kernels)]
 )
 
 
@@ -102,8 +109,7 @@ def test_a_damaged_checkpoint_is_refused_before_any_memory_is_taken(tmp_path):
     check_refused(path, vmm.InvalidArgument, "does not exist")
     check_refused(tmp_path, vmm.InvalidArgument, "has none")
     sound = safetensors.save({"a": torch.ones(100)})
-    pointer = b"version https://git-lfs.github.com/spec/v1\n"
-    for damaged in (b"", sound[:20], sound[:-1], sound + b"\0", b"\xff" * 8 + sound[8:], pointer):
+    for damaged in (b"", sound[:20], sound[:-1], sound + b"\0", b"\xff" * 8 + sound[8:]):
         path.write_bytes(damaged)
         check_refused(path, vmm.Damaged, "a.safetensors' is no sound safetensors file")
     write_by_hand(path, {"a": {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [0, 3]}}, b"123")

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -23,18 +24,19 @@ from .._transfer import Transfer
 from . import (
     _adoption,
     _audit,
+    _checkpoints,
     _deep_sleep,
     _devices,
     _graphs,
     _kept,
     _pausing,
     _ranks,
-    _safetensors,
     _scope,
     _segments,
     _sharing,
 )
 from ._audit import Audit, AuditRow
+from ._checkpoints import LoadResult
 from ._growable import GrowableTensor
 from ._out_of_memory import OutOfMemory, as_torch_error
 from ._residency import Lease, Residency
@@ -48,6 +50,7 @@ __all__ = [
     "AuditRow",
     "GrowableTensor",
     "Lease",
+    "LoadResult",
     "OutOfMemory",
     "Residency",
     "SharedTensors",
@@ -60,6 +63,7 @@ __all__ = [
     "graph_pool",
     "keep",
     "load_file",
+    "load_model",
     "pause",
     "prepare",
     "region",
@@ -170,31 +174,62 @@ def share(
     return _sharing.share(named, "read_write" if writable else "read")
 
 
+class _TagDestination:
+    def __init__(self, tag: str, device: torch.types.Device, options: TagOptions) -> None:
+        self._tag, self._options, self._ordinal = tag, options, _devices.ordinal_of(device)
+        self.device = torch.device("cuda", self._ordinal)
+
+    @property
+    def can_fill(self) -> bool:
+        return arena(self._ordinal).device.has_kernels
+
+    def allocating(self) -> _scope.Scope:
+        return region(self._tag, device=self._ordinal, all_threads=False, **self._options)
+
+    def fill(self, path: Path, ranges: list[tuple[int, int, int]]) -> None:
+        with as_torch_error():
+            arena(self._ordinal).load_all(path, ranges)
+
+    def move_in(self, tensors: list[torch.Tensor]) -> None:
+        adopt(tensors, self._tag)
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return _segments.tag_at(self._ordinal, tensor.data_ptr()) == self._tag
+
+
 def load_file(
     path: str | os.PathLike[str],
     tag: str = "default",
     *,
     device: torch.types.Device = None,
+    variant: str | None = None,
     **options: Unpack[TagOptions],
 ) -> dict[str, torch.Tensor]:
     """Loads a safetensors checkpoint into `tag`, with its own files as the backup.
 
     `path` is a file, the index of a sharded checkpoint, or a directory that has one of those.
     """
-    ordinal = _devices.ordinal_of(device)
-    shards = _safetensors.shards_of(path)
-    with region(tag, device=ordinal, all_threads=False, **options):
-        tensors = {
-            entry.name: torch.empty(entry.shape, dtype=entry.dtype, device=f"cuda:{ordinal}")
-            for shard in shards
-            for entry in shard.entries
-        }
-    for shard in shards:
-        ranges = [(tensors[e.name].data_ptr(), e.size, e.offset) for e in shard.entries]
-        with as_torch_error():
-            arena(ordinal).load_all(shard.path, ranges)
-        shard.check_unchanged()
-    return tensors
+    return _checkpoints.load_file(path, _TagDestination(tag, device, options), variant=variant)
+
+
+def load_model(
+    model: torch.nn.Module,
+    path: str | os.PathLike[str],
+    tag: str = "default",
+    *,
+    device: torch.types.Device = None,
+    variant: str | None = None,
+    strict: bool = True,
+    dtype: torch.dtype | None = None,
+    **options: Unpack[TagOptions],
+) -> LoadResult:
+    """Loads a checkpoint into a model as the model's own library would, and adopts the model."""
+    destination = _TagDestination(tag, device, options)
+    result = _checkpoints.load_model(
+        model, path, destination, variant=variant, strict=strict, dtype=dtype
+    )
+    adopt(model, tag)
+    return result
 
 
 def pause(

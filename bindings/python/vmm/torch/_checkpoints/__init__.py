@@ -1,0 +1,54 @@
+"""Loads safetensors checkpoints as transformers, diffusers and PyTorch do.
+
+It knows nothing of the rest of `vmm.torch`, which it meets at `Destination`.
+"""
+
+import os
+from typing import NamedTuple
+
+import torch
+
+from ._checkpoint import Checkpoint
+from ._destination import Destination, load_entries
+
+__all__ = ["Destination", "LoadResult", "load_file", "load_model"]
+
+
+class LoadResult(NamedTuple):
+    missing_keys: list[str]
+    """The model's tensors that the checkpoint lacks."""
+    unexpected_keys: list[str]
+    """The checkpoint's tensors that the model has no place for."""
+
+
+def load_file(
+    path: str | os.PathLike[str], destination: Destination, *, variant: str | None = None
+) -> dict[str, torch.Tensor]:
+    """Every tensor of a checkpoint, with the name and the type that it has there."""
+    checkpoint = Checkpoint(path, variant)
+    tensors: dict[str, torch.Tensor] = {}
+    try:
+        with destination.allocating():
+            for name, entry in checkpoint.entries.items():
+                tensors[name] = torch.empty(
+                    entry.shape, dtype=entry.dtype, device=destination.device
+                )
+        load_entries(zip(checkpoint.entries.values(), tensors.values(), strict=True), destination)
+        checkpoint.check_unchanged()
+    except BaseException:
+        tensors.clear()  # The exception would keep them alive.
+        raise
+    return tensors
+
+
+def load_model(
+    model: torch.nn.Module,
+    path: str | os.PathLike[str],
+    destination: Destination,
+    *,
+    variant: str | None = None,
+    strict: bool = True,
+    dtype: torch.dtype | None = None,
+) -> LoadResult:
+    """Gives the model the checkpoint's values, on the destination's device, or changes nothing."""
+    raise NotImplementedError("load_model is not written yet")
