@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "vmm/detail/base/one_string.hpp"
 #include "vmm/error.hpp"
 #include "vmm/size.hpp"
 
@@ -34,7 +35,8 @@ inline std::size_t bytes_in(std::string unit) {
 
 /// Reads a size such as "4096", "8g", "512MiB" or "1.5 GB", in any letter case. KB, MB, GB, TB and
 /// PB are powers of 1000; K, Ki, KiB and so on are powers of 1024. Part of a byte is dropped.
-[[nodiscard]] inline std::size_t parse_size(std::string_view text) {
+[[nodiscard]] inline std::size_t parse_size(detail::OneString size) {
+  const std::string_view text = size;
   const auto refuse = [&](const char* reason) {
     detail::fail(Cause::invalid_argument, "\"" + std::string(text) + "\" is not a size: " + reason);
   };

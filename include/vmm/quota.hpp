@@ -2,9 +2,9 @@
 
 #include <cstddef>
 #include <memory>
-#include <string_view>
 #include <utility>
 
+#include "vmm/detail/base/one_string.hpp"
 #include "vmm/detail/quota/quota_impl.hpp"
 #include "vmm/error.hpp"
 #include "vmm/size.hpp"
@@ -39,7 +39,7 @@ class Quota {
   /// The quota of that name among this user's processes on this machine. `limit` applies if no
   /// living process has it open; otherwise the present limit stays. A process's share comes back
   /// when it ends, however it ends.
-  [[nodiscard]] static Quota named(std::string_view name, std::size_t limit) {
+  [[nodiscard]] static Quota named(detail::OneString name, std::size_t limit) {
     return Quota{detail::QuotaImpl::named(name, limit)};
   }
 

@@ -1,15 +1,13 @@
 #pragma once
 
 #include <concepts>
-#include <cstddef>
 #include <initializer_list>
 #include <string>
 #include <string_view>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
-#include "vmm/detail/base/require_cpp20.hpp"
+#include "vmm/detail/base/one_string.hpp"
 
 namespace vmm {
 
@@ -30,23 +28,7 @@ inline constexpr std::string_view default_tag = "default";
 
 /// One tag, as an argument. It takes what a `std::string_view` does, except for two pointers, so
 /// that `{"kv", "scratch"}` does not compile. It owns nothing.
-class TagName {
- public:
-  TagName() = default;
-  // NOLINTBEGIN(google-explicit-constructor)
-  template <std::convertible_to<std::string_view> Name>
-    requires(!std::same_as<std::remove_cvref_t<Name>, TagName>)
-  TagName(Name&& name) : text_(std::forward<Name>(name)) {}
-  operator std::string_view() const noexcept { return text_; }
-  // NOLINTEND(google-explicit-constructor)
-  TagName(const char* data, std::size_t size) noexcept : text_(data, size) {}
-  template <class Iterator>
-    requires std::is_class_v<Iterator>
-  TagName(Iterator first, Iterator last) : text_(first, last) {}
-
- private:
-  std::string_view text_;
-};
+using TagName = detail::OneString;
 
 /// Which tags a call is about: `"kv"`, `{"weights", "kv"}`, a vector of names, or `Tags::all()`.
 /// An empty list names none.

@@ -102,7 +102,7 @@ VMM_PIN(bool, Capabilities::rdma);
 VMM_PIN(int, Capabilities::numa_node);
 VMM_PIN(Capabilities, Capabilities{.shareable = {}, .rdma = {}, .numa_node = {}});
 
-VMM_PIN(FileRange, FileRange{.path = {}, .offset = {}, .read = {}});
+VMM_PIN(FileRange, FileRange{.path = {}, .offset = {}, .read = {}, .immutable = {}});
 VMM_PIN(LoadRange, LoadRange{.data = {}, .size = {}, .from = {}});
 VMM_PIN(PauseOptions, PauseOptions{.find_unused = {}, .contents = Contents::keep, .confirm = {}});
 VMM_PIN(ResumeOptions, ResumeOptions{.order = {}, .confirm = {}});

@@ -329,6 +329,10 @@ struct Names {
   VMM_PIN(Lease<B>, residency.acquire_streamed("model", AcquireOptions{}));
   VMM_PIN(void, residency.prefetch("model"));
   VMM_PIN(void, residency.sleep("model"));
+  VMM_PIN(void, residency.prefetch({"model", "other"}));
+  VMM_PIN(void, residency.sleep(ModelNames::all()));
+  VMM_PIN(void, residency.remove(ModelName{"model"}));
+  VMM_PIN(std::size_t, residency.make_room(1));
   VMM_PIN(ModelOptions, std::as_const(residency).options("model"));
   VMM_PIN(ModelStats, std::as_const(residency).stats("model"));
   VMM_PIN(std::vector<std::string>, std::as_const(residency).models());

@@ -429,6 +429,9 @@ typedef struct vmm_file {
   /* Called once, on any thread, when `read` is no longer needed; also after a load that fails. */
   void (*release)(void* user);
   void* user;
+  /* A promise that nobody writes to the file. It then is a backup even where it cannot be
+   * protected from writers. */
+  bool immutable;
 } vmm_file;
 
 typedef struct vmm_load_range {
@@ -483,6 +486,13 @@ vmm_status vmm_model_configure(vmm_residency* residency, const char* model,
 vmm_status vmm_model_remove(vmm_residency* residency, const char* model);
 vmm_status vmm_model_prefetch(vmm_residency* residency, const char* model);
 vmm_status vmm_model_sleep(vmm_residency* residency, const char* model);
+/* The same for several models, or for all with VMM_ALL_TAGS. If one is refused, all are. */
+vmm_status vmm_models_prefetch(vmm_residency* residency, vmm_tags models);
+vmm_status vmm_models_sleep(vmm_residency* residency, vmm_tags models);
+/* Evicts idle models until the device has `bytes` free for memory outside the arena. It evicts
+ * nothing if that would not be enough, waits for no lease, and does nothing in a callback. */
+vmm_status vmm_residency_make_room(vmm_residency* residency, size_t bytes,
+                                   size_t* released_or_null);
 vmm_status vmm_model_stats(const vmm_residency* residency, const char* model,
                            vmm_model_statistics* stats);
 /* As `vmm_list_tags`. */

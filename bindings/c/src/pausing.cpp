@@ -28,6 +28,7 @@ vmm::FileRange file_range_of(const vmm_file* file) {
                                      if (release != nullptr) release(pointer);
                                    }};
   vmm::FileRange range{&required(given.path, "the path")};
+  range.immutable = given.immutable;
   if (given.read == nullptr) return range;
   range.read = [read = given.read, user](std::uint64_t offset, std::span<std::byte> to) {
     check_callback(read(offset, to.data(), to.size(), user.get()), "read");
@@ -82,7 +83,8 @@ vmm_status vmm_load_all(vmm_arena* arena, const vmm_file* file, const vmm_load_r
     require_kernels(*arena, "load needs");
     std::vector<vmm::LoadRange> converted;
     for (const vmm_load_range& range : array_of(ranges, count, "the array of ranges")) {
-      converted.push_back({range.data, range.size, {from.path, range.offset, from.read}});
+      converted.push_back(
+          {range.data, range.size, {from.path, range.offset, from.read, from.immutable}});
     }
     return a.load_all(converted);
   });

@@ -59,6 +59,22 @@ vmm_status vmm_model_sleep(vmm_residency* residency, const char* model) {
   return run(residency, [&](auto& r) { r.sleep(model_of(model)); });
 }
 
+vmm_status vmm_models_prefetch(vmm_residency* residency, vmm_tags models) {
+  return run(residency, [&](auto& r) { r.prefetch(tags_of(models)); });
+}
+
+vmm_status vmm_models_sleep(vmm_residency* residency, vmm_tags models) {
+  return run(residency, [&](auto& r) { r.sleep(tags_of(models)); });
+}
+
+vmm_status vmm_residency_make_room(vmm_residency* residency, size_t bytes,
+                                   size_t* released_or_null) {
+  return run(residency, [&](auto& r) {
+    const std::size_t released = r.make_room(bytes);
+    if (released_or_null != nullptr) *released_or_null = released;
+  });
+}
+
 vmm_status vmm_model_stats(const vmm_residency* residency, const char* model,
                            vmm_model_statistics* stats) {
   return produce_struct(stats, [&] {

@@ -125,12 +125,13 @@ FIELD(vmm_arena_hooks, find_unused, 24, int (*)(const vmm_range**, size_t*, void
 FIELD(vmm_arena_hooks, release, 32, void (*)(void*));
 FIELD(vmm_arena_hooks, user, 40, void*);
 
-SIZE(vmm_file, 40);
+SIZE(vmm_file, 48);
 FIELD(vmm_file, struct_size, 0, size_t);
 FIELD(vmm_file, path, 8, const char*);
 FIELD(vmm_file, read, 16, int (*)(uint64_t, void*, size_t, void*));
 FIELD(vmm_file, release, 24, void (*)(void*));
 FIELD(vmm_file, user, 32, void*);
+FIELD(vmm_file, immutable, 40, bool);
 
 SIZE(vmm_load_range, 24);
 FIELD(vmm_load_range, data, 0, void*);
@@ -379,6 +380,9 @@ FUNCTION(vmm_model_configure, vmm_status(vmm_residency*, const char*, const vmm_
 FUNCTION(vmm_model_remove, vmm_status(vmm_residency*, const char*));
 FUNCTION(vmm_model_prefetch, vmm_status(vmm_residency*, const char*));
 FUNCTION(vmm_model_sleep, vmm_status(vmm_residency*, const char*));
+FUNCTION(vmm_models_prefetch, vmm_status(vmm_residency*, vmm_tags));
+FUNCTION(vmm_models_sleep, vmm_status(vmm_residency*, vmm_tags));
+FUNCTION(vmm_residency_make_room, vmm_status(vmm_residency*, size_t, size_t*));
 FUNCTION(vmm_model_stats, vmm_status(const vmm_residency*, const char*, vmm_model_statistics*));
 FUNCTION(vmm_list_models, vmm_status(const vmm_residency*, char***));
 FUNCTION(vmm_acquire,

@@ -53,6 +53,12 @@ static void models_take_turns_under_a_quota(void) {
   const vmm_model_options pinned = {.struct_size = sizeof pinned, .pinned = true};
   OK(vmm_model_configure(residency, "a", &pinned));
   CHECK(vmm_acquire(residency, "b", NULL, &lease) == VMM_OUT_OF_MEMORY);
+  size_t released = 1;
+  OK(vmm_residency_make_room(residency, VMM_UNLIMITED, &released));
+  CHECK(released == 0);
+  const char* const with_unknown[] = {"a", "c", NULL};
+  CHECK(vmm_models_sleep(residency, with_unknown) == VMM_INVALID_ARGUMENT);
+  CHECK(vmm_models_prefetch(residency, with_unknown) == VMM_INVALID_ARGUMENT);
   OK(vmm_model_sleep(residency, "a"));
   OK(vmm_model_remove(residency, "a"));
   OK(vmm_model_prefetch(residency, "b"));

@@ -162,7 +162,7 @@ static void count_release(void* user) { ++((reader_state*)user)->releases; }
 
 static void a_callback_backs_what_it_loaded(vmm_arena* arena) {
   reader_state state = {0};
-  const vmm_file file = {sizeof file, "sevens", read_sevens, count_release, &state};
+  const vmm_file file = {sizeof file, "sevens", read_sevens, count_release, &state, false};
   void* data = filled(arena, "w", 2 * MIB, 1);
   const vmm_load_range range = {data, 2 * MIB, 100};
   CHECK(vmm_load_all(NULL, &file, &range, 1, NULL) == VMM_INVALID_ARGUMENT && state.releases == 1);

@@ -198,14 +198,32 @@ class Arena:
     def set_max_host_bytes(self, size: Size) -> None:
         native.set_max_host_bytes(self._handle, parse_size(size))
 
-    def load(self, data: Buffer | int, size: Size, file: File, offset: int = 0) -> Report:
-        """Fills some bytes of one buffer from a file, which then is their backup."""
-        return self.load_all(file, [(data, size, offset)])
+    def load(
+        self,
+        data: Buffer | int,
+        size: Size,
+        file: File,
+        offset: int = 0,
+        *,
+        immutable: bool = False,
+    ) -> Report:
+        """Fills some bytes of one buffer from a file, which then is their backup.
 
-    def load_all(self, file: File, ranges: Iterable[tuple[Buffer | int, Size, int]]) -> Report:
+        Where the file cannot be protected from writers, a pause saves the bytes as usual, unless
+        `immutable` promises that nobody writes to it.
+        """
+        return self.load_all(file, [(data, size, offset)], immutable=immutable)
+
+    def load_all(
+        self,
+        file: File,
+        ranges: Iterable[tuple[Buffer | int, Size, int]],
+        *,
+        immutable: bool = False,
+    ) -> Report:
         """The same for each (data, size, offset). It is faster than a call for each."""
         triples = [(address_of(data), parse_size(size), offset) for data, size, offset in ranges]
-        return Report(**native.load(self._handle, *native_file(file), triples))
+        return Report(**native.load(self._handle, *native_file(file), triples, immutable))
 
     def prepare(
         self,

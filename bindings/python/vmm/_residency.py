@@ -8,6 +8,7 @@ from ._buffer import Buffer, range_of
 from ._library import native
 from ._options import ModelOptions, Size, Tags, native_model_options, native_tags
 from ._results import ModelStats
+from ._sizes import parse_size
 from ._text import text
 
 if TYPE_CHECKING:
@@ -80,13 +81,27 @@ class Residency:
         """
         return Lease(self._handle.acquire(text(model), streamed, timeout, map(range_of, order)))
 
-    def prefetch(self, model: str) -> None:
-        """Returns at once, and wakes the model in its turn if idle ones can make the room."""
-        self._handle.prefetch(text(model))
+    def prefetch(self, model: Tags) -> None:
+        """Returns at once, and wakes each model in its turn if idle ones can make the room.
 
-    def sleep(self, model: str) -> None:
-        """Evicts all of a model that is not leased, even a pinned one."""
-        self._handle.sleep(text(model))
+        It takes one name, several, or None for all.
+        """
+        self._handle.prefetch(native_tags(model))
+
+    def sleep(self, model: Tags) -> None:
+        """Evicts all of each model, even a pinned one. If one is leased, it evicts none.
+
+        It takes one name, several, or None for all.
+        """
+        self._handle.sleep(native_tags(model))
+
+    def make_room(self, size: Size) -> int:
+        """Evicts idle models until the device has `size` free for memory outside the arena.
+
+        Returns the bytes given back. It evicts nothing if that would not be enough, waits for no
+        lease, and returns 0 in a callback.
+        """
+        return self._handle.make_room(parse_size(size))
 
     def stats(self, model: str) -> ModelStats:
         return ModelStats(**self._handle.stats(text(model)))

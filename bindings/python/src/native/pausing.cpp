@@ -36,7 +36,7 @@ Ref release_tags(const Held<Arena>& arena, const Tags& tags, std::size_t bytes, 
 
 /// `triples` gives the address, size and offset of each range. `read` may be null.
 Ref load(const Held<Arena>& arena, const std::string& path, const Ref& read,
-         const std::vector<std::vector<std::size_t>>& triples) {
+         const std::vector<std::vector<std::size_t>>& triples, bool is_immutable) {
   std::vector<vmm_load_range> ranges;
   ranges.reserve(triples.size());
   for (const auto& triple : triples) {
@@ -45,6 +45,7 @@ Ref load(const Held<Arena>& arena, const std::string& path, const Ref& read,
   refuse_if_threads_were_stopped();
   auto file = sized<vmm_file>();
   file.path = path.c_str();
+  file.immutable = is_immutable;
   const auto callback = read ? FileCallback::attach(file, read) : nullptr;  // For its failure.
   return run_reporting(vmm_load_all, arena->get(), &file, ranges.data(), ranges.size());
 }

@@ -120,9 +120,16 @@ void remove_model(const Held<Residency>& residency, const std::string& model) {
 }
 
 template <auto Function>
-void change_model(const Held<Residency>& residency, const std::string& model) {
+void change_models(const Held<Residency>& residency, const Tags& models) {
   const auto open = residency->open();
-  run([&] { return Function(open->get(), model.c_str()); });
+  run([&] { return Function(open->get(), TagArray{models}.get()); });
+}
+
+std::size_t make_room(const Held<Residency>& residency, std::size_t bytes) {
+  const auto open = residency->open();
+  std::size_t released = 0;
+  run([&] { return vmm_residency_make_room(open->get(), bytes, &released); });
+  return released;
 }
 
 Ref list_models(const Held<Residency>& residency) {
@@ -175,8 +182,9 @@ void define_residency(PyObject* module) {
       module, "vmm._native.Residency",
       {bind<add_model>("add"), bind<configure_model>("configure"), bind<remove_model>("remove"),
        bind<list_models>("models"), bind<model_stats>("stats"), bind<acquire_model>("acquire"),
-       bind<change_model<vmm_model_prefetch>>("prefetch"),
-       bind<change_model<vmm_model_sleep>>("sleep"), bind<close_residency>("finish")});
+       bind<change_models<vmm_models_prefetch>>("prefetch"),
+       bind<change_models<vmm_models_sleep>>("sleep"), bind<make_room>("make_room"),
+       bind<close_residency>("finish")});
   define_lease(module);
   add_functions(module, functions);
   static PyMethodDef handler = bind<close_all>("close_residencies");

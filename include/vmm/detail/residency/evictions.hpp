@@ -3,7 +3,11 @@
 // The evictions that are not part of a wake.
 
 #include <cstddef>
+#include <set>
+#include <string>
 #include <string_view>
+#include <thread>
+#include <utility>
 
 #include "vmm/detail/residency/candidates.hpp"
 #include "vmm/detail/residency/model_switch.hpp"
@@ -23,12 +27,6 @@ inline void forget_finished_work(ResidencyState& state, ResidencyState::StateLoc
   for (auto& [name, model] : state.models) model.forget_finished_work(progress);
 }
 
-/// For a model that is not in use, under the lock and in a `Turn`.
-inline void evict_whole(ResidencyState& state, ResidencyState::StateLock& lock, Model& model) {
-  const Candidates candidates{state, &model, Candidates::For::allocation};
-  ModelSwitch{state, lock, candidates.plan_for(model), nullptr}.run();
-}
-
 /// For a model whose idle timeout has passed, under the lock and in a `Turn`. Returns whether it
 /// has tried to evict it. After a failure the timeout starts again.
 inline bool evict_if_idle(ResidencyState& state, ResidencyState::StateLock& lock,
@@ -40,7 +38,7 @@ inline bool evict_if_idle(ResidencyState& state, ResidencyState::StateLock& lock
     if (model.is_in_use() || model.last_use != last_use || !model.unfinished_work.empty())
       return false;
     model.last_use = steady_now() + poll_interval;  // Or a timeout of zero would never rest.
-    evict_whole(state, lock, model);
+    ModelSwitch{state, lock, {{&model}}, nullptr}.run();
   } catch (...) {
     model.last_use = steady_now() + poll_interval;
     report_failure(state, lock);
@@ -48,21 +46,57 @@ inline bool evict_if_idle(ResidencyState& state, ResidencyState::StateLock& lock
   return true;
 }
 
-/// A `PressureHandler`. It evicts nothing unless idle models can make up all of the shortfall.
+/// Has idle models other than `wanted` give back `shortfall` bytes, and returns what they gave. It
+/// stops as soon as they cannot make up all that is left. They go one at a time, so that one whose
+/// eviction fails is passed over. It needs the lock and a `Turn`.
+inline std::size_t evict_idle_models(ResidencyState& state, ResidencyState::StateLock& lock,
+                                     const Model* wanted, std::size_t shortfall) {
+  forget_finished_work(state, lock);
+  std::size_t released = 0;
+  std::set<std::string> tried;
+  while (released < shortfall) {
+    const Candidates candidates{state, wanted, Candidates::For::allocation, tried};
+    if (candidates.idle_bytes < shortfall - released) break;
+    EvictionPlan plan = candidates.plan(shortfall - released);
+    plan.victims.resize(1);
+    tried.insert(plan.victims.front()->name);
+    try {
+      released += ModelSwitch{state, lock, std::move(plan), nullptr}.run().released_bytes;
+    } catch (...) {
+      report_failure(state, lock);
+    }
+  }
+  return released;
+}
+
+/// A `PressureHandler`.
 inline bool evict_for_allocation(ResidencyState& state, std::string_view tag,
                                  std::size_t shortfall) {
   ResidencyState::StateLock lock{state.mutex};
   if (state.turn_owner == std::this_thread::get_id()) return false;
   const Turn turn{state, lock};
   try {
-    forget_finished_work(state, lock);
-    const Candidates candidates{state, state.model_of_tag(tag), Candidates::For::allocation};
-    if (candidates.idle_bytes < shortfall) return false;
-    return ModelSwitch{state, lock, candidates.plan(shortfall), nullptr}.run().released_bytes != 0;
+    return evict_idle_models(state, lock, state.model_of_tag(tag), shortfall) != 0;
   } catch (...) {
     report_failure(state, lock);
     return false;
   }
+}
+
+/// See `Residency::make_room`. Quotas and the margin limit only the arena, so they play no part.
+inline std::size_t make_room_on_device(ResidencyState& state, std::size_t bytes) {
+  ResidencyState::StateLock lock{state.mutex};
+  if (TagLock::is_held_by_this_thread() || state.turn_owner == std::this_thread::get_id()) return 0;
+  const Turn turn{state, lock};
+  std::size_t trimmed = 0;
+  const std::size_t shortfall = ResidencyState::unlocked(lock, [&] {
+    const std::size_t lacking = excess(bytes, state.device().memory_info().free);
+    if (lacking == 0) return lacking;
+    AllocatorImpl& allocator = state.allocator();
+    trimmed = allocator.trim(excess(allocator.stats(Tags::all()).cached_bytes, lacking));
+    return excess(lacking, trimmed);
+  });
+  return shortfall == 0 ? trimmed : trimmed + evict_idle_models(state, lock, nullptr, shortfall);
 }
 
 }  // namespace vmm::detail

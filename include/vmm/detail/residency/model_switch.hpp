@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <utility>
@@ -83,11 +84,25 @@ class ModelSwitch final : private OperationObserver {
     }
   }
 
-  /// Returns whether it has moved any.
+  /// The models that are paused, with the one that will be missed least first.
+  [[nodiscard]] std::multimap<EvictionRank, const Model*> paused_models() const {
+    std::multimap<EvictionRank, const Model*> paused;
+    const std::lock_guard lock{state_.mutex};
+    const Seconds now = steady_now();
+    for (const auto& [name, model] : state_.models) {
+      if (model.is_resident() || (wake_ != nullptr && &model == wake_->model)) continue;
+      paused.emplace(rank_of(state_, model, now), &model);
+    }
+    return paused;
+  }
+
+  /// Returns whether it has moved any. A model whose backups cannot be moved is passed over.
   [[nodiscard]] bool move_backups_to_disk(std::size_t bytes) const {
     std::size_t moved = 0;
-    for (const Model* model : plan_.paused) {
-      if (moved < bytes) moved += state_.arena.move_backups(model->tags, Storage::disk);
+    for (const auto& entry : paused_models()) {
+      if (moved >= bytes) break;
+      state_.device().quietly(
+          [&] { moved += state_.arena.move_backups(entry.second->tags, Storage::disk); });
     }
     return moved != 0;
   }
@@ -96,7 +111,7 @@ class ModelSwitch final : private OperationObserver {
     std::vector<std::string> names;
     ReleaseLimit limit{plan_.bytes};
     for (const Model* model : plan_.victims) {
-      limit.whole = names;
+      if (model == plan_.victims.back()) limit.whole = names;
       for (const std::string& tag : model->tags.names()) names.push_back(tag);
     }
     const Tags out{std::move(names)};

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <exception>
 #include <iterator>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -27,6 +29,19 @@ inline void check_time(Seconds time, const char* name) {
 inline void check_model_options(const ModelOptions& options) {
   check_time(options.minimum_stay, "minimum_stay");
   check_time(options.idle_timeout, "idle_timeout");
+}
+
+/// Each once, in the order given. Throws for a name that is unknown. It needs the lock.
+inline std::vector<Model*> find_models(ResidencyState& state, const Tags& names) {
+  std::vector<Model*> models;
+  if (names.is_all()) {
+    for (auto& entry : state.models) models.push_back(&entry.second);
+  }
+  std::set<std::string_view> seen;
+  for (const std::string& name : names.names()) {
+    if (seen.insert(name).second) models.push_back(&state.model(name));
+  }
+  return models;
 }
 
 VMM_INLINE ResidencyState& LeaseImpl::state() const {
@@ -170,23 +185,31 @@ VMM_INLINE LeaseImpl ResidencyImpl::acquire(std::string_view model, const Acquir
   return Acquisition{shared, lock, shared->model(model), options, arrival}.run();
 }
 
-VMM_INLINE void ResidencyImpl::prefetch(std::string_view model) const {
+VMM_INLINE void ResidencyImpl::prefetch(const Tags& models) const {
   ResidencyState& shared = *state();
   const std::lock_guard lock{shared.mutex};
-  Model& wanted = shared.model(model);
-  wanted.demand.add_use(shared.wakes);
-  wanted.last_use = steady_now();
-  if (!ResidencyState::is_awake(wanted)) shared.request_wake(wanted, {})->is_prefetch = true;
+  for (Model* wanted : find_models(shared, models)) {
+    wanted->demand.add_use(shared.wakes);
+    wanted->last_use = steady_now();
+    if (!ResidencyState::is_awake(*wanted)) shared.request_wake(*wanted, {})->is_prefetch = true;
+  }
 }
 
-VMM_INLINE void ResidencyImpl::sleep(std::string_view model) const {
+VMM_INLINE void ResidencyImpl::sleep(const Tags& models) const {
   ResidencyState& shared = *state();
   std::unique_lock lock{shared.mutex};
   shared.refuse_in_callback("sleep");
   const Turn turn{shared, lock};
-  Model& known = shared.model(model);
-  if (known.is_in_use()) fail(Cause::invalid_state, "sleep: " + quoted_model(model) + " is leased");
-  evict_whole(shared, lock, known);
+  std::vector<Model*> victims = find_models(shared, models);
+  for (const Model* model : victims) {
+    if (!model->is_in_use()) continue;
+    fail(Cause::invalid_state, "sleep: " + quoted_model(model->name) + " is leased");
+  }
+  if (!victims.empty()) ModelSwitch{shared, lock, {std::move(victims)}, nullptr}.run();
+}
+
+VMM_INLINE std::size_t ResidencyImpl::make_room(std::size_t bytes) const {
+  return make_room_on_device(*state(), bytes);
 }
 
 }  // namespace vmm::detail

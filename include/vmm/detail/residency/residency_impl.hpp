@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -69,8 +70,9 @@ class ResidencyImpl {
 
   [[nodiscard]] LeaseImpl acquire(std::string_view model, const AcquireOptions& options,
                                   Arrival arrival) const;
-  void prefetch(std::string_view model) const;
-  void sleep(std::string_view model) const;
+  void prefetch(const Tags& models) const;
+  void sleep(const Tags& models) const;
+  [[nodiscard]] std::size_t make_room(std::size_t bytes) const;
 
  private:
   [[nodiscard]] const std::shared_ptr<ResidencyState>& state() const;
