@@ -38,6 +38,10 @@ add_stand_in(cuda 1 "cu*" ${driver_sources})
 target_link_libraries(cuda_1 PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 add_stand_in(nvidia-ml 1 "nvml*" libraries/nvml.cpp)
 
+add_executable(nvidia-smi nvidia_smi.cpp driver/call.cpp)
+target_link_libraries(nvidia-smi PRIVATE Threads::Threads)
+set_target_properties(nvidia-smi PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
 add_library(runtime OBJECT runtime/devices.cpp runtime/graphs.cpp runtime/kernels.cpp
             runtime/memory.cpp runtime/streams.cpp)
 add_library(blas OBJECT libraries/cublas.cpp)

@@ -43,11 +43,13 @@ std::atomic<CUprocessState>& process_state() {
 
 CUresult serve(const std::function<void(DriverLock&)>& body) {
   if (!initialized || forked) return CUDA_ERROR_NOT_INITIALIZED;
-  for (CUprocessState state{}; (state = process_state()) != CU_PROCESS_STATE_RUNNING;) {
-    process_state().wait(state);
-  }
   try {
     DriverLock lock{immortal<std::mutex>()};
+    for (CUprocessState state{}; (state = process_state()) != CU_PROCESS_STATE_RUNNING;) {
+      lock.unlock();
+      process_state().wait(state);
+      lock.lock();
+    }
     body(lock);
     return CUDA_SUCCESS;
   } catch (const Refusal& refusal) {

@@ -4,9 +4,11 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstddef>
+#include <vector>
 
 #include "cuda_stand_in/driver/call.hpp"
 #include "cuda_stand_in/driver/settings.hpp"
@@ -18,6 +20,11 @@ namespace vmm::cuda_stand_in {
 /// too: each has a row in that file, and a lock on the row's number for as long as it lives.
 class Capacity {
  public:
+  struct Use {
+    pid_t process;
+    std::size_t bytes;
+  };
+
   Capacity() {
     const char* path = settings().shared_file;
     file_ = {path != nullptr ? ::open(path, O_RDWR | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR)
@@ -45,15 +52,48 @@ class Capacity {
 
   void give_back(int device, std::size_t size) { used_in(own_, device) -= size; }
 
+  /// For a checkpoint: gives back all of this process's memory, and remembers how much it was.
+  void put_aside() {
+    for (int device = 0; device < max_devices; ++device) {
+      aside_.at(static_cast<std::size_t>(device)) = used_in(own_, device).exchange(0);
+    }
+  }
+
+  /// Undoes `put_aside` if there is room on every device. Returns whether there was.
+  [[nodiscard]] bool take_back() {
+    bool fits = true;
+    for (int device = 0; device < max_devices; ++device) {
+      used_in(own_, device) = aside_.at(static_cast<std::size_t>(device));
+      fits = fits && used_by_all(device) <= settings().capacity;
+    }
+    if (!fits) put_aside();
+    return fits;
+  }
+
+  /// The processes that have memory on the device.
+  [[nodiscard]] std::vector<Use> uses_of(int device) const {
+    std::vector<Use> uses;
+    for (std::size_t row = 0; row < rows_->count; ++row) {
+      const std::size_t bytes = used_in(row, device);
+      if (bytes == 0) continue;
+      struct flock lock = lock_of(row);
+      if (row == own_) {
+        uses.push_back({::getpid(), bytes});
+      } else if (::fcntl(file_.get(), F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK) {
+        uses.push_back({lock.l_pid, bytes});
+      }
+    }
+    return uses;
+  }
+
   [[nodiscard]] std::size_t used_by_all(int device) const {
     std::size_t bytes = 0;
-    for (std::size_t row = 0; row < rows_->count; ++row) {
-      struct flock lock = lock_of(row);
-      const bool lives =
-          row == own_ || (::fcntl(file_.get(), F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK);
-      if (lives) bytes += used_in(row, device);
-    }
+    for (const Use& use : uses_of(device)) bytes += use.bytes;
     return bytes;
+  }
+
+  [[nodiscard]] std::size_t free_bytes(int device) const {
+    return settings().capacity - std::min(used_by_all(device), settings().capacity);
   }
 
   /// On all devices.
@@ -66,7 +106,7 @@ class Capacity {
  private:
   struct Rows {
     std::atomic<std::size_t> count;
-    std::array<std::array<std::atomic<std::size_t>, max_devices>, 1024> used;
+    std::array<std::array<std::atomic<std::size_t>, max_devices>, 16384> used;
   };
 
   static struct flock lock_of(std::size_t row) {
@@ -84,6 +124,10 @@ class Capacity {
   detail::FileDescriptor file_;
   Rows* rows_ = nullptr;
   std::size_t own_ = 0;
+  std::array<std::size_t, max_devices> aside_{};
 };
+
+/// It needs the driver's lock.
+inline Capacity& capacity() { return immortal<Capacity>(); }
 
 }  // namespace vmm::cuda_stand_in

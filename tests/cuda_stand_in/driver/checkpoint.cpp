@@ -1,13 +1,20 @@
-// The checkpoint of a process. It follows the states, and moves no memory.
+// The checkpoint of a process. Its memory leaves the capacity, though the bytes stay where they
+// are.
 
 #include <cuda.h>
 #include <unistd.h>
 
+#include <mutex>
+
 #include "cuda_stand_in/driver/call.hpp"
+#include "cuda_stand_in/driver/capacity.hpp"
 #include "cuda_stand_in/driver/settings.hpp"
 
 namespace vmm::cuda_stand_in {
 namespace {
+
+/// As on a GPU, a restore that has run out of memory can never be tried again.
+bool has_restore_failed = false;
 
 CUresult change_state(int process, CUprocessState from, CUprocessState to) {
   if (process != ::getpid()) return CUDA_ERROR_INVALID_VALUE;
@@ -30,10 +37,20 @@ CUresult cuCheckpointProcessLock(int process, CUcheckpointLockArgs* /*arguments*
 
 CUresult cuCheckpointProcessCheckpoint(int process, CUcheckpointCheckpointArgs* /*arguments*/) {
   if (!settings().supports_checkpoints) return CUDA_ERROR_NOT_SUPPORTED;
-  return change_state(process, CU_PROCESS_STATE_LOCKED, CU_PROCESS_STATE_CHECKPOINTED);
+  const DriverLock lock{immortal<std::mutex>()};
+  const CUresult result =
+      change_state(process, CU_PROCESS_STATE_LOCKED, CU_PROCESS_STATE_CHECKPOINTED);
+  if (result == CUDA_SUCCESS) capacity().put_aside();
+  return result;
 }
 
 CUresult cuCheckpointProcessRestore(int process, CUcheckpointRestoreArgs* /*arguments*/) {
+  const DriverLock lock{immortal<std::mutex>()};
+  if (has_restore_failed) return CUDA_ERROR_OPERATING_SYSTEM;
+  const bool is_restorable =
+      process == ::getpid() && process_state() == CU_PROCESS_STATE_CHECKPOINTED;
+  has_restore_failed = is_restorable && !capacity().take_back();
+  if (has_restore_failed) return CUDA_ERROR_OUT_OF_MEMORY;
   return change_state(process, CU_PROCESS_STATE_CHECKPOINTED, CU_PROCESS_STATE_LOCKED);
 }
 

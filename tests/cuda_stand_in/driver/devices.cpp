@@ -6,6 +6,7 @@
 #include <cstdio>
 
 #include "cuda_stand_in/driver/call.hpp"
+#include "cuda_stand_in/driver/capacity.hpp"
 #include "cuda_stand_in/driver/settings.hpp"
 
 struct CUctx_st {
@@ -121,8 +122,12 @@ CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   return serve([&] {
-    *context = &primary_context(device);
-    (*context)->active = true;
+    CUctx_st& primary = primary_context(device);
+    if (!primary.active && settings().context_bytes != 0) {
+      capacity().take(device, settings().context_bytes);
+    }
+    primary.active = true;
+    *context = &primary;
   });
 }
 

@@ -26,6 +26,7 @@ constexpr ErrorText error_texts[] = {
     VMM_ERROR(NO_DEVICE, "no CUDA-capable device is detected"),
     VMM_ERROR(INVALID_DEVICE, "invalid device ordinal"),
     VMM_ERROR(INVALID_CONTEXT, "invalid device context"),
+    VMM_ERROR(OPERATING_SYSTEM, "OS call failed or operation not supported on this OS"),
     VMM_ERROR(INVALID_HANDLE, "invalid resource handle"),
     VMM_ERROR(ILLEGAL_STATE, "the operation cannot be performed in the present state"),
     VMM_ERROR(NOT_READY, "device not ready"),

@@ -18,7 +18,6 @@ namespace {
 
 std::size_t peak_bytes = 0;
 
-Capacity& capacity() { return immortal<Capacity>(); }
 std::size_t used_on_all() { return capacity().used_by_this_process(); }
 
 detail::FileDescriptor make_memory_file() {
@@ -64,8 +63,7 @@ extern "C" {
 CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
   return serve([&] {
     require_no_fault();
-    *free = settings().capacity -
-            std::min(capacity().used_by_all(current_device()), settings().capacity);
+    *free = capacity().free_bytes(current_device());
     *total = settings().capacity;
   });
 }

@@ -25,10 +25,12 @@ inline int configured_device_count() {
 struct Settings {
   int device_count = configured_device_count();
   std::size_t capacity = number_from_environment("VMM_CUDA_STAND_IN_MIB", 4096) * 1_MiB;
+  std::size_t context_bytes = number_from_environment("VMM_CUDA_STAND_IN_CONTEXT_MIB", 0) * 1_MiB;
   const char* shared_file =
       std::getenv("VMM_CUDA_STAND_IN_SHARED");  // NOLINT(concurrency-mt-unsafe)
   bool supports_rdma = number_from_environment("VMM_CUDA_STAND_IN_RDMA", 1) != 0;
   bool supports_checkpoints = number_from_environment("VMM_CUDA_STAND_IN_CHECKPOINTS", 1) != 0;
+  bool lists_processes = number_from_environment("VMM_CUDA_STAND_IN_LISTS_PROCESSES", 1) != 0;
   bool reuses_addresses = number_from_environment("VMM_CUDA_STAND_IN_REUSE_ADDRESSES", 0) != 0;
 };
 

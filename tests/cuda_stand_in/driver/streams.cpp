@@ -6,12 +6,16 @@
 #include <utility>
 
 #include "cuda_stand_in/controls.hpp"
+#include "cuda_stand_in/driver/capacity.hpp"
 #include "cuda_stand_in/driver/captures.hpp"
 #include "cuda_stand_in/driver/devices.hpp"
 #include "cuda_stand_in/driver/settings.hpp"
 
 namespace vmm::cuda_stand_in {
 namespace {
+
+/// With less free memory than this, a GPU makes no stream.
+constexpr std::size_t room_for_a_stream = 3_MiB;
 
 std::atomic<unsigned> stream_releases{0};
 
@@ -106,7 +110,10 @@ extern "C" {
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priority) {
   const auto kind =
       (flags & CU_STREAM_NON_BLOCKING) != 0 ? Stream::Kind::non_blocking : Stream::Kind::blocking;
-  return serve([&] { *stream = add_stream(kind, priority); });
+  return serve([&] {
+    require(capacity().free_bytes(current_device()) >= room_for_a_stream, CUDA_ERROR_OUT_OF_MEMORY);
+    *stream = add_stream(kind, priority);
+  });
 }
 
 CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
