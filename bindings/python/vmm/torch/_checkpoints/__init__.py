@@ -4,21 +4,16 @@ It knows nothing of the rest of `vmm.torch`, which it meets at `Destination`.
 """
 
 import os
-from typing import NamedTuple
 
 import torch
 
 from ._checkpoint import Checkpoint
 from ._destination import Destination, load_entries
+from ._loading import Loading
+from ._plan import Plan
+from ._pytorch import LoadResult
 
 __all__ = ["Destination", "LoadResult", "load_file", "load_model"]
-
-
-class LoadResult(NamedTuple):
-    missing_keys: list[str]
-    """The model's tensors that the checkpoint lacks."""
-    unexpected_keys: list[str]
-    """The checkpoint's tensors that the model has no place for."""
 
 
 def load_file(
@@ -51,4 +46,8 @@ def load_model(
     dtype: torch.dtype | None = None,
 ) -> LoadResult:
     """Gives the model the checkpoint's values, on the destination's device, or changes nothing."""
-    raise NotImplementedError("load_model is not written yet")
+    # The caller may still be in the block in which the model was built.
+    with torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
+        plan = Plan(model, path, variant, strict, dtype)
+        Loading(plan, destination).run()
+    return plan.result

@@ -16,6 +16,7 @@ class Checkpoint:
     ) -> None:
         self.path = _files.choose(path, variant, stem)
         self.folder = self.path.parent
+        self.is_folder = os.path.isdir(os.path.expanduser(path))
         is_sharded = _files.is_index(self.path)
         self.shards = _shards_of(self.path) if is_sharded else [read_shard(self.path)]
         self.entries: dict[str, Entry] = {

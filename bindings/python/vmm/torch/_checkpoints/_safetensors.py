@@ -9,7 +9,7 @@ import torch
 
 from ..._errors import Damaged, InvalidArgument, Unavailable
 
-_PIECE_BYTES = 16 << 20
+PIECE_ELEMENTS = 4 << 20
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {
     b"PK\3\4": "a zip archive, such as torch.save writes",
@@ -59,9 +59,9 @@ class Entry(NamedTuple):
 
     def pieces(self) -> Iterator[torch.Tensor]:
         """The elements in order, a few megabytes at a time. Equal shapes give equal pieces."""
-        count, step = math.prod(self.shape), _PIECE_BYTES // 4
-        for first in range(0, count, step):
-            yield self._read_elements(first, min(step, count - first))
+        count = math.prod(self.shape)
+        for first in range(0, count, PIECE_ELEMENTS):
+            yield self._read_elements(first, min(PIECE_ELEMENTS, count - first))
 
     def _read_elements(self, first: int, count: int) -> torch.Tensor:
         if count == 0:
