@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, cast, get_args
 
@@ -22,6 +23,7 @@ from ._options import (
     Tags,
     callback,
     choice,
+    names,
     native_arena_options,
     native_file,
     native_members,
@@ -39,7 +41,18 @@ if TYPE_CHECKING:
 
     from typing_extensions import Unpack
 
+Range = tuple[int, int]
+
 _process_arenas: dict[int, Arena] = {}
+
+around_process_wakes: (
+    Callable[[int, list[str] | None, Callable[[list[Range]], Transfer], list[Range]], Transfer]
+    | None
+) = None
+"""`vmm.torch` sets it, to make tensors wait for their bytes whoever starts a wake.
+
+It gets the device, the tags, a function that starts the wake, and the order to pass to that.
+"""
 
 
 class Arena:
@@ -301,14 +314,17 @@ class Arena:
         self, tags: Tags = None, order: Iterable[Buffer | int | tuple[Buffer | int, Size]] = ()
     ) -> Transfer:
         """The buffers in `order`, and the (data, size) pairs, arrive first."""
-        first = map(range_of, order)
-        return Transfer(native.resume_async(self._handle, native_tags(tags), first))
+        listed = names(tags)
+        start = functools.partial(native.resume_async, self._handle, native_tags(listed))
+        return self._start_wake(listed, start, order)
 
     def swap_async(
         self, out: Tags, in_: Tags, order: Iterable[Buffer | int | tuple[Buffer | int, Size]] = ()
     ) -> Transfer:
-        sides = native_tags(out), native_tags(in_)
-        return Transfer(native.swap_async(self._handle, *sides, map(range_of, order)))
+        listed = names(in_)
+        sides = native_tags(out), native_tags(listed)
+        start = functools.partial(native.swap_async, self._handle, *sides)
+        return self._start_wake(listed, start, order)
 
     def read_backup(self, data: Buffer | int, size: Size) -> bytearray:
         """The saved bytes of a paused buffer. It needs no device, so it works after a fault."""
@@ -346,6 +362,17 @@ class Arena:
 
     def memory_map(self) -> MemoryMap:
         return MemoryMap(self.to_json())
+
+    def _start_wake(
+        self,
+        tags: list[str] | None,
+        start: Callable[[list[Range]], native.Transfer],
+        order: Iterable[Buffer | int | tuple[Buffer | int, Size]],
+    ) -> Transfer:
+        device, first = self.device.ordinal, list(map(range_of, order))
+        if around_process_wakes is None or _process_arenas.get(device) is not self:
+            return Transfer(start(first))
+        return around_process_wakes(device, tags, lambda ranges: Transfer(start(ranges)), first)
 
     def _adopt(self, handle: native.Arena) -> None:
         self._handle = handle
