@@ -21,6 +21,12 @@ void invalidate_captures(const std::function<bool(const Stream&)>& is_affected) 
 
 }  // namespace
 
+void describe_last_node(Stream& stream, CUgraphNodeType type, std::vector<CUdeviceptr> addresses) {
+  if (!stream.capture) return;
+  stream.capture->graph->nodes.back().type = type;
+  stream.capture->graph->nodes.back().addresses = std::move(addresses);
+}
+
 void require_capture_mode_allows() {
   const CUstreamCaptureMode mode = this_thread().capture_mode;
   if (mode == CU_STREAM_CAPTURE_MODE_RELAXED) return;
@@ -70,7 +76,7 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
   });
 }
 
-/// Nodes have no handles, so there are no dependencies to report.
+/// It reports no dependencies.
 CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
                                 CUgraph* graph, const CUgraphNode** /*dependencies*/,
                                 const CUgraphEdgeData** /*edges*/, std::size_t* dependency_count) {
@@ -90,13 +96,6 @@ CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
   return cuStreamGetCaptureInfo(handle, status, nullptr, nullptr, nullptr, nullptr, nullptr);
 }
 
-CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode* nodes, std::size_t* count) {
-  return serve([&] {
-    require(nodes == nullptr, CUDA_ERROR_NOT_SUPPORTED);
-    *count = graph->nodes.size();
-  });
-}
-
 CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph graph, unsigned long long /*flags*/) {
   return serve([&] {
     require(graph != nullptr);
@@ -108,7 +107,7 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream handle) {
   return serve([&] {
     require(executable != nullptr);
     submit(stream_of(handle), [graph = executable->graph] {
-      for (const Work& node : graph->nodes) node();
+      for (const CUgraphNode_st& node : graph->nodes) node.work();
     });
   });
 }

@@ -2,15 +2,28 @@
 
 // All of this needs the driver's lock.
 
+#include <deque>
 #include <memory>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "cuda_stand_in/driver/streams.hpp"
 
+struct CUgraphNode_st {
+  // NOLINTNEXTLINE(google-explicit-constructor): all that is submitted becomes a node.
+  CUgraphNode_st(vmm::cuda_stand_in::Work captured) : work(std::move(captured)) {}
+
+  vmm::cuda_stand_in::Work work;
+  CUgraphNodeType type = CU_GRAPH_NODE_TYPE_HOST;
+  /// The target and the source of a copy, the target of a fill, or a kernel's parameters.
+  std::vector<CUdeviceptr> addresses;
+  std::vector<void*> kernel_parameters;  ///< Point to `addresses`, once they have been asked for.
+};
+
 /// The nodes run one after another, in the order in which they were captured.
 struct CUgraph_st {
-  std::vector<vmm::cuda_stand_in::Work> nodes;
+  std::deque<CUgraphNode_st> nodes;
 };
 
 namespace vmm::cuda_stand_in {
@@ -32,6 +45,9 @@ struct Capture {
 
   void require_valid() const { require(!invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED); }
 };
+
+/// Says what the work is that was just submitted, if the stream has captured it.
+void describe_last_node(Stream& stream, CUgraphNodeType type, std::vector<CUdeviceptr> addresses);
 
 /// For calls that a capture cannot record. If the thread's capture mode forbids them, this
 /// invalidates the captures in question and refuses.

@@ -6,6 +6,7 @@
 
 #include "cuda_stand_in/controls.hpp"
 #include "cuda_stand_in/driver/address_space.hpp"
+#include "cuda_stand_in/driver/captures.hpp"
 #include "cuda_stand_in/driver/pinned_memory.hpp"
 #include "cuda_stand_in/driver/streams.hpp"
 
@@ -46,6 +47,15 @@ void run_kernel(const CudaStandInKernel& kernel) {
   });
 }
 
+std::vector<CUdeviceptr> parameters_of(const CudaStandInKernel& kernel) {
+  std::vector<CUdeviceptr> addresses{detail::address_of(kernel.output.data),
+                                     detail::address_of(kernel.workspace.data)};
+  for (const CudaStandInRange& input : kernel.inputs) {
+    addresses.push_back(detail::address_of(input.data));
+  }
+  return addresses;
+}
+
 }  // namespace
 
 extern "C" {
@@ -72,6 +82,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstr
       address_space().access({target, source},
                              [&] { std::memmove(pointer_to(to), pointer_to(from), size); });
     });
+    describe_last_node(stream, CU_GRAPH_NODE_TYPE_MEMCPY, {to, from});
     if ((from_pageable || to_pageable) && !stream.capture) wait_for({stream.end()}, lock);
   });
 }
@@ -84,6 +95,7 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, std::size_t size, 
     submit(stream_of(handle), [=] {
       address_space().access({target}, [&] { std::memset(pointer_to(to), value, size); });
     });
+    describe_last_node(stream_of(handle), CU_GRAPH_NODE_TYPE_MEMSET, {to});
   });
 }
 
@@ -92,7 +104,10 @@ CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void* argument) {
 }
 
 CUresult cuda_stand_in_launch(const CudaStandInKernel* kernel, CUstream handle) {
-  return serve([&] { submit(stream_of(handle), [copy = *kernel] { run_kernel(copy); }); });
+  return serve([&] {
+    submit(stream_of(handle), [copy = *kernel] { run_kernel(copy); });
+    describe_last_node(stream_of(handle), CU_GRAPH_NODE_TYPE_KERNEL, parameters_of(*kernel));
+  });
 }
 
 }  // extern "C"
