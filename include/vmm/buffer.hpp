@@ -55,8 +55,9 @@ class Buffer {
     return *this;
   }
 
-  /// Waits for the device, then frees. If the wait is refused, as during a graph capture, the error
-  /// goes to the device's handler and the memory is held until `release_held`.
+  /// Waits for the device, then frees. During an `AnnouncedCapture` that is done when it ends. If
+  /// the wait is refused, as during any other capture, the error goes to the device's handler. The
+  /// memory is then freed by the next free, trim or pause, or when memory runs out.
   ~Buffer() {
     if (source_) source_->on_buffer_destroyed(id_);
   }

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "vmm/backend/backend.hpp"
+#include "vmm/capture_gate.hpp"
 #include "vmm/detail/base/mutex.hpp"
 #include "vmm/detail/base/process.hpp"
 #include "vmm/error.hpp"
@@ -17,6 +18,8 @@ namespace vmm {
 struct DeviceOptions {
   /// For everything made from this handle and its copies. By default such failures are dropped.
   ErrorHandler on_error = {};
+  /// Where the program announces its graph captures. Give all handles of one GPU the same gate.
+  CaptureGate captures = {};
 };
 
 namespace detail {
@@ -37,9 +40,10 @@ class Device {
                                            std::to_string(present));
     }
     const typename B::Context context = B::open(ordinal);
-    state_ =
-        std::make_shared<const State>(State{ordinal, context, B::granularity(context),
-                                            B::capabilities(context), std::move(options.on_error)});
+    if (detail::queue_of(options.captures).is_inherited()) options.captures = {};
+    state_ = std::make_shared<const State>(State{ordinal, context, B::granularity(context),
+                                                 B::capabilities(context),
+                                                 std::move(options.on_error), options.captures});
   }
 
   // Moving copies, so that no handle is ever empty.
@@ -61,6 +65,7 @@ class Device {
   /// The page size: physical memory and addresses come in multiples of it.
   [[nodiscard]] std::size_t granularity() const noexcept { return state_->granularity; }
   [[nodiscard]] Capabilities capabilities() const noexcept { return state_->capabilities; }
+  [[nodiscard]] const CaptureGate& captures() const noexcept { return state_->captures; }
   /// As the driver sees it, so other processes change it.
   [[nodiscard]] MemoryInfo memory_info() const { return B::memory_info(context()); }
   /// Whether this device can be given access to memory on `owner`.
@@ -80,8 +85,13 @@ class Device {
     run_and_wait([&](typename B::Stream stream) { B::fill(context(), to, value, size, stream); });
   }
 
-  /// Waits for all streams. During a graph capture the driver refuses, and may cancel the capture.
-  void synchronize() const { B::synchronize_device(context()); }
+  /// Waits for announced captures, and then for all streams. During a capture that was not
+  /// announced the driver refuses, and may cancel the capture.
+  void synchronize() const {
+    const typename B::Context& usable = context();
+    const CaptureExclusion no_captures{captures()};
+    B::synchronize_device(usable);
+  }
 
   /// For calling the backend directly.
   [[nodiscard]] const typename B::Context& context() const {
@@ -121,6 +131,7 @@ class Device {
     std::size_t granularity;
     Capabilities capabilities;
     ErrorHandler on_error;
+    CaptureGate captures;
     detail::Process::Generation generation = detail::Process::generation();
   };
 

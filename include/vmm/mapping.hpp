@@ -28,10 +28,11 @@ class Mapping {
     return *this;
   }
 
-  /// Waits for the device, then unmaps. If the wait is refused, as during a graph capture, the
-  /// memory stays mapped until something else is mapped there, or the reservation goes.
+  /// Waits for the device, then unmaps. During an announced capture that is done when it ends. If
+  /// the wait is refused, as during any other capture, the memory stays mapped until something else
+  /// is mapped there, or the reservation goes.
   ~Mapping() {
-    if (range_) range_->device().quietly([&] { range_->unmap_or_orphan(offset_); });
+    if (range_) range_->device().quietly([&] { range_->abandon(offset_); });
   }
 
   [[nodiscard]] void* data() const noexcept { return range_ ? range_->data() + offset_ : nullptr; }

@@ -77,6 +77,11 @@ class Region {
     if (source.device_ != device_) {
       detail::fail(Cause::invalid_argument, "alias: the source is on another device");
     }
+    detail::CaptureExclusions
+        no_captures;  // Not under the region's lock, which a capture may need.
+    if (wait == Wait::device && !detail::captures_of(device_).is_this_thread_capturing()) {
+      no_captures = detail::exclude_captures_on({device_});
+    }
     impl().alias(offset, source.impl(), source_offset, bytes, wait);
   }
 

@@ -3,6 +3,8 @@
 // Every layer, and `vmm::DefaultBackend`. The GPU kernels and interop/ are included apart.
 
 #include "vmm/arena_group.hpp"
+#include "vmm/capture_gate.hpp"
+#include "vmm/deep_sleep.hpp"
 #include "vmm/default_backend.hpp"
 #include "vmm/device.hpp"
 #include "vmm/event.hpp"

@@ -61,8 +61,14 @@ class VmmAllocator {
   }
 
   /// Frees a buffer that was `release`d, after waiting for the device. Its whole pages go back.
+  /// During an `AnnouncedCapture` it returns at once, and they go back when that ends.
   void deallocate(void* data) {
     if (data != nullptr) allocator_impl()->free({data});
+  }
+
+  /// The same as `~Buffer` does it, for a caller that can do nothing about a failure.
+  void deallocate_quietly(void* data) noexcept {
+    if (data != nullptr && impl_) impl_->free_quietly({data});
   }
 
   /// Frees after the work that `stream` holds now, and returns at once. The memory stays mapped and
@@ -90,7 +96,7 @@ class VmmAllocator {
   void release_held(const Tags& tags = Tags::all()) { allocator_impl()->release_held(tags); }
 
   /// Gives back cached pages that streams are done with, until at most `keep` bytes are cached. It
-  /// waits for nothing, and returns the bytes given back.
+  /// returns the bytes given back. It waits for the device only to finish a free that could not.
   std::size_t trim(std::size_t keep = 0) { return allocator_impl()->trim(keep); }
 
   /// The live buffer that `pointer` points into.

@@ -116,7 +116,11 @@ VMM_PIN(std::size_t, MemoryInfo::total);
 VMM_PIN(MemoryInfo, MemoryInfo{.free = {}, .total = {}});
 
 VMM_PIN(ErrorHandler, DeviceOptions::on_error);
+VMM_PIN(CaptureGate, DeviceOptions::captures);
 VMM_PIN(DeviceOptions, DeviceOptions{.on_error = {}});
+VMM_PIN(DeviceOptions, DeviceOptions{.on_error = {}, .captures = {}});
+VMM_PIN(AnnouncedCapture, AnnouncedCapture{CaptureGate{}});
+VMM_PIN(CaptureExclusion, CaptureExclusion{CaptureGate{}});
 
 VMM_PIN(std::size_t, RegionOptions::chunk_size);
 VMM_PIN(Quota, RegionOptions::quota);

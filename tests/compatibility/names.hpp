@@ -50,6 +50,13 @@ struct Names {
   VMM_PIN(Device<B>, Device<B>{0, DeviceOptions{}});
   VMM_PIN(int, Device<B>::count());
   VMM_PIN(int, device.ordinal());
+  VMM_PIN(const CaptureGate&, device.captures());
+  VMM_PIN(void, DeepSleep<B>::begin());
+  VMM_PIN(void, DeepSleep<B>::end());
+  VMM_PIN(bool, DeepSleep<B>::is_asleep());
+  VMM_PIN(const bool, DeepSleep<B>::is_supported);
+  VMM_PIN(std::size_t, DeepSleep<B>::needed_bytes(0));
+  VMM_PIN(std::size_t, DeepSleep<B>::free_bytes(0));
   VMM_PIN(Size, device.granularity());
   VMM_PIN(Capabilities, device.capabilities());
   VMM_PIN(MemoryInfo, device.memory_info());
@@ -180,6 +187,7 @@ struct Names {
   VMM_PIN(GrowableBuffer<B>, allocator.allocate_growable(size, tag));
   VMM_PIN(GrowableBuffer<B>, allocator.allocate_growable(size, tag, GrowableOptions{}));
   VMM_PIN(void, allocator.deallocate(data));
+  VMM_PIN(void, allocator.deallocate_quietly(data));
   VMM_PIN(void, allocator.deallocate_async(data, stream));
   VMM_PIN(void, allocator.deallocate_async(std::declval<Buffer>(), stream));
   VMM_PIN(void, allocator.record_use(view, stream));

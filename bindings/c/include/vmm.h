@@ -25,6 +25,8 @@ extern "C" {
 
 typedef struct vmm_arena vmm_arena;
 typedef struct vmm_buffer vmm_buffer;
+typedef struct vmm_capture vmm_capture;
+typedef struct vmm_capture_exclusion vmm_capture_exclusion;
 typedef struct vmm_group vmm_group;
 typedef struct vmm_growable vmm_growable;
 typedef struct vmm_host_registration vmm_host_registration;
@@ -70,6 +72,8 @@ typedef struct vmm_error {
 
 /* This thread's latest failure. Never null; the next failure overwrites it. */
 const vmm_error* vmm_last_error(void);
+/* Stands in for `on_error` in every arena that has none. Null, as at first, drops the failures. */
+void vmm_set_default_error_handler(void (*handler)(const char* message));
 
 /* The library */
 
@@ -174,7 +178,7 @@ vmm_status vmm_allocate_aligned(vmm_arena* arena, size_t size, size_t alignment,
                                 void** data);
 vmm_status vmm_allocate_async(vmm_arena* arena, size_t size, void* stream, const char* tag,
                               void** data);
-/* Waits for the device. */
+/* Waits for the device. During an announced capture it returns at once, and frees afterwards. */
 vmm_status vmm_deallocate(vmm_arena* arena, void* data);
 vmm_status vmm_deallocate_async(vmm_arena* arena, void* data, void* stream);
 vmm_status vmm_record_use(vmm_arena* arena, const void* data, void* stream);
@@ -518,6 +522,31 @@ vmm_status vmm_lease_wait(const vmm_lease* lease);
 /* These two destroy the handle. After a failure it is still valid. */
 void vmm_lease_end(vmm_lease* lease);
 vmm_status vmm_lease_end_after(vmm_lease* lease, void* stream);
+
+/* Graph captures. A wait for the whole device breaks any thread's capture, unless that is announced
+ * to the library. These hold for all arenas on a GPU, and do not initialise the driver. */
+
+/* Call it before this thread begins a capture. Until `vmm_capture_end`, a call that must wait for
+ * the device first waits for the capture, or gives VMM_INVALID_STATE on this thread. */
+vmm_status vmm_capture_begin(int device, vmm_capture** capture);
+/* On any thread, once the capture has ended. It finishes the frees that came meanwhile. */
+void vmm_capture_end(vmm_capture* capture);
+/* For the program's own waits for the device: waits for announced captures, and keeps other threads
+ * from beginning one. It can be nested. On a capturing thread it gives VMM_INVALID_STATE. */
+vmm_status vmm_capture_exclusion_begin(int device, vmm_capture_exclusion** exclusion);
+void vmm_capture_exclusion_end(vmm_capture_exclusion* exclusion);
+
+/* Deep sleep: the process gives back all its device memory, with its contexts. It needs CUDA,
+ * driver 570 and nvidia-smi. Any call of this library that needs the driver ends it first. */
+
+/* It waits for announced captures. Pause first, since the driver copies the rest slowly. */
+vmm_status vmm_deep_sleep_begin(void);
+/* Does nothing outside a deep sleep. After VMM_OUT_OF_MEMORY it can be tried again. */
+vmm_status vmm_deep_sleep_end(void);
+bool vmm_deep_sleep_is_asleep(void);
+/* What `vmm_deep_sleep_end` needs to be free on a GPU, and what is. They do not end the sleep. */
+vmm_status vmm_deep_sleep_needed_bytes(int device, size_t* bytes);
+vmm_status vmm_deep_sleep_free_bytes(int device, size_t* bytes);
 
 /* Statistics */
 

@@ -10,11 +10,11 @@ int gpu_count() { return built_for_gpu ? vmm::Device<vmm::DefaultBackend>::count
 
 template <class B>
 std::unique_ptr<vmm_arena> open_arena(int ordinal, const vmm_arena_options& given) {
-  vmm::DeviceOptions reporting;
+  vmm::ErrorHandler on_error = report_to_default_handler;
   if (given.on_error != nullptr) {
-    reporting.on_error = [given](const std::exception& e) { given.on_error(e.what(), given.user); };
+    on_error = [given](const std::exception& e) { given.on_error(e.what(), given.user); };
   }
-  const vmm::Device<B> device{ordinal, reporting};
+  const vmm::Device<B> device = open_device<B>(ordinal, std::move(on_error));
 
   vmm::ArenaOptions options{.margin = given.margin,
                             .max_cached_bytes = given.max_cached_bytes,

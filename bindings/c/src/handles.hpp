@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <variant>
 
 #include "boundary.hpp"
@@ -84,6 +85,14 @@ struct vmm_host_registration {
   vmm::c::OnAnyBackend<vmm::HostRegistration> object;
 };
 
+struct vmm_capture {
+  vmm::AnnouncedCapture object;
+};
+
+struct vmm_capture_exclusion {
+  vmm::CaptureExclusion object;
+};
+
 struct vmm_quota {
   vmm::Quota object;
 };
@@ -102,6 +111,24 @@ namespace vmm::c {
 inline void require_kernels(const vmm_arena& arena, const char* needers) {
   if (arena.why_no_kernels.empty()) return;
   throw Refusal{VMM_UNAVAILABLE, needers + (" kernels: " + arena.why_no_kernels)};
+}
+
+inline constexpr std::size_t most_devices = 128;
+
+/// For the tables that the process has by device. Throws if there can be no such device.
+std::size_t index_of(int device);
+
+/// The one that all arenas on that GPU have. It does not initialise the driver.
+CaptureGate capture_gate_of(int device);
+
+void report_to_default_handler(const std::exception& error);
+
+/// An arena on the host has nothing to do with a GPU's captures.
+template <class B>
+Device<B> open_device(int ordinal, ErrorHandler on_error = report_to_default_handler) {
+  const bool is_gpu = !std::is_same_v<B, Host> && static_cast<std::size_t>(ordinal) < most_devices;
+  return Device<B>{ordinal,
+                   {std::move(on_error), is_gpu ? capture_gate_of(ordinal) : CaptureGate{}}};
 }
 
 /// `automatic` is what VMM_AUTO stands for.

@@ -11,19 +11,11 @@ using namespace vmm::c;
 
 namespace {
 
-constexpr std::size_t most_devices = 128;
-
 // Never destroyed: frameworks free memory from their own static destructors.
 std::array<std::atomic<vmm_arena*>, most_devices> process_arenas;
 std::mutex opening;
 std::atomic<const char*> process_tag;
 thread_local std::array<const char*, most_devices> thread_tags;
-
-std::size_t index_of(int device) {
-  const auto index = static_cast<std::size_t>(device);
-  if (index < most_devices) return index;
-  throw Refusal{VMM_UNAVAILABLE, "there is no device " + std::to_string(device)};
-}
 
 vmm_arena* process_arena(int device, const vmm_arena_options* options) {
   std::atomic<vmm_arena*>& slot = process_arenas[index_of(device)];
@@ -48,9 +40,21 @@ vmm_status hook_allocate(int device, std::size_t size, const char* tag, void** d
   return status != VMM_OK ? status : vmm_allocate(arena, size, tag, data);
 }
 
+/// A hook cannot return a failure, so nobody would try again. It frees as a destructor does.
+void hook_deallocate(vmm_arena* arena, void* data) {
+  run(arena, [&](auto& a) {
+    try {
+      a.deallocate(data);
+    } catch (const vmm::Error& error) {
+      if (error.cause() != vmm::Cause::invalid_argument) a.deallocate_quietly(data);
+      throw;
+    }
+  });
+}
+
 void hook_deallocate(int device, void* data) {
   vmm_arena* arena = nullptr;
-  if (vmm_process_arena(device, nullptr, &arena) == VMM_OK) vmm_deallocate(arena, data);
+  if (vmm_process_arena(device, nullptr, &arena) == VMM_OK) hook_deallocate(arena, data);
 }
 
 }  // namespace
@@ -95,7 +99,7 @@ void vmm_free(void* data) {
   guarded([&] {
     for (vmm_arena* arena : process_arenas) {
       if (arena == nullptr || !with(arena, [&](auto& a) { return a.find(data); })) continue;
-      return with(arena, [&](auto& a) { a.deallocate(data); });
+      return hook_deallocate(arena, data);
     }
     throw Refusal{VMM_INVALID_ARGUMENT, "vmm_free: the address is in no live buffer"};
   });

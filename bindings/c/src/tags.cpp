@@ -160,7 +160,7 @@ vmm_status vmm_supported_properties(const vmm_arena* arena, unsigned* properties
 
 vmm_status vmm_set_access(vmm_arena* arena, const char* tag, int peer, vmm_access access) {
   return run(arena, [&]<class B>(vmm::PausableArena<B>& a) {
-    a.set_access(tag_of(tag), vmm::Device<B>{peer},
+    a.set_access(tag_of(tag), open_device<B>(peer),
                  enum_of(access, vmm::Access::read_write, "access"));
   });
 }

@@ -391,6 +391,16 @@ FUNCTION(vmm_lease_block, vmm_status(const vmm_lease*, void*, const void*, size_
 FUNCTION(vmm_lease_wait, vmm_status(const vmm_lease*));
 FUNCTION(vmm_lease_end, void(vmm_lease*));
 FUNCTION(vmm_lease_end_after, vmm_status(vmm_lease*, void*));
+FUNCTION(vmm_set_default_error_handler, void(void (*)(const char*)));
+FUNCTION(vmm_capture_begin, vmm_status(int, vmm_capture**));
+FUNCTION(vmm_capture_end, void(vmm_capture*));
+FUNCTION(vmm_capture_exclusion_begin, vmm_status(int, vmm_capture_exclusion**));
+FUNCTION(vmm_capture_exclusion_end, void(vmm_capture_exclusion*));
+FUNCTION(vmm_deep_sleep_begin, vmm_status(void));
+FUNCTION(vmm_deep_sleep_end, vmm_status(void));
+FUNCTION(vmm_deep_sleep_is_asleep, bool(void));
+FUNCTION(vmm_deep_sleep_needed_bytes, vmm_status(int, size_t*));
+FUNCTION(vmm_deep_sleep_free_bytes, vmm_status(int, size_t*));
 FUNCTION(vmm_malloc, void*(size_t));
 FUNCTION(vmm_free, void(void*));
 

@@ -36,6 +36,9 @@ struct MemoryInfo {
 /// Every function is thread-safe, throws `vmm::Error` and then has had no effect, and leaves the
 /// thread's current device, last error and any capture as it found them. The layers above check
 /// all ranges first: a backend sees whole handles and whole mappings, one at a time.
+///
+/// One that can give back its contexts also has a type `DeepSleep`, with the functions of
+/// `vmm::DeepSleep`.
 template <class B>
 concept Backend = requires(const typename B::Context& context, typename B::Handle handle,
                            typename B::Stream stream, typename B::Event event, std::byte* address,

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "vmm/backend/backend.hpp"
+#include "vmm/backend/cuda_deep_sleep.hpp"
 #include "vmm/backend/cuda_driver.hpp"
 #include "vmm/detail/base/arithmetic.hpp"
 #include "vmm/detail/os/system_memory.hpp"
@@ -27,6 +28,7 @@ struct Cuda {
   using Handle = CUmemGenericAllocationHandle;
   using Stream = CUstream;  ///< The same type as `cudaStream_t`.
   using Event = CUevent;
+  using DeepSleep = detail::CudaDeepSleep;
 
   struct Context {
     CUdevice device = 0;
@@ -52,12 +54,14 @@ struct Cuda {
     }
 
    private:
+    const DeepSleep::Awake awake_;
     const detail::CudaDriver& api_ = api();
     CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
     bool pushed_ = false;
   };
 
   static int device_count() {
+    const Awake awake;
     int count = 0;
     api().check(api().device_count(&count), "cuDeviceGetCount");
     return count;
@@ -65,6 +69,7 @@ struct Cuda {
 
   /// The ordinal of this thread's device; 0 if it has not chosen one.
   static int current_device() {
+    const Awake awake;
     CUcontext context = nullptr;
     api().check(api().current_context(&context), "cuCtxGetCurrent");
     CUdevice device = 0;
@@ -74,6 +79,7 @@ struct Cuda {
 
   /// The primary context is kept until exit, as the runtime API keeps it.
   static Context open(int ordinal) {
+    const Awake awake;
     Context c;
     api().check(api().device(&c.device, ordinal), "cuDeviceGet");
     if (!has(c, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)) {
@@ -85,6 +91,7 @@ struct Cuda {
   }
 
   static std::size_t granularity(const Context& c) {
+    const Awake awake;
     const CUmemAllocationProp properties = describe(c, {});
     std::size_t size = 0;
     api().check(api().granularity(&size, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
@@ -94,6 +101,7 @@ struct Cuda {
 
   /// Fabric handles are never offered: devices advertise them and then refuse to create one.
   static Capabilities capabilities(const Context& c) {
+    const Awake awake;
     std::array<char, 32> bus{};
     api().bus_id(bus.data(), static_cast<int>(bus.size() - 1), c.device);
     return {.shareable = has(c, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED),
@@ -108,6 +116,7 @@ struct Cuda {
   }
 
   static bool can_access(const Context& c, const Context& owner) {
+    const Awake awake;
     int can = 0;
     return api().can_access_peer(&can, c.device, owner.device) == CUDA_SUCCESS && can != 0;
   }
@@ -117,6 +126,7 @@ struct Cuda {
   }
 
   static Handle create(const Context& c, std::size_t size, MemoryProperties wanted) {
+    const Awake awake;
     const CUmemAllocationProp properties = describe(c, wanted);
     Handle handle = 0;
     const CUresult result = api().create(&handle, size, &properties, 0);
@@ -126,6 +136,7 @@ struct Cuda {
   }
 
   static void release(const Context& /*unused*/, Handle handle) {
+    const Awake awake;
     api().check(api().release(handle), "cuMemRelease");
   }
 
@@ -145,6 +156,7 @@ struct Cuda {
   }
 
   static std::byte* reserve(const Context& /*unused*/, std::size_t size, std::byte* hint) {
+    const Awake awake;
     CUdeviceptr address = 0;
     const CUresult result = api().reserve(&address, size, 0, detail::address_of(hint), 0);
     // The size is aligned, so "invalid" can only mean too large.
@@ -156,15 +168,18 @@ struct Cuda {
   }
 
   static void unreserve(const Context& /*unused*/, std::byte* address, std::size_t size) {
+    const Awake awake;
     api().check(api().unreserve(detail::address_of(address), size), "cuMemAddressFree", size);
   }
 
   static void map(const Context& /*unused*/, std::byte* address, std::size_t size, Handle handle) {
+    const Awake awake;
     api().check(api().map(detail::address_of(address), size, 0, handle, 0), "cuMemMap", size);
   }
 
   static void set_access(const Context& /*unused*/, std::byte* address, std::size_t size,
                          const Context& user, Access access) {
+    const Awake awake;
     CUmemAccessDesc rights{};
     rights.location = location_of(user);
     rights.flags = access == Access::read_write ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
@@ -175,6 +190,7 @@ struct Cuda {
   }
 
   static void unmap(const Context& /*unused*/, std::byte* address, std::size_t size) {
+    const Awake awake;
     api().check(api().unmap(detail::address_of(address), size), "cuMemUnmap", size);
   }
 
@@ -211,6 +227,7 @@ struct Cuda {
   // Inlined, because GCC returns the optional through memory in a way that stalls the CPU.
   [[gnu::always_inline]] static std::optional<std::uint64_t> identify(const Context& c,
                                                                       Stream stream) {
+    const Awake awake;
     // In this order: asking a capturing stream for its id cancels the capture.
     const detail::CudaDriver& driver = api();
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
@@ -246,6 +263,7 @@ struct Cuda {
   }
 
   static void record(const Context& c, Event event, Stream stream) {
+    const Awake awake;
     api().check(on_stream(c, stream, api().record, event, stream), "cuEventRecord");
   }
 
@@ -265,6 +283,8 @@ struct Cuda {
   }
 
  private:
+  using Awake = DeepSleep::Awake;  // Each `Scope` has one too.
+
   static const detail::CudaDriver& api() { return detail::CudaDriver::get(); }
 
   template <class Function, class... Args>

@@ -61,6 +61,13 @@ class CudaDriver {
     return driver;
   }
 
+  /// Null if the driver is too old to have it.
+  [[nodiscard]] void* find_if_any(const char* symbol, int version) const {
+    void* address = nullptr;
+    const CUresult result = lookup_(symbol, &address, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM);
+    return result == CUDA_SUCCESS ? address : nullptr;
+  }
+
   void check(CUresult result, const char* call, std::size_t bytes = 0,
              Resource memory = Resource::device, std::size_t available = 0) const {
     if (result != CUDA_SUCCESS)
@@ -71,13 +78,16 @@ class CudaDriver {
   PFN_##symbol##_v##version member = find<PFN_##symbol##_v##version>(#symbol, version)
 
   VMM_ENTRY(error_name, cuGetErrorName, 6000);
+  VMM_ENTRY(error_text, cuGetErrorString, 6000);
   VMM_ENTRY(init, cuInit, 2000);
   VMM_ENTRY(device_count, cuDeviceGetCount, 2000);
   VMM_ENTRY(device, cuDeviceGet, 2000);
   VMM_ENTRY(attribute, cuDeviceGetAttribute, 2000);
+  VMM_ENTRY(uuid, cuDeviceGetUuid, 11040);
   VMM_ENTRY(bus_id, cuDeviceGetPCIBusId, 4010);
   VMM_ENTRY(can_access_peer, cuDeviceCanAccessPeer, 4000);
   VMM_ENTRY(retain_context, cuDevicePrimaryCtxRetain, 7000);
+  VMM_ENTRY(context_state, cuDevicePrimaryCtxGetState, 7000);
   VMM_ENTRY(current_context, cuCtxGetCurrent, 4000);
   VMM_ENTRY(current_device, cuCtxGetDevice, 2000);
   VMM_ENTRY(push_context, cuCtxPushCurrent, 4000);

@@ -56,7 +56,8 @@ int get_memory_info(const char* name, void* device, Info* info) noexcept try {
   const int result = call_original(name, device, info);
   unsigned index = 0;
   std::array<char, 96> text{};
-  if (result != nvml_success ||
+  // A deep sleep asks through nvidia-smi, and needs to know what is really free.
+  if (result != nvml_success || !variable("VMM_WHOLE_DEVICE").empty() ||
       call_original("nvmlDeviceGetIndex", device, &index) != nvml_success ||
       call_original("nvmlDeviceGetUUID", device, text.data(), unsigned{text.size()}) !=
           nvml_success) {

@@ -81,13 +81,22 @@ class Device {
     const std::lock_guard lock{mutex_};
     std::size_t free = 0;
     std::size_t total = 0;
-    if (is_context_away_) return 0;
+    if (is_context_away_) {
+      return LIBVMM(vmm_deep_sleep_free_bytes)(ordinal_, &free) == VMM_OK ? free : 0;
+    }
     if (arena_ == nullptr) {
       const bool is_current = current_device_if_any() == ordinal_;
       return is_current && REAL(cuMemGetInfo)(&free, &total) == CUDA_SUCCESS ? free : 0;
     }
     check(LIBVMM(vmm_memory_info)(arena_, &free, &total));
     return free;
+  }
+
+  /// What must be free for a deep sleep to end.
+  [[nodiscard]] std::size_t bytes_to_restore() const {
+    std::size_t bytes = 0;
+    check(LIBVMM(vmm_deep_sleep_needed_bytes)(ordinal_, &bytes));
+    return bytes;
   }
 
   /// In a deep sleep a call of the driver would wait.

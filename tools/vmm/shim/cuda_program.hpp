@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <cstdlib>
 #include <deque>
 #include <functional>
@@ -11,7 +12,6 @@
 #include <thread>
 #include <utility>
 
-#include "shim/cuda_checkpoint.hpp"
 #include "shim/cuda_handles.hpp"
 #include "shim/cuda_room.hpp"
 #include "shim/gate.hpp"
@@ -184,7 +184,7 @@ class Program {
 
   void wake(Need need, const RoomWait& wait) {
     const std::lock_guard lock{changing_};
-    restore_contexts();
+    restore_contexts_in_turn(wait);
     if (need < Need::memory || status().state == State::awake) return;
     status().state = State::waking;
     try {
@@ -272,27 +272,61 @@ class Program {
     register_exit_handler();
     set_contexts_away(true);
     try {
-      checkpoint_.take();
+      check(LIBVMM(vmm_deep_sleep_begin)());
     } catch (const Failure& failure) {
-      restore_contexts();
+      // It may have failed after the checkpoint, and have found no room to undo that.
+      if (LIBVMM(vmm_deep_sleep_is_asleep)()) {
+        status().state = State::deep;
+        return;
+      }
+      set_contexts_away(false);
       throw Failure{failure.code,
                     std::string{"it sleeps, but keeps its context: "} + failure.what()};
     }
     status().state = State::deep;
   }
 
-  void restore_contexts() {
-    try {
-      checkpoint_.restore();
-    } catch (const Failure& failure) {
-      const auto used = std::ranges::find_if(devices_, &Device::arena);
-      if (failure.code != CUDA_ERROR_OUT_OF_MEMORY || used == devices_.end()) throw;
-      throw Shortage{used->ordinal(), context_bytes};
-    }
-    set_contexts_away(false);
+  /// A restore that runs out of memory is lost for good. So this stays in the line until it is
+  /// done, and programs that wake meanwhile leave it the room.
+  void restore_contexts_in_turn(const RoomWait& wait) {
     if (status().state != State::deep) return;
+    for (const Device& each : devices_) {
+      const std::size_t bytes = each.bytes_to_restore();
+      if (bytes != 0 && !wait.is_turn(each, bytes)) throw Shortage{each.ordinal(), bytes};
+    }
+    std::deque<RoomClaim> claims;
+    for (const Device& each : devices_) {
+      if (const std::size_t bytes = each.bytes_to_restore()) claims.emplace_back(each, bytes);
+    }
+    restore_contexts();
+  }
+
+  void restore_contexts() {
+    if (status().state != State::deep) return;
+    const vmm_status result = LIBVMM(vmm_deep_sleep_end)();
+    if (result == VMM_OUT_OF_MEMORY) {
+      const Device* lacking = find_device_without_room_to_restore();
+      if (lacking != nullptr) throw Shortage{lacking->ordinal(), lacking->bytes_to_restore()};
+    }
+    check(result);
+    set_contexts_away(false);
     status().state = State::asleep;
     gate.open(Need::progress);
+  }
+
+  /// The one that lacks most, or has least to spare if room has just been made.
+  [[nodiscard]] const Device* find_device_without_room_to_restore() const {
+    const Device* worst = nullptr;
+    std::int64_t least_spare = 0;
+    for (const Device& each : devices_) {
+      const auto needed = static_cast<std::int64_t>(each.bytes_to_restore());
+      if (needed == 0) continue;
+      const std::int64_t spare = static_cast<std::int64_t>(each.free_bytes()) - needed;
+      if (worst != nullptr && spare >= least_spare) continue;
+      worst = &each;
+      least_spare = spare;
+    }
+    return worst;
   }
 
   void set_contexts_away(bool are_away) {
@@ -305,7 +339,6 @@ class Program {
   std::atomic<std::thread::id> thread_at_closed_gate_;
   std::atomic<Time> staying_since_ = now();
   std::atomic<bool> is_exiting_ = false;
-  Checkpoint checkpoint_;
 };
 
 }  // namespace vmm::run

@@ -83,6 +83,28 @@ class Neighbours {
   std::multimap<EvictionRank, Process> processes_;
 };
 
+/// Puts this process at the front of the line for as long as it lives, so that no other wakes into
+/// memory that it is about to take. It then leaves the line as it found it.
+class RoomClaim {
+ public:
+  RoomClaim(const Device& device, std::size_t bytes) : status_(device.status()) {
+    status_.wanted = bytes;
+    status_.waiting_since = Time{};
+    status_.waiting_until = now() + std::chrono::minutes{2};
+  }
+  RoomClaim(const RoomClaim&) = delete;
+  RoomClaim& operator=(const RoomClaim&) = delete;
+  ~RoomClaim() {
+    status_.waiting_until = until_;
+    status_.waiting_since = since_;
+  }
+
+ private:
+  DeviceStatus& status_;
+  const Time since_ = status_.waiting_since;
+  const Time until_ = status_.waiting_until;
+};
+
 /// One call's wait for room, on any devices, from its first failure until it is made or given up.
 class RoomWait {
  public:

@@ -25,6 +25,7 @@ void define_device(PyObject* module);
 void define_group(PyObject* module);
 void define_growable(PyObject* module);
 void define_pausing(PyObject* module);
+void define_process(PyObject* module);
 void define_residency(PyObject* module);
 void define_sharing(PyObject* module);
 void define_tags(PyObject* module);

@@ -4,6 +4,7 @@
 
 #include "errors.hpp"
 #include "python.hpp"
+#include "warnings.hpp"
 
 namespace vmm::python {
 
@@ -11,6 +12,7 @@ template <auto Destroy>
 struct DestroyWithoutGil {
   void operator()(auto* handle) const noexcept {
     without_gil([&] { Destroy(handle); });
+    warn_of_failures();
   }
 };
 

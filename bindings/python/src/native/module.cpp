@@ -8,6 +8,7 @@
 #include "quota.hpp"
 #include "signals.hpp"
 #include "transfer.hpp"
+#include "warnings.hpp"
 
 namespace vmm::python {
 namespace {
@@ -38,10 +39,11 @@ Ref make_module() {
   load_error_classes();
   load_signal_functions();
   load_thread_starter();
+  collect_failures();
   Ref module = checked(PyModule_Create(&definition));
-  for (const auto define :
-       {define_quota, define_arena, define_device, define_buffer, define_growable, define_sharing,
-        define_tags, define_pausing, define_group, define_residency, define_transfer}) {
+  for (const auto define : {define_quota, define_arena, define_device, define_buffer,
+                            define_growable, define_sharing, define_tags, define_pausing,
+                            define_group, define_residency, define_transfer, define_process}) {
     define(module.get());
   }
   return module;

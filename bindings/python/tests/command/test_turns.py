@@ -20,6 +20,13 @@ def start(machine, name, count, *options):
     return client
 
 
+def start_deep_sleeper(machine, *options):
+    """Its context takes 100 MiB."""
+    client = start(machine, "sleeper", 2, *options)
+    machine.do("sleep", "--deep", "sleeper")
+    return client
+
+
 def keep_busy(client):
     """A wait for a stream that does not go on is a call in flight."""
     client("call('cuda_stand_in_hold_stream', held := get('cuStreamCreate', 1))")
@@ -141,3 +148,27 @@ def test_a_signal_at_any_moment_leaves_the_others_running(blow):
             assert [survivor.answer() for survivor in survivors] == [True, True]
             victim.kill()
             victim.wait()
+
+
+def test_a_deep_sleeper_gets_room_for_its_context_from_an_idle_program():
+    with Machine(400, VMM_CUDA_STAND_IN_CONTEXT_MIB="100") as machine:
+        sleeper = start_deep_sleeper(machine, "--limit=60m")
+        idle = start(machine, "idle", 14)
+        assert sleeper(CHECK) is True
+        assert (machine.state("sleeper"), machine.state("idle")) == ("awake", "asleep")
+        sleeper.stdin.close()
+        assert idle(CHECK) is True
+
+
+def test_a_deep_sleeper_that_gets_no_room_can_wake_later_and_can_exit():
+    with Machine(400, VMM_CUDA_STAND_IN_CONTEXT_MIB="100") as machine:
+        sleeper = start_deep_sleeper(machine, "--timeout=100ms")
+        stays = start(machine, "stays", 14, "--minimum-stay=1h")
+        assert sleeper(CHECK) == OUT_OF_MEMORY
+        assert machine.state("sleeper") == "deep"
+        machine.do("sleep", "stays")
+        assert sleeper(CHECK) is True
+        machine.do("sleep", "--deep", "sleeper")
+        assert stays(CHECK) is True
+        sleeper.stdin.close()
+        assert sleeper.wait() == 0

@@ -14,6 +14,7 @@
 
 #include "vmm/detail/allocator/allocator_impl.hpp"
 #include "vmm/detail/allocator/cache.hpp"
+#include "vmm/detail/allocator/held_blocks-inl.hpp"
 #include "vmm/detail/allocator/json_dump.hpp"
 #include "vmm/detail/allocator/placement.hpp"
 #include "vmm/detail/allocator/registry.hpp"
@@ -151,6 +152,8 @@ inline BufferId AllocatorImpl::allocate_once(std::size_t size, std::string_view 
   if (error.resource() != Resource::quota && error.resource() != Resource::device) return false;
   // The handler locks tags, and whoever has those may be waiting for this thread's.
   if (TagLock::is_held_by_this_thread()) return false;
+  if (free_postponed()) return true;
+  if (captures_of(device_).is_this_thread_capturing()) return false;
   std::shared_ptr<const PressureHandler> handler;
   {
     const Lock lock = registry_->lock();
@@ -165,13 +168,19 @@ VMM_INLINE void AllocatorImpl::free(BufferId id) {
   Block& block = registry_->buffer(id, "deallocate");
   const Tag& tag = block.segment->tag();
   if (block.is_in_graph()) return hold(block);
+  bool has_waited = false;
   if (tag.quiesced || tag.resident_bytes() != 0) {
+    const auto no_captures = exclude_captures_to_free(tag);
+    if (!no_captures) return postpone(block);
     const AccessList users = tag.access_list;
     while_freeing(block, lock, [&] { users.synchronize(); });
+    has_waited = true;
   }
   block.fence = {};
   registry_->remove_buffer(block);
   cache_->put(block, lock);
+  lock.unlock();
+  if (has_waited) free_postponed();
 }
 
 [[gnu::flatten]] VMM_INLINE void AllocatorImpl::free_async(BufferId id, StreamHandle stream) {
@@ -190,18 +199,25 @@ VMM_INLINE void AllocatorImpl::free(BufferId id) {
   cache.put(block, lock);
 }
 
-VMM_INLINE void AllocatorImpl::free_or_hold(BufferId id) noexcept {
+VMM_INLINE void AllocatorImpl::free_quietly(BufferId id) noexcept {
   if (device_.quietly([&] { free(id); })) return;
   device_.quietly([&] {
     const Lock lock = registry_->lock();
     Block* block = registry_->find_buffer(id.data);
-    if (block != nullptr && block->serial == id.serial) hold(*block);
+    if (block == nullptr || block->data != id.data) return;
+    if (id.serial == 0 || id.serial == block->serial) postpone(*block);
   });
 }
 
 VMM_INLINE void AllocatorImpl::hold(Block& block) noexcept {
   registry_->remove_buffer(block);
   block.segment->tag().hold(block);
+}
+
+VMM_INLINE void AllocatorImpl::postpone(Block& block) noexcept {
+  registry_->remove_buffer(block);
+  block.segment->tag().postpone(block);
+  has_postponed_ = true;
 }
 
 VMM_INLINE void AllocatorImpl::record_use(const void* data, StreamHandle stream) {
@@ -213,34 +229,8 @@ VMM_INLINE void AllocatorImpl::record_use(const void* data, StreamHandle stream)
   if (!fence.is_pending()) block.uses->in_graph = true;
 }
 
-VMM_INLINE void AllocatorImpl::release_held(const Tags& tags) {
-  Lock lock = registry_->lock();
-  std::vector<std::string> names;  // A tag can be removed while the lock is given up.
-  for (const Tag* tag : registry_->find_tags(tags)) {
-    if (tag->held.front() != nullptr) names.push_back(tag->name);
-  }
-  for (const std::string& name : names) {
-    Tag* tag = registry_->find_tag(name);
-    if (tag == nullptr || tag->held.front() == nullptr) continue;
-    // Only those held before the wait: a later one may belong to a graph that is being captured.
-    BlockList blocks = std::exchange(tag->held, {});
-    try {
-      const AccessList users = tag->access_list;
-      const Unlocked unlocked{lock};
-      users.synchronize();
-    } catch (...) {
-      while (Block* block = blocks.pop()) tag->held.push(*block);
-      throw;
-    }
-    while (Block* block = blocks.pop()) {
-      tag->counters.held_bytes -= block->requested;
-      block->fence = {};
-      cache_->put(*block, lock);
-    }
-  }
-}
-
 VMM_INLINE std::size_t AllocatorImpl::trim(std::size_t keep) {
+  free_postponed();
   Lock lock = registry_->lock();
   return cache_->trim(keep, lock);
 }
@@ -283,6 +273,7 @@ VMM_INLINE void AllocatorImpl::set_limit(std::string_view tag, std::size_t bytes
 }
 
 VMM_INLINE void AllocatorImpl::remove_tag(std::string_view tag) {
+  const CaptureExclusions no_captures = exclude_captures(tag);
   TagLock tag_lock{shared_from_this(), tag};
   tag_lock.quiesce();
   for (const LockedTag& locked : tag_lock.tags()) {
@@ -320,6 +311,7 @@ VMM_INLINE void AllocatorImpl::set_access(std::string_view tag, const AnyDevice&
   if (peer == device_) {
     fail(Cause::invalid_argument, "set_access: the allocator's own device is no peer");
   }
+  const CaptureExclusions no_captures = exclude_captures(tag);
   add_tag(tag);
   TagLock tag_lock{shared_from_this(), tag};
   tag_lock.quiesce();

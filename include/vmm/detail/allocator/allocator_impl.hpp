@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -10,8 +11,10 @@
 
 #include "vmm/allocator_options.hpp"
 #include "vmm/buffer.hpp"
+#include "vmm/detail/base/mutex.hpp"
 #include "vmm/detail/base/range.hpp"
 #include "vmm/detail/driver/any_backend.hpp"
+#include "vmm/detail/region/access_list.hpp"
 #include "vmm/exported_buffer.hpp"
 #include "vmm/stats.hpp"
 #include "vmm/tags.hpp"
@@ -19,6 +22,7 @@
 namespace vmm::detail {
 
 class BackgroundThread;
+class BlockList;
 class Cache;
 class Margin;
 class RegionImpl;
@@ -26,6 +30,7 @@ class Registry;
 class TagExtension;
 struct Block;
 struct Segment;
+struct Tag;
 
 /// Where a live buffer is, for the layer above.
 struct BufferLocation {
@@ -62,6 +67,7 @@ class AllocatorImpl final : public BufferSource,
                     std::size_t alignment = buffer_alignment);
   BufferId allocate_aligned(std::size_t size, std::size_t alignment, std::string_view tag);
   void free(BufferId id);
+  void free_quietly(BufferId id) noexcept;
   void free_async(BufferId id, StreamHandle stream);
   void record_use(const void* data, StreamHandle stream);
   void release_held(const Tags& tags);
@@ -80,6 +86,9 @@ class AllocatorImpl final : public BufferSource,
 
   // With `TagLock` and `TagExtension`, these are the interface to the layer above.
 
+  /// For a call that will wait for the device, before it locks the tags: waits for the announced
+  /// captures on every device that can reach them. Throws on a capturing thread.
+  [[nodiscard]] CaptureExclusions exclude_captures(const Tags& tags);
   /// Makes the tag known, if it is not.
   void add_tag(std::string_view tag);
   /// Adds the tag too. The extension lasts as long as the tag, and so as its buffers.
@@ -106,20 +115,27 @@ class AllocatorImpl final : public BufferSource,
 
   // Defined here, because a virtual function that is not would make every file that includes the
   // definitions generate code for them.
-  void on_buffer_destroyed(BufferId id) noexcept override { free_or_hold(id); }
+  void on_buffer_destroyed(BufferId id) noexcept override { free_quietly(id); }
 
   BufferId allocate_once(std::size_t size, std::string_view tag, std::optional<StreamHandle> stream,
                          std::size_t alignment);
   /// After `tag` has failed to grow: whether the pressure handler has made room for another try.
   bool ask_for_room(std::string_view tag, const OutOfMemory& error);
-  void free_or_hold(BufferId id) noexcept;
   void hold(Block& block) noexcept;
+  void postpone(Block& block) noexcept;
+  /// Waits for the devices, and frees the blocks that were on one of the tag's lists before that.
+  void free_listed(Tag& tag, BlockList Tag::* list, Lock& lock);
+  /// Gives nothing if a capture is announced. `free_postponed` then runs when it has ended.
+  [[nodiscard]] std::optional<CaptureExclusions> exclude_captures_to_free(const Tag& tag);
+  /// Frees the postponed blocks that it can, and returns whether there were any such.
+  bool free_postponed() noexcept;
 
   const AnyDevice device_;
   const std::shared_ptr<Margin> margin_;
   const std::unique_ptr<Registry> registry_;
   const std::unique_ptr<Cache> cache_;
   std::weak_ptr<const PressureHandler> pressure_handler_;  // Under the registry's lock.
+  std::atomic<bool> has_postponed_{false};                 // Set under the registry's lock.
   const std::unique_ptr<BackgroundThread> background_;     // Last, so that its tasks end first.
 };
 

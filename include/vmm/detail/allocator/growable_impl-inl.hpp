@@ -138,10 +138,17 @@ VMM_INLINE void GrowableImpl::commit_ahead(std::size_t bytes) {
   });
 }
 
+// A capturing thread is refused later, and only if there is something to wait for.
+VMM_INLINE CaptureExclusions GrowableImpl::exclude_captures(Wait wait) const {
+  if (wait == Wait::none || captures_of(allocator_->device()).is_this_thread_capturing()) return {};
+  return allocator_->exclude_captures(segment_->tag().name);
+}
+
 VMM_INLINE void GrowableImpl::decommit(std::size_t offset, std::size_t bytes, Wait wait) {
   check_within(offset, bytes, capacity(), "decommit");
   if (bytes == 0) return;
   const Range range = region().whole_chunks(offset, bytes, "decommit");
+  const CaptureExclusions no_captures = exclude_captures(wait);
   Registry& registry = *allocator_->registry_;
   Lock lock = registry.lock();
   Tag& tag = segment_->tag();
@@ -171,6 +178,7 @@ VMM_INLINE void GrowableImpl::alias(std::size_t offset, const GrowableImpl& sour
   if (&source.segment_->tag() != &tag) {
     fail(Cause::invalid_argument, "alias: both buffers must be in one tag of one allocator");
   }
+  const CaptureExclusions no_captures = exclude_captures(wait);
   Registry& registry = *allocator_->registry_;
   Lock lock = registry.lock();
   registry.require_writable(tag, lock);

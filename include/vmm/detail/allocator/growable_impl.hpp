@@ -35,6 +35,7 @@ class GrowableImpl {
   [[nodiscard]] Buffer take_buffer() noexcept { return std::move(buffer_); }
 
  private:
+  [[nodiscard]] CaptureExclusions exclude_captures(Wait wait) const;
   void commit_once(Range range);
   /// Throws if the buffer is empty.
   [[nodiscard]] RegionImpl& region() const;

@@ -47,8 +47,15 @@ class LockedTag {
     return tag_->stats();
   }
 
-  /// Waits for all work on the devices that can reach the tag's memory.
-  void synchronize() const { tag_->access_list.synchronize(); }
+  /// Waits for all work on the devices that can reach the tag's memory. It does not wait for a
+  /// capture, whose thread may be waiting for the tag: call `exclude_captures` before locking.
+  void synchronize() const {
+    const auto no_captures = tag_->access_list.try_exclude_captures();
+    if (!no_captures) {
+      fail(Cause::invalid_state, "cannot wait for the device: a graph capture is in progress");
+    }
+    tag_->access_list.synchronize();
+  }
 
   // The rest need the tag to be quiesced.
 

@@ -75,6 +75,13 @@ struct Tag {
     counters.held_bytes += block.requested;
   }
 
+  /// The same, but only until the device can be waited for.
+  void postpone(Block& block) noexcept {
+    block.state = Block::State::held;
+    postponed.push(block);
+    counters.held_bytes += block.requested;
+  }
+
   [[nodiscard]] Stats stats() const {
     Stats all = counters;
     all.resident_bytes = resident_bytes();
@@ -117,7 +124,8 @@ struct Tag {
   std::size_t heap_addresses = 0;
   BlockList cached_segments;  ///< Freed buffers with a segment of their own, still committed.
   BlockList held;
-  BlockList deferred;  ///< Freed while the tag was quiesced.
+  BlockList postponed;  ///< Freed with no stream when the device could not be waited for.
+  BlockList deferred;   ///< Freed while the tag was quiesced.
 
   // See `TagLock` and `TagPin`.
   bool locked = false;

@@ -61,7 +61,9 @@ class TagLock {
   }
 
   /// Whether this thread has a lock, as it does in a callback of a call that holds one.
-  [[nodiscard]] static bool is_held_by_this_thread() noexcept { return locks_of_this_thread != 0; }
+  [[nodiscard]] static bool is_held_by_this_thread() noexcept {
+    return awaited_calls_of_this_thread != 0;
+  }
 
   /// In the order in which they were named.
   [[nodiscard]] const std::vector<LockedTag>& tags() const noexcept { return tags_; }
@@ -126,7 +128,7 @@ class TagLock {
   /// Takes a ticket for each tag in one step, so all tags agree on which of two callers came first.
   /// A callback takes none: a caller ahead of it may be waiting for the lock that it runs under.
   void wait_for_turn(const std::vector<Tag*>& tags, Lock& lock) {
-    std::vector<std::uint64_t> tickets(locks_of_this_thread == 0 ? tags.size() : 0);
+    std::vector<std::uint64_t> tickets(awaited_calls_of_this_thread == 0 ? tags.size() : 0);
     for (std::size_t i = 0; i < tickets.size(); ++i) tickets[i] = tags[i]->tickets_issued++;
     for (Tag* tag : tags) ++tag->lock_waiters;
     registry().wait(lock, [&] {
@@ -142,9 +144,9 @@ class TagLock {
 
   /// `thread` is the calling one, or none.
   void set_owner(std::thread::id thread) noexcept {
-    if (owner_ == std::this_thread::get_id()) --locks_of_this_thread;
+    if (owner_ == std::this_thread::get_id()) --awaited_calls_of_this_thread;
     owner_ = thread;
-    if (owner_ == std::this_thread::get_id()) ++locks_of_this_thread;
+    if (owner_ == std::this_thread::get_id()) ++awaited_calls_of_this_thread;
     for (const LockedTag& locked : tags_) locked.tag_->lock_owner = thread;
   }
 
@@ -153,8 +155,6 @@ class TagLock {
     registry().notify();
     for (const LockedTag& locked : tags_) allocator_->cache_->put_deferred(*locked.tag_, lock);
   }
-
-  static inline thread_local int locks_of_this_thread = 0;
 
   std::shared_ptr<AllocatorImpl> allocator_;
   std::vector<LockedTag> tags_;

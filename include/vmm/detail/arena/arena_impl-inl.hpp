@@ -49,6 +49,12 @@ inline void check_tag_options(const ArenaState& arena, std::string_view tag,
 template <class Make>
 void replace_options(ArenaState& arena, std::string_view name, Make make) {
   arena.allocator()->add_tag(name);
+  // Only an unfreeze waits for the device, and a capturing thread is refused if it comes to that.
+  const auto state = arena.find_state(name);
+  CaptureExclusions no_captures;
+  if (state && state->is_frozen() && !captures_of(arena.device()).is_this_thread_capturing()) {
+    no_captures = arena.allocator()->exclude_captures(name);
+  }
   TagChange change{arena, name};
   change.run([&](const ArenaTag& tag) {
     auto options = std::make_shared<TagOptions>(make(*tag.options));
@@ -136,6 +142,7 @@ VMM_INLINE void ArenaImpl::move_buffer(const void* data, std::string_view tag) c
 }
 
 VMM_INLINE void ArenaImpl::remove_tag(std::string_view tag) const {
+  const CaptureExclusions no_captures = state_->allocator()->exclude_captures(tag);
   TagChange change{*state_, tag};
   change.run([&](const ArenaTag& locked) {
     change.make_hook_due();
@@ -147,6 +154,7 @@ VMM_INLINE void ArenaImpl::remove_tag(std::string_view tag) const {
 }
 
 VMM_INLINE void ArenaImpl::freeze(std::string_view tag) const {
+  const CaptureExclusions no_captures = state_->allocator()->exclude_captures(tag);
   TagChange change{*state_, tag};
   change.run([&](const ArenaTag& locked) {
     change.make_hook_due();
@@ -162,6 +170,7 @@ VMM_INLINE void ArenaImpl::freeze(std::string_view tag) const {
 }
 
 VMM_INLINE void ArenaImpl::unfreeze(std::string_view tag) const {
+  const CaptureExclusions no_captures = state_->allocator()->exclude_captures(tag);
   TagChange change{*state_, tag};
   change.run([&](const ArenaTag& locked) {
     change.make_hook_due();

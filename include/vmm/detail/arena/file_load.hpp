@@ -21,7 +21,10 @@ class FileLoad {
  public:
   /// The ranges must outlive this.
   FileLoad(ArenaState& arena, std::span<const LoadRange> ranges)
-      : arena_(arena), reporter_(arena.options()), lock_(arena.allocator(), tags_of(ranges)) {
+      : arena_(arena),
+        reporter_(arena.options()),
+        no_captures_(arena.allocator()->exclude_captures(tags_of(ranges))),
+        lock_(arena.allocator(), tags_of(ranges)) {
     lock_.quiesce();
     std::multimap<std::size_t, std::size_t> by_address;
     std::vector<FileFrame> wholes;  // Each range as one, with its file.
@@ -151,6 +154,7 @@ class FileLoad {
 
   ArenaState& arena_;
   Reporter reporter_;
+  const CaptureExclusions no_captures_;
   TagLock lock_;
   std::vector<Target> targets_;
 };

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -18,7 +19,8 @@
 
 namespace vmm::detail {
 
-/// One pause, release, resume or swap. Making it locks the tags.
+/// One pause, release, resume or swap. Making it locks the tags. All but a resume first wait for
+/// announced captures.
 class Operation {
  public:
   /// The bytes in `first` are loaded before the rest. A `confirm` in the options of `run` replaces
@@ -27,6 +29,7 @@ class Operation {
             std::span<const ByteRange> first = {}, std::function<void()> confirm = {})
       : arena_(std::move(arena)),
         title_(selection.title()),
+        no_captures_(exclude_captures(selection)),
         lock_(std::in_place, arena_->allocator(), selection.tags()),
         confirm_(std::move(confirm)),
         reporter_(arena_->options()) {
@@ -73,6 +76,7 @@ class Operation {
   /// Call this before another thread calls `run`.
   void detach() {
     lock_->detach();
+    for (CaptureQueue::Place& place : no_captures_) place.pass_to({});
     is_detached_ = true;
   }
 
@@ -82,6 +86,7 @@ class Operation {
     observer_ = observer;
     try {
       lock_->attach();
+      for (CaptureQueue::Place& place : no_captures_) place.pass_to(std::this_thread::get_id());
       if (options.confirm) confirm_ = options.confirm;
       const auto timer = reporter_.all(title_.c_str());
       hooks_ = arena_->hooks();
@@ -114,6 +119,15 @@ class Operation {
     bool is_out = false;
     std::vector<Range> aliased;  ///< Its `aliased_addresses`, if it is resumed.
   };
+
+  /// Before the tags are locked, since a capturing thread may need them until it ends.
+  [[nodiscard]] CaptureExclusions exclude_captures(const TagSelection& selection) const try {
+    if (!selection.has_out()) return {};
+    return arena_->allocator()->exclude_captures(selection.tags());
+  } catch (Error& error) {
+    add_context(error, title_);
+    throw;
+  }
 
   void announce(Stage stage) const {
     if (stage == Stage::copied && confirm_) confirm_();
@@ -228,6 +242,7 @@ class Operation {
     arrivals_.close(std::move(failure));
     no_leases_.clear();
     lock_.reset();
+    no_captures_.clear();
     out_.clear();  // With their options, and so their hooks.
     in_.clear();
     confirm_ = nullptr;
@@ -266,6 +281,7 @@ class Operation {
 
   const std::shared_ptr<ArenaState> arena_;
   const std::string title_;
+  CaptureExclusions no_captures_;
   std::optional<TagLock> lock_;
   std::vector<LeaseBlock> no_leases_;  // After the lock, so that they end before it.
   OperationObserver* observer_ = nullptr;

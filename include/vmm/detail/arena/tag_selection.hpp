@@ -36,6 +36,8 @@ class TagSelection {
     return names;
   }
 
+  [[nodiscard]] bool has_out() const noexcept { return out_ != nullptr; }
+
   /// For one of `tags()`: whether it is to be paused, rather than resumed.
   [[nodiscard]] bool is_out(std::string_view name) const {
     if (out_ == nullptr || in_ == nullptr) return out_ != nullptr;

@@ -27,9 +27,14 @@ class Process {
   static void watch_exit() {
     static_cast<void>(std::atexit([] {
       exit_begun = true;
-      // Bounded, because a guarded thread may be waiting for a kernel that never ends.
-      for (int ms = 0; exit_guards != 0 && ms < 5000; ++ms) ::usleep(1000);
+      wait_for_background_work();
     }));
+  }
+
+  /// Waits until no thread has an `ExitGuard`. It is bounded, because a guarded thread may be
+  /// waiting for a kernel that never ends.
+  static void wait_for_background_work() noexcept {
+    for (int ms = 0; exit_guards != 0 && ms < 5000; ++ms) ::usleep(1000);
   }
 
   [[nodiscard]] static bool exiting() noexcept { return exit_begun; }

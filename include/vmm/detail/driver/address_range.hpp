@@ -21,7 +21,7 @@ namespace vmm::detail {
 /// `Mapping`s. Drivers crash or report success on a bad range, so every range is checked here
 /// first.
 template <Backend B>
-class AddressRange {
+class AddressRange : public std::enable_shared_from_this<AddressRange<B>> {
  public:
   AddressRange(const Device<B>& device, std::size_t size)
       : device_(device), size_(size), data_(B::reserve(device.context(), size, nullptr)) {}
@@ -90,15 +90,17 @@ class AddressRange {
     mappings_.erase(entry);
   }
 
-  /// Unmaps for an owner that is going. If that fails, a `map` over it tries again.
-  void unmap_or_orphan(std::size_t offset) {
-    try {
-      unmap(offset, Wait::device);
-    } catch (...) {
-      const std::lock_guard lock{mutex_};
-      mappings_.find(offset)->second.orphaned = true;
-      throw;
-    }
+  /// Unmaps for an owner that is going: now, or once the announced captures have ended. If that
+  /// fails, a `map` over it tries again.
+  void abandon(std::size_t offset) {
+    mark_orphan(offset);
+    const auto unmap_orphan = [self = this->shared_from_this(), offset] {
+      self->device_.quietly([&] {
+        if (const auto orphan = self->adopt_orphan(offset, 1)) self->unmap_or_orphan(*orphan);
+      });
+    };
+    const auto no_captures = queue_of(device_.captures()).exclude_or_postpone(unmap_orphan);
+    if (no_captures) unmap_orphan();
   }
 
   /// Frees the empty range and reserves it again, for a driver that keeps released memory until
@@ -120,6 +122,20 @@ class AddressRange {
     std::vector<Device<B>> peers;
     bool orphaned = false;
   };
+
+  void mark_orphan(std::size_t offset) {
+    const std::lock_guard lock{mutex_};
+    mappings_.find(offset)->second.orphaned = true;
+  }
+
+  void unmap_or_orphan(std::size_t offset) {
+    try {
+      unmap(offset, Wait::device);
+    } catch (...) {
+      mark_orphan(offset);
+      throw;
+    }
+  }
 
   /// Takes over a mapping that has no owner and overlaps the bytes, if there is one.
   std::optional<std::size_t> adopt_orphan(std::size_t offset, std::size_t size) {

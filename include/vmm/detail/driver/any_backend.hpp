@@ -122,7 +122,7 @@ struct DeviceEraser {
       on_error = [state](const std::exception& error) { state->on_error(error); };
     return {std::in_place,
             {state->ordinal, std::make_shared<DriverFor<B>>(state->context), state->granularity,
-             state->capabilities, std::move(on_error), state->generation}};
+             state->capabilities, std::move(on_error), state->captures, state->generation}};
   }
 };
 
@@ -134,6 +134,11 @@ AnyDevice erase_backend(const Device<B>& device) {
 
 /// Throws in a forked child and at exit, where a lock may be held by a thread that is gone.
 inline void check_usable(const AnyDevice& device) { static_cast<void>(device.context()); }
+
+inline CaptureQueue& captures_of(const AnyDevice& device) {
+  check_usable(device);
+  return queue_of(device.captures());
+}
 
 inline const BackendTraits& traits_of(const AnyDevice& device) {
   return device.context()->traits();

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "vmm/detail/arena/operation.hpp"
@@ -26,6 +27,12 @@ class GroupOperation {
     std::map<std::size_t, std::size_t> by_address;
     for (std::size_t i = 0; i < arenas.size(); ++i)
       by_address.emplace(address_of(arenas[i].get()), std::size_t{i});
+    // No arena's tags are locked while a capture on another device is waited for.
+    std::vector<AnyDevice> devices;
+    for (const auto& arena : arenas) {
+      if (selection.has_out()) devices.push_back(arena->device());
+    }
+    const CaptureExclusions no_captures = exclude_captures_on(std::move(devices));
     for (const auto& [address, index] : by_address) {
       Member& member = members_[index];
       member.barrier = &barrier_;

@@ -1,13 +1,28 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "vmm/detail/driver/any_backend.hpp"
 #include "vmm/mapping.hpp"
 
 namespace vmm::detail {
+
+/// Keeps announced captures out on some devices.
+using CaptureExclusions = std::vector<CaptureQueue::Place>;
+
+/// Waits for the announced captures on `devices`, in one order for all callers.
+inline CaptureExclusions exclude_captures_on(std::vector<AnyDevice> devices) {
+  std::ranges::sort(devices, {}, &AnyDevice::ordinal);
+  CaptureExclusions exclusions;
+  for (const AnyDevice& device : devices) {
+    exclusions.push_back(captures_of(device).enter(CaptureQueue::Kind::call));
+  }
+  return exclusions;
+}
 
 /// Which devices may do what with some memory.
 class AccessList {
@@ -58,6 +73,25 @@ class AccessList {
     for (const Grant& grant : grants_) grant.device.synchronize();
   }
 
+  /// Adds the owner and the peers that `devices` lacks.
+  void add_devices_to(std::vector<AnyDevice>& devices) const {
+    for (const Grant& grant : grants_) {
+      if (std::ranges::count(devices, grant.device) == 0) devices.push_back(grant.device);
+    }
+  }
+
+  // These two give nothing if an announced capture is in the way on the owner or on a peer.
+
+  [[nodiscard]] std::optional<CaptureExclusions> try_exclude_captures() const {
+    return exclude_on_each([](CaptureQueue& captures) { return captures.try_exclude(); });
+  }
+  /// `task` then runs after that capture.
+  template <class Task>
+  [[nodiscard]] std::optional<CaptureExclusions> exclude_captures_or_postpone(Task task) const {
+    return exclude_on_each(
+        [&](CaptureQueue& captures) { return captures.exclude_or_postpone(task); });
+  }
+
   /// Whether every device may do the same under both.
   friend bool operator==(const AccessList& a, const AccessList& b) {
     const auto agree = [&](const Grant& grant) { return a.of(grant.device) == b.of(grant.device); };
@@ -69,6 +103,17 @@ class AccessList {
     AnyDevice device;
     Access access;
   };
+
+  template <class Exclude>
+  [[nodiscard]] std::optional<CaptureExclusions> exclude_on_each(Exclude exclude) const {
+    CaptureExclusions exclusions;
+    for (const Grant& grant : grants_) {
+      std::optional<CaptureQueue::Place> place = exclude(captures_of(grant.device));
+      if (!place) return std::nullopt;
+      exclusions.push_back(std::move(*place));
+    }
+    return exclusions;
+  }
 
   [[nodiscard]] const Grant* find(const AnyDevice& device) const {
     for (const Grant& grant : grants_) {

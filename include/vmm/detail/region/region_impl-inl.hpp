@@ -71,13 +71,17 @@ VMM_INLINE RegionImpl::RegionImpl(const AnyDevice& device, std::size_t size, std
       accounts_(std::move(accounts)),
       access_(std::move(access)) {}
 
-// It waits once for all chunks. If that is refused, each mapping tries for itself.
+// It waits once for all chunks. If that is refused, or a capture is announced, each mapping tries
+// for itself.
 VMM_INLINE RegionImpl::~RegionImpl() {
   device_.quietly([&] {
     const auto is_mapped = [](const auto& entry) {
       return static_cast<bool>(entry.second.mapping);
     };
-    if (std::ranges::any_of(slots_, is_mapped)) access_.synchronize();
+    if (std::ranges::none_of(slots_, is_mapped)) return;
+    const auto no_captures = access_.try_exclude_captures();
+    if (!no_captures) return;
+    access_.synchronize();
     for (auto& entry : slots_) entry.second.mapping.unmap(Wait::none);
   });
 }

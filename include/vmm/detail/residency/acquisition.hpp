@@ -15,8 +15,12 @@
 namespace vmm::detail {
 
 /// A lease on a model that is awake, unless this thread has to wait behind the queue. 0 if none.
+/// A capturing thread does not, since the front of the queue will wait for its capture.
 inline std::uint64_t try_hit(ResidencyState& state, Model& model) {
-  if (state.is_draining(model) && !state.is_drain_waiting_for_this_thread()) return 0;
+  if (state.is_draining(model) && !state.is_drain_waiting_for_this_thread() &&
+      !captures_of(state.device()).is_this_thread_capturing()) {
+    return 0;
+  }
   return state.try_lease_awake(model);
 }
 
@@ -67,6 +71,7 @@ class Acquisition {
       if (!wake_) {
         wake_ = state_->request_wake(model_, options_.order);
         ++wake_->waiters;
+        if (is_capturing_) overtake();
       }
       if (const std::uint64_t number = try_lease()) {
         ++(needed_wake_ || wake_->was_needed ? model_.counters.misses : model_.counters.hits);
@@ -76,6 +81,10 @@ class Acquisition {
         // A call on the arena has paused the model again.
         needed_wake_ = needed_wake_ || wake_->was_needed;
         leave_wake();
+      } else if (is_capturing_ && wake_->phase == Wake::Phase::queued && wake_->is_blocked) {
+        fail(Cause::invalid_state, "acquire " + quoted_model(model_.name) +
+                                       ": another model must be evicted first, and this thread "
+                                       "is capturing a graph");
       } else {
         wait();
       }
@@ -83,6 +92,13 @@ class Acquisition {
   }
 
  private:
+  /// Has the wake tried at once, whatever is ahead of it in the queue.
+  void overtake() noexcept {
+    wake_->may_overtake = true;
+    wake_->is_blocked = false;
+    state_->notify_scheduler();
+  }
+
   std::uint64_t try_lease() {
     switch (wake_->phase) {
       case Wake::Phase::queued:
@@ -149,6 +165,7 @@ class Acquisition {
   Model& model_;
   const AcquireOptions& options_;
   const Arrival arrival_;
+  const bool is_capturing_ = captures_of(state_->device()).is_this_thread_capturing();
   const Seconds start_ = steady_now();
   Seconds last_check_ = start_;
   std::shared_ptr<Wake> wake_;

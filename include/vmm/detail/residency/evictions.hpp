@@ -2,7 +2,9 @@
 
 // The evictions that are not part of a wake.
 
+#include <chrono>
 #include <cstddef>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -37,6 +39,7 @@ inline bool evict_if_idle(ResidencyState& state, ResidencyState::StateLock& lock
     forget_finished_work(state, lock);
     if (model.is_in_use() || model.last_use != last_use || !model.unfinished_work.empty())
       return false;
+    if (!state.try_exclude_captures()) return false;
     model.last_use = steady_now() + poll_interval;  // Or a timeout of zero would never rest.
     ModelSwitch{state, lock, {{&model}}, nullptr}.run();
   } catch (...) {
@@ -46,6 +49,10 @@ inline bool evict_if_idle(ResidencyState& state, ResidencyState::StateLock& lock
   return true;
 }
 
+/// How long an allocation waits for an announced capture before it does without an eviction. There
+/// is a limit because the capture may be waiting for it, as for the thread of a backward pass.
+inline constexpr std::chrono::seconds longest_capture{10};
+
 /// Has idle models other than `wanted` give back `shortfall` bytes, and returns what they gave. It
 /// stops as soon as they cannot make up all that is left. They go one at a time, so that one whose
 /// eviction fails is passed over. It needs the lock and a `Turn`.
@@ -54,9 +61,17 @@ inline std::size_t evict_idle_models(ResidencyState& state, ResidencyState::Stat
   forget_finished_work(state, lock);
   std::size_t released = 0;
   std::set<std::string> tried;
+  std::optional<CaptureQueue::Place> no_captures;
   while (released < shortfall) {
     const Candidates candidates{state, wanted, Candidates::For::allocation, tried};
     if (candidates.idle_bytes < shortfall - released) break;
+    if (!no_captures) {
+      no_captures = captures_of(state.device()).join(CaptureQueue::Kind::call);
+      if (!ResidencyState::unlocked(lock, [&] { return no_captures->wait_for(longest_capture); })) {
+        break;
+      }
+      continue;  // Models may have been leased meanwhile.
+    }
     EvictionPlan plan = candidates.plan(shortfall - released);
     plan.victims.resize(1);
     tried.insert(plan.victims.front()->name);
@@ -87,6 +102,7 @@ inline bool evict_for_allocation(ResidencyState& state, std::string_view tag,
 inline std::size_t make_room_on_device(ResidencyState& state, std::size_t bytes) {
   ResidencyState::StateLock lock{state.mutex};
   if (TagLock::is_held_by_this_thread() || state.turn_owner == std::this_thread::get_id()) return 0;
+  if (captures_of(state.device()).is_this_thread_capturing()) return 0;
   const Turn turn{state, lock};
   std::size_t trimmed = 0;
   const std::size_t shortfall = ResidencyState::unlocked(lock, [&] {

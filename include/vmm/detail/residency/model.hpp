@@ -37,6 +37,7 @@ struct Wake {
   std::size_t waiters = 0;    ///< None if it is only a hint.
   bool is_prefetch = false;   ///< It stays in the queue without waiters.
   bool may_overtake = false;  ///< The front of the queue may be waiting for one of its waiters.
+  bool is_blocked = false;    ///< Its last attempt found that it has to wait.
 
   std::size_t attempts = 0;     ///< Those that ran out of room.
   std::size_t extra_bytes = 0;  ///< Room to make beyond what the counters call for.

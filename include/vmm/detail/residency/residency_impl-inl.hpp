@@ -199,6 +199,8 @@ VMM_INLINE void ResidencyImpl::sleep(const Tags& models) const {
   ResidencyState& shared = *state();
   std::unique_lock lock{shared.mutex};
   shared.refuse_in_callback("sleep");
+  const CaptureExclusions no_captures =
+      ResidencyState::unlocked(lock, [&] { return exclude_captures_on({shared.device()}); });
   const Turn turn{shared, lock};
   std::vector<Model*> victims = find_models(shared, models);
   for (const Model* model : victims) {

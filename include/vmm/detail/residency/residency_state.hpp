@@ -163,6 +163,22 @@ class ResidencyState {
     notify_scheduler();
   }
 
+  // Captures. The residency's thread does not wait for one: it has other wakes to serve, and the
+  // capturing thread may be waiting for it. It keeps a place in the queue, and asks again later.
+
+  /// For the residency's thread: whether announced captures are now kept out, so that it can evict.
+  [[nodiscard]] bool try_exclude_captures() {
+    if (!no_captures_) no_captures_ = captures_of(device()).join(CaptureQueue::Kind::call);
+    is_waiting_for_capture_ = !no_captures_->wait_for({});
+    return !is_waiting_for_capture_;
+  }
+
+  /// After each round of that thread. Returns whether it still waits for a capture.
+  bool keep_place_if_waiting() noexcept {
+    if (!std::exchange(is_waiting_for_capture_, false)) no_captures_.reset();
+    return no_captures_.has_value();
+  }
+
   // Notices.
 
   std::condition_variable waiters_changed;  ///< A wake, the drain or the turn has moved on.
@@ -182,6 +198,8 @@ class ResidencyState {
  private:
   std::uint64_t next_lease_ = 1;
   std::optional<std::uint64_t> first_drained_lease_;
+  std::optional<CaptureQueue::Place> no_captures_;
+  bool is_waiting_for_capture_ = false;
 };
 
 /// The sole right to wake, evict or remove models. Callers get it in the order of their arrival. It

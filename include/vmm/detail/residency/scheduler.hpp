@@ -48,15 +48,20 @@ class Scheduler {
  private:
   using StateLock = ResidencyState::StateLock;
 
+  /// New captures wait while this thread has a place in the queue, so it asks often.
+  static constexpr Seconds capture_poll_interval{0.002};
+
   void run() noexcept {
     ResidencyState& state = *state_;
     StateLock lock{state.mutex};
     while (!is_closing_) {
       state.has_news_for_scheduler = false;
-      const Seconds until_next = serve(lock);
+      Seconds until_next = serve(lock);
+      if (state.keep_place_if_waiting()) until_next = std::min(until_next, capture_poll_interval);
       state.scheduler_changed.wait_for(lock, until_next,
                                        [&] { return state.has_news_for_scheduler; });
     }
+    state.keep_place_if_waiting();  // It waits no more, and leases can keep the state alive.
   }
 
   /// Does at most one wake or eviction. Returns how long nothing more is due, unless there is news.

@@ -37,11 +37,12 @@ class WakeAttempt {
       const Room room = measure_room();
       if (wake_->phase == Wake::Phase::ended) return Outcome::done;  // Its waiters have given up.
       std::optional<EvictionPlan> plan = make_plan(room);
-      if (plan) {
+      if (plan && (plan->victims.empty() || state_.try_exclude_captures())) {
         carry_out(std::move(*plan));
-      } else if (wake_->waiters == 0) {
+      } else if (!plan && wake_->waiters == 0) {
         state_.end_wake(*wake_, nullptr);
       } else {
+        if (!std::exchange(wake_->is_blocked, true)) state_.waiters_changed.notify_all();
         return Outcome::blocked;
       }
     } catch (...) {

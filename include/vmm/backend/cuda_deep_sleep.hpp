@@ -1,0 +1,157 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+#include <mutex>
+#include <new>
+#include <thread>
+
+#include "vmm/backend/cuda_checkpoint.hpp"
+#include "vmm/detail/base/process.hpp"
+#include "vmm/error.hpp"
+
+namespace vmm::detail {
+
+/// See `DeepSleep`. The driver's checkpoint is of the whole process, so its state is too, like the
+/// table of entry points whose calls it guards.
+class CudaDeepSleep {
+ public:
+  /// Stands around every call of the driver. It ends a deep sleep, in which the call would wait for
+  /// ever, and keeps one from beginning.
+  class Awake {
+   public:
+    Awake() {
+      if (depth == 0) enter();
+      ++depth;
+    }
+    Awake(const Awake&) = delete;
+    Awake& operator=(const Awake&) = delete;
+    ~Awake() {
+      if (--depth == 0) own_counter().fetch_sub(1, std::memory_order_release);
+    }
+
+   private:
+    static void enter() {
+      for (++own_counter(); is_asleep(); ++own_counter()) {
+        --own_counter();
+        end();
+      }
+    }
+
+    static inline thread_local int depth = 0;
+  };
+
+  static void begin() {
+    // Backups that are still being given back would end the sleep at once.
+    Process::wait_for_background_work();
+    CudaCheckpoint& checkpoint = get_checkpoint();
+    if (!Process::is(checkpoint.process)) {
+      fail(Cause::invalid_state, "a forked child cannot sleep deeply");
+    }
+    const std::lock_guard lock{mutex};
+    if (is_asleep()) return;
+    // Each time, so that it runs before the handlers of all that has been loaded by now.
+    if (std::atexit(end_at_exit) != 0) throw std::bad_alloc{};
+    sleeper = ::getpid();
+    for (const Counter& counter : calls) {
+      while (counter.count != 0) std::this_thread::sleep_for(std::chrono::microseconds{100});
+    }
+    try {
+      checkpoint.take();
+    } catch (...) {
+      checkpoint.restore();
+      sleeper = 0;
+      throw;
+    }
+  }
+
+  static void end() {
+    if (!is_asleep()) return;
+    const std::lock_guard lock{mutex};
+    try {
+      get_checkpoint().restore();
+    } catch (Error& error) {
+      add_context(error, "the process is still in a deep sleep");
+      throw;
+    }
+    sleeper = 0;
+  }
+
+  /// A forked child is not.
+  [[nodiscard]] static bool is_asleep() noexcept {
+    const pid_t process = sleeper;
+    return process != 0 && process == ::getpid();
+  }
+
+  [[nodiscard]] static std::size_t needed_bytes(int ordinal) {
+    if (!is_asleep()) return 0;
+    const std::lock_guard lock{mutex};
+    return get_checkpoint().needed_bytes(ordinal);
+  }
+
+  [[nodiscard]] static std::size_t free_bytes(int ordinal) {
+    return get_checkpoint().free_bytes(ordinal);
+  }
+
+ private:
+  /// Each has a cache line, so that threads that call the driver do not slow each other.
+  struct alignas(64) Counter {
+    std::atomic<int> count;
+  };
+
+  static std::atomic<int>& own_counter() noexcept {
+    thread_local std::atomic<int>* own = nullptr;
+    if (own == nullptr) own = &calls[threads++ % calls.size()].count;
+    return *own;
+  }
+
+  /// It is never destroyed, since exit handlers need it.
+  static CudaCheckpoint& get_checkpoint() {
+    static auto* const checkpoint = new CudaCheckpoint;
+    return *checkpoint;
+  }
+
+  /// Libraries call the driver in their exit handlers.
+  static void end_at_exit() noexcept {
+    static std::atomic<bool> has_failed{false};
+    try {
+      if (!has_failed) end();
+    } catch (const std::exception&) {
+      has_failed = true;
+      ::on_exit(limit_exit_time, nullptr);  // It runs next, and is told the exit status.
+    }
+  }
+
+  /// Without room for the contexts, the first exit handler that calls the driver waits for ever.
+  /// The process has asked to end, so after a while this ends it, with the status that it gave.
+  static void limit_exit_time(int status, void* /*unused*/) noexcept {
+    const auto end_process = [status] {
+      static_cast<void>(std::fflush(nullptr));
+      ::_exit(status);
+    };
+    try {
+      std::thread{[end_process] {
+        std::this_thread::sleep_for(exit_patience);
+        end_process();
+      }}.detach();
+    } catch (const std::exception&) {
+      end_process();
+    }
+  }
+
+  static constexpr std::chrono::seconds exit_patience{2};
+
+  static inline std::mutex mutex;  // Held while a sleep begins or ends.
+  static inline std::atomic<pid_t> sleeper{0};
+  static inline std::array<Counter, 16> calls{};  // The calls of the driver that are running.
+  static inline std::atomic<std::size_t> threads{0};
+};
+
+}  // namespace vmm::detail
