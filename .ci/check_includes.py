@@ -16,8 +16,8 @@ LAYERS = {
     "backend": ("os", "backend/* default_backend.hpp"),
     "driver": (
         "backend",
-        "detail/driver/* device.hpp event.hpp host_registration.hpp mapping.hpp "
-        "raw_allocation.hpp reservation.hpp stream.hpp",
+        "detail/driver/* capture_gate.hpp deep_sleep.hpp device.hpp event.hpp "
+        "host_registration.hpp mapping.hpp raw_allocation.hpp reservation.hpp stream.hpp",
     ),
     "quota": ("os", "detail/quota/* quota.hpp"),
     "region": ("driver quota", "detail/region/* region.hpp"),

@@ -17,7 +17,7 @@ namespace vmm {
 /// arena. Each arena's hooks and callbacks run on a thread of its own.
 ///
 /// The group keeps what it needs of the arenas alive, so they can be moved. They can still be used
-/// one by one.
+/// one by one. A tag need not be in all of them, but naming one that is in none is an error.
 template <Backend B>
 class ArenaGroup {
  public:

@@ -35,6 +35,9 @@ class Residency;
 /// addresses. Every call is thread-safe. While one changes a tag, others on that tag wait their
 /// turn, except that frees are deferred; other tags and `stats` go on.
 ///
+/// A call that changes tags or their backups throws if one of the names is not among `tags()`, and
+/// then changes nothing. Questions, such as `is_paused` and `stats`, accept any name.
+///
 /// Move and assign it as an arena. If only its `VmmAllocator` part is replaced, the calls declared
 /// here throw.
 template <Backend B>
@@ -93,7 +96,7 @@ class PausableArena : public VmmAllocator<B> {
   /// not packed. Needs kernels.
   Report save_ahead(const Tags& tags = Tags::all()) { return save_ahead_with(tags, {}); }
   Report save_ahead_with(const Tags& tags, const PauseOptions& options) {
-    return impl().save_ahead(tags, options);
+    return impl_for(tags, "save_ahead").save_ahead(tags, options);
   }
 
   /// Waits for the device, saves what is to be kept, and gives the memory back. No work may be
@@ -109,14 +112,14 @@ class PausableArena : public VmmAllocator<B> {
   /// resume loads only what went. A tag's cache goes in any case, as does all of one with aliases.
   Report release(const Tags& tags, std::size_t bytes) { return release_with(tags, bytes, {}); }
   Report release_with(const Tags& tags, std::size_t bytes, const PauseOptions& options) {
-    return impl().release(tags, bytes, options);
+    return impl_for(tags, bytes == unlimited ? "pause" : "release").release(tags, bytes, options);
   }
 
   /// Returns once the contents are on the device; it does not wait for other work there. After a
   /// failure the tags are all still paused, and their backups whole.
   Report resume(const Tags& tags = Tags::all()) { return run(nullptr, &tags, {}); }
   Report resume_with(const Tags& tags, const ResumeOptions& options) {
-    return impl().resume(tags, options);
+    return impl_for(tags, "resume").resume(tags, options);
   }
 
   /// Pauses `out` and resumes `in` at the same time, even if they do not fit together. As `out`,
@@ -150,11 +153,11 @@ class PausableArena : public VmmAllocator<B> {
   ///
   /// No work may be queued on the tag during this call or `unfreeze`, not even work that only
   /// reads: a GPU faults if the access to memory changes under a kernel.
-  void freeze(TagName tag) { impl().freeze(tag); }
+  void freeze(TagName tag) { impl_for(tag, "freeze").freeze(tag); }
 
   /// Waits for the device, then makes a frozen tag writable, with `Contents::keep` and its backup
   /// memory retained.
-  void unfreeze(TagName tag) { impl().unfreeze(tag); }
+  void unfreeze(TagName tag) { impl_for(tag, "unfreeze").unfreeze(tag); }
 
   /// Copies the saved bytes of a paused buffer, from `data` on, to host memory. It needs no device,
   /// so it works after a fault, except for bytes that a `release` has left on the device.
@@ -197,11 +200,15 @@ class PausableArena : public VmmAllocator<B> {
   /// Moves the tags' backups to `Storage::host`, or to `Storage::disk` in each tag's `directory`,
   /// and returns the bytes moved. It moves all or none, ends any view of them, and changes no
   /// option. Like `drop_backups`, it waits until the old memory has gone.
-  std::size_t move_backups(const Tags& tags, Storage to) { return impl().move_backups(tags, to); }
+  std::size_t move_backups(const Tags& tags, Storage to) {
+    return impl_for(tags, "move_backups").move_backups(tags, to);
+  }
 
   /// Gives back the retained or prepared backups of resident tags, and waits until all host memory
   /// that is on its way back has gone. On a GPU that waits for the device.
-  void drop_backups(const Tags& tags = Tags::all()) { impl().drop_backups(tags); }
+  void drop_backups(const Tags& tags = Tags::all()) {
+    impl_for(tags, "drop_backups").drop_backups(tags);
+  }
 
   /// As `VmmAllocator::remove_tag`, and forgets the tag's options and that it was paused or frozen.
   void remove_tag(TagName tag) { impl().remove_tag(tag); }
@@ -215,6 +222,19 @@ class PausableArena : public VmmAllocator<B> {
   [[nodiscard]] const detail::ArenaImpl& impl() const {
     impl_.check_usable_with(*this->allocator_impl());
     return impl_;
+  }
+
+  // These two throw if a tag is unknown.
+  [[nodiscard]] const detail::ArenaImpl& impl_for(const Tags& tags, const char* operation) const {
+    const detail::ArenaImpl& checked = impl();
+    this->require_known(tags, operation);
+    return checked;
+  }
+  [[nodiscard]] const detail::ArenaImpl& impl_for(const Tags* out, const Tags* in) const {
+    if (in == nullptr) return impl_for(*out, "pause");
+    if (out == nullptr) return impl_for(*in, "resume");
+    this->require_known(*out, "swap");
+    return impl_for(*in, "swap");
   }
 
   static std::vector<ByteRange> whole_buffers(const Order& order) {
@@ -244,17 +264,17 @@ void PausableArena<B>::configure(TagName tag, TagOptions options) {
 
 template <Backend B>
 Report PausableArena<B>::prepare_with(const Tags& tags, const PauseOptions& options) {
-  return impl().prepare(tags, options);
+  return impl_for(tags, "prepare").prepare(tags, options);
 }
 
 template <Backend B>
 Report PausableArena<B>::run(const Tags* out, const Tags* in, const PauseOptions& options) {
-  return impl().run(out, in, options);
+  return impl_for(out, in).run(out, in, options);
 }
 
 template <Backend B>
 Transfer<B> PausableArena<B>::start(const Tags* out, const Tags* in, const ResumeOptions& options) {
-  return Transfer<B>{impl().start(out, in, options)};
+  return Transfer<B>{impl_for(out, in).start(out, in, options)};
 }
 
 }  // namespace vmm

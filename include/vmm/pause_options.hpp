@@ -26,9 +26,10 @@ struct PauseOptions {
   /// `frozen`, and for a frozen tag it can only be `keep`. A tag that has been released in part
   /// goes on with the contents that it began with.
   std::optional<Contents> contents = {};
-  /// For agreeing with other processes. A pause, release or swap calls it once, when all that is
-  /// left cannot fail, even if it has nothing to do. If it throws, the call fails; a pause or a
-  /// release has then lost nothing, not even contents that it was to discard.
+  /// For agreeing with other processes. It is called once, when all that is left cannot fail, even
+  /// if there is nothing to do. If it throws, the call fails; a pause or a release has then lost
+  /// nothing, not even contents that it was to discard, and `prepare_with` and `save_ahead_with`
+  /// give back the storage that they got.
   std::function<void()> confirm = {};
 };
 

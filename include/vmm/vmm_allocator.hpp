@@ -92,8 +92,11 @@ class VmmAllocator {
 
   /// A buffer that was allocated, used or freed on a capturing stream belongs to that graph: once
   /// freed it is held, and given to nobody. Call this when the graphs are gone. Waits for the
-  /// device.
-  void release_held(const Tags& tags = Tags::all()) { allocator_impl()->release_held(tags); }
+  /// device. A name that is not among `tags()` is an error.
+  void release_held(const Tags& tags = Tags::all()) {
+    require_known(tags, "release_held");
+    allocator_impl()->release_held(tags);
+  }
 
   /// Gives back cached pages that streams are done with, until at most `keep` bytes are cached. It
   /// returns the bytes given back. It waits for the device only to finish a free that could not.
@@ -117,6 +120,7 @@ class VmmAllocator {
   /// Limits a tag's resident bytes, as `Quota::set_limit` does.
   void set_limit(TagName tag, std::size_t bytes) { allocator_impl()->set_limit(tag, bytes); }
   void set_margin(std::size_t bytes) { allocator_impl()->set_margin(bytes); }
+  [[nodiscard]] std::size_t margin() const { return allocator_impl()->margin(); }
   void set_max_cached_bytes(std::size_t bytes) { allocator_impl()->set_max_cached_bytes(bytes); }
 
   /// Sets what a tag's memory is made able to do. It can change only while the tag has none. Each
@@ -142,7 +146,13 @@ class VmmAllocator {
   }
 
  protected:
-  /// For the layer above. It is not part of the public interface.
+  // These are for the layer above, and are not part of the public interface.
+
+  void require_known(const Tags& tags, const char* operation) const {
+    const detail::AllocatorImpl* allocator = allocator_impl().get();
+    detail::AllocatorImpl::require_known({&allocator, 1}, tags, operation);
+  }
+
   [[nodiscard]] const std::shared_ptr<detail::AllocatorImpl>& allocator_impl() const {
     if (!impl_) detail::fail(Cause::invalid_state, "this allocator was moved from");
     return impl_;

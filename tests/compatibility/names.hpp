@@ -309,6 +309,7 @@ struct Names {
   VMM_PIN(std::vector<std::string>, const_arena.tags());
   VMM_PIN(void, arena.update(tag, std::function<void(TagOptions&)>{}));
   VMM_PIN(void, arena.set_hooks(ArenaHooks{}));
+  VMM_PIN(std::size_t, arena.margin());
   VMM_PIN(void, arena.move_buffer(view, tag));
   VMM_PIN(int, DefaultBackend::current_device());
 

@@ -28,6 +28,7 @@ class Subject {
   using Fake = Faulty<DefaultBackend>;
 
   explicit Subject(std::uint64_t seed) : random_(seed) {
+    for (const Tag& tag : tags) rig.arena.configure(tag.name, {});
     for (const Call call : fallible) {
       rig.faults.before(call, [this, call] {
         const std::size_t n = calls_++;

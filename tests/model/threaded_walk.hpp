@@ -26,6 +26,10 @@ namespace vmm::test::model {
 struct SharedArena {
   static constexpr std::array names{"a", "b", "c"};
 
+  SharedArena() {
+    for (const char* name : names) rig.arena.configure(name, {});
+  }
+
   const Quota quota;
   WatchedRig<DefaultBackend> rig{{.quota = quota, .threads = 1},
                                  device_is_host ? small_machine : Machine{}};

@@ -50,5 +50,25 @@ TEST_CASE("each call asks for one confirmation, even with nothing to do") {
   CHECK(asked == 6);
 }
 
+TEST_CASE("saving early calls confirm and takes the contents that it is given") {
+  RealRig rig;
+  rig.arena.configure("a", {.contents = Contents::discard});
+  const Buffer buffer = rig.filled(rig.page, "a", 1);
+  const PauseOptions cancelled{.contents = Contents::keep, .confirm = [] { throw Cancelled{}; }};
+  CHECK_THROWS_AS(rig.arena.prepare_with("a", cancelled), Cancelled);
+  CHECK(rig.arena.stats().backup_bytes == 0);
+  int calls = 0;
+  const PauseOptions confirmed{.contents = Contents::keep, .confirm = [&] { ++calls; }};
+  rig.arena.prepare_with("a", confirmed);
+  CHECK(calls == 1);
+  CHECK(rig.arena.stats().backup_bytes == rig.page);
+
+  if (backend_kernels().load == nullptr && !device_is_host) return;
+  CHECK_THROWS_AS(rig.arena.save_ahead_with("a", cancelled), Cancelled);
+  rig.arena.save_ahead_with("a", confirmed);
+  CHECK(calls == 2);
+  CHECK(rig.arena.pause_with("a", confirmed).saved_bytes == 0);
+}
+
 }  // namespace
 }  // namespace vmm::test

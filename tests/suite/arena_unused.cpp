@@ -52,6 +52,7 @@ TEST_CASE("unused bytes are listed after the hook, while only their tag is not w
 TEST_CASE("a pause whose list of unused bytes fails leaves the tag as it was") {
   RealRig rig;
   const Buffer buffer = rig.filled(rig.page, "a", 1);
+  rig.arena.configure("b", {});
   const PauseOptions throwing{[]() -> std::vector<ByteRange> { throw Cancelled{}; }};
   const PauseOptions endless{[&] { return std::vector{ByteRange{buffer.data(), unlimited}}; }};
 

@@ -43,6 +43,7 @@ TEST_CASE("memory freed in a capture is given to nobody until it is released") {
   CHECK(holds(gpu, other, 2));
 
   replay = {};
+  allocator.set_limit("another tag", unlimited);
   allocator.release_held("another tag");
   CHECK(allocator.stats().held_bytes == page);
   allocator.release_held("graph");

@@ -41,15 +41,14 @@ TEST_CASE("calls with nothing to do leave the driver alone") {
   rig.arena.pause("asleep");
   const std::size_t calls = rig.faults.calls();
 
-  CHECK(rig.arena.pause({"asleep", "unused", "unknown"}).released_bytes == 0);
+  CHECK(rig.arena.pause({"asleep", "unused"}).released_bytes == 0);
   CHECK(rig.arena.pause(std::vector<std::string>{}).released_bytes == 0);
-  CHECK(rig.arena.resume({"awake", "unused", "unknown"}).restored_bytes == 0);
+  CHECK(rig.arena.resume({"awake", "unused"}).restored_bytes == 0);
   CHECK(rig.arena.swap("asleep", "awake").kept_bytes == 0);
   rig.arena.freeze("unused");
   rig.arena.unfreeze("awake");
   CHECK(rig.faults.calls() == calls);
   CHECK(rig.arena.allocate(1, "unused"));
-  CHECK(rig.arena.allocate(1, "unknown"));
 }
 
 TEST_CASE("a paused tag refuses more memory by name") {

@@ -106,6 +106,7 @@ TEST_CASE("a swap for a tag that can never fit leaves both wholly backed up") {
 
 TEST_CASE("a swap refuses a tag that is on both sides") {
   SmallRig rig;
+  for (const char* tag : {"a", "b"}) rig.arena.configure(tag, {});
   CHECK_REFUSED(rig.arena.swap({"a", "b"}, "b"), Cause::invalid_argument, "on both sides");
   CHECK_REFUSED(rig.arena.swap(Tags::all(), Tags::all()), Cause::invalid_argument, "one side");
 }

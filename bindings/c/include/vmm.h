@@ -3,7 +3,8 @@
  * Every call is thread-safe, and one that fails has changed nothing unless it says so.
  * Set `struct_size` in each struct, so that a program goes on working with a later library.
  * A `stream` is the backend's own handle; null is the default stream, and the only one on the host.
- * A null `tag` is "default". `tags` is a null-terminated array of names, or null for all tags. */
+ * A null `tag` is "default". `tags` is a null-terminated array of names, or null for all tags.
+ * Pausing, resuming, freezing and the like refuse a name that `vmm_list_tags` would not give. */
 #ifndef VMM_H
 #define VMM_H
 
@@ -167,6 +168,7 @@ vmm_status vmm_host_register(const vmm_arena* arena, void* data, size_t size, vo
 void vmm_host_unregister(vmm_host_registration* registration);
 
 vmm_status vmm_set_margin(vmm_arena* arena, size_t bytes);
+vmm_status vmm_get_margin(const vmm_arena* arena, size_t* bytes);
 vmm_status vmm_set_max_cached_bytes(vmm_arena* arena, size_t bytes);
 vmm_status vmm_set_max_host_bytes(vmm_arena* arena, size_t bytes);
 
@@ -348,7 +350,7 @@ typedef struct vmm_pause_options {
   void* user;
   bool overrides_contents; /* If true, `contents` stands in for each tag's own. */
   vmm_contents contents;
-  /* Called once, when all that is left of a pause, release or swap cannot fail. */
+  /* Called once, when all that is left of the call cannot fail. */
   int (*confirm)(void* user);
 } vmm_pause_options;
 

@@ -166,6 +166,10 @@ vmm_status vmm_set_margin(vmm_arena* arena, size_t bytes) {
   return run(arena, [&](auto& a) { a.set_margin(bytes); });
 }
 
+vmm_status vmm_get_margin(const vmm_arena* arena, size_t* bytes) {
+  return ask(arena, bytes, [](auto& a) { return a.margin(); });
+}
+
 vmm_status vmm_set_max_cached_bytes(vmm_arena* arena, size_t bytes) {
   return run(arena, [&](auto& a) { a.set_max_cached_bytes(bytes); });
 }

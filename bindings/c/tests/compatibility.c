@@ -289,6 +289,7 @@ FUNCTION(vmm_set_limit, vmm_status(vmm_arena*, const char*, size_t));
 FUNCTION(vmm_set_properties, vmm_status(vmm_arena*, const char*, unsigned));
 FUNCTION(vmm_set_access, vmm_status(vmm_arena*, const char*, int, vmm_access));
 FUNCTION(vmm_is_paused, vmm_status(const vmm_arena*, const char*, bool*));
+FUNCTION(vmm_get_margin, vmm_status(const vmm_arena*, size_t*));
 FUNCTION(vmm_get_options, vmm_status(const vmm_arena*, const char*, vmm_tag_options*));
 FUNCTION(vmm_set_hooks, vmm_status(vmm_arena*, const vmm_arena_hooks*));
 FUNCTION(vmm_tag_contents, vmm_status(const vmm_arena*, const char*, vmm_contents*));

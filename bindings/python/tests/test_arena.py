@@ -97,6 +97,7 @@ def test_a_bad_directory_is_refused_when_it_is_given(
 @pytest.mark.parametrize("call", ["prepare", "pause", "swap"])
 def test_unused_bytes_are_left_out_of_one_call(arena: vmm.Arena, call: str) -> None:
     buffer = arena.allocate(4 * MIB)
+    arena.update("other")
     tags = ("default", "other") if call == "swap" else ()
     report = getattr(arena, call)(*tags, find_unused=lambda: iter([(buffer.data + MIB, 3 * MIB)]))
     assert report.kept_bytes == MIB
@@ -126,12 +127,28 @@ def test_a_failure_of_unused_fails_the_pause(
 @pytest.mark.parametrize("count", [48, 1000])
 def test_an_error_names_every_tag_and_the_cause(arena: vmm.Arena, count: int) -> None:
     tags = [f"model/layer-{number}/attention" for number in range(count)]
+    for tag in tags:
+        arena.update(tag)
     buffer = arena.allocate(8, tags[-1])
     arena.set_max_host_bytes(0)
     with pytest.raises(vmm.OutOfMemory, match="out of host memory") as caught:
         arena.pause(tags)
     assert all(tag in str(caught.value) for tag in tags)
     assert not arena.is_paused(buffer.tag)
+
+
+def test_a_misspelt_tag_is_an_error_that_lists_the_known_ones(arena: vmm.Arena) -> None:
+    buffer = arena.allocate(8, "weights")
+    arena.pause(buffer.tag)
+    for call in (arena.resume, arena.resume_async, arena.pause, arena.freeze, arena.drop_backups):
+        with pytest.raises(vmm.InvalidArgument, match='no tag "weight"; the tags are "weights"'):
+            call("weight")
+    assert (arena.is_paused("weight"), arena.is_paused("weights")) == (False, True)
+
+
+def test_a_tracer_with_one_function_is_refused() -> None:
+    with pytest.raises(TypeError, match="tracer must be callable"):
+        vmm.Arena(backend="host", tracer=(print, None))
 
 
 def test_a_frozen_buffer_is_read_only(arena: vmm.Arena) -> None:
@@ -162,6 +179,7 @@ def test_marked_bytes_outlast_poison(arena):
     buffer = arena.allocate("2MiB", "kv")
     buffer.write(b"scale")
     arena.mark(buffer, 4, "keep")
+    arena.update("unused")
     arena.pause(["kv", "unused"])
     arena.resume(tag for tag in ["kv"])
     assert buffer.read(0, 5) == b"scal\xff"

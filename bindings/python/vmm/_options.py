@@ -89,7 +89,10 @@ def native_tags(tags: Tags) -> list[bytes] | None:
 def native_arena_options(options: ArenaOptions) -> dict[str, object]:
     _refuse_unknown(options, ArenaOptions)
     quota = options.get("quota")
-    begin, end = options.get("tracer") or (None, None)
+    tracer = options.get("tracer")
+    if tracer and not all(map(callable, tracer)):
+        raise TypeError(f"tracer must be callable at its begin and its end, and {tracer!r} is not")
+    begin, end = tracer or (None, None)
     return {
         "backend": choice(options.get("backend", "auto"), Backend),
         "quota": None if quota is None else quota._handle,

@@ -18,15 +18,47 @@ struct Part* first_part(void) { return parts; }
 
 size_t margin_bytes(void) { return margin; }
 
+static bool uses_device(int device) {
+  const struct Part* part = parts;
+  while (part != NULL && part->device != device) part = part->next;
+  return part != NULL;
+}
+
 bool is_resident(const struct Part* part) {
   bool paused = true;
   return part->changes == 0 && library()->is_paused(part->arena, part->name, &paused) == VMM_OK &&
          !paused;
 }
 
-vmm_status configure(const struct Part* part) {
+vmm_status pass_on_settings(struct Part* part) {
   const vmm_tag_options options = options_for(part->backup);
-  return library()->configure(part->arena, part->name, &options);
+  const unsigned changed = (options.retain != part->retain ? VMM_OPTION_RETAIN : 0U) |
+                           (options.directory != part->directory ? VMM_OPTION_DIRECTORY : 0U);
+  const vmm_status status = library()->update(part->arena, part->name, &options, changed);
+  if (status != VMM_OK) return status;
+  part->retain = options.retain;
+  part->directory = options.directory;
+  return VMM_OK;
+}
+
+/* Sets only the options that the part needs to differ from the defaults. */
+static vmm_status configure(struct Part* part) {
+  const vmm_tag_options options = options_for(part->backup);
+  const unsigned needed = (options.contents != VMM_CONTENTS_KEEP ? VMM_OPTION_CONTENTS : 0U) |
+                          (options.storage != VMM_STORAGE_HOST ? VMM_OPTION_STORAGE : 0U) |
+                          (options.retain ? VMM_OPTION_RETAIN : 0U) |
+                          (options.detect_changes ? VMM_OPTION_DETECT_CHANGES : 0U) |
+                          (options.pack ? VMM_OPTION_PACK : 0U) |
+                          (options.directory != NULL ? VMM_OPTION_DIRECTORY : 0U);
+  part->retain = options.retain;
+  part->directory = options.directory;
+  return library()->update(part->arena, part->name, &options, needed);
+}
+
+/* An arena gets the margin with its first part. After that, whoever sets one last decides. */
+static vmm_status pass_on_margin(const struct Part* part) {
+  if (margin == 0 || uses_device(part->device)) return VMM_OK;
+  return library()->set_margin(part->arena, margin);
 }
 
 /* An arena that is open already stays as it is. */
@@ -66,7 +98,7 @@ static vmm_status add_part(const struct Region* region, int device, struct Part*
   vmm_status status = open_arena(device, &part->arena);
   if (status == VMM_OK) status = configure(part);
   if (status == VMM_OK) status = allow_rdma(part);
-  if (status == VMM_OK) status = library()->set_margin(part->arena, margin);
+  if (status == VMM_OK) status = pass_on_margin(part);
   if (status != VMM_OK) {
     free(part);
     return status;
@@ -128,11 +160,7 @@ EXPORT const char* tms_vmm_current_part(int device) {
   return name;
 }
 
-EXPORT bool tms_vmm_uses_device(int device) {
-  const struct Part* part = parts;
-  while (part != NULL && part->device != device) part = part->next;
-  return part != NULL;
-}
+EXPORT bool tms_vmm_uses_device(int device) { return uses_device(device); }
 
 /* Whether VMM_RENEW_ADDRESSES is set, and came too late for the device's arena. */
 EXPORT bool tms_vmm_missed_renewal(int device) {

@@ -44,17 +44,27 @@ static vmm_status pause_parts(struct Selection selection, const struct Target* t
                                : library()->pause(target->arenas[0], target->names, NULL);
 }
 
-static void set_margins(const struct Target* target, size_t bytes) {
-  for (size_t i = 0; i < target->arena_count; ++i) library()->set_margin(target->arenas[i], bytes);
+/* Returns whether the arena's margin was `from`, and so has been changed. */
+static bool replace_margin(vmm_arena* arena, size_t from, size_t to) {
+  size_t present = 0;
+  return library()->get_margin(arena, &present) == VMM_OK && present == from &&
+         library()->set_margin(arena, to) == VMM_OK;
 }
 
 static vmm_status resume_parts(struct Selection selection, const struct Target* target) {
-  /* The margin is for new allocations, and must not keep a tag from waking. */
-  set_margins(target, 0);
+  /* This library's margin is for new allocations, and must not keep a tag from waking. One that the
+   * program has set through vmm stays. */
+  const size_t margin = margin_bytes();
+  bool is_lifted[most_devices] = {false};
+  for (size_t i = 0; margin != 0 && i < target->arena_count; ++i) {
+    is_lifted[i] = replace_margin(target->arenas[i], margin, 0);
+  }
   vmm_status status = target->group != NULL
                           ? library()->group_resume(target->group, target->names, NULL)
                           : library()->resume(target->arenas[0], target->names, NULL);
-  set_margins(target, margin_bytes());
+  for (size_t i = 0; i < target->arena_count; ++i) {
+    if (is_lifted[i]) replace_margin(target->arenas[i], 0, margin_bytes());
+  }
   /* A backup that is not retained goes back in the background. For "mmap", wait until it has. */
   FOR_EACH_PART(part, selection) {
     const vmm_tag_options options = options_for(part->backup);
@@ -80,7 +90,7 @@ static vmm_status change_target(struct Selection selection, size_t count, struct
     target->names[--count] = part->name;
     add_arena(target, part->arena);
     ++part->changes;
-    if (status == VMM_OK) status = configure(part); /* The process's settings may have changed. */
+    if (status == VMM_OK) status = pass_on_settings(part);
   }
   if (status == VMM_OK && target->arena_count > 1) {
     status = library()->group_create(target->arenas, target->arena_count, &target->group);

@@ -34,10 +34,11 @@ int code_of(vmm_status status);
   X(growable_commit);      \
   X(growable_decommit);    \
   X(set_access);           \
-  X(configure);            \
+  X(update);               \
   X(set_properties);       \
   X(supported_properties); \
   X(set_margin);           \
+  X(get_margin);           \
   X(pause);                \
   X(resume);               \
   X(group_create);         \
@@ -134,6 +135,9 @@ struct Part {
   vmm_arena* arena;
   atomic_bool has_mmap_backend;
   atomic_int changes; /* The pauses and resumes of it that are under way. */
+  /* The process's settings as the tag was last given them. */
+  atomic_bool retain;
+  _Atomic(const char*) directory;
   /* These two are for expandable.c, under the lock of PyTorch's allocator for the device. */
   struct UnmappedPages unmapped;
   bool has_peer[most_devices];
@@ -148,8 +152,10 @@ vmm_status find_part(const struct Region* region, int device, struct Part** foun
 const struct Part* part_around(const void* data);
 /* False while it is paused, or being paused or resumed. */
 bool is_resident(const struct Part* part);
-/* Gives it the process's present settings. */
-vmm_status configure(const struct Part* part);
+/* Gives it those of the process's settings that have changed. Its other options stay, since the
+ * program may have set them through vmm. */
+vmm_status pass_on_settings(struct Part* part);
+/* What `set_memory_margin_bytes` was given. */
 size_t margin_bytes(void);
 
 /* expandable.c */

@@ -174,6 +174,7 @@ class Device {
     for (const char* tag : {large_tag, shared_tag}) {
       check(LIBVMM(vmm_set_properties)(arena, tag, properties));
     }
+    check(LIBVMM(vmm_set_properties)(arena, pooled_tag, 0));  // So that it can be named.
     page_size_ = info.granularity;
     return arena;
   }

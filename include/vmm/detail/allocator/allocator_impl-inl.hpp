@@ -7,6 +7,8 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -19,6 +21,7 @@
 #include "vmm/detail/allocator/placement.hpp"
 #include "vmm/detail/allocator/registry.hpp"
 #include "vmm/detail/allocator/tag_lock.hpp"
+#include "vmm/detail/allocator/unknown_tag.hpp"
 #include "vmm/detail/base/background_thread.hpp"
 #include "vmm/detail/base/inline.hpp"
 #include "vmm/detail/region/region_impl-inl.hpp"
@@ -288,6 +291,8 @@ VMM_INLINE void AllocatorImpl::remove_tag(std::string_view tag) {
 
 VMM_INLINE void AllocatorImpl::set_margin(std::size_t bytes) { margin_->set(bytes); }
 
+VMM_INLINE std::size_t AllocatorImpl::margin() const { return margin_->bytes(); }
+
 VMM_INLINE void AllocatorImpl::set_max_cached_bytes(std::size_t bytes) {
   Lock lock = registry_->lock();
   cache_->trim(bytes, lock);
@@ -349,6 +354,22 @@ VMM_INLINE ExportedBuffer AllocatorImpl::export_buffer(const void* data) {
 VMM_INLINE void AllocatorImpl::add_tag(std::string_view tag) {
   const Lock lock = registry_->lock();
   registry_->tag(tag);
+}
+
+VMM_INLINE void AllocatorImpl::require_known(std::span<const AllocatorImpl* const> allocators,
+                                             const Tags& tags, const char* operation) {
+  for (const std::string& name : tags.names()) {
+    const auto knows_it = [&](const AllocatorImpl* allocator) {
+      const Lock lock = allocator->registry_->lock();
+      return allocator->registry_->find_tag(name) != nullptr;
+    };
+    if (std::ranges::any_of(allocators, knows_it)) continue;
+    std::set<std::string> known;
+    for (const AllocatorImpl* allocator : allocators) {
+      for (std::string& tag : allocator->tags()) known.insert(std::move(tag));
+    }
+    fail_unknown_tag(name, known, operation);
+  }
 }
 
 VMM_INLINE void AllocatorImpl::extend_tag(std::string_view tag,

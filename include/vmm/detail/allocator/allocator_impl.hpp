@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -79,6 +80,7 @@ class AllocatorImpl final : public BufferSource,
   void set_limit(std::string_view tag, std::size_t bytes);
   void remove_tag(std::string_view tag);
   void set_margin(std::size_t bytes);
+  [[nodiscard]] std::size_t margin() const;
   void set_max_cached_bytes(std::size_t bytes);
   void set_properties(std::string_view tag, MemoryProperties properties);
   void set_access(std::string_view tag, const AnyDevice& peer, Access access);
@@ -91,6 +93,9 @@ class AllocatorImpl final : public BufferSource,
   [[nodiscard]] CaptureExclusions exclude_captures(const Tags& tags);
   /// Makes the tag known, if it is not.
   void add_tag(std::string_view tag);
+  /// Throws unless each tag that `tags` names is known to one of `allocators`.
+  static void require_known(std::span<const AllocatorImpl* const> allocators, const Tags& tags,
+                            const char* operation);
   /// Adds the tag too. The extension lasts as long as the tag, and so as its buffers.
   void extend_tag(std::string_view tag, std::shared_ptr<TagExtension> extension);
   /// The buffer that holds all `size` bytes at `data`. Throws if there is none.

@@ -43,6 +43,7 @@ inline Report save_early(ArenaState& arena, const Tags& names, const PauseOption
       saver.finish();
       saver.digest_stored_bytes();
     }
+    if (options.confirm) options.confirm();
   } catch (...) {
     for (const ArenaTag& tag : tags) tag.backups().drop_provisional();
     throw;

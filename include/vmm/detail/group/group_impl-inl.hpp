@@ -32,6 +32,14 @@ VMM_INLINE void GroupImpl::add(const ArenaImpl& arena) {
 
 VMM_INLINE std::vector<Report> GroupImpl::run(const Tags* out, const Tags* in,
                                               const PauseOptions& options) const {
+  std::vector<const AllocatorImpl*> allocators;
+  allocators.reserve(arenas_.size());
+  for (const auto& arena : arenas_) allocators.push_back(arena->allocator().get());
+  const char* name = in == nullptr ? "pause" : out == nullptr ? "resume" : "swap";
+  for (const Tags* side : {out, in}) {
+    if (side != nullptr) AllocatorImpl::require_known(allocators, *side, name);
+  }
+
   GroupOperation operation{arenas_, TagSelection{out, in}};
   try {
     return operation.run(options);
