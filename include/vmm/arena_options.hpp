@@ -30,9 +30,9 @@ struct ArenaOptions {
   /// cores.
   unsigned threads = 0;
   bool huge_pages = true;
-  /// What to do when the driver keeps paused memory, as ROCm 7.2 does: free each address range and
-  /// reserve it again. Another thread's `mmap` can take it in between, and then the tag cannot be
-  /// resumed until it is vacant.
+  /// If free memory shows that HIP has kept what a pause gave back, free each address range and
+  /// reserve it again. On ROCm 7.2 that is done in any case. Another thread's `mmap` can take a
+  /// range in between, and then the tag cannot be resumed until it is vacant.
   bool renew_addresses = false;
 
   /// Told how many of the bytes to copy are done, on the thread that runs the call. If it throws,

@@ -100,6 +100,7 @@ using Progress = std::function<void(std::size_t, std::size_t)>;
 VMM_PIN(bool, Capabilities::shareable);
 VMM_PIN(bool, Capabilities::rdma);
 VMM_PIN(int, Capabilities::numa_node);
+VMM_PIN(bool, Capabilities::hoards_reserved);
 VMM_PIN(Capabilities, Capabilities{.shareable = {}, .rdma = {}, .numa_node = {}});
 
 VMM_PIN(FileRange, FileRange{.path = {}, .offset = {}, .read = {}, .immutable = {}});

@@ -3,7 +3,9 @@
 #include <sys/mman.h>
 
 #include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
 #include <cstddef>
+#include <optional>
 #include <span>
 
 #include "support/bytes.hpp"
@@ -38,33 +40,59 @@ class Squatter {
   static inline std::span<std::byte> taken;
 };
 
-stand_in::Controls& require_hoarding() {
-  stand_in::Controls& controls = require_stand_in();
-  if (rocm_version() != 702) SKIP("only 7.2 hoards");
-  return controls;
-}
+/// While this lives, replacing the CPU mapping does not help, so addresses have to be renewed.
+class StubbornHoarding {
+ public:
+  StubbornHoarding() { controls.hoards_until_freed = true; }
+  StubbornHoarding(const StubbornHoarding&) = delete;
+  StubbornHoarding& operator=(const StubbornHoarding&) = delete;
+  ~StubbornHoarding() { controls.hoards_until_freed = false; }
 
-TEST_CASE("a pause reports the memory that the runtime keeps and frees no address unasked") {
+  stand_in::Controls& controls = require_hoarding();
+
+ private:
+  static stand_in::Controls& require_hoarding() {
+    stand_in::Controls& found = require_stand_in();
+    if (rocm_version() != 702) SKIP("only 7.2 hoards");
+    return found;
+  }
+};
+
+TEST_CASE("at the defaults all that is given back is free, and no address is freed for that") {
   const stand_in::Controls& controls = require_stand_in();
-  PausableArena arena{open_device()};
-  const Buffer buffer = arena.allocate(4_MiB, "weights");
+  const auto gpu = open_device();
+  PausableArena arena{gpu};
+  arena.configure("kv", {.contents = Contents::discard});
+  auto pages = arena.allocate_growable(8_MiB, "kv");
+  pages.resize(8_MiB);
   const int frees = controls.address_frees;
-  CHECK(arena.pause().hoarded_bytes == (rocm_version() == 702 ? 4_MiB : 0));
+  const std::size_t before = gpu.memory_info().free;
+  pages.resize(6_MiB);
+  CHECK(gpu.memory_info().free == before + 2_MiB);
+  CHECK(arena.release("kv", 2_MiB).hoarded_bytes == 0);
+  CHECK(gpu.memory_info().free == before + 4_MiB);
+  CHECK(arena.pause().hoarded_bytes == 0);
+  CHECK(gpu.memory_info().free == before + 8_MiB);
   CHECK(controls.address_frees == frees);
 }
 
-TEST_CASE("addresses are renewed only where the runtime keeps the memory") {
-  const stand_in::Controls& controls = require_stand_in();
-  PausableArena arena{open_device(), {.renew_addresses = true}};
+TEST_CASE("a pause fails and says why if the runtime keeps the memory in spite of all") {
+  const StubbornHoarding runtime;
+  const auto gpu = open_device();
+  PausableArena arena{gpu};
   const Buffer buffer = arena.allocate(4_MiB, "weights");
-  const int frees = controls.address_frees;
-  arena.pause();
-  CHECK(controls.address_frees - frees == (rocm_version() == 702 ? 1 : 0));
+  upload(gpu, buffer, 1);
+  runtime.controls.failing_address_free = 1;
+  CHECK_REFUSED(arena.pause(), Cause::driver, "the driver keeps the memory");
+  arena.resume();
+  CHECK(holds(gpu, buffer, 1));
 }
 
-TEST_CASE("with renewed addresses each pause gives the memory back and no pointer moves") {
+TEST_CASE("each pause gives the memory back and no pointer moves") {
+  std::optional<StubbornHoarding> runtime;
+  if (GENERATE(false, true)) runtime.emplace();
   const auto gpu = open_device();
-  PausableArena arena{gpu, {.renew_addresses = true}};
+  PausableArena arena{gpu};
   arena.configure("kv", {.contents = Contents::discard});
   const Buffer small = arena.allocate(1000, "weights");
   const Buffer weights = arena.allocate(3_MiB, "weights");
@@ -81,10 +109,12 @@ TEST_CASE("with renewed addresses each pause gives the memory back and no pointe
   }
 }
 
-TEST_CASE("with renewed addresses two tags that do not fit together can be swapped") {
+TEST_CASE("two tags that do not fit together can be swapped whatever the runtime keeps") {
   require_stand_in();
+  std::optional<StubbornHoarding> runtime;
+  if (GENERATE(false, true)) runtime.emplace();
   const auto gpu = open_device();
-  PausableArena arena{gpu, {.renew_addresses = true}};
+  PausableArena arena{gpu};
   const auto most_of_the_device = [&](const char* tag, std::uint64_t seed) {
     arena.configure(tag, {.contents = Contents::discard});
     Buffer buffer = arena.allocate(stand_in::device_bytes / 3 * 2, tag);
@@ -102,16 +132,16 @@ TEST_CASE("with renewed addresses two tags that do not fit together can be swapp
 }
 
 TEST_CASE("a lost address is an error that leaves the backup readable and moves nothing") {
-  stand_in::Controls& controls = require_hoarding();
+  const StubbornHoarding runtime;
   const auto gpu = open_device();
-  PausableArena arena{gpu, {.renew_addresses = true}};
+  PausableArena arena{gpu};
   const Buffer one = arena.allocate(4_MiB, "weights");
   const Buffer two = arena.allocate(4_MiB, "weights");
   upload(gpu, one, 1);
   upload(gpu, two, 2);
   const std::size_t before = gpu.memory_info().free;
   {
-    const Squatter squatter{controls};
+    const Squatter squatter{runtime.controls};
     CHECK(arena.pause().hoarded_bytes == 0);
     CHECK(gpu.memory_info().free == before + 8_MiB);
     CHECK_OUT_OF(arena.resume(), Resource::address_space, "took the addresses");
@@ -127,11 +157,11 @@ TEST_CASE("a lost address is an error that leaves the backup readable and moves 
 }
 
 TEST_CASE("freeing a buffer whose address was lost leaves the new owner's memory alone") {
-  stand_in::Controls& controls = require_hoarding();
+  const StubbornHoarding runtime;
   const Reports reports;
-  PausableArena arena{open_device(reports.options()), {.renew_addresses = true}};
+  PausableArena arena{open_device(reports.options())};
   Buffer buffer = arena.allocate(4_MiB, "weights");
-  const Squatter squatter{controls};
+  const Squatter squatter{runtime.controls};
   arena.pause();
   REQUIRE(Squatter::taken.data() == buffer.data());
   CHECK(reports.messages().size() == 1);

@@ -3,7 +3,6 @@
 #include <hip/hip_runtime_api.h>
 #include <stdbool.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 #define CHECK(condition) check(condition, #condition, __LINE__)
 #define OK(call) CHECK((call) == hipSuccess)
@@ -45,9 +44,7 @@ static size_t free_bytes(void) {
 int main(void) {
   CHECK(tms_pause != NULL);
   int devices = 0;
-  int version = 0;
   OK(hipGetDeviceCount(&devices));
-  OK(hipRuntimeGetVersion(&version));
   OK(hipSetDevice(devices - 1));
   const size_t at_first = free_bytes();
 
@@ -61,9 +58,7 @@ int main(void) {
   CHECK(free_bytes() == at_first - 2 * size);
 
   CHECK(tms_pause(NULL) == 0);
-  const bool renews = getenv("VMM_RENEW_ADDRESSES") != NULL; /* NOLINT(concurrency-mt-unsafe) */
-  const bool hoards = version / 100000 == 702 && !renews;
-  CHECK(free_bytes() == at_first - (hoards ? 2 : 1) * size);
+  CHECK(free_bytes() == at_first - size);
   CHECK(last_byte(outside) == 1);
   CHECK(tms_resume(NULL) == 0);
   CHECK(last_byte(inside) == 2);

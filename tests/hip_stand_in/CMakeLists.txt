@@ -50,5 +50,4 @@ if(VMM_BUILD_C)
   set(preloading LD_PRELOAD=set:$<TARGET_FILE:preload>
                  LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:vmm_c>)
   vmm_test_on_stand_in(preload vmm_tests_preloaded ${preloading})
-  vmm_test_on_stand_in(preload-renewing vmm_tests_preloaded ${preloading} VMM_RENEW_ADDRESSES=set:1)
 endif()

@@ -2,6 +2,8 @@
 
 #include "hip_stand_in/addresses.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <bit>
 #include <span>
@@ -60,6 +62,13 @@ bool try_map(std::byte* address, std::size_t size, const std::shared_ptr<Physica
   return true;
 }
 
+/// Leaves an inaccessible mapping that is shared, as one of the device's file would be.
+void hoard(Reserved& reserved, std::byte* address, const Mapped& mapped) {
+  constexpr int flags = MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+  if (::mmap(address, mapped.size, PROT_NONE, flags, -1, 0) == MAP_FAILED) crash("mmap failed");
+  reserved.hoard.emplace(address, mapped.memory->charge);
+}
+
 /// The work that an unmap waits for.
 std::vector<Point> work_before_unmap(void* address) {
   if (profile().maps_on_null_stream) return ends_of(this_thread().device, Streams::blocking);
@@ -98,6 +107,16 @@ RangeMap<Mapped>::value_type* mapping_around(const void* address) {
   return reservation != nullptr ? entry_around(reservation->second.mappings, address) : nullptr;
 }
 
+void return_unreferenced_memory() {
+  if (controls().hoards_until_freed) return;
+  for (auto& [address, reserved] : reservations()) {
+    // Only a private, anonymous mapping takes this advice.
+    std::erase_if(reserved.hoard, [](const auto& entry) {
+      return ::madvise(entry.first, small_page, MADV_FREE) == 0;
+    });
+  }
+}
+
 extern "C" {
 
 hipError_t hipMemAddressReserve(void** address, std::size_t size, std::size_t alignment, void* hint,
@@ -123,6 +142,7 @@ hipError_t hipMemAddressFree(void* address, std::size_t size) {
       crash("no reservation starts there");
     }
     if (!found->second.mappings.empty()) crash("the range is mapped, and would be forgotten");
+    require(!is_doomed(controls().failing_address_free), hipErrorUnknown);
     const std::size_t whole = found->second.size;
     host_memory().unreserve(found->first, whole);
     reservations().erase(found);
@@ -136,6 +156,7 @@ hipError_t hipMemMap(void* address, std::size_t size, std::size_t offset,
                      hipMemGenericAllocationHandle_t handle, unsigned long long flags) {
   return serve(__func__, [&](RuntimeLock& lock) {
     require(address != nullptr && size != 0 && offset == 0 && flags == 0);
+    return_unreferenced_memory();
     const auto memory = physical_of(handle);
     if (profile().maps_on_null_stream) await(ends_of(memory->device, Streams::blocking), lock);
     const bool mapped = try_map(static_cast<std::byte*>(address), size, memory);
@@ -156,8 +177,8 @@ hipError_t hipMemUnmap(void* address, std::size_t size) {
     Reserved& reserved = entry_around(reservations(), address)->second;
     for (auto* entry : run.mappings) {
       std::byte* const start = entry->first;
-      if (profile().hoards_reserved) reserved.hoard.push_back(entry->second.memory->charge);
       host_memory().unmap(start, entry->second.size);
+      if (profile().hoards_reserved) hoard(reserved, start, entry->second);
       reserved.mappings.erase(start);
     }
   });

@@ -7,7 +7,6 @@
 #include <iterator>
 #include <map>
 #include <memory>
-#include <vector>
 
 #include "hip_stand_in/handles.hpp"
 
@@ -42,10 +41,14 @@ struct Mapped {
 struct Reserved {
   std::size_t size = 0;
   RangeMap<Mapped> mappings = {};
-  std::vector<std::shared_ptr<DeviceCharge>> hoard = {};
+  /// Unmapped memory that the CPU mapping at that address keeps alive.
+  std::multimap<std::byte*, std::shared_ptr<DeviceCharge>> hoard = {};
 };
 
 inline RangeMap<Reserved>& reservations() { return lasting<RangeMap<Reserved>>(); }
+
+/// Returns the hoarded memory whose CPU mapping the program has replaced.
+void return_unreferenced_memory();
 
 /// Null where nothing is mapped.
 RangeMap<Mapped>::value_type* mapping_around(const void* address);

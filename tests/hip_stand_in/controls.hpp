@@ -13,6 +13,10 @@ struct Controls {
   std::atomic<int> failing_registration{0};
   /// Runs as `hipMemAddressFree` returns, where another thread's `mmap` could.
   std::atomic<void (*)(void* address, std::size_t size)> after_address_free{nullptr};
+  /// Hoarded memory is returned only with its addresses, and not when its CPU mapping is replaced.
+  std::atomic<bool> hoards_until_freed{false};
+  /// The `hipMemAddressFree` that many calls from now fails, and has no effect. Zero for none.
+  std::atomic<int> failing_address_free{0};
   /// The calls of `hipMemAddressFree` so far.
   std::atomic<int> address_frees{0};
 };

@@ -21,7 +21,8 @@ struct Profile {
   bool checks_ranges = version >= 700;
   /// Access is checked against the sizes of the reservation's first mappings.
   bool miscounts_access = version >= 700 && version < 714;
-  /// Memory that was mapped is not returned until its addresses are freed.
+  /// Memory that was mapped keeps a CPU mapping, and is not returned until that is replaced or its
+  /// addresses are freed.
   bool hoards_reserved = version == 702;
   /// Map and unmap wait for the blocking streams. Otherwise only unmap waits, but for all streams.
   bool maps_on_null_stream = version < 714;

@@ -14,6 +14,8 @@ extern "C" {
 vmm::stand_in::Controls vmm_hip_stand_in_controls;
 }
 
+#include "hip_stand_in/addresses.hpp"
+
 namespace vmm::stand_in {
 namespace {
 
@@ -91,6 +93,7 @@ void crash(const std::string& reason) {
 bool is_doomed(std::atomic<int>& countdown) { return countdown > 0 && countdown.fetch_sub(1) == 1; }
 
 DeviceCharge::DeviceCharge(int device, std::size_t size) : device_(device), size_(size) {
+  return_unreferenced_memory();
   std::size_t& used = bytes_in_use.at(static_cast<std::size_t>(device));
   require(size <= device_bytes - used, hipErrorOutOfMemory);
   used += size;
@@ -159,6 +162,7 @@ hipError_t hipDeviceCanAccessPeer(int* can, int device, int peer) {
 
 hipError_t hipMemGetInfo(std::size_t* free, std::size_t* total) {
   return serve(__func__, [&](RuntimeLock&) {
+    return_unreferenced_memory();
     const std::size_t used = bytes_in_use.at(static_cast<std::size_t>(this_thread().device));
     if (free != nullptr) *free = device_bytes - used;
     if (total != nullptr) *total = device_bytes;

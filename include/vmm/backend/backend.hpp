@@ -16,6 +16,9 @@ struct Capabilities {
   bool shareable = false;  ///< Memory can be exported as file descriptors.
   bool rdma = false;       ///< A network card can reach the memory directly.
   int numa_node = -1;      ///< The host memory nearest to the device; -1 if unknown.
+  /// This version of the driver is known to keep released memory while its addresses are reserved.
+  /// The backend works round that, and a pause renews the addresses if that has not helped.
+  bool hoards_reserved = false;
 };
 
 /// What physical memory is made able to do. It cannot be changed afterwards.

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <hip/hip_runtime_api.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
@@ -113,7 +114,10 @@ struct Hip {
     const Scope scope{c};
     std::array<char, 32> bus{};
     static_cast<void>(hipDeviceGetPCIBusId(bus.data(), static_cast<int>(bus.size() - 1), c.device));
-    return {.shareable = true, .rdma = false, .numa_node = detail::numa_node_of(bus.data())};
+    return {.shareable = true,
+            .rdma = false,
+            .numa_node = detail::numa_node_of(bus.data()),
+            .hoards_reserved = c.version == 702};
   }
 
   static MemoryInfo memory_info(const Context& c) {
@@ -207,6 +211,12 @@ struct Hip {
 
   static void unmap(const Context& c, std::byte* address, std::size_t size) {
     call(c, "hipMemUnmap", hipMemUnmap, address, size);
+    if (c.version < 702) return;
+    // 7.2 leaves an inaccessible CPU mapping of the memory behind, which keeps it allocated. This
+    // puts back the anonymous mapping that a reservation is, in one step, as AMD's fix does. Which
+    // release first has that fix is not known. If this fails, a pause sees it in the free memory.
+    constexpr int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+    static_cast<void>(::mmap(address, size, PROT_NONE, flags, -1, 0));
   }
 
   static std::byte* register_host(const Context& c, std::byte* data, std::size_t size) {

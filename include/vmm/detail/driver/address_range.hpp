@@ -50,6 +50,7 @@ class AddressRange : public std::enable_shared_from_this<AddressRange<B>> {
     const std::lock_guard lock{mutex_};
     check_vacant(offset, size);
     if (lost_) reserve_again();
+    was_mapped_ = true;
     const auto entry = mappings_.emplace(offset, Mapped{size, std::move(memory), {}}).first;
     try {
       B::map(context, data_ + offset, size, handle);
@@ -109,8 +110,9 @@ class AddressRange : public std::enable_shared_from_this<AddressRange<B>> {
   void renew() {
     const auto& context = device_.context();
     const std::lock_guard lock{mutex_};
-    if (!mappings_.empty() || lost_) return;
+    if (!mappings_.empty() || !was_mapped_) return;
     B::unreserve(context, data_, size_);
+    was_mapped_ = false;
     lost_ = true;
     reserve_again();
   }
@@ -187,6 +189,7 @@ class AddressRange : public std::enable_shared_from_this<AddressRange<B>> {
   Mutex mutex_;
   std::map<std::size_t, Mapped> mappings_;
   bool lost_ = false;
+  bool was_mapped_ = false;  // Since it was last reserved.
 };
 
 }  // namespace vmm::detail
