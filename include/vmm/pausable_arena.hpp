@@ -173,7 +173,7 @@ class PausableArena : public VmmAllocator<B> {
 
   /// As `view_backup`, but also for a resident tag that retains its backup: the bytes that its last
   /// pause saved. They last until it is paused, prepared or saved ahead, or its backup is dropped
-  /// or moved. Until then the backup does not give way under the cap.
+  /// or moved. Until then the backup does not give way, under the cap or to others.
   [[nodiscard]] std::span<const std::byte> view_retained_backup(const void* data,
                                                                 std::size_t size) const {
     return impl().view_backup(data, size, Saved::current_or_retained);

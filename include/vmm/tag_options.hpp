@@ -30,6 +30,7 @@ enum class Storage {
 struct TagOptions {
   Contents contents = Contents::keep;
   /// Holds on to the backup's memory after a resume, so that the next pause need not get it again.
+  /// It is a cache, which gives way when the machine or the cgroup runs short of memory.
   bool retain = false;
   /// Copies only what differs from the retained backup. Implies `retain`. Needs kernels.
   bool detect_changes = false;

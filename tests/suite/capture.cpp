@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "suite/arena_rig.hpp"
 #include "support/bytes.hpp"
 #include "support/device.hpp"
 #include "support/errors.hpp"
@@ -140,6 +141,26 @@ TEST_CASE("a free with no stream during a capture is reported and unmaps nothing
   CHECK(holds(gpu, data, 4_KiB, 1));
   allocator.release_held();
   CHECK(allocator.stats() == Stats{});
+}
+
+TEST_CASE("backups are unpinned in the background without breaking a capture") {
+  const auto gpu = open_device();
+  PausableArena arena{gpu};
+  arena.configure("a", {.retain = true});
+  const Stream stream{gpu};
+  const Stream other{gpu};
+  Buffer cached = arena.allocate(gpu.granularity(), "a");
+  const Buffer target = arena.allocate(4_KiB, "b");
+  arena.prepare("a");
+  prepare_work();
+  const Replay replay = capture(stream, [&] {
+    arena.deallocate_async(std::move(cached), other);
+    CHECK(comes_true([&] { return arena.host_bytes() == 0; }));
+    write_pattern(stream, target.data(), 4_KiB, 1);
+  });
+  replay(stream);
+  stream.synchronize();
+  CHECK(holds(gpu, target, 1));
 }
 
 }  // namespace

@@ -17,6 +17,7 @@ namespace {
 std::atomic<Service> doomed_service{Service::heap};
 std::atomic<std::size_t> uses_left{0};
 std::atomic<const char*> meminfo{nullptr};
+std::atomic<void (*)()> update_meminfo{nullptr};
 std::atomic<bool> has_fallocate{true};
 std::atomic<std::size_t> fallocate_refusals{0};
 
@@ -50,7 +51,10 @@ void fail_nth_use(Service service, std::size_t n) {
 
 bool stop_failing() { return uses_left.exchange(0) == 0; }
 
-void replace_meminfo(const char* path) { meminfo = path; }
+void replace_meminfo(const char* path, void (*update)()) {
+  update_meminfo = update;
+  meminfo = path;
+}
 
 WithoutFallocate::WithoutFallocate() { has_fallocate = false; }
 WithoutFallocate::~WithoutFallocate() { has_fallocate = true; }
@@ -82,7 +86,10 @@ void* map_or_fail(void* hint, std::size_t size, int protection, int flags, int f
 int open_or_fail(const char* path, int flags, mode_t mode) {
   // Reading the limits of cgroups would make up most of every sweep.
   if (std::string_view{path} == "/proc/self/cgroup") return -1;
-  if (std::string_view{path} == "/proc/meminfo" && meminfo != nullptr) path = meminfo;
+  if (const char* other = meminfo; other != nullptr && std::string_view{path} == "/proc/meminfo") {
+    if (const auto update = update_meminfo.load()) update();
+    path = other;
+  }
   return is_doomed(Service::file, EMFILE) ? -1 : call_libc<int>("open", path, flags, mode);
 }
 

@@ -13,8 +13,8 @@ void fail_nth_use(Service service, std::size_t n);
 /// Disarms it, and returns whether it had failed.
 bool stop_failing();
 
-/// Opens `path` in place of /proc/meminfo. Null ends that.
-void replace_meminfo(const char* path);
+/// Opens `path` in place of /proc/meminfo. Null ends that. `update` is called before each time.
+void replace_meminfo(const char* path, void (*update)() = nullptr);
 
 /// While this lives, `fallocate` is not supported for files with direct I/O, as on NFSv3. The C
 /// library's `posix_fallocate` then fails with EINVAL.

@@ -196,5 +196,40 @@ TEST_CASE("backup pages prefer the NUMA node that they are given") {
   CHECK(nodes == 1UL << node);
 }
 
+TEST_CASE("the retained backup of freed memory goes while the tag is resident") {
+  SmallRig rig;
+  rig.arena.configure("a", {.retain = true});
+  const Stream stream{rig.gpu};
+  Buffer tiny = rig.filled(1000, "a", 1);
+  Buffer in_stream_order = rig.arena.allocate_async(2 * SmallRig::window, stream, "a");
+  auto growable = rig.arena.allocate_growable(2 * SmallRig::window, "a");
+  growable.resize(2 * SmallRig::window);
+  const Buffer kept = rig.filled(small::page, "a", 2);
+  rig.arena.pause();
+  rig.arena.resume();
+
+  const Gate busy{stream};
+  rig.arena.deallocate_async(std::move(in_stream_order), stream);
+  rig.arena.deallocate_async(std::move(tiny), stream);
+  growable.resize(SmallRig::window, Wait::none);
+  CHECK(rig.arena.stats().backup_bytes == SmallRig::window + small::page);
+}
+
+TEST_CASE("freeing other buffers never ends a view of a retained backup") {
+  SmallRig rig;
+  rig.arena.configure("a", {.retain = true});
+  const Buffer viewed = rig.filled(256, "a", 1);
+  Buffer neighbour = rig.filled(1024, "a", 2);
+  rig.arena.pause();
+  rig.arena.resume();
+  const auto view = rig.arena.view_retained_backup(viewed.data(), viewed.size());
+  for (int i = 0; i < 3; ++i) {
+    neighbour.reset();
+    neighbour = rig.arena.allocate(1024, "a");
+  }
+  CHECK(rig.arena.view_retained_backup(viewed.data(), viewed.size()).data() == view.data());
+  CHECK(same_bytes(Bytes{view.begin(), view.end()}, pattern(256, 1)));
+}
+
 }  // namespace
 }  // namespace vmm::test

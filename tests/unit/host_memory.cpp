@@ -29,6 +29,7 @@ class KernelFiles {
     std::ofstream{root_ / path} << text;
   }
   [[nodiscard]] std::size_t available() const { return detail::available_host_memory(root_); }
+  [[nodiscard]] auto limits() const { return detail::host_memory_limits(root_); }
 
  private:
   std::filesystem::path root_ =
@@ -52,6 +53,22 @@ TEST_CASE("available host memory is the least that the machine and its cgroups a
   files.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "700\n");
   files.write("sys/fs/cgroup/memory/memory.usage_in_bytes", "800\n");
   CHECK(files.available() == 0);
+}
+
+TEST_CASE("what backups leave free grows with the machine and with each cgroup") {
+  const KernelFiles files;
+  files.write("proc/meminfo", "MemTotal: 2147483648 kB\nMemAvailable: 50 kB\n");
+  files.write("proc/self/cgroup", "4:memory:/job\n0::/pod/job\n");
+  files.write("sys/fs/cgroup/pod/memory.max", std::to_string(128_GiB));
+  files.write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", std::to_string(1_GiB));
+  const auto limits = files.limits();
+  REQUIRE(limits.size() == 3);
+  CHECK(limits[0].headroom() == 4_GiB);
+  CHECK(limits[0].low_mark() == 36_GiB);
+  CHECK(limits[1].headroom() == 2_GiB);
+  CHECK(limits[1].low_mark() == 18_GiB);
+  CHECK(limits[2].headroom() == 64_MiB);
+  CHECK(limits[2].low_mark() == 192_MiB);
 }
 
 TEST_CASE("Host memory is really there once committed and really gone afterwards") {

@@ -243,6 +243,7 @@ VMM_INLINE std::size_t ArenaImpl::move_backups(const Tags& tags, Storage to) con
       tag.backups().for_each_backup([&](Backup& backup) { mover.add(backup, *options); });
     }
     moved = mover.run();
+    state_->backup_cache().admit(targets);
   }
   state_->backup_context().wait_for_background();
   return moved;

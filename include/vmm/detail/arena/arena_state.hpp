@@ -13,6 +13,7 @@
 #include "vmm/arena_options.hpp"
 #include "vmm/detail/allocator/allocator_impl.hpp"
 #include "vmm/detail/arena/arena_tag.hpp"
+#include "vmm/detail/arena/backup_cache.hpp"
 #include "vmm/detail/backup/backup_context.hpp"
 #include "vmm/detail/base/mutex.hpp"
 
@@ -33,6 +34,7 @@ class ArenaState {
   [[nodiscard]] const AnyDevice& device() const noexcept { return allocator_->device(); }
   [[nodiscard]] const ArenaOptions& options() const noexcept { return options_; }
   [[nodiscard]] BackupContext& backup_context() const noexcept { return *backup_context_; }
+  [[nodiscard]] BackupCache& backup_cache() noexcept { return backup_cache_; }
 
   /// Never null.
   [[nodiscard]] std::shared_ptr<const ArenaHooks> hooks() const {
@@ -108,6 +110,15 @@ class ArenaState {
     std::shared_ptr<const TagOptions> options;
   };
 
+  [[nodiscard]] std::vector<BackupCache::Holder> tags_with_cache() const {
+    std::vector<BackupCache::Holder> holders;
+    const std::lock_guard lock{mutex_};
+    for (const auto& [name, entry] : tags_) {
+      if (entry.state->cache_size() != 0) holders.push_back({name, entry.state});
+    }
+    return holders;
+  }
+
   Entry& entry_of(std::string_view tag) {
     if (const auto found = tags_.find(tag); found != tags_.end()) return found->second;
     const auto added =
@@ -129,6 +140,8 @@ class ArenaState {
   mutable Mutex mutex_;
   std::shared_ptr<const ArenaHooks> hooks_ = std::make_shared<ArenaHooks>();
   std::map<std::string, Entry, std::less<>> tags_;
+  // Last, because its thread reads the others.
+  BackupCache backup_cache_{allocator_, *backup_context_, [this] { return tags_with_cache(); }};
 };
 
 }  // namespace vmm::detail

@@ -49,6 +49,7 @@ inline Report save_early(ArenaState& arena, const Tags& names, const PauseOption
     throw;
   }
   for (const ArenaTag& tag : tags) tag.backups().keep_provisional();
+  arena.backup_cache().admit(tags);
   return reporter.report();
 }
 

@@ -142,6 +142,7 @@ class Operation {
     out.unmap();
     announce(Stage::copied);
     out.finish();
+    out.check_that_memory_is_free();
   }
 
   /// Drops backups last. If others may use windows as they arrive, it maps all before it loads.
@@ -159,15 +160,16 @@ class Operation {
   /// Loads while it saves. Saved memory goes early only where the other side needs the room.
   void swap(PauseSteps& out, ResumeSteps& in) const {
     out.quiesce(*hooks_);
-    in.plan(first_);
+    const bool is_planned = in.try_to_plan(first_);
     out.scan(Saver::Order::as_added);
     announce(Stage::planned);
     out.start_saving();
-    if (out.is_saved() && in.exceeds_free_memory()) {
+    if (!is_planned || (out.is_saved() && in.exceeds_free_memory())) {
       // Taking memory that has only just been released is slow while loads are queued.
       out.unmap();
       out.finish();
     }
+    if (!is_planned) in.plan(first_);
     in.start_loading_in_turn([&] { return out.release_next_window(); });
     announce(Stage::mapped);
     out.unmap();

@@ -9,8 +9,9 @@
 
 #include "vmm/detail/allocator/tag_lock.hpp"
 #include "vmm/detail/arena/arena_state.hpp"
-#include "vmm/detail/arena/backup_eviction.hpp"
 #include "vmm/detail/arena/file_check.hpp"
+#include "vmm/detail/arena/hoarding_check.hpp"
+#include "vmm/detail/arena/pause_saver.hpp"
 #include "vmm/detail/arena/restorer.hpp"
 #include "vmm/detail/arena/save_plan.hpp"
 #include "vmm/detail/backup/saver.hpp"
@@ -55,7 +56,7 @@ class PauseSteps {
 
   /// Finds what has to be copied, and gets the storage for it.
   void scan(Saver::Order order) {
-    if (traits_of(device()).may_hoard_reserved) free_before_ = device().memory_info().free;
+    if (traits_of(device()).may_hoard_reserved) hoarding_.emplace(arena_);
     for (const ArenaTag& tag : tags_) {
       const auto timer = reporter_.mapping();
       tag.memory.release_cache();
@@ -113,7 +114,12 @@ class PauseSteps {
     for (const ArenaTag& tag : tags_) evict(tag);
     phase_ = Phase::done;
     reporter_.report().released_bytes = resident_before_ - resident_bytes();
-    if (free_before_) check_for_hoarding();
+    if (hoarding_) hoarding_->run(plan_->segments(), reporter_.report());
+  }
+
+  /// After `finish`: throws if the driver has kept the memory. The tags stay paused.
+  void check_that_memory_is_free() const {
+    if (hoarding_) hoarding_->throw_if_kept();
   }
 
   /// After a failure: leaves each tag resident, or paused if it has lost memory.
@@ -173,7 +179,7 @@ class PauseSteps {
     for (const ArenaTag& tag : tags_) {
       if (!tag.backups().has_had_files()) continue;
       untie_modified_files(tag);
-      untie_changed_frames(arena_.backup_context(), tag);
+      untie_what_may_have_changed(tag);
     }
     plan_.emplace(tags_, options_);
     for (const PlannedSegment& planned : plan_->segments()) planned.segment->files.mark_current();
@@ -183,11 +189,17 @@ class PauseSteps {
       const std::size_t from_cache = resident_before_ - resident_bytes();
       plan_->limit_to(excess(limit_.bytes, from_cache), limit_.whole);
     }
-    saver_.emplace(arena_.backup_context(), reporter_, [this](const OutOfMemory& error) {
-      return error.resource() == Resource::host &&
-             evict_resident_backups(arena_, error.requested());
+    saver_.emplace(arena_, reporter_, *plan_);
+  }
+
+  /// Finding the frames that still match their files takes a kernel. Without one, all are saved.
+  void untie_what_may_have_changed(const ArenaTag& tag) const try {
+    untie_changed_frames(arena_.backup_context(), tag);
+  } catch (const Error& error) {
+    if (!is_due_to_full_device(error, device())) throw;
+    tag.backups().for_each_segment([](SegmentBackup& segment) {
+      if (!segment.files.is_current()) segment.untie_if([](const FileFrame&) { return true; });
     });
-    plan_->add_to(*saver_, SavePlan::DeviceIs::idle);
   }
 
   /// For a tag that is saved up to each segment's `released_end`. Memory that cannot be unmapped
@@ -201,6 +213,7 @@ class PauseSteps {
     });
     tag.backups().keep_provisional();
     tag.state->mark_paused();
+    if (tag.memory.resident_bytes() == 0) tag.state->mark_wholly_evicted();
     // If this fails the tag stays writable, and is saved again by the next pause.
     if (tag.options->contents == Contents::frozen)
       device().quietly([&] { tag.freeze_when_resumed(); });
@@ -212,6 +225,11 @@ class PauseSteps {
     if (phase_ == Phase::saving) return true;
     if (tag.backups().are_current() && tag.backups().any_released()) return false;
     return device().quietly([&] {
+      if (!tag.backups().any_released()) {
+        // There is nothing to load, so this needs no stream, which a full device would refuse.
+        return tag.backups().for_each_segment(
+            [](SegmentBackup& segment) { segment.region.restore(segment.region.whole()); });
+      }
       Arrivals unused;
       Restorer restorer{arena_.backup_context(), reporter_, unused};
       restorer.add(tag);
@@ -219,30 +237,6 @@ class PauseSteps {
       restorer.start_all(Restorer::MapEmpty::first);
       restorer.finish();
     });
-  }
-
-  /// The released bytes that the device's free memory has not risen by. Others allocate too, so a
-  /// shortfall counts only if it is more than half.
-  [[nodiscard]] std::size_t measure_hoarding() const noexcept {
-    const Report& report = reporter_.report();
-    std::size_t free = unlimited;  // The pause is done, so a query that fails must not fail it.
-    device().quietly([&] { free = device().memory_info().free; });
-    const std::size_t expected =
-        excess(*free_before_ + report.released_bytes, report.restored_bytes);
-    const std::size_t shortfall = excess(expected, free);
-    return shortfall > report.released_bytes / 2 ? std::min(shortfall, report.released_bytes) : 0;
-  }
-
-  void check_for_hoarding() noexcept {
-    std::size_t& hoarded = reporter_.report().hoarded_bytes;
-    hoarded = measure_hoarding();
-    if (hoarded == 0 || !arena_.options().renew_addresses) return;
-    // A lost address does not undo the pause either. It fails a resume, if it is still taken then.
-    for (const PlannedSegment& planned : plan_->segments()) {
-      RegionImpl& region = planned.segment->region;
-      if (planned.end == region.size()) device().quietly([&] { region.renew_addresses(); });
-    }
-    hoarded = measure_hoarding();
   }
 
   ArenaState& arena_;
@@ -255,9 +249,9 @@ class PauseSteps {
   std::size_t hooks_run_ = 0;
   std::size_t resident_before_ = 0;
   std::optional<SavePlan> plan_;
-  std::optional<Saver> saver_;
+  std::optional<PauseSaver> saver_;
   std::size_t next_to_release_ = 0;
-  std::optional<std::size_t> free_before_;  // Only for a driver that may keep released memory.
+  std::optional<HoardingCheck> hoarding_;  // Only for a driver that may keep released memory.
 };
 
 }  // namespace vmm::detail

@@ -10,6 +10,7 @@
 #include "vmm/detail/allocator/tag_lock.hpp"
 #include "vmm/detail/arena/arena_state.hpp"
 #include "vmm/detail/arena/restorer.hpp"
+#include "vmm/detail/backup/blocking_saver.hpp"
 
 namespace vmm::detail {
 
@@ -25,6 +26,7 @@ class ResumeSteps {
   void plan(const std::vector<Range>& first) {
     const auto timer = reporter_.scanning();
     restorer_.emplace(arena_.backup_context(), reporter_, arrivals_);
+    evicted_bytes_ = 0;
     for (const ArenaTag& tag : tags_) {
       clean_up(tag);
       evicted_bytes_ += tag.memory.evicted_bytes();
@@ -32,6 +34,21 @@ class ResumeSteps {
     }
     restorer_->plan(first);
     planned_ = true;
+  }
+
+  /// The same, but returns false if the device is too full for the streams and tables of a load.
+  /// `plan` can then be called once it has room.
+  [[nodiscard]] bool try_to_plan(const std::vector<Range>& first) {
+    const Reporter before = reporter_;
+    try {
+      plan(first);
+      return true;
+    } catch (const Error& error) {
+      if (!is_due_to_full_device(error, arena_.device())) throw;
+    }
+    restorer_.reset();
+    reporter_.forget_plans_since(before);
+    return false;
   }
 
   /// After `plan`: whether the device itself, whatever the limits, lacks the memory.
@@ -79,6 +96,7 @@ class ResumeSteps {
       tag.state->mark_resident();
       if (!tag.retains_backups()) tag.backups().discard();
     }
+    arena_.backup_cache().admit(tags_);
   }
 
   /// After a failure: leaves the tags paused. If a user's work may be running on their memory, they

@@ -86,7 +86,8 @@ class SavePlan {
     ReleasePlan{segments_}.choose(excess(bytes, chosen));
   }
 
-  void add_to(Saver& saver, DeviceIs device) {
+  template <class AnySaver>
+  void add_to(AnySaver& saver, DeviceIs device) {
     PlannedSegment* planned = segments_.data();
     for (std::size_t i = 0; i < plans_.size(); ++i) {
       const TagOptions& options = *tags_[i].options;

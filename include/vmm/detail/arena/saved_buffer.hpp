@@ -62,8 +62,11 @@ class SavedBuffer {
     };
     state_->backups().for_each_block(*region_, range_, follow);
     if (!contiguous) return {};
-    if (saved == ArenaImpl::Saved::current_or_retained || !state_->is_paused())
+    if (saved == ArenaImpl::Saved::current_or_retained || !state_->is_paused()) {
       state_->mark_viewed();
+    } else {
+      state_->mark_viewed_while_paused();
+    }
     return {start, range_.size()};
   }
 

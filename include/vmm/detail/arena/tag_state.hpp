@@ -42,6 +42,10 @@ class TagState final : public TagExtension {
   [[nodiscard]] bool awaits_hook() const noexcept { return awaits_hook_; }
   [[nodiscard]] std::uint64_t generation() const noexcept { return generation_; }
   [[nodiscard]] std::size_t saved_bytes() const noexcept { return backups_.usage().saved_bytes; }
+  /// At least what `shrink_cache` could drop.
+  [[nodiscard]] std::size_t cache_size() const noexcept {
+    return has_device_memory_ ? backups_.usage().host_bytes.load() : 0;
+  }
   [[nodiscard]] LeaseFlag& lease_flag() noexcept { return lease_flag_; }
   [[nodiscard]] Access access() const noexcept override {
     return paused_ ? Access::none : frozen_ ? Access::read : Access::read_write;
@@ -57,6 +61,8 @@ class TagState final : public TagExtension {
   // The changes of state.
 
   void mark_paused() noexcept { paused_ = true; }
+  /// For a paused tag of which a release has left nothing.
+  void mark_wholly_evicted() noexcept { has_device_memory_ = false; }
 
   void begin_awaiting_hook() noexcept { awaits_hook_ = true; }
   void end_awaiting_hook() noexcept { awaits_hook_ = false; }
@@ -74,6 +80,8 @@ class TagState final : public TagExtension {
     // A frozen tag's backups stay current, unless it was frozen while paused with its contents
     // discarded: those backups lack bytes that it must keep from now on.
     if (!frozen_ || !is_kept(saved_contents_)) backups_.mark_outdated();
+    is_viewed_while_paused_ = false;
+    has_device_memory_ = true;
     paused_ = false;
   }
 
@@ -95,7 +103,26 @@ class TagState final : public TagExtension {
   /// Whether a user may have a view of the retained backup, which therefore must not give way.
   [[nodiscard]] bool is_viewed() const noexcept { return is_viewed_; }
   void mark_viewed() noexcept { is_viewed_ = true; }
+  /// For a view that ends with the next resume.
+  void mark_viewed_while_paused() noexcept { is_viewed_while_paused_ = true; }
   void end_views() noexcept { is_viewed_ = false; }
+
+  /// Drops about `bytes` of the host memory that holds only what the device has too, and returns
+  /// how much it has dropped.
+  std::size_t shrink_cache(std::size_t bytes) noexcept {
+    if (is_viewed_ || (paused_ && needs_clean_up_)) return 0;
+    std::size_t dropped = 0;
+    const auto drop_from = [&](Backup& backup, std::size_t offset) {
+      dropped += backup.drop_host_blocks(excess(bytes, dropped), offset);
+    };
+    if (!paused_) {
+      backups_.for_each_backup([&](Backup& backup) { drop_from(backup, 0); });
+    } else if (!is_viewed_while_paused_) {
+      backups_.for_each_segment(
+          [&](SegmentBackup& segment) { drop_from(segment.backup, segment.released_end); });
+    }
+    return dropped;
+  }
 
   /// By offsets in the buffer at that address; null if it was never marked.
   [[nodiscard]] const RangeMap<Mark>* marks_of(std::uintptr_t buffer) const noexcept {
@@ -137,23 +164,27 @@ class TagState final : public TagExtension {
 
  private:
   void forget(const std::byte* data, Range range) noexcept {
-    // A writable tag's blocks need none of this, since its next pause plans them all again.
-    const bool has_lasting_blocks = paused_ || frozen_;
-    if (!has_lasting_blocks && !backups_.has_had_files()) return;
+    // A writable tag's blocks are only a cache. Addresses that are freed twice count twice there,
+    // so a block can go while it has live bytes, which a view must not see.
+    const bool has_cache = backups_.usage().host_bytes + backups_.usage().disk_bytes != 0;
+    const bool drops_blocks = paused_ || frozen_ || (has_cache && !is_viewed_);
+    if (!drops_blocks && !backups_.has_had_files()) return;
     SegmentBackup* segment = backups_.find_segment(data);
     if (segment == nullptr) return;
-    if (has_lasting_blocks) segment->backup.forget(range);
+    if (drops_blocks) segment->backup.forget(range);
     segment->files.forget(range);
   }
 
   std::atomic<bool> paused_{false};
   std::atomic<bool> frozen_{false};
+  std::atomic<bool> has_device_memory_{true};
   std::atomic<bool> awaits_hook_{false};
   std::atomic<std::uint64_t> generation_{0};
   LeaseFlag lease_flag_;
   Contents saved_contents_ = Contents::keep;
   bool needs_clean_up_ = false;
   bool is_viewed_ = false;
+  bool is_viewed_while_paused_ = false;
   std::map<std::uintptr_t, RangeMap<Mark>> marks_;
   TagBackups backups_;
 };

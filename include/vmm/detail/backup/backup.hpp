@@ -129,6 +129,20 @@ class Backup {
     drop_if([](std::size_t, const BackupBlock& block) { return block.is_provisional_; });
   }
 
+  /// Drops about `bytes` of the blocks that are in host memory, from the last window down to the
+  /// one at `offset`. The device must have their contents. Returns the bytes dropped.
+  std::size_t drop_host_blocks(std::size_t bytes, std::size_t offset) noexcept {
+    std::size_t dropped = 0;
+    for (auto entry = blocks_.end(); dropped < bytes && entry != blocks_.begin();) {
+      if ((--entry)->first < offset) break;
+      const Extent* extent = entry->second.extent();
+      if (extent == nullptr || extent->medium() != Medium::host) continue;
+      dropped += extent->size();
+      entry = drop(entry);
+    }
+    return dropped;
+  }
+
   /// For bytes that were freed. A block is dropped once it has no others.
   void forget(Range range) noexcept {
     auto entry = blocks_.lower_bound(round_down(range.begin, window_size()));

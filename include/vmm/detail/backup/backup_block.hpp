@@ -85,6 +85,7 @@ class BackupBlock {
   /// way that is under 2% more than the bytes that it keeps.
   [[nodiscard]] bool has_suitable_extent(const TagOptions& options) const noexcept {
     if (stored_size_ == 0 || !extent_) return stored_size_ == 0 && !extent_;
+    if (buffer() != nullptr && buffer()->is_pinning_postponed()) return false;
     const std::size_t size = extent_->size();
     const std::size_t allowed_waste = stored_size_ / (is_plain() ? 50 : 20);
     return !needs_pinning() && extent_->is_allowed_by(options) && size >= stored_size_ &&

@@ -35,7 +35,8 @@ class CopyEngine {
   static constexpr std::size_t staging_threads = 4;
 
   struct Staging {
-    std::optional<AnyStream> stream;
+    const AnyStream* stream = nullptr;
+    std::optional<AnyStream> own_stream;
     std::shared_ptr<PinnedBuffer> buffer;
   };
 
@@ -48,11 +49,13 @@ class CopyEngine {
     bool reusable = drain(streams_->side);
     for (const AnyStream& stream : streams_->main) reusable = drain(stream) && reusable;
     for (Staging& staging : staging_) {
-      if (staging.stream) drain(*staging.stream);
+      if (staging.own_stream) drain(*staging.own_stream);
       context_.destroy_in_background(std::move(staging.buffer));
     }
     if (reusable) context_.device().quietly([&] { context_.return_streams(streams_); });
   }
+
+  [[nodiscard]] const AnyDevice& device() const noexcept { return context_.device(); }
 
   // Setting up: rows for each job that needs a kernel, and then `reserve`.
 
@@ -127,7 +130,11 @@ class CopyEngine {
   /// For the use of one staging thread. `size` is the same in every call.
   const Staging& staging(std::size_t thread, std::size_t size) {
     Staging& staging = staging_.at(thread);
-    if (!staging.stream) staging.stream.emplace(context_.device());
+    try {
+      if (staging.stream == nullptr) staging.stream = &staging.own_stream.emplace(device());
+    } catch (const OutOfMemory&) {
+      staging.stream = &side_stream();  // A resume may have just filled the device.
+    }
     if (!staging.buffer) staging.buffer = context_.host_memory().make_scratch(size);
     return staging;
   }
@@ -198,7 +205,7 @@ class CopyEngine {
 
   /// Copies the live frames from `from`, which is null if nothing is stored. It fills the rows.
   void load(const CopyJob& job, const PinnedBuffer* from, const AnyStream& stream) const {
-    if (!job.rows.empty()) fill_rows(job, from);
+    if (!job.rows.empty()) fill_rows(job, job.block->is_plain() ? nullptr : from);
     if (!job.block->is_plain()) {
       if (!job.rows.empty()) launch(codec_of(job.block->codec()).decode, job.rows, stream);
       return;

@@ -9,8 +9,7 @@
 
 namespace vmm::detail {
 
-/// What one direction of a transfer needs from the driver. It takes no device memory, and is kept
-/// for the next transfer.
+/// What one direction of a transfer needs from the driver. It is kept for the next transfer.
 struct CopyStreams {
   /// What a `FileReader` reads through.
   struct FileStaging {

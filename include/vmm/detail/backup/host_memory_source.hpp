@@ -20,7 +20,8 @@ class HostMemorySource {
 
   /// `ArenaOptions::max_host_bytes`, and what counts against it.
   [[nodiscard]] const std::shared_ptr<Account>& cap() const noexcept { return cap_; }
-  [[nodiscard]] HostMemoryBudget budget() const { return HostMemoryBudget{own_claims_}; }
+  [[nodiscard]] HostMemoryBudget budget() const { return HostMemoryBudget{topics_}; }
+  [[nodiscard]] const HostMemoryTopics& topics() const noexcept { return topics_; }
 
   /// Addresses, whose pages will come from near the device.
   [[nodiscard]] HostPages map(std::size_t size) const {
@@ -36,7 +37,9 @@ class HostMemorySource {
   /// A ready buffer for the library's own use, outside the cap.
   [[nodiscard]] std::shared_ptr<PinnedBuffer> make_scratch(std::size_t size) const {
     size = round_up(size, system_page_size());
-    const auto claim = budget().claim(size, "get staging memory");
+    HostMemoryBudget host = budget();
+    host.wait_for_caches(size, size);
+    const auto claim = host.claim(size, "get staging memory");
     HostPages pages = map(size);
     auto buffer = std::make_shared<PinnedBuffer>(take_front(pages, size), size, Charge{}, claim);
     buffer->touch({0, size});
@@ -48,7 +51,7 @@ class HostMemorySource {
   const AnyDevice device_;
   const bool huge_pages_;
   const std::shared_ptr<Account> cap_;
-  const std::shared_ptr<Account> own_claims_ = std::make_shared<Account>(unlimited, nullptr, "");
+  const HostMemoryTopics topics_;
 };
 
 }  // namespace vmm::detail

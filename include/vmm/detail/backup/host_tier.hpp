@@ -69,12 +69,20 @@ class HostTier final : public Tier {
 
   [[nodiscard]] Grant reserve(std::span<ExtentRequest* const> requests) const {
     std::size_t required = 0;
-    for (const ExtentRequest* request : requests)
+    std::size_t all = 0;
+    for (const ExtentRequest* request : requests) {
       required += request->is_required ? request->size : 0;
+      all += request->size;
+    }
+    // What could go elsewhere leaves the machine room for staging, and to go on working.
+    constexpr std::size_t left_by_spills = 1_GiB;
     HostMemoryBudget budget = memory_.budget();
+    if (const std::size_t allowed = std::min(all, memory_.cap()->room()); allowed >= required) {
+      budget.wait_for_caches(allowed == required ? required : allowed + left_by_spills, required);
+    }
     while (true) {
-      // What could go elsewhere leaves the machine room for staging, and to go on working.
-      const std::size_t room = std::min(memory_.cap()->room(), excess(budget.available(), 1_GiB));
+      const std::size_t room =
+          std::min(memory_.cap()->room(), excess(budget.available(), left_by_spills));
       Grant grant;
       std::size_t total = required;
       for (ExtentRequest* request : requests) {

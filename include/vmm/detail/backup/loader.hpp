@@ -148,6 +148,9 @@ class Loader {
 
   void plan_copy(Job& job, const Source& source) {
     const BackupBlock& block = *source.block;
+    if (PinnedBuffer* buffer = block.buffer(); buffer && buffer->is_pinning_postponed()) {
+      buffer->pin_or_postpone(engine_.device());
+    }
     job.copies.push_back({.block = source.block, .end = source.end});
     CopyJob& copy = job.copies.back();
     job.verifies = job.verifies || is_verified(job, copy);

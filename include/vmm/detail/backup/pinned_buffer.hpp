@@ -62,12 +62,26 @@ class PinnedBuffer {
     claim_.reset();
   }
 
+  /// For when the device may have no memory left for its page tables. If `pin` fails, the buffer
+  /// stays pageable until this is called again.
+  void pin_or_postpone(const AnyDevice& device) {
+    is_pinning_postponed_ = false;
+    try {
+      pin(device);
+    } catch (const Error&) {
+      is_pinning_postponed_ = true;
+      claim_.reset();
+    }
+  }
+  [[nodiscard]] bool is_pinning_postponed() const noexcept { return is_pinning_postponed_; }
+
  private:
   Charge charge_;
   std::shared_ptr<HostMemoryClaim> claim_;
   HostPages pages_;
   std::size_t size_;
   std::optional<HostRegistration<AnyBackend>> registration_;
+  bool is_pinning_postponed_ = false;
 };
 
 }  // namespace vmm::detail

@@ -21,11 +21,14 @@ class Pinner {
         }) {}
 
   /// Waits until the next buffer is touched, and pins it.
-  void pin_next() {
+  void pin_next() { next_touched().pin(device_); }
+
+  /// The same, for a caller that pins the buffer itself.
+  [[nodiscard]] PinnedBuffer& next_touched() {
     PinnedBuffer* buffer = jobs_[next_].buffer;
     while (next_ < jobs_.size() && jobs_[next_].buffer == buffer) ++next_;
     threads_.wait_for(next_);
-    buffer->pin(device_);
+    return *buffer;
   }
 
  private:

@@ -43,6 +43,13 @@ class Reporter {
   [[nodiscard]] Stopwatch mapping() { return time(report_.map_seconds, "vmm map"); }
 
   void expect(std::size_t bytes) noexcept { total_ += bytes; }
+  /// For bytes that were expected, and will not be copied after all.
+  void cease_to_expect(std::size_t bytes) noexcept { total_ -= bytes; }
+  /// For a plan that is going to be made again. `earlier` is a copy of this from before it.
+  void forget_plans_since(const Reporter& earlier) noexcept {
+    total_ = earlier.total_;
+    report_.kept_bytes = earlier.report_.kept_bytes;
+  }
   void advance(std::size_t bytes) {
     done_ += bytes;
     if (bytes != 0 && !muted_ && options_.on_progress) options_.on_progress(done_, total_);

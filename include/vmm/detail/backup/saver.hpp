@@ -12,6 +12,7 @@
 #include "vmm/detail/backup/pinner.hpp"
 #include "vmm/detail/backup/reporter.hpp"
 #include "vmm/detail/backup/save_job.hpp"
+#include "vmm/detail/backup/save_storage.hpp"
 #include "vmm/detail/backup/scanner.hpp"
 #include "vmm/detail/backup/storage_planner.hpp"
 #include "vmm/detail/base/parallel_jobs.hpp"
@@ -84,7 +85,8 @@ class Saver {
     get_extents(jobs.first(head));
     while (started_ < head && !jobs[started_].block().needs_pinning()) start_next();
     get_extents(jobs.subspan(head));
-    for (const SaveJob& job : jobs_) reporter_.expect(job.bytes_to_copy());
+    for (const SaveJob& job : jobs_) bytes_left_ += job.bytes_to_copy();
+    reporter_.expect(bytes_left_);
   }
 
   /// Returns once every copy is under way. Each starts as soon as its buffer is pinned.
@@ -112,6 +114,8 @@ class Saver {
   void finish() { finish_until(backups_, 0); }
 
   [[nodiscard]] bool is_finished() const noexcept { return finished_ == jobs_.size(); }
+  /// What the reporter has been told to expect, and has not been copied.
+  [[nodiscard]] std::size_t bytes_left() const noexcept { return bytes_left_; }
 
   /// After `finish`, if any source may change: completes the blocks that were saved from those.
   void digest_stored_bytes() {
@@ -173,28 +177,7 @@ class Saver {
       measure_frames(engine_, jobs);
     }
     const auto timer = reporter_.pinning();
-    StoragePlanner planner;
-    for (const SaveJob& job : jobs) {
-      BackupBlock& block = job.block();
-      const bool was_plain = block.is_plain();
-      block.lay_out(job.codec);
-      const bool keeps_extent = block.has_suitable_extent(*job.options);
-      if (!keeps_extent) {
-        const std::size_t size = block.new_extent_size();
-        job.backup->set_extent(block, nullptr);
-        planner.add(*job.backup, block, size, *job.options);
-      }
-      // Only plain bytes that the device reaches directly can be updated frame by frame.
-      const bool updatable =
-          keeps_extent && was_plain && block.is_plain() && !block.needs_staging();
-      if (!updatable) job.copy_all_frames();
-    }
-    if (planner.entries().empty()) return;
-    context_.wait_for_background();  // What is on its way back counts against every limit.
-    planner.allocate(context_.tiers(), make_room_);
-    for (StoragePlanner::Entry& entry : planner.entries()) {
-      entry.backup->set_extent(*entry.block, std::move(entry.request.extent));
-    }
+    provide_extents(context_, jobs, make_room_);
   }
 
   void start_staging_threads() {
@@ -267,6 +250,7 @@ class Saver {
     const std::size_t bytes = job.bytes_to_copy();
     job.backup->count_saved(bytes);
     reporter_.report().saved_bytes += bytes;
+    bytes_left_ -= bytes;
     reporter_.advance(bytes);
   }
 
@@ -278,6 +262,7 @@ class Saver {
   std::vector<SaveJob> jobs_;
   std::size_t started_ = 0;
   std::size_t finished_ = 0;
+  std::size_t bytes_left_ = 0;
 
   std::vector<std::size_t> staged_;  // The numbers of the jobs that need staging.
   std::size_t staged_finished_ = 0;

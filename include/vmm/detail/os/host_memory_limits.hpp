@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "vmm/detail/os/system_memory.hpp"
+#include "vmm/size.hpp"
 
 namespace vmm::detail {
 
@@ -13,13 +14,27 @@ namespace vmm::detail {
 struct HostMemoryLimit {
   std::string file;       ///< The kernel file that it was read from.
   std::size_t available;  ///< What can still be taken before the out-of-memory killer acts.
+  std::size_t size;       ///< The whole of it. Zero if the kernel does not say.
+
+  /// What no backup may take, so that the rest of the process and its neighbours go on working.
+  [[nodiscard]] std::size_t headroom() const noexcept {
+    return std::clamp<std::size_t>(size / 64, 64_MiB, 4_GiB);
+  }
+
+  /// With less than this available, backups that are only a cache are given back. It is what others
+  /// can take in the time that that needs.
+  [[nodiscard]] std::size_t low_mark() const noexcept {
+    return headroom() + std::min<std::size_t>(size / 8, 32_GiB);
+  }
 };
 
 /// The machine's limit, and then those of the enclosing cgroups. Tests pass a `root` of their own.
 inline std::vector<HostMemoryLimit> host_memory_limits(const std::string& root = "") {
   const std::string meminfo = root + "/proc/meminfo";
-  const auto kib = number_in(field_of(read_kernel_file(meminfo), "MemAvailable:"));
-  std::vector<HostMemoryLimit> limits{{meminfo, kib ? *kib << 10 : unlimited}};
+  const std::string figures = read_kernel_file(meminfo);
+  const auto kib = number_in(field_of(figures, "MemAvailable:"));
+  const std::size_t machine = number_in(field_of(figures, "MemTotal:")).value_or(0) << 10;
+  std::vector<HostMemoryLimit> limits{{meminfo, kib ? *kib << 10 : unlimited, machine}};
 
   const std::string groups = read_kernel_file(root + "/proc/self/cgroup");
   const auto add_cgroups = [&](const char* key, const char* mount, const char* limit_file,
@@ -34,7 +49,7 @@ inline std::vector<HostMemoryLimit> host_memory_limits(const std::string& root =
             number_in(field_of(stat, stat_prefix + "active_file ")).value_or(0) +
             number_in(field_of(stat, stat_prefix + "inactive_file ")).value_or(0);
         const std::size_t usage = number_in(read_kernel_file(folder + usage_file)).value_or(0);
-        limits.push_back({folder + limit_file, excess(*limit, excess(usage, page_cache))});
+        limits.push_back({folder + limit_file, excess(*limit, excess(usage, page_cache)), *limit});
       }
       group.erase(group.rfind('/') + 1);
     }

@@ -1,21 +1,16 @@
 #pragma once
 
-#include <fcntl.h>
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <atomic>
-#include <cerrno>
+#include <chrono>
 #include <cstddef>
 #include <memory>
-#include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
-#include "vmm/detail/os/file_descriptor.hpp"
-#include "vmm/detail/os/host_memory_limits.hpp"
-#include "vmm/detail/os/system_memory.hpp"
 #include "vmm/detail/quota/account.hpp"
+#include "vmm/detail/quota/host_memory_ledgers.hpp"
 
 namespace vmm::detail {
 
@@ -48,24 +43,40 @@ class HostMemoryClaim {
 /// claims in a shared ledger.
 class HostMemoryBudget {
  public:
-  /// `fallback`, which has no limit, counts the claims where a ledger cannot be opened.
-  explicit HostMemoryBudget(const std::shared_ptr<Account>& fallback) {
-    for (HostMemoryLimit& limit : host_memory_limits()) {
-      std::shared_ptr<Account> claims = open_ledger(limit.file, fallback);
-      if (std::ranges::find(accounts_, claims) == accounts_.end()) {
-        accounts_.push_back(claims);
-      }
-      limits_.push_back({std::move(limit), std::move(claims)});
-    }
-  }
+  /// `topics` must outlive this.
+  explicit HostMemoryBudget(const HostMemoryTopics& topics)
+      : topics_(topics), limits_(host_memory_limits()), claimed_(topics.claimed, limits_) {}
 
   /// By the kernel's figures as last read, less the claims as they are now.
   [[nodiscard]] std::size_t available() const {
     std::size_t least = unlimited;
-    for (const Limit& limit : limits_) {
-      least = std::min(least, excess(limit.kernel.available, limit.claims->used() + headroom));
-    }
+    for (std::size_t i = 0; i < limits_.size(); ++i) least = std::min(least, available_under(i));
     return least;
+  }
+
+  /// Has cached backups give way, in any arena of this user, and waits until `wanted` bytes are
+  /// available or no cache is left. It asks nothing of them if not even `required` bytes would be.
+  void wait_for_caches(std::size_t wanted, std::size_t required) {
+    if (wanted <= available()) return;
+    using Clock = std::chrono::steady_clock;
+    const HostMemoryLedgers cached{topics_.cached, limits_};
+    HostMemoryLedgers requests{topics_.wanted, limits_};
+    std::size_t least_left = unlimited;
+    for (auto deadline = Clock::now() + patience; Clock::now() < deadline;) {
+      // A cache leaves its ledger after its memory has gone, so the kernel's figures are read last.
+      const std::vector<std::size_t> in_caches = totals_of(cached);
+      refresh(limits_);
+      std::size_t left = 0;
+      for (std::size_t i = 0; i < limits_.size(); ++i) {
+        if (excess(required, available_under(i)) > in_caches[i]) return;
+        if (wanted > available_under(i)) left += in_caches[i];
+      }
+      if (left == 0) return;
+      if (left < least_left) deadline = Clock::now() + patience;
+      least_left = std::min(least_left, left);
+      requests.set_own(wanted);
+      std::this_thread::sleep_for(std::chrono::milliseconds{2});
+    }
   }
 
   /// Counts the claim first and checks it afterwards, so two callers cannot both get the last
@@ -74,52 +85,39 @@ class HostMemoryBudget {
     while (true) {
       const std::size_t room = available();
       if (bytes > room) throw OutOfMemory(Resource::host, operation, bytes, room);
-      auto claim = std::make_shared<HostMemoryClaim>(accounts_, bytes);
+      auto claim = std::make_shared<HostMemoryClaim>(claimed_.accounts(), bytes);
       if (all_claims_fit()) return claim;
     }
   }
 
  private:
-  /// Left for the rest of the process to go on working.
-  static constexpr std::size_t headroom = 64_MiB;
+  /// For caches that do not shrink: their process may be stopped, or its device busy.
+  static constexpr std::chrono::seconds patience{10};
 
-  struct Limit {
-    HostMemoryLimit kernel;
-    std::shared_ptr<Account> claims;
-  };
+  [[nodiscard]] std::size_t available_under(std::size_t limit) const {
+    return excess(limits_[limit].available, claimed_.total(limit) + limits_[limit].headroom());
+  }
 
-  /// The ledger is named by the inode of the kernel's file, which is the same in every container.
-  /// The null character sets the name apart from those of users' quotas.
-  static std::shared_ptr<Account> open_ledger(const std::string& file,
-                                              const std::shared_ptr<Account>& fallback) try {
-    const FileDescriptor opened{::open(file.c_str(), O_RDONLY | O_CLOEXEC), "open"};
-    struct stat status{};
-    if (::fstat(opened.get(), &status) != 0) return fallback;
-    const std::string name = '\0' + ("host " + std::to_string(status.st_ino));
-    return std::make_shared<Account>(make_process_local<SharedLedger>(name, unlimited), "");
-  } catch (const Error&) {
-    return fallback;
+  [[nodiscard]] std::vector<std::size_t> totals_of(const HostMemoryLedgers& ledgers) const {
+    std::vector<std::size_t> totals(limits_.size());
+    for (std::size_t i = 0; i < totals.size(); ++i) totals[i] = ledgers.total(i);
+    return totals;
   }
 
   /// Reads the claims before the kernel's figures, so a page that is touched in between is counted
   /// twice rather than not at all.
   bool all_claims_fit() {
-    std::vector<std::size_t> claimed;
-    claimed.reserve(limits_.size());
-    for (const Limit& limit : limits_) claimed.push_back(limit.claims->used());
-    bool fit = true;
-    for (const HostMemoryLimit& now : host_memory_limits()) {
-      for (std::size_t i = 0; i < limits_.size(); ++i) {
-        if (limits_[i].kernel.file != now.file) continue;
-        limits_[i].kernel.available = now.available;
-        fit = fit && claimed[i] + headroom <= now.available;
-      }
+    const std::vector<std::size_t> claimed = totals_of(claimed_);
+    refresh(limits_);
+    for (std::size_t i = 0; i < limits_.size(); ++i) {
+      if (claimed[i] + limits_[i].headroom() > limits_[i].available) return false;
     }
-    return fit;
+    return true;
   }
 
-  std::vector<Limit> limits_;
-  std::vector<std::shared_ptr<Account>> accounts_;  // Those of `limits_`, each once.
+  const HostMemoryTopics& topics_;
+  std::vector<HostMemoryLimit> limits_;
+  HostMemoryLedgers claimed_;
 };
 
 }  // namespace vmm::detail
