@@ -61,7 +61,7 @@ TEST_CASE("the model that is evicted is the one that will be missed least") {
   SECTION("not the one whose eviction has just failed") {
     models.add("a", 2, {}, {.before_unmap = [] { throw Cancelled{}; }});
     models.add("b", 2, {.priority = 1});
-    CHECK_THROWS_AS(models.use("new"), Cancelled);
+    CHECK_THROWS_AS(models.residency.sleep("a"), Cancelled);
     CHECK(victim() == "b");
   }
 }

@@ -419,6 +419,24 @@ VMM_INLINE Room AllocatorImpl::room() const {
   return room;
 }
 
+VMM_INLINE std::vector<std::string> AllocatorImpl::resident_tags() const {
+  const Lock lock = registry_->lock();
+  std::vector<std::string> names;
+  registry_->for_each_resident_tag([&](const Tag& tag) {
+    if (tag.resident_bytes() != 0) names.push_back(tag.name);
+  });
+  return names;
+}
+
+VMM_INLINE std::size_t AllocatorImpl::release_cache(std::size_t bytes) {
+  std::size_t cached = 0;
+  {
+    const Lock lock = registry_->lock();
+    registry_->for_each_resident_tag([&](const Tag& tag) { cached += tag.cached_bytes(); });
+  }
+  return trim(excess(cached, bytes));
+}
+
 VMM_INLINE bool AllocatorImpl::set_pressure_handler(
     const std::shared_ptr<const PressureHandler>& handler) {
   const Lock lock = registry_->lock();

@@ -110,6 +110,10 @@ class AllocatorImpl final : public BufferSource,
   /// Whether some process has an export or an import of a buffer in one of the tags.
   [[nodiscard]] bool is_exported(const Tags& tags) const;
   [[nodiscard]] Room room() const;
+  /// The tags that have device memory. Neither this nor the next takes time for paused tags.
+  [[nodiscard]] std::vector<std::string> resident_tags() const;
+  /// Gives back about `bytes` of the cache, and returns how much.
+  std::size_t release_cache(std::size_t bytes);
   /// The handler is called for as long as it exists. Returns false if there is one already.
   [[nodiscard]] bool set_pressure_handler(const std::shared_ptr<const PressureHandler>& handler);
 

@@ -85,7 +85,7 @@ class Cache {
       const Unlocked unlocked{lock};
       return fences_.poll();
     }();
-    registry_.for_each_tag_with_memory([&](Tag& tag) {
+    registry_.for_each_resident_tag([&](Tag& tag) {
       if (!tag.quiesced) clear_passed_fences(tag, progress);
     });
     return progress;
@@ -182,7 +182,7 @@ class Cache {
 
   [[nodiscard]] std::size_t cached_bytes() const {
     std::size_t total = 0;
-    registry_.for_each_tag_with_memory([&](const Tag& tag) { total += tag.cached_bytes(); });
+    registry_.for_each_resident_tag([&](const Tag& tag) { total += tag.cached_bytes(); });
     return total;
   }
 
@@ -249,7 +249,7 @@ class Cache {
   /// The same from any tags that are not quiesced. Returns how much.
   std::size_t release_from_any(std::size_t bytes, Lock& lock) {
     std::size_t released = 0;
-    registry_.for_each_tag_with_memory([&](Tag& tag) {
+    registry_.for_each_resident_tag([&](Tag& tag) {
       while (released < bytes && !tag.quiesced) {
         Block* block = take_idle(tag, bytes - released);
         if (block == nullptr) return;

@@ -90,14 +90,30 @@ class Registry {
     return found;
   }
 
-  /// Calls `visit(tag)` for each tag that has a segment. It may give up the lock.
+  /// Calls `visit(tag)` for each tag that has a segment. It must keep the lock.
   template <class Visit>
   void for_each_tag_with_memory(Visit visit) {
+    for (const auto& entry : tags_with_memory_) visit(*entry.second);
+    for (const auto& entry : emptied_tags_) visit(*entry.second);
+  }
+
+  /// The same, without the tags that a pause has emptied. It may give up the lock.
+  template <class Visit>
+  void for_each_resident_tag(Visit visit) {
     for (auto entry = tags_with_memory_.begin(); entry != tags_with_memory_.end();) {
       Tag& tag = *entry->second;
       visit(tag);
       entry = tags_with_memory_.upper_bound(tag.name);
     }
+  }
+
+  // A paused tag gets memory again only while it is locked.
+  void on_locked(const Tag& tag) noexcept {
+    tags_with_memory_.insert(emptied_tags_.extract(tag.name));
+  }
+  void on_unlocked(const Tag& tag) noexcept {
+    if (tag.access() != Access::none || tag.resident_bytes() != 0) return;
+    emptied_tags_.insert(tags_with_memory_.extract(tag.name));
   }
 
   /// Waits until the tag is not quiesced.
@@ -273,7 +289,9 @@ class Registry {
     Tag& tag = segment.tag();
     segments_.erase(address_of(segment.data));
     tag.segments.erase(address_of(segment.data));
-    if (tag.segments.empty()) tags_with_memory_.erase(tag.name);
+    if (!tag.segments.empty()) return;
+    tags_with_memory_.erase(tag.name);
+    emptied_tags_.erase(tag.name);
   }
 
   [[noreturn, gnu::noinline]] static void fail_not_writable(const Tag& tag) {
@@ -307,8 +325,9 @@ class Registry {
   std::map<std::string, Tag, std::less<>> tags_;
   Tag* last_tag_ = nullptr;
   std::uint64_t searches_ = 0;  // Calls of `find_tags`.
-  // With these two, tags that have no memory cost an allocation or a lookup nothing.
+  // With these three, tags that have no memory cost an allocation or a lookup nothing.
   std::map<std::string_view, Tag*> tags_with_memory_;
+  std::map<std::string_view, Tag*> emptied_tags_;  // Paused, with segments but no device memory.
   std::map<std::uintptr_t, Segment*> segments_;
   BlockTable buffers_;
   std::uint64_t last_serial_ = 0;

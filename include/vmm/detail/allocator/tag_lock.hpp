@@ -41,7 +41,10 @@ class TagLock {
       tags_.push_back(LockedTag{*allocator_, *tag});
     }
     if (if_busy == IfBusy::wait) wait_for_turn(found, lock);
-    for (const LockedTag& locked : tags_) locked.tag_->locked = true;
+    for (const LockedTag& locked : tags_) {
+      locked.tag_->locked = true;
+      registry().on_locked(*locked.tag_);
+    }
     set_owner(std::this_thread::get_id());
   }
 
@@ -55,6 +58,7 @@ class TagLock {
     for (const LockedTag& locked : tags_) {
       Tag& tag = *locked.tag_;
       tag.locked = false;
+      registry().on_unlocked(tag);
       if (std::exchange(tag.is_to_be_removed, false)) registry().remove_unless_wanted(tag);
     }
     registry().notify();

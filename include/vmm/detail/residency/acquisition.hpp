@@ -42,10 +42,8 @@ inline void check_wake(ResidencyState& state, ResidencyState::StateLock& lock,
   };
   const Model& wanted = state.model(name);
   std::size_t capacity = room.capacity;
-  for (const auto& [other_name, other] : state.models) {
-    if (&other != &wanted && other.options.pinned && other.is_resident()) {
-      capacity = excess(capacity, needed_bytes(other));
-    }
+  for (const Model* other : state.models.pinned()) {
+    if (other != &wanted && other->is_resident()) capacity = excess(capacity, needed_bytes(*other));
   }
   if (needed_bytes(wanted) <= capacity) return;
   throw OutOfMemory(room.quota < room.device ? Resource::quota : Resource::device,

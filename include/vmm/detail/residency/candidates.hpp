@@ -47,8 +47,12 @@ class Candidates {
   Candidates(ResidencyState& state, const Model* wanted, For purpose,
              const std::set<std::string>& failed = {}) {
     const Seconds now = steady_now();
-    for (auto& [name, model] : state.models) {
-      if (&model == wanted || model.options.pinned || failed.contains(name)) continue;
+    std::set<const Model*> seen{nullptr, wanted};
+    for (const std::string& tag : state.allocator().resident_tags()) {
+      Model* owner = state.models.owner_of(tag);
+      if (!seen.insert(owner).second) continue;
+      Model& model = *owner;
+      if (model.options.pinned || failed.contains(model.name)) continue;
       const std::size_t bytes = state.allocator().stats(model.tags).resident_bytes;
       if (bytes == 0 || state.allocator().is_exported(model.tags)) continue;
       if (purpose == For::wake && model.is_in_minimum_stay(now)) {
@@ -71,6 +75,16 @@ class Candidates {
       bytes = excess(bytes, idle.bytes);
     }
     return plan;
+  }
+
+  [[nodiscard]] std::size_t all_bytes() const noexcept {
+    return idle_bytes + busy_bytes + staying_bytes;
+  }
+
+  /// Whether the others could give back `bytes`, now or later, without one of the idle models.
+  [[nodiscard]] bool can_spare_one(std::size_t bytes) const noexcept {
+    return std::ranges::any_of(
+        idle_, [&](const auto& entry) { return all_bytes() - entry.second.bytes >= bytes; });
   }
 
   std::size_t idle_bytes = 0;     ///< These can go now.

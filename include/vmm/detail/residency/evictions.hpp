@@ -26,7 +26,7 @@ inline void report_failure(ResidencyState& state, ResidencyState::StateLock& loc
 inline void forget_finished_work(ResidencyState& state, ResidencyState::StateLock& lock) {
   const FenceProgress progress =
       ResidencyState::unlocked(lock, [&] { return state.fences.poll(); });
-  for (auto& [name, model] : state.models) model.forget_finished_work(progress);
+  state.models.forget_finished_work(progress);
 }
 
 /// For a model whose idle timeout has passed, under the lock and in a `Turn`. Returns whether it
@@ -91,7 +91,7 @@ inline bool evict_for_allocation(ResidencyState& state, std::string_view tag,
   if (state.turn_owner == std::this_thread::get_id()) return false;
   const Turn turn{state, lock};
   try {
-    return evict_idle_models(state, lock, state.model_of_tag(tag), shortfall) != 0;
+    return evict_idle_models(state, lock, state.models.owner_of(tag), shortfall) != 0;
   } catch (...) {
     report_failure(state, lock);
     return false;
@@ -108,8 +108,7 @@ inline std::size_t make_room_on_device(ResidencyState& state, std::size_t bytes)
   const std::size_t shortfall = ResidencyState::unlocked(lock, [&] {
     const std::size_t lacking = excess(bytes, state.device().memory_info().free);
     if (lacking == 0) return lacking;
-    AllocatorImpl& allocator = state.allocator();
-    trimmed = allocator.trim(excess(allocator.stats(Tags::all()).cached_bytes, lacking));
+    trimmed = state.allocator().release_cache(lacking);
     return excess(lacking, trimmed);
   });
   return shortfall == 0 ? trimmed : trimmed + evict_idle_models(state, lock, nullptr, shortfall);

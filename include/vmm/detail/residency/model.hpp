@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -42,6 +43,11 @@ struct Wake {
   std::size_t attempts = 0;     ///< Those that ran out of room.
   std::size_t extra_bytes = 0;  ///< Room to make beyond what the counters call for.
   bool has_trimmed = false;
+
+  /// A swap has failed, perhaps for a victim's sake. So each is now evicted by a call of its own.
+  bool evicts_separately = false;
+  std::set<std::string> failed_victims;
+  std::exception_ptr eviction_failure;  ///< Of the last of those.
 
   Phase phase = Phase::queued;
   bool was_needed = false;               ///< The model was not awake when its turn came.
@@ -123,8 +129,8 @@ class Model {
 
   const std::string name;
   const Tags tags;
-  ModelOptions options;
-  ModelStats counters;  ///< Those that `stats` does not work out.
+  ModelOptions options;  ///< Set by `ModelTable::configure`.
+  ModelStats counters;   ///< Those that `stats` does not work out.
 
   std::shared_ptr<Wake> wake;  ///< One that has not ended.
   std::size_t promised_leases = 0;
@@ -136,6 +142,7 @@ class Model {
   Demand demand;
   Seconds last_use = steady_now();
   Seconds woken_at = -forever;
+  Seconds idle_check = forever;  ///< Set by `ModelTable::schedule_idle_check`.
 
  private:
   struct LeaseRecord {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -44,6 +45,17 @@ class ModelSwitch final : private OperationObserver {
       count(true);
       throw;
     }
+  }
+
+  /// After `run`: whether the victims have given back all that they were to.
+  [[nodiscard]] bool has_made_room() const {
+    std::size_t before = 0;
+    std::size_t given = 0;
+    for (const Victim& victim : victims_) {
+      before += victim.resident_before;
+      given += excess(victim.resident_before, resident_bytes(*victim.model));
+    }
+    return given >= std::min(before, plan_.bytes);
   }
 
  private:

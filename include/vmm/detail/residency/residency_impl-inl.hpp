@@ -80,7 +80,7 @@ VMM_INLINE void LeaseImpl::end_after(StreamHandle stream) {
     constexpr std::ptrdiff_t streams_worth_keeping = 16;
     if (std::ranges::distance(model_->unfinished_work) >= streams_worth_keeping)
       forget_finished_work(*state_, lock);
-    model_->unfinished_work.add(fence);
+    state_->models.add_unfinished_work(*model_, fence);
   }
   end();
 }
@@ -100,18 +100,19 @@ VMM_INLINE void ResidencyImpl::add(std::string_view model, const Tags& tags,
   check_model_options(options);
   if (tags.names().empty()) fail(Cause::invalid_argument, "its tags must be named");
   std::vector<std::string> names;
+  std::set<std::string_view> seen;
   for (const std::string& tag : tags.names()) {
-    if (std::ranges::find(names, tag) == names.end()) names.push_back(tag);
+    if (seen.insert(tag).second) names.push_back(tag);
   }
   const std::lock_guard lock{shared.mutex};
-  if (shared.models.contains(model)) fail(Cause::invalid_argument, "it has been added already");
+  if (shared.models.find(model) != nullptr)
+    fail(Cause::invalid_argument, "it has been added already");
   for (const std::string& tag : names) {
-    if (const Model* owner = shared.model_of_tag(tag)) {
+    if (const Model* owner = shared.models.owner_of(tag)) {
       fail(Cause::invalid_argument, quoted_tag(tag) + " belongs to " + quoted_model(owner->name));
     }
   }
-  shared.models.try_emplace(std::string(model), model, names, shared.states_of(names))
-      .first->second.options = options;
+  shared.models.add(model, names, shared.states_of(names), options);
   shared.notify_scheduler();
 } catch (Error& error) {
   add_context(error, "add " + quoted_model(model));
@@ -123,24 +124,24 @@ VMM_INLINE void ResidencyImpl::configure(std::string_view model,
   check_model_options(options);
   ResidencyState& shared = *state();
   const std::lock_guard lock{shared.mutex};
-  shared.model(model).options = options;
+  shared.models.configure(shared.model(model), options);
   shared.notify_scheduler();
   shared.waiters_changed.notify_all();
 }
 
 VMM_INLINE void ResidencyImpl::remove(std::string_view model) const {
   ResidencyState& shared = *state();
-  decltype(shared.models)::node_type removed;  // Destroyed once the mutex is unlocked.
+  ModelTable::ByName::node_type removed;  // Destroyed once the mutex is unlocked.
   std::unique_lock lock{shared.mutex};
   shared.refuse_in_callback("remove");
   const Turn turn{shared, lock};
-  const Model& known = shared.model(model);
+  Model& known = shared.model(model);
   const std::shared_ptr<Wake> wake = known.wake;
   if (known.is_in_use() || (wake && wake->waiters != 0)) {
     fail(Cause::invalid_state, "remove: " + quoted_model(model) + " is leased or waited for");
   }
   if (wake) shared.end_wake(*wake, nullptr);
-  removed = shared.models.extract(shared.models.find(model));
+  removed = shared.models.remove(known);
 }
 
 VMM_INLINE ModelOptions ResidencyImpl::options(std::string_view model) const {
@@ -153,7 +154,6 @@ VMM_INLINE std::vector<std::string> ResidencyImpl::models() const {
   ResidencyState& shared = *state();
   const std::lock_guard lock{shared.mutex};
   std::vector<std::string> names;
-  names.reserve(shared.models.size());
   for (const auto& entry : shared.models) names.push_back(entry.first);
   return names;
 }

@@ -4,9 +4,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <exception>
-#include <functional>
 #include <list>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -18,7 +16,7 @@
 #include "vmm/detail/allocator/fence_tracker.hpp"
 #include "vmm/detail/arena/arena_impl.hpp"
 #include "vmm/detail/arena/arena_state.hpp"
-#include "vmm/detail/residency/model.hpp"
+#include "vmm/detail/residency/model_table.hpp"
 
 namespace vmm::detail {
 
@@ -71,20 +69,12 @@ class ResidencyState {
 
   // Models.
 
-  std::map<std::string, Model, std::less<>> models;
+  ModelTable models;
 
   [[nodiscard]] Model& model(std::string_view name) {
-    const auto found = models.find(name);
-    if (found == models.end()) fail(Cause::invalid_argument, "there is no " + quoted_model(name));
-    return found->second;
-  }
-
-  /// Null if the tag belongs to none.
-  [[nodiscard]] Model* model_of_tag(std::string_view tag) {
-    for (auto& [name, model] : models) {
-      if (model.tags.contains(tag)) return &model;
-    }
-    return nullptr;
+    Model* found = models.find(name);
+    if (found == nullptr) fail(Cause::invalid_argument, "there is no " + quoted_model(name));
+    return *found;
   }
 
   // Leases. They are numbered from 1 as they are given.
@@ -172,6 +162,8 @@ class ResidencyState {
     is_waiting_for_capture_ = !no_captures_->wait_for({});
     return !is_waiting_for_capture_;
   }
+
+  [[nodiscard]] bool is_waiting_for_capture() const noexcept { return is_waiting_for_capture_; }
 
   /// After each round of that thread. Returns whether it still waits for a capture.
   bool keep_place_if_waiting() noexcept {

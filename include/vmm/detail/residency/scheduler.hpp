@@ -90,17 +90,23 @@ class Scheduler {
 
   /// Evicts at most one model. Returns the time until the next can be due.
   Seconds serve_idle_timeouts(StateLock& lock) noexcept {
-    Seconds until_next = forever;
-    for (auto& [name, model] : state_->models) {
-      const Seconds timeout = model.options.idle_timeout;
-      if (timeout == forever || model.options.pinned) continue;
-      const Seconds left =
-          model.is_in_use() || model.wake ? timeout : timeout - (steady_now() - model.last_use);
-      if (left <= Seconds::zero() && evict_if_idle(*state_, lock, model)) return Seconds::zero();
-      until_next =
-          std::min(until_next, std::max(left > Seconds::zero() ? left : timeout, poll_interval));
+    ModelTable& models = state_->models;
+    const Seconds now = steady_now();
+    while (Model* model = models.next_idle_check()) {
+      if (model->idle_check > now) return std::max(model->idle_check - now, poll_interval);
+      const Seconds timeout = model->options.idle_timeout;
+      const bool is_wanted = model->is_in_use() || model->wake;
+      const Seconds left = is_wanted ? timeout : timeout - (now - model->last_use);
+      const Seconds until_check = left > Seconds::zero() ? left : timeout;
+      models.schedule_idle_check(*model, now + std::max(until_check, poll_interval));
+      if (is_wanted || left > Seconds::zero()) continue;
+      if (evict_if_idle(*state_, lock, *model)) return Seconds::zero();
+      if (state_->is_waiting_for_capture() && model->idle_check != forever) {
+        models.schedule_idle_check(*model, now);
+        return poll_interval;
+      }
     }
-    return until_next;
+    return forever;
   }
 
   const std::shared_ptr<ResidencyState> state_;

@@ -73,7 +73,7 @@ class WakeAttempt {
       AllocatorImpl& allocator = state_.allocator();
       const Room room = allocator.room();
       if (shortfall(room) == 0 || std::exchange(wake_->has_trimmed, true)) return room;
-      allocator.trim(excess(allocator.stats(Tags::all()).cached_bytes, shortfall(room)));
+      allocator.release_cache(shortfall(room));
       return allocator.room();
     });
   }
@@ -82,7 +82,11 @@ class WakeAttempt {
   std::optional<EvictionPlan> make_plan(const Room& room) {
     const std::size_t lacking = shortfall(room);
     if (lacking == 0) return EvictionPlan{};
-    const Candidates candidates{state_, &model_, Candidates::For::wake};
+    const Candidates candidates{state_, &model_, Candidates::For::wake, wake_->failed_victims};
+    if (wake_->eviction_failure && lacking > candidates.all_bytes()) {
+      std::rethrow_exception(wake_->eviction_failure);
+    }
+    can_spare_a_victim_ = candidates.can_spare_one(lacking);
     if (lacking <= candidates.idle_bytes) {
       // The driver takes a little of the device for its own tables.
       return candidates.plan(lacking + (room.device < room.quota ? needed_bytes() / 256 : 0));
@@ -99,25 +103,63 @@ class WakeAttempt {
   }
 
   void carry_out(EvictionPlan plan) {
-    ModelSwitch change{state_, lock_, std::move(plan), wake_.get()};
-    wake_->phase = Wake::Phase::running;
-    if (is_front_) state_.set_draining(false);
-    try {
-      model_.counters.loaded_bytes += change.run().loaded_bytes;
-    } catch (const OutOfMemory& error) {
-      if (!can_try_again_after(error)) throw;
-      // The first time it is enough to measure the room again.
-      if (wake_->attempts > 1) wake_->extra_bytes += shortfall_of(error);
-      wake_->has_trimmed = false;
-      wake_->phase = Wake::Phase::queued;
-      return;
-    }
+    if (wake_->evicts_separately && !plan.victims.empty()) return evict_first(std::move(plan));
+    if (!try_switch(std::move(plan))) return;
     if (wake_->was_needed) {
       ++state_.wakes;
       ++model_.counters.wakes;
       model_.woken_at = model_.last_use = steady_now();
     }
     state_.end_wake(*wake_, nullptr);
+  }
+
+  /// The wake stays queued. A victim that gives back nothing is not asked again for it.
+  void evict_first(EvictionPlan plan) {
+    plan.victims.resize(1);
+    const auto entry = wake_->failed_victims.insert(plan.victims.front()->name).first;
+    try {
+      const Report report = ModelSwitch{state_, lock_, std::move(plan), nullptr}.run();
+      if (report.released_bytes != 0) wake_->failed_victims.erase(entry);
+    } catch (...) {
+      wake_->eviction_failure = std::current_exception();
+      report_failure(state_, lock_);
+    }
+  }
+
+  /// Returns false if the wake is queued again.
+  bool try_switch(EvictionPlan plan) {
+    ModelSwitch change{state_, lock_, std::move(plan), wake_.get()};
+    wake_->phase = Wake::Phase::running;
+    if (is_front_) state_.set_draining(false);
+    try {
+      model_.counters.loaded_bytes += change.run().loaded_bytes;
+      return true;
+    } catch (const OutOfMemory& error) {
+      if (can_try_again_after(error)) {
+        // The first time it is enough to measure the room again.
+        if (wake_->attempts > 1) wake_->extra_bytes += shortfall_of(error);
+        wake_->has_trimmed = false;
+        wake_->phase = Wake::Phase::queued;
+      } else if (!try_again_with_other_victims(change)) {
+        throw;
+      }
+    } catch (...) {
+      if (!try_again_with_other_victims(change)) throw;
+    }
+    return false;
+  }
+
+  /// For the exception that is being handled. Until the victims have made the room, it may be the
+  /// trouble of one of them alone. Once a streamed lease has been given it is too late.
+  bool try_again_with_other_victims(const ModelSwitch& failed) {
+    if (!can_spare_a_victim_ || model_.leases() != 0 || failed.has_made_room()) return false;
+    if (model_.is_resident()) return false;  // Only a hook has failed.
+    wake_->evicts_separately = true;
+    wake_->phase = Wake::Phase::running;
+    wake_->operation = nullptr;
+    report_failure(state_, lock_);
+    wake_->phase = Wake::Phase::queued;
+    return true;
   }
 
   /// Somebody else may have taken or freed memory since the room was measured.
@@ -141,6 +183,7 @@ class WakeAttempt {
   const std::shared_ptr<Wake> wake_;
   Model& model_;
   const bool is_front_;
+  bool can_spare_a_victim_ = false;
 };
 
 }  // namespace vmm::detail
