@@ -20,7 +20,7 @@ int main() {
 
   arena.configure("chat", {.contents = vmm::Contents::frozen});
   vmm::Buffer weights = arena.allocate(8_MiB, "chat");
-  arena.load(weights.data(), weights.size(), vmm::FileRange{path, offset});
+  arena.load(weights.data(), weights.size(), {.path = path, .offset = offset, .immutable = true});
   const vmm::Report from_file = arena.pause("chat");  // Copies nothing.
   std::filesystem::remove(path);
 

@@ -28,7 +28,9 @@ class ModelFile {
       bytes.resize(buffer.size());
       device.copy(bytes.data(), buffer.data(), buffer.size());
       file << bytes;
-      ranges_.push_back({buffer.data(), buffer.size(), {path_, offset}});
+      // Immutable, so that it is the backup on any file system.
+      ranges_.push_back(
+          {buffer.data(), buffer.size(), {.path = path_, .offset = offset, .immutable = true}});
       offset += buffer.size();
     }
   }

@@ -155,18 +155,16 @@ class BufferMoves : public Subject {
       if (!probe.committed) return;
       const std::size_t offset = pick(in_file_.size() - probe.size);
       const auto call = [&] {
-        rig.arena.load(item.data + probe.offset, probe.size, {file_.path(), offset});
+        rig.arena.load(item.data + probe.offset, probe.size,
+                       {.path = file_.path(), .offset = offset, .immutable = true});
       };
       if (!tag.is_writable()) return expect_refusal(call);
       probe.bytes = attempt(call) ? slice(in_file_, offset, probe.size) : Bytes{};
     });
   }
 
-  /// Writes the bytes that it has, so a pause must stop relying on it and a resume can go on. A tag
-  /// that is released in part could then refuse to give back more.
-  void touch_file(Tag& /*unused*/) {
-    if (std::ranges::none_of(tags, &Tag::is_partial)) file_.overwrite(0, slice(in_file_, 0, 1));
-  }
+  /// Writes the bytes that it has, so a pause must stop relying on it and a resume can go on.
+  void touch_file(Tag& /*unused*/) { file_.overwrite(0, slice(in_file_, 0, 1)); }
 
  private:
   /// Into a second window.

@@ -47,7 +47,7 @@ TEST_CASE("a buffer moves to another tag with its contents, marks and file, unde
   Bytes bytes = pattern(3 * rig.page, 1);
   Buffer buffer = rig.filled(bytes, "from");
   const TemporaryFile file{bytes};
-  rig.arena.load(buffer.data(), rig.page, {file.path()});
+  rig.arena.load(buffer.data(), rig.page, {.path = file.path(), .immutable = true});
   rig.arena.mark(buffer.data(), 2 * rig.page, Mark::keep);
   const Stats before = rig.arena.stats("from");
   rig.arena.pause();

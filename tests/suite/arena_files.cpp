@@ -21,7 +21,12 @@
 namespace vmm::test {
 namespace {
 
-/// A buffer of a few batches that is loaded from an odd offset.
+FileRange immutable_range(const TemporaryFile& file, std::uint64_t offset) {
+  return {.path = file.path(), .offset = offset, .immutable = true};
+}
+
+/// A buffer of a few batches that is loaded from an odd offset. The file is declared immutable, so
+/// that it is the backup on any file system, and nothing protects it.
 struct LoadedRig : RealRig {
   static constexpr std::size_t size = 5_MiB + 77;
   static constexpr std::size_t offset = 1001;
@@ -29,7 +34,7 @@ struct LoadedRig : RealRig {
   explicit LoadedRig(TagOptions options = {}) {
     arena.configure("w", std::move(options));
     buffer = arena.allocate(size, "w");
-    load_report = arena.load(buffer.data(), size, FileRange{file.path(), offset});
+    load_report = arena.load(buffer.data(), size, immutable_range(file, offset));
   }
 
   const Bytes in_file = pattern(offset + size + 5, 1);
@@ -81,11 +86,11 @@ TEST_CASE("ranges of several files can share a buffer with bytes that were never
   const auto part = [&](std::size_t at, std::size_t size, const TemporaryFile& file,
                         std::size_t from) {
     std::copy_n((&file == &a ? first : second).data() + from, size, expected.data() + at);
-    return LoadRange{byte_at(buffer.data(), at), size, {file.path(), from}};
+    return LoadRange{byte_at(buffer.data(), at), size, immutable_range(file, from)};
   };
   rig.arena.load_all(std::vector{part(600_KiB + 1, 1, b, 9), part(1, 600_KiB, a, 7),
                                  part(1_MiB + 3, 500_KiB, b, 0), part(0, 0, a, 700_KiB),
-                                 LoadRange{small.data(), 100, {a.path(), 1}}});
+                                 LoadRange{small.data(), 100, immutable_range(a, 1)}});
   CHECK(rig.arena.pause().saved_bytes == 2_MiB - 1100_KiB - 1);
   rig.arena.resume();
   CHECK(rig.has(buffer, expected));
@@ -111,7 +116,7 @@ TEST_CASE("a file still backs its tag after it is replaced, renamed or deleted")
   CHECK(rig.has(rig.buffer, rig.expected));
 }
 
-TEST_CASE("a file that is damaged during a pause fails each resume until it is mended") {
+TEST_CASE("an immutable file that is damaged during a pause fails each resume until it is mended") {
   LoadedRig rig{{.contents = GENERATE(Contents::keep, Contents::frozen)}};
   const bool truncates = GENERATE(false, true);
   rig.arena.pause();
@@ -197,7 +202,7 @@ TEST_CASE("a file takes one descriptor however often it is loaded from") {
   std::vector<Buffer> buffers;
   for (std::size_t i = 0; i < 20; ++i) {
     buffers.push_back(rig.arena.allocate(10, "w"));
-    rig.arena.load(buffers.back().data(), 10, {file.path(), i});
+    rig.arena.load(buffers.back().data(), 10, immutable_range(file, i));
   }
   CHECK(descriptors() == 1);
   rig.arena.pause();

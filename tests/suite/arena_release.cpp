@@ -67,7 +67,7 @@ TEST_CASE("a release takes first what is cheapest to bring back") {
   const Buffer packed = rig.filled(weights, "packed");
   const Buffer discarded = rig.arena.allocate(rig.page, "discarded");
   const Buffer loaded = rig.arena.allocate(rig.page, "loaded");
-  rig.arena.load(loaded.data(), rig.page, {file.path()});
+  rig.arena.load(loaded.data(), rig.page, {.path = file.path(), .immutable = true});
   rig.arena.pause("packed");
   rig.arena.resume();
 
@@ -170,6 +170,28 @@ TEST_CASE("a tag that was released in part cannot go on with other contents") {
   CHECK(rig.arena.pause_with("w", {.contents = Contents::zero}).released_bytes == rig.page);
 }
 
+TEST_CASE("a tag that was released in part can be discarded, except for what is marked") {
+  RealRig rig;
+  const std::vector<Buffer> buffers = pages_in(rig, "w", 4);
+  const Bytes first = download(rig.gpu, buffers[0].data(), rig.page);
+  const Bytes last = download(rig.gpu, buffers[3].data(), rig.page);
+  const Bytes unmarked = download(rig.gpu, buffers[2].data(), rig.page);
+  for (const std::size_t i : {0U, 3U}) rig.arena.mark(buffers[i].data(), rig.page, Mark::keep);
+  rig.arena.release("w", 2 * rig.page);
+  const auto refuse = [] { throw Cancelled{}; };
+  CHECK_THROWS_AS(rig.arena.pause_with("w", {.contents = Contents::discard, .confirm = refuse}),
+                  Cancelled);
+  rig.arena.resume();
+  CHECK(rig.has(buffers[2], unmarked));
+
+  rig.arena.release("w", 2 * rig.page);
+  CHECK(rig.arena.pause_with("w", {.contents = Contents::discard}).released_bytes == 2 * rig.page);
+  CHECK(rig.arena.stats().backup_bytes == 2 * rig.page);
+  CHECK(rig.arena.resume().loaded_bytes == 2 * rig.page);
+  CHECK(rig.has(buffers[0], first));
+  CHECK(rig.has(buffers[3], last));
+}
+
 TEST_CASE("what a release left on the device is not given up for a file that has changed since") {
   RealRig rig;
   const Bytes bytes = pattern(rig.page, 1);
@@ -178,11 +200,11 @@ TEST_CASE("what a release left on the device is not given up for a file that has
   buffer.resize(buffer.capacity());
   upload(rig.gpu, buffer.data(), rig.page, 2);
   std::byte* loaded = byte_at(buffer.data(), rig.page);
-  rig.arena.load(loaded, rig.page, {file.path()});
+  rig.arena.load(loaded, rig.page, {.path = file.path(), .immutable = true});
   rig.arena.release("w", rig.page);
   file.overwrite(0, pattern(rig.page, 3));
 
-  CHECK_REFUSED(rig.arena.pause(), Cause::invalid_state, "resume that first");
+  CHECK(rig.arena.pause().released_bytes == rig.page);
   CHECK(same_bytes(slice(rig.backup_of(buffer.data(), buffer.size()), rig.page, rig.page), bytes));
   rig.arena.resume();
   rig.arena.pause();

@@ -4,8 +4,9 @@ if("${CMAKE_CXX_FLAGS} ${CMAKE_CXX_FLAGS_${build_type}}" MATCHES "-fsanitize")
   return()
 endif()
 
-add_executable(vmm_tests_system_faults backup_cache.cpp interpose.cpp limited_system.cpp
-               named_quota.cpp sweep.cpp ../support/bytes.cpp ../support/temporary_file.cpp)
+add_executable(vmm_tests_system_faults backup_cache.cpp file_rescue.cpp interpose.cpp
+               limited_system.cpp named_quota.cpp sweep.cpp ../support/bytes.cpp
+               ../support/temporary_file.cpp)
 set_target_properties(vmm_tests_system_faults PROPERTIES UNITY_BUILD OFF)
 target_include_directories(vmm_tests_system_faults PRIVATE ..)
 target_link_libraries(vmm_tests_system_faults

@@ -64,7 +64,7 @@ class SweptTag {
   void load_two_places() {
     for (const std::size_t i : {0U, 2U}) {
       const TemporaryFile file{bytes_.at(i)};
-      rig_.arena.load(place(i), size, {file.path()});
+      rig_.arena.load(place(i), size, {.path = file.path(), .immutable = true});
     }
   }
 

@@ -28,8 +28,8 @@ def path(tmp_path):
 
 def test_a_file_backs_what_it_loaded(arena, path):
     first, second = arena.allocate(3 * MIB), arena.allocate(10)
-    assert arena.load(first, "3m", path, 7).loaded_bytes == 3 * MIB
-    arena.load_all(str(path), [(second, 4, 1), (second.data + 4, 6, 100)])
+    assert arena.load(first, "3m", path, 7, immutable=True).loaded_bytes == 3 * MIB
+    arena.load_all(str(path), [(second, 4, 1), (second.data + 4, 6, 100)], immutable=True)
     path.unlink()
     assert (arena.pause().saved_bytes, arena.host_bytes()) == (0, 0)
     arena.resume()
@@ -37,9 +37,9 @@ def test_a_file_backs_what_it_loaded(arena, path):
     assert second.read() == IN_FILE[1:5] + IN_FILE[100:106]
 
 
-def test_a_truncated_file_leaves_the_tag_paused(arena, path):
+def test_a_truncated_immutable_file_leaves_the_tag_paused(arena, path):
     buffer = arena.allocate(MIB)
-    arena.load(buffer, MIB, path)
+    arena.load(buffer, MIB, path, immutable=True)
     arena.pause()
     os.truncate(path, 100)
     with pytest.raises(vmm.Damaged, match="is truncated"):

@@ -21,7 +21,8 @@ class BackupPlan {
   };
 
   /// `unused` is by address.
-  BackupPlan(const ArenaTag& tag, const RangeMap<bool>& unused) : tag_(tag) {
+  BackupPlan(const ArenaTag& tag, Contents contents, const RangeMap<bool>& unused)
+      : tag_(tag), contents_(contents) {
     tag.backups().remove_decommitted_chunks();
     has_aliases_ = tag.backups().has_shared_chunks() || tag.memory.has_aliases();
     for (const LockedTag::SegmentView& view : tag.memory.segments()) {
@@ -29,7 +30,8 @@ class BackupPlan {
       // A rollback that failed can have left chunks unmapped, and reading those would fault.
       segment.region.restore({segment.released_end, segment.region.size()});
       std::vector<Range> kept = kept_ranges(view, segment.files, unused);
-      const bool notes_unkept = is_filled(tag.state->saved_contents()) && !has_aliases_;
+      segment.keeps_nothing = kept.empty();
+      const bool notes_unkept = is_filled(contents) && !has_aliases_;
       segment.unkept =
           notes_unkept ? subtract({segment.region.whole()}, kept) : std::vector<Range>{};
       if (has_aliases_ && view.is_growable) kept = without_shared_chunks(segment, kept);
@@ -63,7 +65,7 @@ class BackupPlan {
   [[nodiscard]] std::vector<Range> wanted_ranges(const RegionImpl& region,
                                                  const FileBackup& files) const {
     const std::size_t base = address_of(region.data());
-    const bool keeps_unmarked = is_kept(tag_.state->saved_contents());
+    const bool keeps_unmarked = is_kept(contents_);
     std::vector<Range> wanted;
     tag_.memory.for_each_buffer(region, [&](const LockedTag::BufferView& buffer) {
       if (const RangeMap<Mark>* marks = tag_.state->marks_of(base + buffer.offset)) {
@@ -154,6 +156,7 @@ class BackupPlan {
   }
 
   const ArenaTag& tag_;
+  const Contents contents_;
   std::vector<SegmentBackup*> segments_;
   std::vector<SharedChunk> shared_chunks_;
   std::map<std::size_t, std::size_t> shared_index_;  // By the address of the backup.

@@ -4,6 +4,7 @@
 
 #include "vmm/detail/allocator/tag_lock.hpp"
 #include "vmm/detail/arena/arena_state.hpp"
+#include "vmm/detail/arena/file_check.hpp"
 #include "vmm/detail/arena/save_plan.hpp"
 
 namespace vmm::detail {
@@ -28,6 +29,7 @@ inline Report save_early(ArenaState& arena, const Tags& names, const PauseOption
     Saver saver{arena.backup_context(), reporter, {}};
     {
       const auto planning = reporter.scanning();
+      for (const ArenaTag& tag : tags) untie_lost_files(tag);
       const auto hooks = arena.hooks();
       SavePlan plan{tags, with_defaults(options, *hooks)};
       reporter.report().kept_bytes = plan.kept_bytes();

@@ -10,6 +10,8 @@
 
 #include "vmm/detail/allocator/tag_lock.hpp"
 #include "vmm/detail/arena/arena_state.hpp"
+#include "vmm/detail/arena/file_check.hpp"
+#include "vmm/detail/backup/backup_reader.hpp"
 #include "vmm/detail/backup/file_reader.hpp"
 #include "vmm/detail/backup/reporter.hpp"
 #include "vmm/file_range.hpp"
@@ -31,10 +33,7 @@ class FileLoad {
     for (std::size_t i = 0; i < ranges.size(); ++i) {
       const FileRange& from = ranges[i].from;
       const bool is_open = i != 0 && name_one_file(from, ranges[i - 1].from);
-      wholes.push_back(
-          {0, ranges[i].size,
-           is_open ? wholes.back().file : arena.backup_context().source_files().open(from),
-           from.offset});
+      wholes.push_back({0, ranges[i].size, is_open ? wholes.back().file : open(from), from.offset});
       wholes.back().file->check_has(from.offset, ranges[i].size);
       if (ranges[i].size != 0) by_address.emplace(address_of(ranges[i].data), std::size_t{i});
     }
@@ -52,8 +51,10 @@ class FileLoad {
     {
       const auto timer = reporter_.all("load");
       wait_for_device();
+      hold_files();
       read();
-      for (const Target& target : targets_) target.tag.backups().tie(*target.region, target.frames);
+      check_modified_files();
+      for (Target& target : targets_) tie(target);
     }
     return reporter_.report();
   }
@@ -77,7 +78,13 @@ class FileLoad {
   }
 
   static bool name_one_file(const FileRange& a, const FileRange& b) noexcept {
-    return !a.read && !b.read && a.path == b.path;
+    return !a.read && !b.read && a.path == b.path && a.immutable == b.immutable;
+  }
+
+  [[nodiscard]] std::shared_ptr<const SourceFile> open(const FileRange& from) const {
+    const std::string directory =
+        lock_.tags().empty() ? "" : arena_.options_of(lock_.tags().front().name())->directory;
+    return arena_.backup_context().source_files().open(from, directory);
   }
 
   [[nodiscard]] ArenaTag writable_tag(const std::string& name) const {
@@ -111,6 +118,39 @@ class FileLoad {
   void wait_for_device() {
     const auto timer = reporter_.waiting();
     for (const LockedTag& tag : lock_.tags()) tag.synchronize();
+  }
+
+  /// So that a writer who comes during the load does not change what is read.
+  void hold_files() {
+    if (targets_.empty()) return;
+    FrameHolder holder;
+    for (Target& target : targets_) holder.add(target.frames);
+    holder.hold(rescue_target_of(arena_.backup_context(), targets_.front().tag));
+  }
+
+  /// Where nothing kept a writer out, the device may have got old bytes mixed with new ones. So
+  /// what came from a file that was modified meanwhile is read again, and must be the same.
+  void check_modified_files() const {
+    const SourceFile* last = nullptr;
+    bool was_modified = false;
+    for (const Target& target : targets_) {
+      for (const FileFrame& frame : target.frames) {
+        if (frame.hold && frame.hold->is_reliable()) continue;
+        if (frame.file.get() != last) was_modified = frame.file->was_modified();
+        last = frame.file.get();
+        if (was_modified) read_and_check(frame, arena_.backup_context().key());
+      }
+    }
+  }
+
+  /// What is not tied is saved like any other bytes. An older frame in its place no longer has its
+  /// digest, so the next pause unties that.
+  static void tie(Target& target) {
+    std::erase_if(target.frames, [](const FileFrame& frame) {
+      return frame.file->protection() == SourceFile::Protection::none;
+    });
+    for (FileFrame& frame : target.frames) frame.hold.reset();
+    if (!target.frames.empty()) target.tag.backups().tie(*target.region, target.frames);
   }
 
   /// Calls `visit(target, frames)` for the frames of each window that has any.

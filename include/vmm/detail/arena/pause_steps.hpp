@@ -111,7 +111,13 @@ class PauseSteps {
     const auto timer = reporter_.mapping();
     for (const PlannedSegment& planned : plan_->segments())
       planned.segment->released_end = planned.end;
-    for (const ArenaTag& tag : tags_) evict(tag);
+    for (const ArenaTag& tag : tags_) {
+      if (discards_released(tag, options_)) {
+        tag.state->set_saved_contents(Contents::discard);
+        tag.backups().drop_unkept_segments();
+      }
+      evict(tag);
+    }
     phase_ = Phase::done;
     reporter_.report().released_bytes = resident_before_ - resident_bytes();
     if (hoarding_) hoarding_->run(plan_->segments(), reporter_.report());
@@ -132,7 +138,8 @@ class PauseSteps {
       if (try_to_keep_resident(tag)) {
         tag.state->mark_resident();
         tag.backups().drop_provisional();
-      } else if (phase_ == Phase::releasing && tag.backups().are_current()) {
+      } else if (phase_ == Phase::releasing && tag.backups().are_current() &&
+                 !discards_released(tag, options_)) {
         tag.backups().for_each_segment(
             [](SegmentBackup& segment) { segment.released_end = segment.region.size(); });
         evict(tag);
@@ -178,8 +185,8 @@ class PauseSteps {
     const auto timer = reporter_.scanning();
     for (const ArenaTag& tag : tags_) {
       if (!tag.backups().has_had_files()) continue;
-      untie_modified_files(tag);
       untie_what_may_have_changed(tag);
+      secure_files(arena_.backup_context(), tag);
     }
     plan_.emplace(tags_, options_);
     for (const PlannedSegment& planned : plan_->segments()) planned.segment->files.mark_current();

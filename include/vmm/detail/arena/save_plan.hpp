@@ -20,6 +20,13 @@ inline PauseOptions with_defaults(PauseOptions options, const ArenaHooks& hooks)
   return options;
 }
 
+/// Whether a call discards a tag that an earlier one released in part with other contents. That
+/// takes effect only once nothing more can fail.
+inline bool discards_released(const ArenaTag& tag, const PauseOptions& options) noexcept {
+  return tag.state->is_paused() && options.contents == Contents::discard &&
+         tag.state->saved_contents() != Contents::discard;
+}
+
 /// Throws unless `options` can apply to `tags`.
 inline void check_options(std::span<const ArenaTag> tags, const PauseOptions& options) {
   if (!options.contents) return;
@@ -35,6 +42,7 @@ inline void check_options(std::span<const ArenaTag> tags, const PauseOptions& op
     if (tag.options->contents == Contents::frozen && !is_kept(contents)) {
       fail(Cause::invalid_state, name + " is frozen, so its contents must be kept");
     }
+    if (discards_released(tag, options)) continue;
     if (tag.state->is_paused() && differs_from(tag.state->saved_contents())) {
       fail(Cause::invalid_state, name + " has been released in part with other contents");
     }
@@ -54,7 +62,9 @@ class SavePlan {
         tag.state->set_saved_contents(options.contents.value_or(tag.options->contents));
         tag.state->end_views();
       }
-      const BackupPlan& plan = plans_.emplace_back(tag, unused);
+      const Contents contents =
+          discards_released(tag, options) ? Contents::discard : tag.state->saved_contents();
+      const BackupPlan& plan = plans_.emplace_back(tag, contents, unused);
       for (SegmentBackup* segment : plan.segments()) {
         segments_.push_back({segment, segment->region.size()});
       }

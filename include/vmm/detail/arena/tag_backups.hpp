@@ -49,6 +49,7 @@ struct SegmentBackup {
   std::size_t released_end = 0;
   /// What a resume has to fill even if it kept its memory, for `Contents::zero` and `poison`.
   std::vector<Range> unkept;
+  bool keeps_nothing = false;  ///< By the last plan.
 };
 
 /// The backups of one tag. Each segment has one. So has each *shared* chunk, one that has been
@@ -56,10 +57,12 @@ struct SegmentBackup {
 /// last alias goes.
 class TagBackups {
  public:
-  explicit TagBackups(std::shared_ptr<BackupContext> context) noexcept
-      : context_(std::move(context)) {}
+  explicit TagBackups(std::shared_ptr<BackupContext> context) : context_(std::move(context)) {}
 
   [[nodiscard]] const BackupUsage& usage() const noexcept { return usage_; }
+  [[nodiscard]] const std::shared_ptr<RescueUsage>& rescue_usage() const noexcept {
+    return rescue_usage_;
+  }
 
   // These two add it if it is new.
   SegmentBackup& of_segment(RegionImpl& region) {
@@ -148,6 +151,15 @@ class TagBackups {
     for_each_backup([](Backup& backup) { backup.discard(); });
   }
 
+  /// For a tag that was released in part with its contents kept, and has now discarded them.
+  void drop_unkept_segments() noexcept {
+    for_each_segment([](SegmentBackup& segment) {
+      if (!segment.keeps_nothing) return;
+      segment.backup.discard();
+      segment.files.forget(segment.region.whole());
+    });
+  }
+
   /// For when the device's bytes can change again.
   void mark_outdated() noexcept {
     for_each_backup([](Backup& backup) { backup.mark_outdated(); });
@@ -164,6 +176,7 @@ class TagBackups {
  private:
   const std::shared_ptr<BackupContext> context_;
   BackupUsage usage_;
+  const std::shared_ptr<RescueUsage> rescue_usage_ = std::make_shared<RescueUsage>();
   std::map<const std::byte*, SegmentBackup> segments_;
   std::map<ChunkId, Backup, std::owner_less<>> shared_chunks_;
   bool has_had_files_ = false;

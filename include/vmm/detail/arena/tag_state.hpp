@@ -32,8 +32,7 @@ inline bool is_filled(Contents contents) noexcept {
 /// the tag, or, while it is not quiesced, for one that holds the allocator's lock.
 class TagState final : public TagExtension {
  public:
-  explicit TagState(std::shared_ptr<BackupContext> context) noexcept
-      : backups_(std::move(context)) {}
+  explicit TagState(std::shared_ptr<BackupContext> context) : backups_(std::move(context)) {}
 
   [[nodiscard]] bool is_paused() const noexcept { return paused_; }
   /// Whether it is mapped read-only, or will be when it is resumed.
@@ -54,8 +53,8 @@ class TagState final : public TagExtension {
     return paused_ ? "paused" : frozen_ ? "frozen" : "resident";
   }
   void add_counters(Stats& stats) const noexcept override {
-    stats.backup_bytes = backups_.usage().host_bytes;
-    stats.disk_bytes = backups_.usage().disk_bytes;
+    stats.backup_bytes = backups_.usage().host_bytes + backups_.rescue_usage()->host_bytes;
+    stats.disk_bytes = backups_.usage().disk_bytes + backups_.rescue_usage()->disk_bytes;
   }
 
   // The changes of state.
@@ -76,7 +75,10 @@ class TagState final : public TagExtension {
   /// For when the contents are all on the device.
   void mark_resident() noexcept {
     if (paused_ || backups_.any_released()) ++generation_;
-    backups_.for_each_segment([](SegmentBackup& segment) { segment.released_end = 0; });
+    backups_.for_each_segment([](SegmentBackup& segment) {
+      segment.released_end = 0;
+      segment.files.drop_holds();
+    });
     // A frozen tag's backups stay current, unless it was frozen while paused with its contents
     // discarded: those backups lack bytes that it must keep from now on.
     if (!frozen_ || !is_kept(saved_contents_)) backups_.mark_outdated();

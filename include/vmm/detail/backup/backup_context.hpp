@@ -11,7 +11,7 @@
 #include "vmm/arena_options.hpp"
 #include "vmm/detail/backup/copy_streams.hpp"
 #include "vmm/detail/backup/host_memory_source.hpp"
-#include "vmm/detail/backup/source_file.hpp"
+#include "vmm/detail/backup/source_files.hpp"
 #include "vmm/detail/backup/tiers.hpp"
 #include "vmm/detail/base/background_thread.hpp"
 #include "vmm/detail/codec/digest.hpp"

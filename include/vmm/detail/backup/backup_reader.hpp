@@ -42,13 +42,18 @@ inline void read_block(BackupBlock& block, Range range, std::byte* to) {
   }
 }
 
+/// Throws unless the frame's file still gives what was loaded.
+inline std::vector<std::byte> read_and_check(const FileFrame& frame, const DigestKey& key) {
+  std::vector<std::byte> bytes(frame.size);
+  frame.read(bytes);
+  if (digest_of(key, bytes) != frame.digest) frame.fail_changed();
+  return bytes;
+}
+
 /// Copies the part of a frame that lies in `range`. `to` is where the start of `range` goes.
 inline void read_file_frame(const FileFrame& frame, const DigestKey& key, Range range,
                             std::byte* to) {
-  std::vector<std::byte> bytes(frame.size);
-  frame.file->read(frame.file_offset, bytes);
-  if (digest_of(key, bytes) != frame.digest)
-    frame.file->fail_changed(frame.file_offset, frame.size);
+  const std::vector<std::byte> bytes = read_and_check(frame, key);
   const Range wanted = overlap(frame.range(), range);
   std::memcpy(to + (wanted.begin - range.begin), bytes.data() + (wanted.begin - frame.offset),
               wanted.size());

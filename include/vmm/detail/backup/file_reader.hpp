@@ -102,7 +102,7 @@ class FileReader {
   }
 
   static bool follows_in_file(const FileFrame& a, const FileFrame& b) noexcept {
-    return a.file == b.file && a.file_offset + a.size == b.file_offset;
+    return a.file == b.file && a.hold == b.hold && a.file_offset + a.size == b.file_offset;
   }
   static bool follows_on_device(const FileFrame& a, const FileFrame& b) noexcept {
     return a.range().end == b.offset;
@@ -115,7 +115,7 @@ class FileReader {
     is_free.synchronize();
     for_each_run(batch.frames, follows_in_file,
                  [&](const FileFrame& first, std::size_t offset, std::size_t size) {
-                   first.file->read(first.file_offset, {staged + offset, size});
+                   first.read({staged + offset, size});
                  });
     const std::lock_guard lock{queue_mutex_};
     engine_.queue_copies(batch.size, is_free, [&](const AnyStream& stream) {

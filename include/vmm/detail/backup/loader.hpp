@@ -141,8 +141,7 @@ class Loader {
   void finish_reading(const Job& job) {
     const Frame* arrived = files_.finish(job.file_job).data();
     for (const FileFrame& frame : job.window.file_frames) {
-      if (arrived++->digest != frame.digest)
-        frame.file->fail_changed(frame.file_offset, frame.size);
+      if (arrived++->digest != frame.digest) frame.fail_changed();
     }
   }
 
