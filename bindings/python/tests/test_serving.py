@@ -119,7 +119,7 @@ def test_options_hints_and_bad_arguments():
 
     with pytest.raises(TypeError, match="none of the options"):
         residency.add("c", "c", pin=True)
-    with pytest.raises(TypeError):
+    with pytest.raises(vmm.InvalidArgument, match="timeout: 'soon' is not a time"):
         residency.acquire("a", timeout="soon")
     with pytest.raises(vmm.InvalidArgument, match="must be named"):
         residency.add("c", None)

@@ -3,6 +3,7 @@
 from ._arena import Arena
 from ._buffer import Buffer
 from ._device import Device, built_backend, gpu_count
+from ._durations import Duration
 from ._errors import (
     Damaged,
     Error,
@@ -16,12 +17,12 @@ from ._group import ArenaGroup
 from ._growable_buffer import GrowableBuffer
 from ._imported_buffer import ImportedBuffer
 from ._memory_map import MemoryMap
-from ._options import ArenaOptions, ModelOptions, Size, TagOptions, Tags
+from ._options import ArenaOptions, ModelOptions, TagOptions, Tags
 from ._progress import ProgressBar
 from ._quota import Quota
 from ._residency import Lease, Residency
 from ._results import BufferInfo, MemoryInfo, ModelStats, Report, Stats
-from ._sizes import UNLIMITED, parse_size
+from ._sizes import UNLIMITED, Size, parse_size
 from ._transfer import Transfer
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "BufferInfo",
     "Damaged",
     "Device",
+    "Duration",
     "Error",
     "GrowableBuffer",
     "ImportedBuffer",

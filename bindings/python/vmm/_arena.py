@@ -216,7 +216,7 @@ class Arena:
         data: Buffer | int,
         size: Size,
         file: File,
-        offset: int = 0,
+        offset: Size = 0,
         *,
         immutable: bool = False,
     ) -> Report:
@@ -230,12 +230,15 @@ class Arena:
     def load_all(
         self,
         file: File,
-        ranges: Iterable[tuple[Buffer | int, Size, int]],
+        ranges: Iterable[tuple[Buffer | int, Size, Size]],
         *,
         immutable: bool = False,
     ) -> Report:
         """The same for each (data, size, offset). It is faster than a call for each."""
-        triples = [(address_of(data), parse_size(size), offset) for data, size, offset in ranges]
+        triples = [
+            (address_of(data), parse_size(size), parse_size(offset))
+            for data, size, offset in ranges
+        ]
         return Report(**native.load(self._handle, *native_file(file), triples, immutable))
 
     def prepare(

@@ -33,13 +33,14 @@ class Buffer:
         """Frees after all work on the device, or in the order of `stream` and with no wait."""
         self._handle.free(stream)
 
-    def write(self, source: Any, offset: int = 0) -> None:
+    def write(self, source: Any, offset: Size = 0) -> None:
         """Copies from a contiguous buffer on the host, and waits."""
         view = memoryview(source)
-        self._handle.write(offset, view if view.c_contiguous else view.tobytes())
+        self._handle.write(parse_size(offset), view if view.c_contiguous else view.tobytes())
 
-    def read(self, offset: int = 0, size: int | None = None) -> bytearray:
-        size = self.size - offset if size is None else size
+    def read(self, offset: Size = 0, size: Size | None = None) -> bytearray:
+        offset = parse_size(offset)
+        size = self.size - offset if size is None else parse_size(size)
         if not 0 <= offset <= offset + size <= self.size:
             raise InvalidArgument(f"{size} bytes at {offset} are not within {self.size} bytes")
         result = bytearray(size)

@@ -5,12 +5,13 @@ import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypedDict, get_args
 
+from ._durations import Duration, seconds_of
 from ._errors import InvalidArgument
 from ._quota import Quota
 from ._sizes import UNLIMITED, parse_size
+from ._sizes import Size as Size
 from ._text import text
 
-Size = int | str
 Tags = str | Iterable[str] | None
 """One tag, several, or None for all."""
 
@@ -53,8 +54,8 @@ class TagOptions(TypedDict, total=False):
 class ModelOptions(TypedDict, total=False):
     priority: int
     pinned: bool
-    minimum_stay: float
-    idle_timeout: float | None
+    minimum_stay: Duration
+    idle_timeout: Duration | None
 
 
 # In the order of the bits of vmm_option.
@@ -130,7 +131,13 @@ def native_members(options: TagOptions) -> int:
 
 def native_model_options(options: ModelOptions) -> dict[str, object]:
     _refuse_unknown(options, ModelOptions)
-    return {"priority": 0, "pinned": False, "minimum_stay": 0, "idle_timeout": None, **options}
+    idle_timeout = options.get("idle_timeout")
+    return {
+        "priority": options.get("priority", 0),
+        "pinned": options.get("pinned", False),
+        "minimum_stay": seconds_of("minimum_stay", options.get("minimum_stay", 0)),
+        "idle_timeout": None if idle_timeout is None else seconds_of("idle_timeout", idle_timeout),
+    }
 
 
 def native_pause_options(

@@ -1,19 +1,19 @@
 from __future__ import annotations
 
 from ._library import native
-from ._sizes import UNLIMITED, parse_size
+from ._sizes import UNLIMITED, Size, parse_size
 from ._text import text
 
 
 class Quota:
     """A limit on resident device memory, which arenas can share. Paused memory is not charged."""
 
-    def __init__(self, limit: int | str = UNLIMITED, parent: Quota | None = None) -> None:
+    def __init__(self, limit: Size = UNLIMITED, parent: Quota | None = None) -> None:
         above = parent._handle if parent is not None else None
         self._handle: native.Quota = native.create_quota(parse_size(limit), above)
 
     @classmethod
-    def named(cls, name: str, limit: int | str) -> Quota:
+    def named(cls, name: str, limit: Size) -> Quota:
         """The quota of that name among this user's processes. The first one's `limit` applies."""
         quota = cls.__new__(cls)
         quota._handle = native.named_quota(text(name), parse_size(limit))
@@ -22,7 +22,7 @@ class Quota:
     def limit(self) -> int:
         return self._handle.limit()
 
-    def set_limit(self, size: int | str) -> None:
+    def set_limit(self, size: Size) -> None:
         self._handle.set_limit(parse_size(size))
 
     def used(self) -> int:

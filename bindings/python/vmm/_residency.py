@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from ._arena import Arena
 from ._buffer import Buffer, range_of
+from ._durations import Duration, seconds_of
 from ._library import native
 from ._options import ModelOptions, Size, Tags, native_model_options, native_tags
 from ._results import ModelStats
@@ -44,7 +45,7 @@ class Residency:
     """Serves more models than fit, by deciding which are awake.
 
     A model is some tags of the arena, and its memory may be used only under a lease. Calls are
-    thread-safe, and times are in seconds.
+    thread-safe. A time is seconds, text such as "30s", or a `timedelta`.
     """
 
     def __init__(self, arena: Arena) -> None:
@@ -70,7 +71,7 @@ class Residency:
         self,
         model: str,
         *,
-        timeout: float = 300,
+        timeout: Duration = 300,
         streamed: bool = False,
         order: Iterable[Buffer | int | tuple[Buffer | int, Size]] = (),
     ) -> Lease:
@@ -79,7 +80,8 @@ class Residency:
         With `streamed` it returns while the contents may still be on their way, first those in
         `order`. Call `Lease.block` for each buffer before work uses it, or else `Lease.wait`.
         """
-        return Lease(self._handle.acquire(text(model), streamed, timeout, map(range_of, order)))
+        seconds = seconds_of("timeout", timeout)
+        return Lease(self._handle.acquire(text(model), streamed, seconds, map(range_of, order)))
 
     def prefetch(self, model: Tags) -> None:
         """Returns at once, and wakes each model in its turn if idle ones can make the room.
