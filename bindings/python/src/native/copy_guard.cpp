@@ -66,8 +66,8 @@ std::shared_ptr<void> CopyGuard::share_lease(const std::string& tag) const {
 
 void CopyGuard::copy(const vmm_arena* arena, const std::string& tag, Use use,
                      const std::function<vmm_status()>& call) {
-  refuse_during_change(tag, use);
   const std::shared_ptr<void> lease = share_lease(tag);
+  if (!lease) refuse_during_change(tag, use);  // With one, it is the change that is refused.
   std::promise<void> ending;
   const auto copy = add_to(copies_, {tag, ending.get_future().share()});
   bool paused = false;
