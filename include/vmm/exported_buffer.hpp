@@ -61,7 +61,7 @@ class ExportedBuffer {
   }
 
   detail::ShareHeader header_;
-  detail::FileDescriptor token_;  // The exporter watches for all copies of this to be closed.
+  detail::FileDescriptor token_;  // The exporter watches for all copies of this to go.
   std::vector<detail::FileDescriptor> chunks_;
 };
 

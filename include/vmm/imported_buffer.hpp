@@ -1,19 +1,19 @@
 #pragma once
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <cstddef>
+#include <memory>
 #include <utility>
 #include <vector>
 
+#include "vmm/detail/allocator/export_tracker.hpp"
 #include "vmm/exported_buffer.hpp"
 #include "vmm/reservation.hpp"
 
 namespace vmm {
 
 /// Owns a mapping of another process's buffer, which stays good when that process frees it or dies.
-/// It is charged to no quota. Destroying it waits for the device.
+/// It is charged to no quota. Destroying it waits for the device. A forked child has no part in it.
 template <Backend B>
 class ImportedBuffer {
  public:
@@ -53,7 +53,7 @@ class ImportedBuffer {
  private:
   void map(const ExportedBuffer& exported) {
     const detail::ShareHeader& header = exported.header_;
-    detail::FileDescriptor token{::fcntl(exported.token_.get(), F_DUPFD_CLOEXEC, 0), "import"};
+    std::shared_ptr<void> token = detail::hold_token(exported.token_);
     std::vector<Mapping<B>> mappings;
     mappings.reserve(exported.chunks_.size());
     std::size_t offset = 0;
@@ -71,7 +71,7 @@ class ImportedBuffer {
   Access access_;
   std::size_t size_;
   Reservation<B> addresses_;
-  detail::FileDescriptor token_;
+  std::shared_ptr<void> token_;
   std::vector<Mapping<B>> mappings_;
 };
 

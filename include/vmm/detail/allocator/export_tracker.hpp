@@ -1,45 +1,67 @@
 #pragma once
 
 #include <fcntl.h>
-#include <poll.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
-#include <array>
+#include <cerrno>
+#include <memory>
+#include <string>
 #include <utility>
-#include <vector>
 
+#include "vmm/detail/base/process.hpp"
 #include "vmm/detail/os/file_descriptor.hpp"
 
 namespace vmm::detail {
 
-/// Knows whether any process still has an export of a buffer. Each export carries the write end of
-/// a pipe as a token, and the read end hangs up when the last copy of the token is closed.
+/// Knows whether any process still has an export of a buffer. Each export carries a token: an open
+/// file with a shared lock, which the system ends when the last descriptor or mapping of it goes.
 class ExportTracker {
  public:
   [[nodiscard]] FileDescriptor make_token() {
-    forget_closed();
-    std::array<int, 2> ends{-1, -1};
-    const int result = ::pipe2(ends.data(), O_CLOEXEC);
-    FileDescriptor read_end{result == 0 ? ends[0] : result, "export"};
-    FileDescriptor token{ends[1], "export"};
-    read_ends_.push_back(std::move(read_end));
+    if (file_.get() < 0) file_ = {::memfd_create("vmm_exports", MFD_CLOEXEC), "export"};
+    // Opened again, since a lock belongs to one opening of a file, which duplicates share.
+    const std::string path = "/proc/self/fd/" + std::to_string(file_.get());
+    FileDescriptor token{::open(path.c_str(), O_RDONLY | O_CLOEXEC), "export"};
+    struct flock lock = lock_of(F_RDLCK);
+    if (::fcntl(token.get(), F_OFD_SETLK, &lock) != 0) fail_system(errno, "export");
+    was_exported_ = true;
     return token;
   }
 
   [[nodiscard]] bool is_exported() {
-    forget_closed();
-    return !read_ends_.empty();
+    if (file_.get() < 0) return false;
+    struct flock lock = lock_of(F_WRLCK);
+    if (::fcntl(file_.get(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK) return true;
+    file_ = {};
+    return false;
   }
+
+  /// Whether a token has been made since the last call.
+  [[nodiscard]] bool forget() noexcept { return std::exchange(was_exported_, false); }
 
  private:
-  void forget_closed() {
-    std::erase_if(read_ends_, [](const FileDescriptor& end) {
-      pollfd state{.fd = end.get(), .events = 0, .revents = 0};
-      return ::poll(&state, 1, 0) == 1;
-    });
+  static struct flock lock_of(short type) noexcept {
+    struct flock lock = {};
+    lock.l_type = type;
+    return lock;
   }
 
-  std::vector<FileDescriptor> read_ends_;
+  FileDescriptor file_;
+  bool was_exported_ = false;
 };
+
+/// Keeps an export's token alive for this process alone. It is held by a mapping, since a forked
+/// child inherits every descriptor, and would keep the exporter from pausing.
+[[nodiscard]] inline std::shared_ptr<void> hold_token(const FileDescriptor& token) {
+  void* const mapping = ::mmap(nullptr, 1, PROT_NONE, MAP_SHARED, token.get(), 0);
+  if (mapping == MAP_FAILED) {
+    return std::make_shared<FileDescriptor>(::fcntl(token.get(), F_DUPFD_CLOEXEC, 0), "import");
+  }
+  ::madvise(mapping, 1, MADV_DONTFORK);
+  return {mapping, [home = Process::generation()](void* address) {
+            if (Process::is(home)) ::munmap(address, 1);
+          }};
+}
 
 }  // namespace vmm::detail

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <map>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -93,10 +95,26 @@ class LockedTag {
     return addresses > tag_->accounts.committed->used();
   }
 
-  /// A buffer that some process has an export or an import of; null if there is none.
+  /// A buffer that some process has an export or an import of; null if there is none. It first
+  /// waits a little, for importers that are on their way out and for a sender's own copy.
   [[nodiscard]] const void* find_exported_buffer() const {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds{2};
+    Lock lock = registry().lock();
+    while (true) {
+      const void* buffer = tag_->find_exported_buffer();
+      if (buffer == nullptr || std::chrono::steady_clock::now() >= deadline) return buffer;
+      const Unlocked unlocked{lock};
+      std::this_thread::sleep_for(std::chrono::milliseconds{1});
+    }
+  }
+
+  /// Whether any of its buffers has been exported since the last call.
+  [[nodiscard]] bool forget_exports() const {
+    if (!tag_->properties.shareable) return false;
     const Lock lock = registry().lock();
-    return tag_->find_exported_buffer();
+    bool any = false;
+    for (const auto& entry : tag_->segments) any = entry.second->exports.forget() || any;
+    return any;
   }
 
   /// Hands the live buffer at `data` to another quiesced tag.

@@ -49,7 +49,11 @@ class PauseSteps {
     if (hooks.before_unmap) hooks.before_unmap(names_of(tags_));
     lock_.quiesce(memory_of(tags_));
     phase_ = Phase::saving;
-    for (const ArenaTag& tag : tags_) refuse_if_exported(tag);
+    for (const ArenaTag& tag : tags_) {
+      refuse_if_exported(tag);
+      // An importer can write even to a frozen tag.
+      if (tag.memory.forget_exports() && !tag.state->is_paused()) tag.backups().mark_outdated();
+    }
     resident_before_ = resident_bytes();
     for (const ArenaTag& tag : tags_) tag.memory.synchronize();
   }
