@@ -90,7 +90,11 @@ class Device {
   void synchronize() const {
     const typename B::Context& usable = context();
     const CaptureExclusion no_captures{captures()};
-    B::synchronize_device(usable);
+    detail::Leftovers& leftovers = detail::queue_of(captures()).leftovers();
+    for (const auto& task :
+         leftovers.take_after(ordinal(), [&] { B::synchronize_device(usable); })) {
+      quietly(task.run);
+    }
   }
 
   /// For calling the backend directly.

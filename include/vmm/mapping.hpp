@@ -30,7 +30,7 @@ class Mapping {
 
   /// Waits for the device, then unmaps. During an announced capture that is done when it ends. If
   /// the wait is refused, as during any other capture, the memory stays mapped until something else
-  /// is mapped there, or the reservation goes.
+  /// is mapped there, or the reservation goes; at the latest, until the next wait after that.
   ~Mapping() {
     if (range_) range_->device().quietly([&] { range_->abandon(offset_); });
   }

@@ -19,7 +19,7 @@ struct Stats {
   std::size_t cached_bytes = 0;
   /// The part of `cached_bytes` that its stream was not yet seen to have passed.
   std::size_t pending_bytes = 0;
-  /// Freed, but kept for a captured graph until `release_held`.
+  /// Freed, but kept for a captured graph until `release_held`, or until a capture has ended.
   std::size_t held_bytes = 0;
   /// Addresses.
   std::size_t reserved_bytes = 0;

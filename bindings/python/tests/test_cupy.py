@@ -1,4 +1,4 @@
-"""vmm.cupy on the host backend, with a stand-in for the three names that it uses of CuPy's."""
+"""vmm.cupy on the host backend, with a stand-in for the four names that it uses of CuPy's."""
 
 import runpy
 import sys
@@ -19,6 +19,7 @@ pytestmark = pytest.mark.isolated
 def allocator(monkeypatch: pytest.MonkeyPatch) -> Callable[[str], Callable[[int], Any]]:
     cuda = SimpleNamespace(
         runtime=SimpleNamespace(getDevice=lambda: 0),
+        get_current_stream=lambda: SimpleNamespace(ptr=0),
         UnownedMemory=namedtuple("UnownedMemory", "ptr size owner device_id"),
         MemoryPointer=namedtuple("MemoryPointer", "mem offset"),
     )

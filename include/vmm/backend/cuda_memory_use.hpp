@@ -63,9 +63,8 @@ class CudaMemoryQuery {
 
   static std::optional<std::size_t> number_in(std::string_view text) {
     std::size_t number = 0;
-    const char* const end = text.data() + text.size();
-    const auto [stop, error] = std::from_chars(text.data(), end, number);
-    return error == std::errc{} && stop == end ? std::optional{number} : std::nullopt;
+    const auto [stop, error] = std::from_chars(text.begin(), text.end(), number);
+    return error == std::errc{} && stop == text.end() ? std::optional{number} : std::nullopt;
   }
 
   ProgramOutput output_;

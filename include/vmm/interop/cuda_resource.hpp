@@ -49,10 +49,11 @@ class CudaResource {
                                     std::size_t alignment = default_alignment) const {
     return aligned(allocator_->allocate(padded(bytes, alignment), tag_), alignment);
   }
-  /// Waits for the device.
+  /// Waits for the device, as `~Buffer` does.
   void deallocate_sync(void* data, std::size_t /*bytes*/,
                        std::size_t alignment = default_alignment) const noexcept {
-    allocator_->device().quietly([&] { allocator_->deallocate(start_of(data, alignment)); });
+    allocator_->device().quietly(
+        [&] { allocator_->deallocate_quietly(start_of(data, alignment)); });
   }
 
 #if CCCL_VERSION < 3001000  // The same four, as they were called until then.

@@ -2,9 +2,12 @@
 
 import ctypes
 import os
+import runpy
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from support import MIB, device_bytes_in_use, driver
@@ -77,7 +80,17 @@ def test_a_failed_destructor_warns_and_its_memory_is_freed_later(arena):
     assert arena.stats().resident_bytes == 0
 
 
-def test_a_failed_free_of_an_allocator_hook_is_finished_later(arena):
+def test_an_arena_that_is_dropped_during_an_unannounced_capture_is_freed_later(arena):
+    buffer = vmm.Arena(backend="gpu").allocate(256 * MIB)
+    capture = Capture()
+    before = device_bytes_in_use()
+    with capture, pytest.warns(RuntimeWarning, match="capture is in progress"):
+        del buffer
+    arena.device.synchronize()
+    assert before - device_bytes_in_use() >= 256 * MIB
+
+
+def test_a_failed_free_of_an_allocator_hook_is_finished_later():
     library = ctypes.CDLL(os.path.join(os.path.dirname(vmm.__file__), "libvmm.so"))
     library.vmm_malloc.restype = ctypes.c_void_p
     first, second = (ctypes.c_void_p(library.vmm_malloc(ctypes.c_size_t(256 * MIB))) for _ in "ab")
@@ -89,6 +102,25 @@ def test_a_failed_free_of_an_allocator_hook_is_finished_later(arena):
             library.vmm_free(first)
         library.vmm_free(second)
     assert before - device_bytes_in_use() >= 512 * MIB
+
+
+def test_an_array_that_cupy_makes_and_drops_in_a_capture_stays_for_the_graph(monkeypatch):
+    arena, capture = vmm.Arena.of_process(), Capture()
+    cuda = SimpleNamespace(
+        runtime=SimpleNamespace(getDevice=lambda: 0),
+        get_current_stream=lambda: SimpleNamespace(ptr=capture.stream.value),
+        UnownedMemory=lambda *arguments: arguments,
+        MemoryPointer=lambda *arguments: arguments,
+    )
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
+    allocate = runpy.run_module("vmm.cupy")["allocator"]("arrays")
+    allocate(2 * MIB)
+    _captures.begin(0)
+    with capture:
+        allocate(4 * MIB)
+    _captures.end(0)
+    assert capture.is_intact
+    assert arena.stats().held_bytes == arena.stats().resident_bytes == 4 * MIB
 
 
 def test_a_pause_waits_for_the_capture_of_another_thread(arena, other_thread):

@@ -28,10 +28,16 @@ class AddressRange : public std::enable_shared_from_this<AddressRange<B>> {
   AddressRange(const AddressRange&) = delete;
   AddressRange& operator=(const AddressRange&) = delete;
 
-  /// Mappings are left here only if their own unmap was refused. It is tried again.
+  /// Mappings are left here only if their own unmap was refused. It is tried again, and during a
+  /// capture once more after the next wait for the device.
   ~AddressRange() {
     device_.quietly([&] {
-      while (!mappings_.empty()) unmap(mappings_.begin()->first, Wait::device);
+      try {
+        while (!mappings_.empty()) unmap(mappings_.begin()->first, Wait::device);
+      } catch (const Error& error) {
+        if (error.cause() == Cause::invalid_state) leave_for_next_wait();
+        throw;
+      }
       if (!lost_) B::unreserve(device_.context(), data_, size_);
     });
   }
@@ -124,6 +130,23 @@ class AddressRange : public std::enable_shared_from_this<AddressRange<B>> {
     std::vector<Device<B>> peers;
     bool orphaned = false;
   };
+
+  /// The task has no `Device`, whose gate would then own itself. The driver keeps memory for as
+  /// long as it is mapped. A mapping that peers can reach stays, since that wait does not cover
+  /// them.
+  void leave_for_next_wait() const {
+    std::vector<std::pair<std::byte*, std::size_t>> left;
+    for (const auto& [offset, mapped] : mappings_) {
+      if (!mapped.peers.empty()) return;
+      left.emplace_back(data_ + offset, mapped.size);
+    }
+    queue_of(device_.captures())
+        .leftovers()
+        .add(device_.ordinal(), [context = device_.context(), left, data = data_, size = size_] {
+          for (const auto& [address, bytes] : left) B::unmap(context, address, bytes);
+          B::unreserve(context, data, size);
+        });
+  }
 
   void mark_orphan(std::size_t offset) {
     const std::lock_guard lock{mutex_};

@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "vmm/detail/base/process.hpp"
+#include "vmm/detail/driver/leftovers.hpp"
 #include "vmm/error.hpp"
 
 namespace vmm::detail {
@@ -82,6 +83,9 @@ class CaptureQueue : public std::enable_shared_from_this<CaptureQueue> {
 
   /// Whether this is a forked child's copy, whose threads are gone. Nothing else works on one.
   [[nodiscard]] bool is_inherited() const noexcept { return !Process::is(process_); }
+
+  /// What captures that were not announced have kept from being freed.
+  [[nodiscard]] Leftovers& leftovers() noexcept { return leftovers_; }
 
   [[nodiscard]] bool is_this_thread_capturing() const {
     const std::unique_lock lock = lock_or_fail();
@@ -215,6 +219,7 @@ class CaptureQueue : public std::enable_shared_from_this<CaptureQueue> {
   std::condition_variable changed_;
   Entries entries_;  // In the order of their arrival.
   std::list<std::function<void()>> postponed_;
+  Leftovers leftovers_;
 };
 
 }  // namespace vmm::detail
