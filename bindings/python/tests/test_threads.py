@@ -75,6 +75,7 @@ def test_free_beside_copies_and_another_free(arena: vmm.Arena, stream: int | Non
 def test_a_write_beside_a_change_is_whole_or_refused(
     arena: vmm.Arena, close: Callable[[vmm.Arena], object], reopen: Callable[[vmm.Arena], object]
 ) -> None:
+    arena.update("other")
     buffer, writing = arena.allocate(4 * MIB), threading.Event()
 
     def write_until_refused() -> int:
