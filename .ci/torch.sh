@@ -2,11 +2,13 @@
 # shellcheck shell=bash
 
 # Without the wheels of the bindings stage, the script builds the packages itself. The walks take
-# most of the time, so the two releases share out their seeds.
+# most of the time, so the two releases share out their seeds. Only 2.11 has the model libraries.
 stage_torch() {
   local wheels=$VMM_BUILD_DIR/wheels
   compgen -G "$wheels/*.whl" >/dev/null || wheels=
-  VMM_PACKAGES=$wheels VMM_WALK_SEEDS=1,4 scripts/test-torch 2.11 -- --numprocesses="$(nproc)"
+  local models="openai/whisper-tiny sentence-transformers/all-MiniLM-L6-v2 timm/resnet18.a1_in1k"
+  VMM_PACKAGES=$wheels VMM_WALK_SEEDS=1,4 VMM_HUB_MODELS=$models \
+    scripts/test-torch 2.11 -- --numprocesses="$(nproc)"
   VMM_PACKAGES=$wheels VMM_WALK_SEEDS=2,3 scripts/test-torch newest -- --numprocesses="$(nproc)" \
     --ignore=bindings/python/tests/command/test_{sleep,turns}.py # These do not use PyTorch.
 }

@@ -4,6 +4,7 @@ It knows nothing of the rest of `vmm.torch`, which it meets at `Destination`.
 """
 
 import os
+import threading
 
 import torch
 
@@ -14,6 +15,9 @@ from ._plan import Plan
 from ._pytorch import LoadResult
 
 __all__ = ["Destination", "LoadResult", "load_file", "load_model"]
+
+_planning = threading.RLock()
+"""The libraries' hooks change PyTorch's global settings for a moment, so two must not overlap."""
 
 
 def load_file(
@@ -48,6 +52,7 @@ def load_model(
     """Gives the model the checkpoint's values, on the destination's device, or changes nothing."""
     # The caller may still be in the block in which the model was built.
     with torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
-        plan = Plan(model, path, variant, strict, dtype)
+        with _planning:
+            plan = Plan(model, path, variant, strict, dtype)
         Loading(plan, destination).run()
     return plan.result

@@ -5,7 +5,7 @@ import re
 import torch
 
 from ._files import DIFFUSERS_STEM
-from ._modules import Types, Values, main_dtype, values_built_by
+from ._modules import Outline, Types, Values, main_dtype, values_built_by
 from ._pytorch import LoadResult, PyTorchRules
 from ._safetensors import Entry
 from ._sources import Source, Tensors, trace
@@ -17,7 +17,7 @@ class DiffusersRules(PyTorchRules):
 
     def sources(self, entries: list[Entry]) -> dict[str, Source]:
         def fix_keys(tensors: Tensors) -> Tensors:
-            self.model._fix_state_dict_keys_on_load(tensors)
+            Outline(self.model).model._fix_state_dict_keys_on_load(tensors)
             return tensors
 
         return trace(entries, fix_keys)

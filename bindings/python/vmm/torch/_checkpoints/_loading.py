@@ -75,21 +75,22 @@ class Loading:
             and old.device == self._destination.device
             and old.is_contiguous()
         ]
-        for target in self._targets:
-            while target not in self._kept and target not in self._new:
-                try:
-                    self._new[target] = self._empty(target)
-                except torch.OutOfMemoryError:
-                    if not replaced:
-                        raise
-                    for old in replaced:
-                        undo.give_up_memory(old)
-                    replaced.clear()
+        try:
+            self._allocate_the_rest()
+        except torch.OutOfMemoryError:
+            if not replaced:
+                raise
+            for old in replaced:
+                undo.give_up_memory(old)
+            self._allocate_the_rest()
 
-    def _empty(self, target: Target) -> torch.Tensor:
-        shape = (target.slots[0].tensor if target.source is None else target.source).shape
+    def _allocate_the_rest(self) -> None:
+        device = self._destination.device
         with self._destination.allocating():
-            return torch.empty(shape, dtype=target.dtype, device=self._destination.device)
+            for target in self._targets:
+                if target not in self._kept and target not in self._new:
+                    like = target.slots[0].tensor if target.source is None else target.source
+                    self._new[target] = torch.empty(like.shape, dtype=target.dtype, device=device)
 
     def _fill(self) -> None:
         stored = []
@@ -120,7 +121,7 @@ class Loading:
                 tensor = _parameter_with(self._new[target], self._old.get(target), undo)
             else:
                 tensor = self._new[target]
-            if target.slots[0].is_parameter and tensor.requires_grad != target.requires_grad:
+            if target.slots[0].is_parameter:
                 _set(tensor, "requires_grad", target.requires_grad, undo)
             for slot in target.slots:
                 slot.put(slot.module, tensor)

@@ -83,6 +83,22 @@ def _kinds_in(module: Module) -> Iterator[tuple[str, Kind]]:
             yield name, Kind.ATTRIBUTE
 
 
+def containers_on_meta(model: Module) -> list[str]:
+    """The lists, tuples and dictionaries that hold a tensor on `meta` which is in no slot."""
+    known = {id(slot.tensor) for slot in slots_of(model).values()}
+
+    def is_unknown(item: object) -> bool:
+        return isinstance(item, torch.Tensor) and item.is_meta and id(item) not in known
+
+    return [
+        join(prefix, name)
+        for prefix, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, dict | list | tuple)
+        and any(map(is_unknown, value.values() if isinstance(value, dict) else value))
+    ]
+
+
 def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
@@ -193,7 +209,7 @@ def rebuilt(build: Callable[[], Module], dtype: torch.dtype) -> Module:
     before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
-        with contextlib.suppress(TypeError), torch.random.fork_rng(devices=[]):
+        with contextlib.suppress(TypeError):
             return build()
         return Module()
     finally:

@@ -12,7 +12,7 @@ from ..._errors import InvalidArgument, Unavailable
 from . import _files
 from ._checkpoint import Checkpoint
 from ._diffusers import DiffusersRules
-from ._modules import Slot, Slots, Types, Values, join, slots_of
+from ._modules import Slot, Slots, Types, Values, containers_on_meta, join, slots_of
 from ._pytorch import LoadResult, PyTorchRules
 from ._safetensors import Entry
 from ._sources import Source, have_equal_values
@@ -166,7 +166,8 @@ class Plan:
             open_targets[slot].source = value
             if self.rules.remakes_unsaved and not slot.is_saved:
                 open_targets[slot].dtype = value.dtype
-        if empty := [s.name for s in open_targets if s not in values and s.tensor.is_meta]:
+        empty = [slot.name for slot in open_targets if slot not in values and slot.tensor.is_meta]
+        if empty := empty + containers_on_meta(self.model):
             raise InvalidArgument(
                 f"the model is on meta, and neither {self.checkpoint} nor the model's hooks have "
                 f"values for {_some(empty)}. Build the model on the CPU, or with "
@@ -239,9 +240,13 @@ def _is_counter(target: Target) -> bool:
 def _rules_of(model: Module) -> type[PyTorchRules]:
     """A library that has built the model has been imported, so this imports none."""
     transformers = sys.modules.get("transformers.modeling_utils")
-    # The models of transformers 4 lack the attribute, and are loaded as plain modules.
     if transformers and isinstance(model, transformers.PreTrainedModel):
-        return TransformersRules if hasattr(model, "all_tied_weights_keys") else PyTorchRules
+        version = sys.modules["transformers"].__version__
+        if tuple(map(int, version.split(".")[:2])) < (5, 8):
+            raise Unavailable(
+                f"load_model needs transformers 5.8 or later, not {version}. {_ADOPT_INSTEAD}"
+            )
+        return TransformersRules
     diffusers = sys.modules.get("diffusers.models.modeling_utils")
     return DiffusersRules if diffusers and isinstance(model, diffusers.ModelMixin) else PyTorchRules
 

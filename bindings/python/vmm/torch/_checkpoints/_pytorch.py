@@ -1,9 +1,11 @@
 """How a plain module takes a checkpoint: as `load_state_dict` and `to` would give it one."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from ..._errors import InvalidArgument, Unavailable
 from ._checkpoint import Checkpoint
@@ -15,6 +17,7 @@ from ._modules import (
     Values,
     is_container,
     join,
+    slots_of,
     values_set_by,
 )
 from ._safetensors import Entry
@@ -81,21 +84,19 @@ class PyTorchRules:
 
     def initial_values(self, wanted: Types) -> Values:
         """For as many of the slots as the library knows the values of."""
-        # timm's hook, and that of PyTorch's own convention for building on meta.
-        hooks = ("init_non_persistent_buffers", "reset_parameters")
         values: Values = {}
-        for hook in hooks:
+        for hook, call in [
+            ("init_non_persistent_buffers", _call_hook_of_timm),
+            ("reset_parameters", lambda module: module.reset_parameters()),
+        ]:
             unsaved = {
                 slot: dtype
                 for slot, dtype in wanted.items()
                 if not slot.is_saved and slot not in values and hasattr(slot.module, hook)
             }
-
-            def initialize(outline: Outline, hook: str = hook, unsaved: Types = unsaved) -> None:
-                for module in dict.fromkeys(slot.module for slot in unsaved):
-                    getattr(outline.of(module), hook)()
-
-            if unsaved:
+            modules = list(dict.fromkeys(slot.module for slot in unsaved))
+            if modules:
+                initialize = functools.partial(_call_on_copies, call, modules)
                 values |= values_set_by(initialize, self.model, unsaved)
         return values
 
@@ -131,6 +132,22 @@ class PyTorchRules:
             for name, (tensor, storage) in loaded.items()
             if tensor.untyped_storage() is not storage
         }
+
+
+def _call_on_copies(
+    call: Callable[[Module], None], modules: list[Module], outline: Outline
+) -> None:
+    for module in modules:
+        call(outline.of(module))
+
+
+def _call_hook_of_timm(module: Module) -> None:
+    """It makes buffers on the device of the weights. Whatever it makes from their values is NaN."""
+    for slot in slots_of(module).values():
+        if slot.is_parameter and slot.tensor.is_floating_point():
+            unknown = torch.full((), torch.nan, dtype=slot.tensor.dtype, device="cpu")
+            slot.put(slot.module, Parameter(unknown.expand(slot.tensor.shape), False))
+    module.init_non_persistent_buffers()
 
 
 def _children_first(model: Module) -> list[Module]:

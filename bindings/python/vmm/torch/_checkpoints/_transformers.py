@@ -1,4 +1,4 @@
-"""How a model of transformers 5 takes a checkpoint: as `from_pretrained` gives it one.
+"""How a model of transformers takes a checkpoint: as `from_pretrained` gives it one.
 
 Everything that is particular to an architecture comes from the library's tables and hooks.
 """
@@ -88,10 +88,10 @@ class TransformersRules(PyTorchRules):
             kept += self.model._keep_in_fp32_modules_strict or ()
         dtypes = {}
         for name, slot in self.slots.items():
-            if not slot.tensor.is_floating_point():
-                dtypes[slot] = slot.tensor.dtype
-            elif slot.is_saved and any(re.search(each.replace("*", ".*"), name) for each in kept):
+            if slot.is_saved and any(re.search(each.replace("*", ".*"), name) for each in kept):
                 dtypes[slot] = torch.float32
+            elif not slot.tensor.is_floating_point():
+                dtypes[slot] = slot.tensor.dtype
             elif (built := find(self._as_built, name)) is not None:
                 dtypes[slot] = built.dtype
             else:
@@ -99,14 +99,21 @@ class TransformersRules(PyTorchRules):
         return dtypes
 
     def frozen(self) -> set[Slot]:
-        """`from_pretrained` thaws what a constructor freezes. What a user has chosen stays."""
+        """A user's choice stays. Of what a constructor has frozen, `from_pretrained` leaves frozen
+        only what the model's initialisation freezes again."""
         frozen = super().frozen()
         parameters = [slot for slot in self.slots.values() if slot.is_parameter]
         for slot in parameters:
             built = find(self._as_built, slot.name)
             if (slot in frozen) != (built is not None and not built.requires_grad):
                 return frozen
-        return frozen.difference(slot for slot in parameters if slot.tensor.is_floating_point())
+        if frozen.isdisjoint(parameters):
+            return frozen
+        outline = Outline(self.model)
+        for parameter in outline.model.parameters():
+            parameter.requires_grad = parameter.is_floating_point()
+        self._initialize({}, outline)
+        return {slot for slot in frozen if not outline.tensor(slot).requires_grad}
 
     def without_ignored(self, result: LoadResult) -> LoadResult:
         keys = types.SimpleNamespace(**{name: set(each) for name, each in result._asdict().items()})
@@ -131,14 +138,7 @@ class TransformersRules(PyTorchRules):
         return False
 
     def initial_values(self, wanted: Types) -> Values:
-        def initialize(outline: Outline) -> None:
-            for module in outline.model.modules():
-                module._is_hf_initialized = False
-            for slot in self.slots.values():
-                outline.tensor(slot)._is_hf_initialized = slot not in wanted
-            outline.model.initialize_weights()
-
-        values = values_set_by(initialize, self.model, wanted)
+        values = values_set_by(functools.partial(self._initialize, wanted), self.model, wanted)
         # Code that was written for transformers 4 sets its buffers only in its constructors.
         rest = {s: t for s, t in wanted.items() if s not in values and s.tensor.is_meta}
         if rest:
@@ -168,6 +168,13 @@ class TransformersRules(PyTorchRules):
         for config in (model.config, *filter(lambda part: part is not None, parts)):
             config.dtype = self._main_dtype
         model.name_or_path = model.config.name_or_path = model.config.name_or_path or folder
+
+    def _initialize(self, wanted: Types, outline: Outline) -> None:
+        for module in outline.model.modules():
+            module._is_hf_initialized = False
+        for slot in self.slots.values():
+            outline.tensor(slot)._is_hf_initialized = slot not in wanted
+        outline.model.initialize_weights()
 
     @functools.cached_property
     def _transforms(self) -> list[Any]:
