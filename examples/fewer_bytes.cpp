@@ -20,7 +20,7 @@ int main() {
 
   arena.configure("chat", {.contents = vmm::Contents::frozen});
   vmm::Buffer weights = arena.allocate(8_MiB, "chat");
-  arena.load(weights.data(), weights.size(), {.path = path, .offset = offset, .immutable = true});
+  arena.load(weights.data(), weights.size(), vmm::FileRange{path, offset});
   const vmm::Report from_file = arena.pause("chat");  // Copies nothing.
   std::filesystem::remove(path);
 
@@ -40,8 +40,9 @@ int main() {
   arena.move_backups("policy", vmm::Storage::disk);
   arena.resume();
 
-  return seen == 'w' && from_file.saved_bytes == 0 && partial.saved_bytes == 0 &&
-                 partial.released_bytes == 2_MiB
+  // Where the file cannot be protected from writers, as on overlayfs, the pause has saved it all.
+  const bool is_file_kept = from_file.saved_bytes == 0 || from_file.saved_bytes == 8_MiB;
+  return seen == 'w' && is_file_kept && partial.saved_bytes == 0 && partial.released_bytes == 2_MiB
              ? 0
              : 1;
 }

@@ -33,7 +33,7 @@ class ModelTable {
   }
 
   /// The name must be new, and the tags without an owner. If it throws, nothing has changed.
-  void add(std::string_view name, const Tags& tags, Model::TagStates states,
+  void add(std::string_view name, const Tags& tags, Model::TagStates&& states,
            const ModelOptions& options) {
     Model& model =
         by_name_.try_emplace(std::string(name), name, tags, std::move(states)).first->second;
