@@ -80,7 +80,7 @@ class BlockingSaver {
     for (const FrameRecord& record : block.frames()) append(runs, record.range());
     std::byte* to = stored;
     for (const Range run : runs) {
-      context_.device().copy(to, job.copy.base + run.begin, run.size());
+      copy(to, job.copy.base + run.begin, run.size());
       to += run.size();
     }
     if (job.needs_digests) digest_frames(block, stored);
@@ -90,6 +90,20 @@ class BlockingSaver {
     job.backup->count_saved(block.stored_size());
     reporter_.report().saved_bytes += block.stored_size();
     reporter_.advance(block.stored_size());
+  }
+
+  /// If only the wait fails, the copy goes on, and its target must not be given up under it. A wait
+  /// that fails again and again means a fault, after which nothing runs.
+  void copy(std::byte* to, const std::byte* from, std::size_t size) const {
+    const AnyDevice& device = context_.device();
+    try {
+      device.copy(to, from, size);
+    } catch (...) {
+      for (int attempt = 0; attempt < 3; ++attempt) {
+        if (device.quietly([&] { device.synchronize(); })) break;
+      }
+      throw;
+    }
   }
 
   void digest_frames(BackupBlock& block, const std::byte* stored) const {
