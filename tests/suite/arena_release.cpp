@@ -213,5 +213,31 @@ TEST_CASE("what a release left on the device is not given up for a file that has
   CHECK(holds(rig.gpu, loaded, rig.page, 1));
 }
 
+TEST_CASE("a series of releases goes on rightly after frees and failures in between") {
+  RealRig rig;
+  std::vector<Buffer> buffers;
+  for (std::uint64_t seed = 0; seed < 12; ++seed)
+    buffers.push_back(rig.filled(rig.page, "a", seed));
+  const auto release_two = [&](std::size_t live) {
+    for (int i = 0; i < 2; ++i) {
+      const Report report = rig.arena.release("a", 1);
+      CHECK(report.released_bytes == rig.page);
+      CHECK(report.saved_bytes == rig.page);
+      CHECK(report.kept_bytes == live * rig.page);
+    }
+  };
+  release_two(12);
+  buffers.front().reset();
+  buffers.back().reset();
+  release_two(10);
+  CHECK_THROWS_AS(rig.arena.release_with("a", 3 * rig.page, {.confirm = [] { throw Cancelled{}; }}),
+                  Cancelled);
+  while (rig.arena.stats().resident_bytes != 0) {
+    CHECK(rig.arena.release("a", 1).released_bytes == rig.page);
+  }
+  CHECK(rig.arena.resume().loaded_bytes == 10 * rig.page);
+  for (std::uint64_t seed = 1; seed < 11; ++seed) CHECK(holds(rig.gpu, buffers[seed], seed));
+}
+
 }  // namespace
 }  // namespace vmm::test

@@ -20,17 +20,20 @@ class BackupPlan {
     RangeMap<bool> kept = {};   ///< What any alias keeps.
   };
 
-  /// `unused` is by address.
-  BackupPlan(const ArenaTag& tag, Contents contents, const RangeMap<bool>& unused)
+  /// `unused` is by address. `views` are all of the tag's segments, unless it has no aliases and
+  /// the others have been planned since it was paused.
+  BackupPlan(const ArenaTag& tag, const std::vector<LockedTag::SegmentView>& views,
+             Contents contents, const RangeMap<bool>& unused)
       : tag_(tag), contents_(contents) {
     tag.backups().remove_decommitted_chunks();
     has_aliases_ = tag.backups().has_shared_chunks() || tag.memory.has_aliases();
-    for (const LockedTag::SegmentView& view : tag.memory.segments()) {
+    for (const LockedTag::SegmentView& view : views) {
       SegmentBackup& segment = tag.backups().of_segment(*view.region);
       // A rollback that failed can have left chunks unmapped, and reading those would fault.
       segment.region.restore({segment.released_end, segment.region.size()});
       std::vector<Range> kept = kept_ranges(view, segment.files, unused);
       segment.keeps_nothing = kept.empty();
+      segment.is_growable = view.is_growable;
       const bool notes_unkept = is_filled(contents) && !has_aliases_;
       segment.unkept =
           notes_unkept ? subtract({segment.region.whole()}, kept) : std::vector<Range>{};

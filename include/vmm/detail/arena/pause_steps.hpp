@@ -19,12 +19,6 @@
 
 namespace vmm::detail {
 
-/// How much of its tags a pause gives back.
-struct ReleaseLimit {
-  std::size_t bytes = unlimited;            ///< Rounded up to whole chunks.
-  Tags whole = std::vector<std::string>{};  ///< These go first, and whole.
-};
-
 /// The steps that pause some locked tags, and the rollback from each. `Operation` puts them in
 /// order.
 class PauseSteps {
@@ -115,13 +109,17 @@ class PauseSteps {
     const auto timer = reporter_.mapping();
     for (const PlannedSegment& planned : plan_->segments())
       planned.segment->released_end = planned.end;
-    for (const ArenaTag& tag : tags_) {
+    for (std::size_t i = 0; i < tags_.size(); ++i) {
+      const ArenaTag& tag = tags_[i];
       if (discards_released(tag, options_)) {
         tag.state->set_saved_contents(Contents::discard);
         tag.backups().drop_unkept_segments();
       }
-      evict(tag);
+      evict(tag, [&](auto visit) {
+        for (SegmentBackup* segment : plan_->segments_of(i)) visit(*segment);
+      });
     }
+    device().quietly([&] { plan_->leave_remainders(); });
     phase_ = Phase::done;
     reporter_.report().released_bytes = resident_before_ - resident_bytes();
     if (hoarding_) hoarding_->run(plan_->segments(), reporter_.report());
@@ -146,7 +144,7 @@ class PauseSteps {
                  !discards_released(tag, options_)) {
         tag.backups().for_each_segment(
             [](SegmentBackup& segment) { segment.released_end = segment.region.size(); });
-        evict(tag);
+        evict(tag, [&](auto visit) { tag.backups().for_each_segment(visit); });
       } else {
         // What is not saved is still on the device. Another pause or a resume goes on from here.
         tag.backups().keep_provisional();
@@ -192,7 +190,7 @@ class PauseSteps {
       untie_what_may_have_changed(tag);
       secure_files(arena_.backup_context(), tag);
     }
-    plan_.emplace(tags_, options_);
+    plan_.emplace(tags_, options_, limit_);
     for (const PlannedSegment& planned : plan_->segments()) planned.segment->files.mark_current();
 
     reporter_.report().kept_bytes += plan_->kept_bytes();
@@ -214,15 +212,18 @@ class PauseSteps {
   }
 
   /// For a tag that is saved up to each segment's `released_end`. Memory that cannot be unmapped
-  /// now goes with the next call.
-  void evict(const ArenaTag& tag) noexcept {
+  /// now goes with the next call. `for_each_segment(visit)` goes through those that may have
+  /// changed.
+  template <class ForEachSegment>
+  void evict(const ArenaTag& tag, ForEachSegment for_each_segment) noexcept {
     tag.state->mark_cleaned_up();
-    tag.backups().for_each_segment([&](SegmentBackup& segment) {
+    for_each_segment([&](SegmentBackup& segment) {
+      segment.backup.keep_provisional();
       if (!device().quietly([&] { segment.release_until(segment.released_end); })) {
         tag.state->mark_needs_clean_up();
       }
     });
-    tag.backups().keep_provisional();
+    if (tag.backups().has_shared_chunks()) tag.backups().keep_provisional();
     tag.state->mark_paused();
     if (tag.memory.resident_bytes() == 0) tag.state->mark_wholly_evicted();
     // If this fails the tag stays writable, and is saved again by the next pause.

@@ -17,41 +17,37 @@ struct PlannedSegment {
   std::size_t number = 0;  ///< In the saver's order.
 };
 
-/// Chooses the chunks that a release gives back. Each segment goes from its start, so at each step
-/// the choice is among the next chunk of each.
-class ReleasePlan {
+/// The next chunks of some planned segments, in the order in which a release takes them. Each comes
+/// with a `Key` that stands for its segment.
+template <class Key>
+class ChunkOffers {
  public:
-  /// The segments' backups must be planned. Those whose `end` is not yet their size take part.
-  explicit ReleasePlan(std::vector<PlannedSegment>& segments) : segments_(segments) {
-    for (std::size_t index = 0; index < segments.size(); ++index) offer_next_chunk(index);
+  struct Offer {
+    Key key;
+    Range chunk;
+  };
+
+  [[nodiscard]] bool empty() const noexcept { return offers_.empty(); }
+
+  /// Offers the first chunk from `offset` on. Returns false if there is none.
+  bool add(Key key, SegmentBackup& segment, std::size_t offset) {
+    const Range chunk = segment.region.first_committed_chunk({offset, segment.region.size()});
+    if (chunk.empty()) return false;
+    offers_.emplace(Order{{.cost = cost_of(segment, chunk)}, chunk.size()}, Offer{key, chunk});
+    return true;
   }
 
-  /// Moves the ends on by at least `bytes`, if there are that many. Among chunks of the lowest rank
-  /// it takes the largest that is needed whole, or else the smallest.
-  void choose(std::size_t bytes) {
-    std::size_t chosen = 0;
-    while (chosen < bytes && !offers_.empty()) {
-      const EvictionRank lowest = offers_.begin()->first.first;
-      auto offer = offers_.upper_bound({lowest, bytes - chosen});
-      if (offer != offers_.begin()) --offer;
-      const std::size_t index = offer->second;
-      offers_.erase(offer);
-      const Range chunk = next_chunk(segments_[index]);
-      segments_[index].end = chunk.end;
-      chosen += chunk.size();
-      offer_next_chunk(index);
-    }
+  /// Among chunks of the lowest rank: the largest of up to `bytes`, or else the smallest.
+  Offer take(std::size_t bytes) {
+    const EvictionRank lowest = offers_.begin()->first.first;
+    auto offer = offers_.upper_bound({lowest, bytes});
+    if (offer != offers_.begin()) --offer;
+    return offers_.extract(offer).mapped();
   }
 
  private:
   /// A chunk's rank and size.
-  using Offer = std::pair<EvictionRank, std::size_t>;
-
-  /// Empty if none is left.
-  static Range next_chunk(const PlannedSegment& planned) {
-    const RegionImpl& region = planned.segment->region;
-    return region.first_committed_chunk({planned.end, region.size()});
-  }
+  using Order = std::pair<EvictionRank, std::size_t>;
 
   /// The bytes that would cross the link, out and back, in sixteenths of the chunk's size.
   static double cost_of(SegmentBackup& segment, Range chunk) {
@@ -69,18 +65,56 @@ class ReleasePlan {
     return static_cast<double>(divide_up(16 * bytes, chunk.size()));
   }
 
+  std::multimap<Order, Offer> offers_;
+};
+
+/// What a release has left of a tag. With it the next one plans only the few segments that it may
+/// take, so a series of releases takes no longer than one that goes as far.
+struct ReleaseRemainder {
+  ChunkOffers<SegmentBackup*> offers;
+  std::size_t kept_bytes = 0;  ///< Of the whole tag.
+
+  /// Removes the segments whose next chunks make up `bytes`.
+  [[nodiscard]] std::vector<SegmentBackup*> take(std::size_t bytes) {
+    std::vector<SegmentBackup*> segments;
+    for (std::size_t taken = 0; taken < bytes && !offers.empty();) {
+      const auto offer = offers.take(bytes - taken);
+      segments.push_back(offer.key);
+      taken += offer.chunk.size();
+    }
+    return segments;
+  }
+};
+
+/// Chooses the chunks that a release gives back. Each segment goes from its start, so at each step
+/// the choice is among the next chunk of each.
+class ReleasePlan {
+ public:
+  /// The segments' backups must be planned. Those whose `end` is not yet their size take part.
+  explicit ReleasePlan(std::vector<PlannedSegment>& segments) : segments_(segments) {
+    for (std::size_t index = 0; index < segments.size(); ++index) offer_next_chunk(index);
+  }
+
+  /// Moves the ends on by at least `bytes`, if there are that many.
+  void choose(std::size_t bytes) {
+    for (std::size_t chosen = 0; chosen < bytes && !offers_.empty();) {
+      const auto offer = offers_.take(bytes - chosen);
+      segments_[offer.key].end = offer.chunk.end;
+      chosen += offer.chunk.size();
+      offer_next_chunk(offer.key);
+    }
+  }
+
+ private:
   void offer_next_chunk(std::size_t index) {
     PlannedSegment& planned = segments_[index];
-    const Range chunk = next_chunk(planned);
-    if (chunk.empty()) {
+    if (!offers_.add(index, *planned.segment, planned.end)) {
       planned.end = planned.segment->region.size();
-    } else {
-      offers_.emplace(Offer{{.cost = cost_of(*planned.segment, chunk)}, chunk.size()}, index);
     }
   }
 
   std::vector<PlannedSegment>& segments_;
-  std::multimap<Offer, std::size_t> offers_;  // To indices of `segments_`.
+  ChunkOffers<std::size_t> offers_;  // By indices of `segments_`.
 };
 
 }  // namespace vmm::detail

@@ -2,8 +2,10 @@
 
 #include <cstddef>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "vmm/arena_hooks.hpp"
@@ -13,6 +15,12 @@
 #include "vmm/pause_options.hpp"
 
 namespace vmm::detail {
+
+/// How much of its tags a pause gives back.
+struct ReleaseLimit {
+  std::size_t bytes = unlimited;            ///< Rounded up to whole chunks.
+  Tags whole = std::vector<std::string>{};  ///< These go first, and whole.
+};
 
 /// `options`, with what the arena's hooks stand in for. It refers to `hooks`.
 inline PauseOptions with_defaults(PauseOptions options, const ArenaHooks& hooks) {
@@ -54,7 +62,10 @@ class SavePlan {
  public:
   enum class DeviceIs { idle, working };
 
-  SavePlan(std::span<const ArenaTag> tags, const PauseOptions& options) : tags_(tags) {
+  /// Of a tag that has a `ReleaseRemainder` it plans only enough for `limit`.
+  SavePlan(std::span<const ArenaTag> tags, const PauseOptions& options,
+           const ReleaseLimit& limit = {})
+      : tags_(tags), remainders_(tags.size()) {
     const RangeMap<bool> unused = find_unused(options);
     plans_.reserve(tags.size());
     for (const ArenaTag& tag : tags) {
@@ -64,7 +75,21 @@ class SavePlan {
       }
       const Contents contents =
           discards_released(tag, options) ? Contents::discard : tag.state->saved_contents();
-      const BackupPlan& plan = plans_.emplace_back(tag, contents, unused);
+      std::optional<ReleaseRemainder>& remainder = remainders_[plans_.size()];
+      std::optional<ReleaseRemainder> earlier = tag.state->take_remainder();
+      // What is unused and what a file has can change without notice.
+      const bool is_repeatable = limit.bytes < tag.memory.resident_bytes() &&
+                                 !options.find_unused && !tag.backups().has_had_files() &&
+                                 !discards_released(tag, options) &&
+                                 !limit.whole.contains(tag.memory.name());
+      if (is_repeatable) remainder = std::move(earlier);
+      const BackupPlan& plan = plans_.emplace_back(
+          tag, remainder ? views_of(remainder->take(limit.bytes)) : tag.memory.segments(), contents,
+          unused);
+      kept_bytes_ += remainder ? remainder->kept_bytes : plan.kept_bytes();
+      if (is_repeatable && !remainder && !plan.has_aliases()) {
+        remainder = ReleaseRemainder{.offers = {}, .kept_bytes = plan.kept_bytes()};
+      }
       for (SegmentBackup* segment : plan.segments()) {
         segments_.push_back({segment, segment->region.size()});
       }
@@ -73,10 +98,23 @@ class SavePlan {
 
   [[nodiscard]] const std::vector<PlannedSegment>& segments() const noexcept { return segments_; }
 
-  [[nodiscard]] std::size_t kept_bytes() const noexcept {
-    std::size_t bytes = 0;
-    for (const BackupPlan& plan : plans_) bytes += plan.kept_bytes();
-    return bytes;
+  /// Those of the tag with that index.
+  [[nodiscard]] const std::vector<SegmentBackup*>& segments_of(std::size_t tag) const noexcept {
+    return plans_[tag].segments();
+  }
+
+  [[nodiscard]] std::size_t kept_bytes() const noexcept { return kept_bytes_; }
+
+  /// After a release: leaves each tag what the next one can go on from.
+  void leave_remainders() {
+    for (std::size_t i = 0; i < plans_.size(); ++i) {
+      std::optional<ReleaseRemainder>& remainder = remainders_[i];
+      if (!remainder || tags_[i].state->needs_clean_up()) continue;
+      for (SegmentBackup* segment : segments_of(i)) {
+        remainder->offers.add(segment, *segment, segment->released_end);
+      }
+      tags_[i].state->set_remainder(std::move(*remainder));
+    }
   }
 
   /// Has the segments give back only about `bytes`, rather than all. The tags in `whole` give back
@@ -115,6 +153,14 @@ class SavePlan {
   }
 
  private:
+  static std::vector<LockedTag::SegmentView> views_of(const std::vector<SegmentBackup*>& segments) {
+    std::vector<LockedTag::SegmentView> views;
+    views.reserve(segments.size());
+    for (SegmentBackup* segment : segments)
+      views.push_back({&segment->region, segment->is_growable});
+    return views;
+  }
+
   /// By address.
   [[nodiscard]] RangeMap<bool> find_unused(const PauseOptions& options) const {
     RangeMap<bool> unused;
@@ -129,6 +175,8 @@ class SavePlan {
 
   const std::span<const ArenaTag> tags_;
   std::vector<BackupPlan> plans_;
+  std::vector<std::optional<ReleaseRemainder>> remainders_;  // For tags that are to be left one.
+  std::size_t kept_bytes_ = 0;
   std::vector<PlannedSegment> segments_;
 };
 

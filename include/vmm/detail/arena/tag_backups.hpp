@@ -50,6 +50,7 @@ struct SegmentBackup {
   /// What a resume has to fill even if it kept its memory, for `Contents::zero` and `poison`.
   std::vector<Range> unkept;
   bool keeps_nothing = false;  ///< By the last plan.
+  bool is_growable = false;    ///< Set by the first plan.
 };
 
 /// The backups of one tag. Each segment has one. So has each *shared* chunk, one that has been

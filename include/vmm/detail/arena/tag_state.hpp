@@ -5,10 +5,12 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "vmm/detail/allocator/tag_extension.hpp"
 #include "vmm/detail/arena/lease_flag.hpp"
+#include "vmm/detail/arena/release_plan.hpp"
 #include "vmm/detail/arena/tag_backups.hpp"
 #include "vmm/detail/base/range.hpp"
 #include "vmm/mark.hpp"
@@ -69,7 +71,10 @@ class TagState final : public TagExtension {
   /// Whether a failed call may have left the paused tag with memory that it should have given back,
   /// or with work running on its memory.
   [[nodiscard]] bool needs_clean_up() const noexcept { return needs_clean_up_; }
-  void mark_needs_clean_up() noexcept { needs_clean_up_ = true; }
+  void mark_needs_clean_up() noexcept {
+    needs_clean_up_ = true;
+    remainder_.reset();
+  }
   void mark_cleaned_up() noexcept { needs_clean_up_ = false; }
 
   /// For when the contents are all on the device.
@@ -84,6 +89,7 @@ class TagState final : public TagExtension {
     if (!frozen_ || !is_kept(saved_contents_)) backups_.mark_outdated();
     is_viewed_while_paused_ = false;
     has_device_memory_ = true;
+    remainder_.reset();
     paused_ = false;
   }
 
@@ -101,6 +107,12 @@ class TagState final : public TagExtension {
   /// What the options said when the backups were planned. They can change before the resume.
   [[nodiscard]] Contents saved_contents() const noexcept { return saved_contents_; }
   void set_saved_contents(Contents contents) noexcept { saved_contents_ = contents; }
+
+  /// Whatever changes the blocks or segments of the paused tag in another way ends its remainder.
+  [[nodiscard]] std::optional<ReleaseRemainder> take_remainder() noexcept {
+    return std::exchange(remainder_, std::nullopt);
+  }
+  void set_remainder(ReleaseRemainder remainder) noexcept { remainder_ = std::move(remainder); }
 
   /// Whether a user may have a view of the retained backup, which therefore must not give way.
   [[nodiscard]] bool is_viewed() const noexcept { return is_viewed_; }
@@ -123,6 +135,7 @@ class TagState final : public TagExtension {
       backups_.for_each_segment(
           [&](SegmentBackup& segment) { drop_from(segment.backup, segment.released_end); });
     }
+    if (dropped != 0) remainder_.reset();
     return dropped;
   }
 
@@ -160,12 +173,14 @@ class TagState final : public TagExtension {
     backups_.remove_decommitted_chunks();
   }
   void on_segment_removed(const std::byte* segment) noexcept override {
+    remainder_.reset();
     backups_.remove_segment(segment);
     backups_.remove_decommitted_chunks();
   }
 
  private:
   void forget(const std::byte* data, Range range) noexcept {
+    remainder_.reset();
     // A writable tag's blocks are only a cache. Addresses that are freed twice count twice there,
     // so a block can go while it has live bytes, which a view must not see.
     const bool has_cache = backups_.usage().host_bytes + backups_.usage().disk_bytes != 0;
@@ -189,6 +204,7 @@ class TagState final : public TagExtension {
   bool is_viewed_while_paused_ = false;
   std::map<std::uintptr_t, RangeMap<Mark>> marks_;
   TagBackups backups_;
+  std::optional<ReleaseRemainder> remainder_;
 };
 
 }  // namespace vmm::detail
