@@ -77,8 +77,9 @@ class PausableArena : public VmmAllocator<B> {
 
   /// Waits for the device, and fills some bytes of one buffer from a file, which then is their
   /// backup: a pause saves only what has changed, and a resume reads the file again. The file can
-  /// be renamed or deleted. If it is changed while the tag is paused, the resume throws
-  /// `Cause::damaged`. Needs kernels. If reading fails, these bytes are unspecified.
+  /// be renamed, deleted or overwritten: a writer waits while what a paused tag needs is copied.
+  /// Where that cannot be arranged, a pause saves the bytes as usual, unless the file is declared
+  /// `immutable`. Needs kernels. If reading fails, these bytes are unspecified.
   Report load(void* data, std::size_t size, FileRange from) {
     const LoadRange range{data, size, std::move(from)};
     return load_all({&range, 1});

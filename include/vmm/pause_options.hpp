@@ -24,7 +24,8 @@ struct PauseOptions {
   std::function<std::vector<ByteRange>()> find_unused = {};
   /// Stands in for each tag's `TagOptions::contents`; marks still override it. It cannot be
   /// `frozen`, and for a frozen tag it can only be `keep`. A tag that has been released in part
-  /// goes on with the contents that it began with.
+  /// goes on with the contents that it began with, or with `discard`, which also drops what was
+  /// saved of it.
   std::optional<Contents> contents = {};
   /// For agreeing with other processes. It is called once, when all that is left cannot fail, even
   /// if there is nothing to do. If it throws, the call fails; a pause or a release has then lost
