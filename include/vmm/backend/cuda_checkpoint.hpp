@@ -57,7 +57,9 @@ class CudaCheckpoint {
       if (!gpu.has_context) continue;
       // A process that had filled the GPU must be able to wake on an empty one.
       const std::size_t bytes = before.given_back(gpu.uuid, after);
-      gpu.needed = bytes + std::min(headroom, before.of_device(gpu.uuid).free);
+      const std::size_t most = std::max(
+          {bytes, before.free_without_processes(gpu.uuid), after.free_without_processes(gpu.uuid)});
+      gpu.needed = std::min(bytes + headroom, most);
     }
   }
 
@@ -83,7 +85,7 @@ class CudaCheckpoint {
   }
 
  private:
-  /// For rounding, and for what the driver takes only while it restores.
+  /// For what nvidia-smi leaves out of a process's figure, which was 6 MiB on an H200.
   static constexpr std::size_t headroom = 64_MiB;
 
   /// Declared here, since toolkits before 12.8 do not have these functions.

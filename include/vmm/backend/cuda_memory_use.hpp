@@ -98,6 +98,13 @@ class CudaMemoryUse {
          "nvidia-smi does not give the free memory of " + uuid + ", but \"" + first_line_ + '"');
   }
 
+  /// What would be free if all the processes that it lists were gone.
+  [[nodiscard]] std::size_t free_without_processes(const std::string& uuid) const {
+    std::size_t bytes = of_device(uuid).free;
+    for (const auto& entry : processes_of(uuid)) bytes += entry.second;
+    return bytes;
+  }
+
   /// Whether it lists this process, by its id, on that device.
   [[nodiscard]] bool lists_this_process(const std::string& uuid) const {
     return processes_of(uuid).contains(static_cast<std::size_t>(::getpid()));

@@ -70,6 +70,17 @@ def test_each_device_needs_room_for_what_was_on_it(arena):
     assert second.stats().resident_bytes == buffer.size
 
 
+def test_a_sleep_that_began_on_a_full_device_needs_room_to_spare_too(arena):
+    with Neighbour() as other:
+        other("leave_free(8)")
+        _deep_sleep.begin()
+        with pytest.raises(vmm.OutOfMemory, match="still in a deep sleep"):
+            _deep_sleep.end()
+        other("give_back()")
+        _deep_sleep.end()
+    assert filled_buffer(arena, MIB, 7).read(size=1) == b"\7"
+
+
 def test_no_sleep_begins_whose_wake_could_not_measure_the_room(arena, monkeypatch, tmp_path):
     buffer = filled_buffer(arena, MIB, 7)
     monkeypatch.setenv("PATH", str(tmp_path))
