@@ -28,7 +28,8 @@ function(vmm_add_extension name folder)
 endfunction()
 
 vmm_add_extension(vmm._native src/native)
-vmm_add_extension(vmm.torch._allocator src/torch)
+vmm_add_extension(vmm.torch._internals._allocator src/torch)
+vmm_add_extension(vmm.torch._internals._tensors src/tensors)
 
 # A wheel cannot hold a symbolic link, and two copies of the library would each have their own
 # arenas. So vmm/libvmm.so is the library, for linkers and for programs that name that file, and

@@ -11,8 +11,8 @@ import torch
 import vmm
 from vmm._errors import check
 from vmm._text import text
-from vmm.torch import _allocator, _graphs, _install, _pausing, _scope
-from vmm.torch._scope import Kind, Target
+from vmm.torch import integration
+from vmm.torch.integration import Kind, Target
 
 from ._binary import BinaryWrapper
 from ._directory import make_backup_directory
@@ -30,9 +30,10 @@ class Saver:
         self._expandable = ExpandableSegments(binary.cdll)
         self.margin = 0
         if self._is_whole_process:
-            _graphs.default_pool_is_pausable = binary.preloaded
-            if _install.try_install():
-                _allocator.avoid_blocks(binary.address_of("tms_vmm_is_needless_substitute"))
+            if binary.preloaded:
+                integration.set_default_pool_pausable()
+            if integration.try_install():
+                integration.avoid_blocks(binary.address_of("tms_vmm_is_needless_substitute"))
             if not binary.preloaded:
                 _warn_of_missed_tensors("the library is not in LD_PRELOAD")
 
@@ -43,23 +44,23 @@ class Saver:
         enable_disk_backup: bool,
         cpu_backup_backend: str | None,
         all_threads: bool | None = None,
-    ) -> _scope.Scope:
+    ) -> integration.Scope:
         def find_target() -> Target:
             if enable_disk_backup and (directory := self._cdll.tms_vmm_disk_backup_dir()):
                 make_backup_directory(os.fsdecode(directory))
             backup = enable_cpu_backup, enable_disk_backup, cpu_backup_backend
             target = self._target(Kind.REGION, torch.cuda.current_device(), tag, *backup)
-            return target._replace(threads=_scope.Threads.of(all_threads))
+            return target._replace(threads=integration.Threads.of(all_threads))
 
-        return _scope.Scope(find_target)
+        return integration.Scope(find_target)
 
-    def disable(self) -> _scope.Scope:
+    def disable(self) -> integration.Scope:
         def find_target() -> Target:
-            _install.install()
+            integration.install()
             outside = self._thread_settings(self._binary_wrapper.settings())
             return Target(Kind.PLAIN, torch.cuda.current_device(), settings=outside)
 
-        return _scope.Scope(find_target)
+        return integration.Scope(find_target)
 
     def cuda_graph(
         self,
@@ -71,11 +72,11 @@ class Saver:
         enable_cpu_backup: bool,
         cpu_backup_backend: str | None,
     ) -> contextlib.AbstractContextManager[None]:
-        device = _graphs.capture_device(stream)
+        device = torch.cuda.current_device() if stream is None else stream.device.index
         target = self._target(
             Kind.CAPTURE, device, tag, enable_cpu_backup, False, cpu_backup_backend
         )
-        return _graphs.capture(cuda_graph, pool, stream, capture_error_mode, target)
+        return integration.capture(cuda_graph, pool, stream, capture_error_mode, target)
 
     def pause(self, tag: str | None) -> None:
         if self._is_whole_process and has_unpausable_segment():
@@ -84,21 +85,21 @@ class Saver:
             if tag in (None, "", "default"):
                 stack.enter_context(self._expandable.around_pause())
             for device in self._devices():
-                stack.enter_context(_pausing.around_pause(device, _parts_of(tag)))
+                stack.enter_context(integration.around_pause(device, _parts_of(tag)))
             check(self._cdll.tms_pause(text(tag or "")))
 
     def resume(self, tag: str | None) -> None:
         with contextlib.ExitStack() as stack:
             for device in self._devices():
-                stack.enter_context(_pausing.around_resume(device, _parts_of(tag)))
+                stack.enter_context(integration.around_resume(device, _parts_of(tag)))
                 # PyTorch's own cache is pausable too, and what has died in it need not come back.
                 if (
                     self._is_whole_process
-                    and _install.try_install()
-                    and not _scope.is_capturing(device)
+                    and integration.try_install()
+                    and not integration.is_capturing(device)
                 ):
-                    _allocator.empty_cache()
-            _pausing.with_room(
+                    integration.empty_cache()
+            integration.with_room(
                 lambda: check(self._cdll.tms_resume(text(tag or ""))), self._devices()
             )
         self._expandable.turn_on_if_resident()
@@ -131,15 +132,17 @@ class Saver:
         self, kind: Kind, device: int, tag: str, cpu: bool, disk: bool, backend: str | None
     ) -> Target:
         text(tag)  # Refuses None, which would mean no region below.
-        _install.install()
+        integration.install()
         values = self._binary_wrapper.settings(tag, cpu, disk, backend)
         part = self._binary_wrapper.open_part(values, device)
         return Target(kind, device, part, settings=self._thread_settings(values))
 
-    def _thread_settings(self, values: bytes) -> _scope.ThreadSettings:
+    def _thread_settings(self, values: bytes) -> integration.ThreadSettings:
         functions = "tms_vmm_exchange_settings", "tms_vmm_current_part"
         exchange, current_part = map(self._binary_wrapper.address_of, functions)
-        return _scope.ThreadSettings(exchange, current_part, values, self._binary_wrapper.preloaded)
+        return integration.ThreadSettings(
+            exchange, current_part, values, self._binary_wrapper.preloaded
+        )
 
     def _devices(self) -> list[int]:
         count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0

@@ -14,7 +14,7 @@ from ._directory import make_backup_directory
 if TYPE_CHECKING:
     import torch
 
-    from vmm.torch._scope import Scope
+    from vmm.torch.integration import Scope
 
     from ._saver import Saver
 

@@ -5,11 +5,13 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "allocation_log.hpp"
 #include "interpreter.hpp"
 #include "routing.hpp"
 #include "scope.hpp"
@@ -68,6 +70,8 @@ class Allocation {
           if (size <= largest_small_size) size = std::min(2 * size, largest_small_size);
         } else if (std::exchange(size, size_) == size_) {
           note_block(destination_, block, size_, was_routed_);
+          log_allocation(block.data);
+          if (destination_.scope || destination_.capture) count_allocation_in_scope();
           return block;
         }
       } catch (const SegmentNeeded& needed) {
@@ -138,17 +142,28 @@ class Allocation {
     ready_size_ = needed.size;
     const vmm_status status =
         allocate_in_tag(destination_.device, needed.tag, needed.size, &ready_segment_);
-    if (status == VMM_OK) return;
+    if (status == VMM_OK) return mark_ready_segment(needed.tag);
     if (status != VMM_OUT_OF_MEMORY) throw_last_error();
     // With no room to be made, the next attempt ends in PyTorch's usual error.
     is_out_of_memory_ = !make_room(Cache::not_emptied_yet);
   }
 
+  void mark_ready_segment(std::string_view tag) const {
+    const auto keeps = [&](const std::shared_ptr<Scope>& scope) {
+      return scope && scope->marking == Marking::keep && scope->tag == tag;
+    };
+    if (!keeps(destination_.scope) && !keeps(destination_.capture)) return;
+    const WithoutGil released;
+    vmm_arena* arena = vmm_process_arena_if_open(destination_.device);
+    if (vmm_mark(arena, ready_segment_, ready_size_, VMM_MARK_KEEP) != VMM_OK) throw_last_error();
+  }
+
   /// PyTorch empties its own cache before it gives up, unless something of vmm's is in the way.
   enum class Cache { not_emptied_yet, emptied_by_torch };
 
-  /// Takes the next step that may free memory: first the cheap one, and then the one that can
-  /// strand blocks. False when none is left. Like PyTorch, it frees nothing during a capture.
+  /// Takes the next step that may free memory: first the cheap one, then the one that can strand
+  /// blocks, and last the eviction of idle models. False when none is left. Like PyTorch, it frees
+  /// nothing during a capture.
   bool make_room(Cache cache) {
     const int device = library->current_device();
     if (!other_pools(device).empty()) return false;
@@ -156,9 +171,12 @@ class Allocation {
       const bool retired = retire_pools();
       if (empty_cache() || retired || cache == Cache::not_emptied_yet) return true;
     }
-    if (std::exchange(has_retired_to_fit_, true) || !retire_pools_for(device, size_)) return false;
-    empty_cache();
-    return true;
+    if (!std::exchange(has_retired_to_fit_, true) && retire_pools_for(device, size_)) {
+      empty_cache();
+      return true;
+    }
+    // An allocation in a tag has evicted what it could already.
+    return destination_.tag == nullptr && evict_models_for(device, size_);
   }
 
   void free_ready_segment() {

@@ -2,6 +2,7 @@
 
 // For the functions that Python calls.
 
+#include <cstdint>
 #include <utility>
 
 #include "../native/python.hpp"
@@ -30,6 +31,7 @@ inline Ref to_python(bool value) { return Ref::share(value ? Py_True : Py_False)
 inline Ref to_python(const void* address) {
   return checked(PyLong_FromVoidPtr(const_cast<void*>(address)));
 }
+inline Ref to_python(std::uint64_t number) { return checked(PyLong_FromUnsignedLongLong(number)); }
 inline Ref to_python(const PoolId& id) { return checked(Py_BuildValue("KK", id.first, id.second)); }
 inline Ref to_python(const std::pair<PoolId, bool>& pair) {
   return checked(Py_BuildValue("OO", to_python(pair.first).get(), to_python(pair.second).get()));
@@ -42,6 +44,14 @@ Ref list_of(const Values& values) {
     if (PyList_Append(list.get(), to_python(value).get()) != 0) throw python::PythonError{};
   }
   return list;
+}
+
+template <Ref (*function)(PyObject*)>
+constexpr PyMethodDef method(const char* name) {
+  const auto call = [](PyObject* /*module*/, PyObject* arguments) {
+    return result_of([&] { return function(arguments); });
+  };
+  return {name, call, METH_VARARGS, nullptr};
 }
 
 /// Defined in scope_type.cpp.

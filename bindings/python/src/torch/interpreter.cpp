@@ -82,6 +82,10 @@ bool retire_pools_for(int device, std::size_t size) {
   return ask_segments("retire_to_fit", "iK", device, static_cast<unsigned long long>(size));
 }
 
+bool evict_models_for(int device, std::size_t size) {
+  return ask_segments("evict_to_fit", "iK", device, static_cast<unsigned long long>(size));
+}
+
 std::vector<std::uint64_t> scopes_of_task() {
   std::vector<std::uint64_t> serials;
   with_gil([&] {

@@ -28,7 +28,7 @@ class WithoutGil {
 /// code: for its memory history, and for observers of out-of-memory errors.
 [[nodiscard]] std::unique_lock<std::recursive_mutex> lock_state();
 
-/// Keeps both objects for good. `segments` is the module `vmm.torch._segments`, and `main_thread`
+/// Keeps both objects for good. `segments` is the module in segments.py, and `main_thread`
 /// is where signal handlers run.
 void connect_interpreter(PyObject* segments, PyObject* task_scopes, unsigned long main_thread);
 
@@ -37,6 +37,9 @@ void connect_interpreter(PyObject* segments, PyObject* task_scopes, unsigned lon
 bool retire_pools();
 /// The same, at any cost, if that can make room for a tensor of `size` bytes.
 bool retire_pools_for(int device, std::size_t size);
+
+/// Has a residency evict idle models for such a tensor. Returns whether any gave back memory.
+bool evict_models_for(int device, std::size_t size);
 
 /// The serial numbers of the scopes that the running task has entered, or has inherited.
 std::vector<std::uint64_t> scopes_of_task();

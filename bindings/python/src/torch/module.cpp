@@ -1,4 +1,4 @@
-// vmm.torch._allocator. Its stub, _allocator.pyi, says what each function does.
+// vmm.torch._internals._allocator. Its stub, _allocator.pyi, says what each function does.
 
 #include <array>
 #include <memory>
@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "allocation.hpp"
+#include "allocation_log.hpp"
 #include "binding.hpp"
 #include "interpreter.hpp"
 #include "pools.hpp"
@@ -96,15 +97,58 @@ Ref share_untagged_workspaces(PyObject* /*arguments*/) {
 
 Ref list_workspaces(PyObject* /*arguments*/) { return list_of(workspace_addresses()); }
 
-template <Ref (*function)(PyObject*)>
-constexpr PyMethodDef method(const char* name) {
-  const auto call = [](PyObject* /*module*/, PyObject* arguments) {
-    return result_of([&] { return function(arguments); });
-  };
-  return {name, call, METH_VARARGS, nullptr};
+Ref count_allocations(PyObject* /*arguments*/) { return to_python(allocation_count()); }
+
+Ref count_allocations_in_scopes(PyObject* /*arguments*/) {
+  return to_python(allocation_count_in_scopes());
 }
 
-std::array methods{method<install>("install"),
+Ref log_allocations(PyObject* arguments) {
+  int is_on = 0;
+  parse(arguments, "p", &is_on);
+  set_logging(is_on != 0 ? Logging::on : Logging::off);
+  return none();
+}
+
+Ref number_of_allocation(PyObject* arguments) {
+  unsigned long long address = 0;
+  parse(arguments, "K", &address);
+  return to_python(allocation_number_of(reinterpret_cast<const void*>(address)));
+}
+
+Ref keep_in_open_scopes(PyObject* arguments) {
+  int device = 0;
+  const char* tag = nullptr;
+  parse(arguments, "is", &device, &tag);
+  const auto lock = lock_state();
+  keep_contents_of_open_scopes(device, tag);
+  return none();
+}
+
+Ref list_pools_that_keep(PyObject* /*arguments*/) {
+  const auto lock = lock_state();
+  return list_of(tag_pools_with(Marking::keep));
+}
+
+Ref retire_pools_of_tag(PyObject* arguments) {
+  int device = 0;
+  const char* tag = nullptr;
+  parse(arguments, "is", &device, &tag);
+  const auto lock = lock_state();
+  for (const Marking marking : {Marking::none, Marking::keep}) {
+    pools_of_tag(device, tag, marking).retire_all();
+  }
+  return none();
+}
+
+std::array methods{method<count_allocations>("allocation_count"),
+                   method<count_allocations_in_scopes>("allocation_count_in_scopes"),
+                   method<log_allocations>("log_allocations"),
+                   method<number_of_allocation>("allocation_number"),
+                   method<keep_in_open_scopes>("keep_in_open_scopes"),
+                   method<list_pools_that_keep>("pools_that_keep"),
+                   method<retire_pools_of_tag>("retire_pools_of_tag"),
+                   method<install>("install"),
                    method<new_serial>("new_serial"),
                    method<is_open>("is_open"),
                    method<current_pools>("current_pools"),
@@ -118,7 +162,7 @@ std::array methods{method<install>("install"),
                    PyMethodDef{}};
 
 PyModuleDef definition{PyModuleDef_HEAD_INIT,
-                       "vmm.torch._allocator",
+                       "vmm.torch._internals._allocator",
                        nullptr,
                        -1,
                        methods.data(),

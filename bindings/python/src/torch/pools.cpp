@@ -12,8 +12,11 @@ namespace {
 
 unsigned long long pools_made = 0;
 
-std::map<std::pair<int, std::string>, Pools>& tag_pools() {
-  static auto* pools = new std::map<std::pair<int, std::string>, Pools>;
+/// By device, tag and marking.
+using TagPools = std::map<std::tuple<int, std::string, Marking>, Pools>;
+
+TagPools& tag_pools() {
+  static auto* pools = new TagPools;
   return *pools;
 }
 
@@ -53,8 +56,9 @@ void Pools::retire_all() {
   for (const PoolId& id : ids()) retire(id);
 }
 
-Pools& pools_of_tag(int device, std::string_view tag) {
-  return tag_pools().try_emplace({device, std::string{tag}}, device, first_tag_pool).first->second;
+Pools& pools_of_tag(int device, std::string_view tag, Marking marking) {
+  const std::tuple key{device, std::string{tag}, marking};
+  return tag_pools().try_emplace(key, device, first_tag_pool).first->second;
 }
 
 Pools& pools_inside_capture(int device, std::string_view tag) {
@@ -76,9 +80,19 @@ bool has_tag_pools() { return !tag_pools().empty(); }
 std::vector<std::pair<PoolId, bool>> current_tag_pools() {
   std::vector<std::pair<PoolId, bool>> all;
   for (const auto& [key, pools] : tag_pools()) {
-    for (const PoolId& id : pools.ids()) all.emplace_back(id, !other_pools(key.first).empty());
+    const int device = std::get<int>(key);
+    for (const PoolId& id : pools.ids()) all.emplace_back(id, !other_pools(device).empty());
   }
   return all;
+}
+
+std::vector<PoolId> tag_pools_with(Marking marking) {
+  std::vector<PoolId> found;
+  for (const auto& [key, pools] : tag_pools()) {
+    if (std::get<Marking>(key) != marking) continue;
+    for (const PoolId& id : pools.ids()) found.push_back(id);
+  }
+  return found;
 }
 
 void retire_tag_pool(PoolId id) {

@@ -44,8 +44,11 @@ class Pools {
   std::array<std::optional<PoolId>, 2> ids_;
 };
 
+/// The mark that new segments get. Those with different marks are in different pools.
+enum class Marking { none, keep };
+
 /// They last as long as the process, and all threads share them.
-Pools& pools_of_tag(int device, std::string_view tag);
+Pools& pools_of_tag(int device, std::string_view tag, Marking marking = Marking::none);
 
 /// For a region inside the captures that are in progress. Their graphs use its blocks even once
 /// those are free, so these pools serve nothing else, and last as long as the graphs' own.
@@ -56,6 +59,8 @@ void retire_pools_of_dead_graphs();
 [[nodiscard]] bool has_tag_pools();
 /// The pools of tags that are not retired, and whether a capture forbids freeing their segments.
 std::vector<std::pair<PoolId, bool>> current_tag_pools();
+/// Those that are not retired.
+std::vector<PoolId> tag_pools_with(Marking marking);
 void retire_tag_pool(PoolId id);
 
 }  // namespace vmm::torch

@@ -170,7 +170,7 @@ void open_scope(const std::shared_ptr<Scope>& scope) {
     } else if (scope->kind == Kind::plain) {
       scope->pools = &scope->own_pools.emplace(scope->device, first_scope_pool);
     } else if (scope->kind != Kind::none) {
-      scope->pools = &pools_of_tag(scope->device, scope->tag);
+      scope->pools = &pools_of_tag(scope->device, scope->tag, scope->marking);
     }
     if (scope->graph_pool && !library->create_pool(scope->device, *scope->graph_pool)) {
       scope->graph_pool.reset();
@@ -204,6 +204,15 @@ void close_scope(const std::shared_ptr<Scope>& scope) {
 bool is_scope_open(std::uint64_t serial) {
   const auto lock = lock_state();
   return newest([&](const Scope& scope) { return scope.serial == serial; }) != nullptr;
+}
+
+void keep_contents_of_open_scopes(int device, std::string_view tag) {
+  for (const std::shared_ptr<Scope>& scope : open_scopes) {
+    const bool has_tag = scope->kind == Kind::region || scope->kind == Kind::capture;
+    if (!has_tag || scope->device != device || scope->tag != tag) continue;
+    scope->marking = Marking::keep;
+    if (!scope->inside_capture) scope->pools = &pools_of_tag(device, tag, Marking::keep);
+  }
 }
 
 Destination find_destination() {

@@ -2,12 +2,14 @@
 
 // A scope is one `with` block that says where tensors go.
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <unordered_set>
 #include <vector>
@@ -47,6 +49,8 @@ struct Scope {
   /// A pool that is made, unless it exists, and kept while the scope is open.
   std::optional<PoolId> graph_pool;
   ThreadSettings settings;
+  /// With `keep`, its tensors keep their contents although the tag discards them.
+  std::atomic<Marking> marking = Marking::none;
 
   // The rest is set once it is open, and is under `lock_state()`.
   std::uint64_t serial = 0;
@@ -75,6 +79,10 @@ void open_scope(const std::shared_ptr<Scope>& scope);
 /// Scopes can be closed in any order, and on any thread.
 void close_scope(const std::shared_ptr<Scope>& scope);
 [[nodiscard]] bool is_scope_open(std::uint64_t serial);
+
+/// For a tag that is about to stop keeping its contents: the scopes that are open go on keeping
+/// theirs. It needs `lock_state()`.
+void keep_contents_of_open_scopes(int device, std::string_view tag);
 
 [[nodiscard]] Destination find_destination();
 

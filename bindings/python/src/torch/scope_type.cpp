@@ -19,7 +19,7 @@ struct ScopeObject {
 
 ScopeObject& object_of(PyObject* self) { return *reinterpret_cast<ScopeObject*>(self); }
 
-/// From a `ThreadSettings` of _scope.py.
+/// From a `ThreadSettings` of scope.py.
 ThreadSettings read_settings(PyObject* tuple) {
   unsigned long long exchange = 0;
   unsigned long long tag = 0;
@@ -33,7 +33,7 @@ ThreadSettings read_settings(PyObject* tuple) {
           cover_all_devices != 0};
 }
 
-/// From what `Scope._describe` of _scope.py returns.
+/// From what `Scope._describe` of scope.py returns.
 std::shared_ptr<Scope> read_scope(PyObject* description) {
   auto scope = std::make_shared<Scope>();
   unsigned long long serial = 0;
@@ -41,17 +41,19 @@ std::shared_ptr<Scope> read_scope(PyObject* description) {
   int threads = 0;
   int follows_task = 0;
   int inside_capture = 0;
+  int keeps_contents = 0;
   const char* tag = nullptr;
   PyObject* pool = nullptr;
   PyObject* settings = nullptr;
-  parse(description, "Kpp(iisiOO)", &serial, &follows_task, &inside_capture, &kind, &scope->device,
-        &tag, &threads, &pool, &settings);
+  parse(description, "Kpp(iisiOOp)", &serial, &follows_task, &inside_capture, &kind, &scope->device,
+        &tag, &threads, &pool, &settings, &keeps_contents);
   scope->serial = serial;
   scope->follows_task = follows_task != 0;
   scope->inside_capture = inside_capture != 0;
   scope->kind = static_cast<Scope::Kind>(kind);
   scope->tag = tag;
   scope->threads = static_cast<Scope::Threads>(threads);
+  scope->marking = keeps_contents != 0 ? Marking::keep : Marking::none;
   if (pool != Py_None) {
     PoolId& id = scope->graph_pool.emplace();
     parse(pool, "KK", &id.first, &id.second);
@@ -105,7 +107,7 @@ Ref make_scope_type() {
   static std::array slots{PyType_Slot{Py_tp_methods, methods.data()},
                           PyType_Slot{Py_tp_dealloc, reinterpret_cast<void*>(deallocate_scope)},
                           PyType_Slot{}};
-  static PyType_Spec spec{"vmm.torch._allocator.Scope", sizeof(ScopeObject), 0,
+  static PyType_Spec spec{"vmm.torch._internals._allocator.Scope", sizeof(ScopeObject), 0,
                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots.data()};
   return checked(PyType_FromSpec(&spec));
 }

@@ -155,6 +155,8 @@ def test_tensors_wait_on_the_host_if_their_memory_is_taken_halfway(monkeypatch):
         patch.setattr(torch.cuda, "empty_cache", take_it)
         with pytest.raises(vmm.torch.OutOfMemory, match="2 tensors are held in host memory"):
             vmm.torch.adopt(tensors, "a")
+    with pytest.raises(vmm.InvalidState, match="held in host memory"):
+        tensors[0].cpu()
     taken.clear()
     vmm.torch.arena().trim()
     vmm.torch.adopt(tensors, "a")
@@ -247,16 +249,17 @@ def test_a_module_on_two_devices():
     vmm.torch.adopt(model, "a")
     vmm.torch.pause(device=1)
     assert [tag_of(layer.weight) for layer in model] == ["a", "a"]
-    assert list(model[0].state_dict()) == ["weight", "bias"]
+    assert model[0].weight.cpu().shape == (1024, 1024)
     with pytest.raises(vmm.InvalidState):
-        model[1].state_dict()
+        model[1].weight.cpu()
 
 
 def test_an_audit_says_what_stays_and_why():
-    model, graph = stack(2, 2048), torch.cuda.CUDAGraph()
-    vmm.torch.adopt(model[0], "first")
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         filled(30 * MIB, 1)
+    model = stack(2, 2048)
+    vmm.torch.adopt(model[0], "first")
     filled(50 * MIB, 1)
 
     audit = vmm.torch.audit(model, tags="second")

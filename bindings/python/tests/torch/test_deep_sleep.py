@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import MIB, driver, filled, holds
+from support import MIB, driver, filled, holds, on_stand_in, torch
 
 import vmm.torch
 
@@ -56,3 +56,59 @@ buffer = vmm.torch.arena().allocate(8, "b")
 vmm.torch.pause("a", deep=True)
 """
     assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 0
+
+
+def test_every_call_ends_a_deep_sleep(tmp_path):
+    vmm.torch.arena().set_properties("shared", shareable=True)
+    with vmm.torch.region("shared"):
+        tensor = filled(MIB, 1)
+    shared, growing = vmm.torch.share({"x": tensor}), vmm.torch.GrowableTensor((8,), "growing")
+    shared.open()
+    residency, stream = vmm.torch.Residency(), torch.cuda.Stream()
+    residency.add("model", torch.nn.Linear(8, 8))
+    lease, module = residency.acquire("model"), torch.nn.Module()
+    with vmm.torch.region("a"):
+        pass
+
+    def enter(block):
+        with block:
+            filled(8, 1)
+
+    def refused(call):
+        with pytest.raises(vmm.Error):
+            call()
+
+    calls = {
+        "adopt": lambda: vmm.torch.adopt(module, "b"),
+        "arena": vmm.torch.arena,
+        "audit": vmm.torch.audit,
+        "freeze": lambda: vmm.torch.freeze("a"),
+        "graph": lambda: enter(vmm.torch.graph(torch.cuda.CUDAGraph(), "b", stream=stream)),
+        "graph_pool": lambda: enter(vmm.torch.graph_pool("b")),
+        "keep": lambda: vmm.torch.keep(tensor),
+        "load_file": lambda: refused(lambda: vmm.torch.load_file(tmp_path)),
+        "load_model": lambda: refused(lambda: vmm.torch.load_model(module, tmp_path)),
+        "region": lambda: enter(vmm.torch.region("b")),
+        "release": lambda: vmm.torch.release("a", 1),
+        "save_ahead": lambda: vmm.torch.save_ahead([]),
+        "share": lambda: vmm.torch.share({"x": tensor}),
+        "swap": lambda: vmm.torch.swap("a", []),
+        **{
+            name: lambda name=name: getattr(vmm.torch, name)("a")
+            for name in ("pause", "prepare", "resume", "resume_async", "stats", "trim")
+        },
+    }
+    assert set(calls) == {name for name in vmm.torch.__all__ if name.islower()}
+    methods = [
+        lambda: enter(lease),
+        lambda: residency.sleep("model"),
+        lambda: residency.add("other"),
+        lambda: growing.resize(4),
+        shared.pause,
+        shared.resume,
+    ]
+    # A deep sleep takes over a second on a GPU, and all calls pass the same entry.
+    for call in [*calls.values(), *methods] if on_stand_in else [calls["graph"], methods[0]]:
+        vmm.torch.pause("a", deep=True)
+        call()
+        assert process_state() == RUNNING

@@ -5,9 +5,10 @@ import pickle
 
 import pytest
 from support import MIB, fill, filled, holds, torch
-from tensors import resident_bytes, stack, values_of
+from tensors import has_values, resident_bytes, stack, values_of
 
 import vmm.torch
+from vmm.torch._internals.tensors import empty_tensor, storage_on
 
 pytestmark = pytest.mark.gpu
 
@@ -124,3 +125,66 @@ def test_what_cannot_be_shared_is_named():
         tensor = filled(MIB, 1)
     with pytest.raises(vmm.InvalidState, match='"private" is not shareable'):
         vmm.torch.share({"x": tensor}).open()
+
+
+def all_that_a_receiver_maps(shared):
+    receiver = pickle.loads(pickle.dumps(shared))
+    receiver.open()
+    maps = [storage_on(each, each.data, each.size, 0) for each in receiver._imports]
+    return receiver, lambda: {
+        value
+        for storage in maps
+        for value in empty_tensor(torch.uint8, 0).set_(storage).cpu().unique().tolist()
+    }
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_receiver_can_map_nothing_but_what_was_shared(is_frozen):
+    vmm.torch.arena().set_properties("a", shareable=True)
+    with vmm.torch.region("a"):
+        filled(18 * MIB, 4)  # It leaves its bytes in a free block.
+        public = {"small": filled(1000, 1), "large": filled(2 * MIB + 1, 2)}
+        private = filled(1000, 3)
+    if is_frozen:
+        vmm.torch.freeze("a")
+    receiver, values = all_that_a_receiver_maps(vmm.torch.share(public))
+    assert vmm.torch.arena().is_frozen("a") == is_frozen
+    assert values() == {0, 1, 2}
+
+    vmm.torch.arena().unfreeze("a")
+    del public["small"]
+    with vmm.torch.region("a"):
+        later = [filled(size, 5) for size in (1000, 1000, 2 * MIB)]
+    torch.cuda.synchronize()
+    assert values() == {0, 1, 2}
+    assert (holds(private, 3), holds(later[0], 5)) == (True, True)
+    assert holds(receiver.open()["large"], 2)
+
+
+def test_a_captured_tensor_is_shared_only_with_its_neighbours():
+    vmm.torch.arena().set_properties("a", shareable=True)
+    model, graph = stack(2), torch.cuda.CUDAGraph()
+    model.register_buffer("table", filled(1000, 1), persistent=False)
+    vmm.torch.adopt(model, "a")
+    with torch.cuda.graph(graph):
+        model[0].bias.clone()
+    with pytest.raises(vmm.InvalidState, match=r"'bias' lies beside.*a graph"):
+        vmm.torch.share({"bias": model[0].bias})
+    assert len(vmm.torch.share(model).open()) == 4
+
+
+def test_a_model_and_a_graph_on_shared_tensors_name_the_owners_tag_while_paused():
+    vmm.torch.arena().set_properties("weights", shareable=True)
+    owner, receiver, graph = stack(1), stack(1, device="meta"), torch.cuda.CUDAGraph()
+    vmm.torch.adopt(owner, "weights")
+    shared = vmm.torch.share(owner)
+    receiver.load_state_dict(shared.open(), assign=True)
+    with torch.cuda.graph(graph):
+        receiver[0].weight.detach().clone()
+    shared.pause()
+    for use in (lambda: receiver(torch.ones(1, 1024).cuda()), graph.replay):
+        with pytest.raises(vmm.InvalidState, match='tag "weights" are paused'):
+            use()
+    shared.resume()
+    graph.replay()
+    assert has_values(receiver, values_of(owner))

@@ -1,13 +1,12 @@
-"""Using an adopted object while it is paused, or on its way back."""
+"""Using a tensor, a model or an optimizer while it is paused."""
 
-import asyncio
 import copy
+import gc
+import io
 import pickle
-import threading
-from concurrent import futures
 
 import pytest
-from support import holds, torch
+from support import MIB, filled, holds, torch
 from tensors import has_values, stack, train_step, values_of
 
 import vmm.torch
@@ -20,7 +19,8 @@ def test_every_use_of_a_paused_model_names_the_tag_and_spares_the_context():
     optimizer = torch.optim.AdamW(model.parameters())
     vmm.torch.adopt([model, optimizer], "policy")
     train_step(model, optimizer)
-    values, weight = values_of(model), model[0].weight
+    values, weight, earlier_state = values_of(model), model[0].weight, model.state_dict()
+    loss, address = model(inputs).sum(), weight.data_ptr()
     vmm.torch.pause()
 
     for use in (
@@ -28,11 +28,16 @@ def test_every_use_of_a_paused_model_names_the_tag_and_spares_the_context():
         lambda: model.forward(inputs),
         lambda: torch.nn.functional.linear(inputs, weight=weight),
         lambda: torch.cat([inputs, weight.grad]),
-        lambda: weight.data,
+        lambda: weight.data.cpu(),
         lambda: copy.deepcopy(model),
         lambda: pickle.dumps(weight),
         lambda: model.load_state_dict(values),
-        model.state_dict,
+        lambda: earlier_state["0.bias"].cpu(),
+        lambda: weight.T[3].sum(),
+        lambda: weight.untyped_storage().cpu(),
+        lambda: weight.detach().__cuda_array_interface__,
+        weight.detach().__dlpack__,
+        loss.backward,
         model.cpu,
         optimizer.step,
     ):
@@ -40,6 +45,8 @@ def test_every_use_of_a_paused_model_names_the_tag_and_spares_the_context():
             use()
     assert (weight.shape, weight.dtype, weight.numel()) == ((1024, 1024), torch.float32, 1 << 20)
     assert isinstance(weight, torch.nn.Parameter)
+    assert weight[1].data_ptr() - 4096 == weight.untyped_storage().data_ptr() == address
+    assert {int(state["step"]) for state in optimizer.state.values()} == {1}
     optimizer.zero_grad()
 
     vmm.torch.resume()
@@ -80,55 +87,82 @@ def test_a_model_is_usable_after_a_failed_pause_a_swap_and_the_arenas_own_resume
     vmm.torch.swap(None, "second")
     assert type(second[0].weight) is torch.nn.Parameter
     with pytest.raises(vmm.InvalidState, match='"first"'):
-        first.state_dict()
+        first.cpu()
     vmm.torch.arena().resume()
     assert has_values(first, values)
 
 
-def test_a_use_during_a_wake_waits_for_its_own_tensors():
-    may_load, tensor = threading.Event(), torch.full((1 << 20,), 3.0).cuda()
-    gate = []
-    vmm.torch.arena(tracer=(lambda name: gate and may_load.wait(), lambda: None))
-    vmm.torch.adopt(tensor, "a")
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("through", [lambda: vmm.torch, vmm.torch.arena], ids=["torch", "arena"])
+def test_the_tensors_of_regions_and_graphs_are_guarded_whoever_pauses(through, is_frozen):
+    graph, leaf = torch.cuda.CUDAGraph(), torch.ones(1000).cuda().requires_grad_()
+    with vmm.torch.region("a"):
+        tensor, storage = filled(MIB, 7), torch.UntypedStorage(1000, device="cuda")
+        leaf.grad = torch.ones(1000).cuda()
+    with vmm.torch.graph(graph, "a"):
+        output = filled(MIB, 1)
+    if is_frozen:
+        gc.freeze()
+    through().pause()
+    for use in (tensor.cpu, storage.cpu, output.cpu, lambda: leaf.grad.fill_(1)):
+        with pytest.raises(vmm.InvalidState, match='tag "a" is paused'):
+            use()
+    through().resume()
+    assert holds(tensor, 7)
+
+
+def test_a_backward_pass_over_activations_in_a_paused_tag_raises():
+    leaf, labels = torch.ones(4, 1000).cuda().requires_grad_(), torch.arange(4).cuda()
+    with vmm.torch.region("activations"):
+        loss = torch.nn.functional.cross_entropy(leaf, labels)
     vmm.torch.pause()
-    gate.append(True)
-    transfer = vmm.torch.resume_async()
-    with futures.ThreadPoolExecutor() as pool:
-        reading = pool.submit(holds, tensor, 3)
-        with pytest.raises(futures.TimeoutError):
-            reading.result(0.05)
-        may_load.set()
-        assert reading.result()
-    assert transfer.wait().loaded_bytes == tensor.nbytes
-
-
-def test_a_model_runs_while_it_wakes_and_the_transfer_can_be_awaited():
-    model, inputs = stack(8), torch.ones(1, 1024).cuda()
-    values = values_of(model)
-    vmm.torch.adopt(model, "a")
-
-    async def wake_and_run():
-        transfer = vmm.torch.resume_async()
-        model(inputs)
-        assert has_values(model, values)
-        return await transfer
-
-    for _ in range(3):
-        vmm.torch.pause()
-        assert asyncio.run(wake_and_run()).loaded_bytes >= 32 << 20
-
-
-def test_a_use_during_a_wake_that_fails_raises_its_error():
-    quota = vmm.Quota()
-    vmm.torch.arena(quota=quota)
-    model = stack()
-    values = values_of(model)
-    vmm.torch.adopt(model, "a")
-    vmm.torch.pause()
-    quota.set_limit(0)
-    vmm.torch.resume_async()
-    with pytest.raises(vmm.OutOfMemory):
-        model.state_dict()
-    quota.set_limit(vmm.UNLIMITED)
+    with pytest.raises(vmm.InvalidState, match='"activations"'):
+        loss.backward()
     vmm.torch.resume()
-    assert has_values(model, values)
+    loss.backward()
+    torch.cuda.synchronize()
+
+
+def test_a_tags_own_hooks_can_use_its_tensors():
+    seen = []
+
+    def hook():
+        seen.append(holds(tensor, 7))
+
+    with vmm.torch.region("a", before_unmap=hook, after_remap=hook):
+        tensor = filled(MIB, 7)
+    vmm.torch.pause()
+    vmm.torch.resume_async().wait()
+    assert seen == [True, True]
+
+
+def test_a_tag_with_odd_characters_is_named_as_it_is():
+    tag = 'a "b" vmm guard 99 says: \N{SNOWMAN} %s {}'
+    with vmm.torch.region(tag):
+        tensor = filled(MIB, 7)
+    vmm.torch.pause()
+    with pytest.raises(vmm.InvalidState) as raised:
+        tensor.cpu()
+    assert tag in str(raised.value)
+
+
+def test_the_state_dict_of_a_paused_model_can_be_saved_and_is_the_models_after_the_resume():
+    model, other, file = stack(), stack(), io.BytesIO()
+    values = values_of(model)
+    vmm.torch.adopt(model, "a")
+    vmm.torch.pause()
+    state = model.state_dict()
+    torch.save(state, file)
+    other.load_state_dict(state)
+    assert has_values(other, values)
+    torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue())), values, rtol=0, atol=0)
+    assert torch.equal(state["0.weight"].detach().T[5:].to("cpu"), values["0.weight"].T[5:])
+    with pytest.raises(vmm.InvalidState, match='"a"'):
+        state["0.weight"].fill_(1)
+    assert vmm.torch.stats().resident_bytes == 0
+
+    vmm.torch.resume()
+    state["0.bias"].copy_(torch.full((1024,), 3.0))
+    assert holds(model[0].bias, 3)
+    assert type(state["0.bias"]) is torch.Tensor
+    assert "state_dict" not in vars(model)

@@ -1,7 +1,6 @@
 """vmm.torch. Tests run side by side, so none looks at the device's free memory."""
 
 import contextlib
-import importlib
 import os
 import sys
 import threading
@@ -247,14 +246,3 @@ def test_cupy_arrays_pause():
             cupy.empty(8)
     vmm.Arena.of_process().resume()
     assert (array.get() == 7).all()
-
-
-def test_builds_of_pytorch_are_judged_by_their_release(monkeypatch):
-    def import_beside(version):
-        monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
-        return importlib.reload(vmm.torch._install)
-
-    for version in ("2.10.0a0+b558c98.nv25.11", "2.10.0", "2.11.0a0+nv26.02"):
-        assert import_beside(version).try_install()
-    with pytest.raises(vmm.Unavailable, match=r"2\.10 or later, and this is 2\.9\.1"):
-        import_beside("2.9.1")

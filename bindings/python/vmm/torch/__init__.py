@@ -9,35 +9,38 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import torch
 
-from .. import _results
+from .. import _arena, _deep_sleep, _results
 from .._arena import Arena
+from .._errors import Unavailable
 from .._options import ArenaOptions, Contents, Size, TagOptions, Tags, names
 from .._results import Report
 from .._sizes import UNLIMITED
 from .._transfer import Transfer
 from . import (
     _adoption,
-    _audit,
     _checkpoints,
-    _deep_sleep,
-    _devices,
-    _graphs,
-    _kept,
+    _contents,
+    _entry,
+    _loading,
     _pausing,
     _ranks,
-    _scope,
-    _segments,
     _sharing,
+    _waking,
 )
-from ._audit import Audit, AuditRow
+from ._adoption import audit as _audit
+from ._adoption import moving as _moving
+from ._adoption.audit import Audit, AuditRow
 from ._checkpoints import LoadResult
 from ._growable import GrowableTensor
+from ._guards import tags as _guarded_tags
+from ._internals import graph_pools as _graph_pools
+from ._internals import scope as _scope
+from ._internals import segments as _segments
 from ._out_of_memory import OutOfMemory, as_torch_error
 from ._residency import Lease, Residency
 from ._sharing import SharedTensors
@@ -89,7 +92,7 @@ class Stats(_results.Stats):
 
 def arena(device: torch.types.Device = None, **options: Unpack[ArenaOptions]) -> Arena:
     """The arena behind a device's regions. Give options before the first region."""
-    return Arena.of_process(_devices.ordinal_of(device), **options)
+    return Arena.of_process(_entry.enter(device), **options)
 
 
 def region(
@@ -103,13 +106,12 @@ def region(
 
     With `all_threads` it also holds for every thread that is in no region of its own. Unless that
     is given, as true or as false, what other threads make meanwhile and keep is warned of.
-    If any options are given, they replace all of the tag's.
+    Options change those of the tag that they name. What it holds already is never made discardable.
     """
 
     def find_target() -> _scope.Target:
-        ordinal = _devices.ordinal_of(device)
-        _devices.configure(ordinal, tag, options)
-        return _scope.Target(_scope.Kind.REGION, ordinal, tag, _scope.Threads.of(all_threads))
+        target = _entry.enter_tag(device, tag, options)
+        return target._replace(threads=_scope.Threads.of(all_threads))
 
     return _scope.Scope(find_target)
 
@@ -125,10 +127,8 @@ def graph(
     **options: Unpack[TagOptions],
 ) -> Iterator[None]:
     """`torch.cuda.graph`, with the graph's memory in `tag`. It can be replayed while resident."""
-    ordinal = _graphs.capture_device(stream)
-    _devices.configure(ordinal, tag, options)
-    target = _scope.Target(_scope.Kind.CAPTURE, ordinal, tag)
-    with _graphs.capture(cuda_graph, pool, stream, capture_error_mode, target):
+    target = _entry.enter_tag(stream and stream.device, tag, options, _scope.Kind.CAPTURE)
+    with _graph_pools.capture(cuda_graph, pool, stream, capture_error_mode, target):
         yield
 
 
@@ -140,27 +140,26 @@ def graph_pool(
 
     It is a region too. Give the same pool again for graphs that are to share it.
     """
-    ordinal = _devices.ordinal_of(device)
-    _devices.configure(ordinal, tag, {})
-    target = _scope.Target(_scope.Kind.CAPTURE, ordinal, tag)
+    target = _entry.enter_tag(device, tag, {}, _scope.Kind.CAPTURE)
     pool = pool or torch.cuda.graph_pool_handle()
-    with _graphs.open_pool(pool, target), _scope.Scope(lambda: target):
+    with _graph_pools.open_pool(pool, target), _scope.scope_of(target):
         yield pool
 
 
 def adopt(owner: object, tag: str = "default", **options: Unpack[TagOptions]) -> int:
     """Moves the tensors of a module, an optimizer or another object into `tag`, on every device.
 
-    They keep their identities and their sharing, but get new addresses, so graphs that were
-    captured with them must be captured again. Tensors that the owner gets later are moved by the
-    next pause. Nothing may use the owner during the call. It returns the bytes that it has moved.
+    They keep their identities and their sharing, but get new addresses. So a tensor that a graph,
+    another library or another process may still use stays where it is, with a warning. Tensors that
+    the owner gets later are moved by the next pause. Nothing may use the owner during the call.
+    It returns the bytes that it has moved.
     """
     return _adoption.adopt(owner, tag, options)
 
 
 def audit(*owners: object, tags: Tags = None, device: torch.types.Device = None) -> Audit:
     """What a pause of `tags` would leave on the GPU, and why. `owners` give tensors their names."""
-    return _audit.audit(list(owners), _devices.ordinal_of(device), names(tags))
+    return _audit.audit(list(owners), _entry.enter(device), names(tags))
 
 
 def share(
@@ -168,33 +167,10 @@ def share(
 ) -> SharedTensors:
     """Lets other processes map these tensors, or a module's `state_dict`, with no copy.
 
-    Their tags must be shareable. It waits for the device, and keeps no tensor alive.
+    Their tags must be shareable. Those that lie beside other tensors are moved away from them. It
+    waits for the device, and keeps no tensor alive.
     """
-    named = tensors.state_dict() if isinstance(tensors, torch.nn.Module) else tensors
-    return _sharing.share(named, "read_write" if writable else "read")
-
-
-class _TagDestination:
-    def __init__(self, tag: str, device: torch.types.Device, options: TagOptions) -> None:
-        self._tag, self._options, self._ordinal = tag, options, _devices.ordinal_of(device)
-        self.device = torch.device("cuda", self._ordinal)
-
-    @property
-    def can_fill(self) -> bool:
-        return arena(self._ordinal).device.has_kernels
-
-    def allocating(self) -> _scope.Scope:
-        return region(self._tag, device=self._ordinal, all_threads=False, **self._options)
-
-    def fill(self, path: Path, ranges: list[tuple[int, int, int]]) -> None:
-        with as_torch_error():
-            arena(self._ordinal).load_all(path, ranges)
-
-    def move_in(self, tensors: list[torch.Tensor]) -> None:
-        adopt(tensors, self._tag)
-
-    def holds(self, tensor: torch.Tensor) -> bool:
-        return _segments.tag_at(self._ordinal, tensor.data_ptr()) == self._tag
+    return _sharing.share(tensors, "read_write" if writable else "read")
 
 
 def load_file(
@@ -203,13 +179,19 @@ def load_file(
     *,
     device: torch.types.Device = None,
     variant: str | None = None,
+    immutable: bool = False,
     **options: Unpack[TagOptions],
 ) -> dict[str, torch.Tensor]:
     """Loads a safetensors checkpoint into `tag`, with its own files as the backup.
 
     `path` is a file, the index of a sharded checkpoint, or a directory that has one of those.
+    `immutable` promises that nobody writes to the files, which spares a backup where they cannot be
+    protected.
     """
-    return _checkpoints.load_file(path, _TagDestination(tag, device, options), variant=variant)
+    destination = _loading.TagDestination(device, tag, options, immutable=immutable)
+    tensors = _checkpoints.load_file(path, destination, variant=variant)
+    destination.guard(tensors.values())
+    return tensors
 
 
 def load_model(
@@ -221,14 +203,22 @@ def load_model(
     variant: str | None = None,
     strict: bool = True,
     dtype: torch.dtype | None = None,
+    immutable: bool = False,
     **options: Unpack[TagOptions],
 ) -> LoadResult:
-    """Loads a checkpoint into a model as the model's own library would, and adopts the model."""
-    destination = _TagDestination(tag, device, options)
-    result = _checkpoints.load_model(
-        model, path, destination, variant=variant, strict=strict, dtype=dtype
-    )
-    adopt(model, tag)
+    """Loads a checkpoint into a model as the model's own library would, and adopts the model.
+
+    By default it goes to the GPU that it is on, or else to the current one.
+    """
+    _entry.enter(device)
+    with _loading.loading_into(model) as own_device:
+        place = own_device if device is None else device
+        destination = _loading.TagDestination(place, tag, options, immutable=immutable)
+        result = _checkpoints.load_model(
+            model, path, destination, variant=variant, strict=strict, dtype=dtype
+        )
+    with torch.cuda.device(destination.device):
+        adopt(model, tag, **options)
     return result
 
 
@@ -249,7 +239,11 @@ def pause(
     """
     report = release(tags, UNLIMITED, device=device, contents=contents, group=group)
     if deep:
-        _deep_sleep.begin()
+        try:
+            _deep_sleep.begin()
+        except Unavailable as error:
+            error.args = (f"the tags are paused, but the context stays: {error}",)
+            raise
     return report
 
 
@@ -264,9 +258,9 @@ def release(
     """As `pause`, but of the memory that holds tensors it gives back only about `size`."""
 
     def release_here(confirm: _ranks.Confirm) -> Report:
-        ordinal = _devices.ordinal_of(device)
-        _kept.unmark_dead(ordinal)
-        with _adoption.around_pause(ordinal, listed), _pausing.around_pause(ordinal, listed):
+        ordinal = _entry.enter(device)
+        _prepare_for_pause(ordinal, listed)
+        with _pausing.around_pause(ordinal, listed):
             return arena(ordinal).release(
                 listed, size, find_unused=_pausing.unused_blocks, contents=contents, confirm=confirm
             )
@@ -284,9 +278,10 @@ def resume(
     """After a failure the tags are still paused, on every rank, and the call can be tried again."""
 
     def resume_here(confirm: _ranks.Confirm) -> Report:
-        ordinal = _devices.ordinal_of(device)
+        ordinal = _entry.enter(device)
         resume_tags = functools.partial(arena(ordinal).resume, listed, confirm=confirm)
-        with _adoption.around_resume(ordinal, listed), _pausing.around_resume(ordinal, listed):
+        with _pausing.around_resume(ordinal, listed):
+            _moving.bring_back_from_host()
             return _pausing.with_room(resume_tags, [ordinal])
 
     listed = names(tags)
@@ -294,31 +289,20 @@ def resume(
 
 
 def resume_async(tags: Tags = None, *, device: torch.types.Device = None) -> Transfer:
-    """Returns at once. An adopted module can be called meanwhile: each layer waits for its tensors.
-
-    Wait for the transfer, or await it, before anything else uses the tags, such as a graph.
-    """
-    ordinal, tags = _devices.ordinal_of(device), names(tags)
-    guards = [guard for guard in _adoption.guards_of(ordinal, tags) if guard.is_paused()]
+    """Starts a resume. Meanwhile each tensor, layer and graph waits for its bytes, or raises."""
+    ordinal, tags = _entry.enter(device), names(tags)
     with _pausing.around_resume(ordinal, tags):
+        _moving.bring_back_from_host()
         _pausing.empty_cache_if_short(ordinal, tags)
-    transfer = arena(ordinal).resume_async(tags, _adoption.order_of_use(guards))
-    for guard in guards:
-        guard.wake = transfer
-    return transfer
+    with as_torch_error():
+        return arena(ordinal).resume_async(tags)
 
 
 def swap(out: Tags, in_: Tags, *, device: torch.types.Device = None) -> Report:
     """Pauses `out` and resumes `in_` at the same time, even if they do not fit together."""
-    ordinal, out, in_ = _devices.ordinal_of(device), names(out), names(in_)
-    _kept.unmark_dead(ordinal)
-    adopted = {guard.tag for guard in _adoption.guards_of(ordinal, out)}.difference(in_ or ())
-    with (
-        _adoption.around_resume(ordinal, in_),
-        _pausing.around_resume(ordinal, in_),
-        _adoption.around_pause(ordinal, adopted),
-        _pausing.around_pause(ordinal, out),
-    ):
+    ordinal, out, in_ = _entry.enter(device), names(out), names(in_)
+    _prepare_for_pause(ordinal, out, apart_from=in_ or ())
+    with _pausing.around_resume(ordinal, in_), _pausing.around_pause(ordinal, out):
         swap_tags = functools.partial(
             arena(ordinal).swap, out, in_, find_unused=_pausing.unused_blocks
         )
@@ -327,7 +311,7 @@ def swap(out: Tags, in_: Tags, *, device: torch.types.Device = None) -> Report:
 
 def prepare(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
     """Gets the backup memory for the live tensors now, so that the next pause is quick."""
-    ordinal, tags = _devices.ordinal_of(device), names(tags)
+    ordinal, tags = _entry.enter(device), names(tags)
     _pausing.trim(ordinal, tags)
     with as_torch_error():
         return arena(ordinal).prepare(tags, find_unused=_pausing.unused_blocks)
@@ -335,34 +319,37 @@ def prepare(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
 
 def save_ahead(tags: Tags = None, *, device: torch.types.Device = None) -> Report:
     """Saves the live tensors while the device works, so that the next pause copies only changes."""
-    ordinal, tags = _devices.ordinal_of(device), names(tags)
-    _kept.unmark_dead(ordinal)
+    ordinal, tags = _entry.enter(device), names(tags)
+    _contents.unmark_dead(ordinal)
     with as_torch_error():
         return arena(ordinal).save_ahead(tags, find_unused=_pausing.unused_blocks)
 
 
 def freeze(tag: str, *, device: torch.types.Device = None) -> None:
     """Makes a tag read-only, so that it is saved only once. `arena().unfreeze` undoes it."""
-    ordinal = _devices.ordinal_of(device)
+    ordinal = _entry.enter(device)
     with _pausing.around_pause(ordinal, [tag]):
         arena(ordinal).freeze(tag)
 
 
 def keep(tensor: torch.Tensor) -> None:
     """Preserves a tensor's storage over pauses, although its tag discards its contents."""
-    _kept.keep(_devices.ordinal_of(tensor.device), tensor.untyped_storage())
+    ordinal, storage = _entry.enter(tensor.device), tensor.untyped_storage()
+    _contents.keep(ordinal, storage)
+    if (guard := _guarded_tags.guard_around(storage)) is not None:
+        guard.add([storage])
 
 
 def trim(tags: Tags = None, *, device: torch.types.Device = None) -> int:
     """Empties PyTorch's cache, that of the tags included. Returns the bytes that they gave back."""
-    ordinal, tags = _devices.ordinal_of(device), names(tags)
+    ordinal, tags = _entry.enter(device), names(tags)
     before = arena(ordinal).stats(tags).resident_bytes
     _pausing.trim(ordinal, tags, _segments.unless_wasteful)
     return max(before - arena(ordinal).stats(tags).resident_bytes, 0)
 
 
 def stats(tags: Tags = None, *, device: torch.types.Device = None) -> Stats:
-    ordinal, tags = _devices.ordinal_of(device), names(tags)
+    ordinal, tags = _entry.enter(device), names(tags)
     counters = arena(ordinal).stats(tags)
     tensors = total = 0
     for segment in _segments.snapshot():
@@ -371,3 +358,17 @@ def stats(tags: Tags = None, *, device: torch.types.Device = None) -> Stats:
             tensors += segment["allocated_size"]
             total += segment["total_size"]
     return Stats(**vars(counters), tensor_bytes=tensors, dead_bytes=total - tensors)
+
+
+def _prepare_for_pause(
+    device: int, tags: list[str] | None, apart_from: Collection[str] = ()
+) -> None:
+    """A residency moves the tensors of its models itself, while it has a lease."""
+    _contents.unmark_dead(device)
+    for guard in _adoption.guards_to_prepare(device, tags):
+        if guard.model is None and guard.tag not in apart_from:
+            _adoption.take_in_later_tensors(guard)
+
+
+_entry.watch_pytorch()
+_arena.around_process_wakes = _waking.start_transfer

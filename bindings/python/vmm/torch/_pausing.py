@@ -1,4 +1,4 @@
-"""What is done to PyTorch's allocator around a pause or a resume, for both front ends."""
+"""What is done to PyTorch's allocator around a pause or a resume, for every front end."""
 
 import contextlib
 import gc
@@ -7,26 +7,34 @@ from typing import TypeVar
 
 import torch
 
-from .. import _errors
+from .. import _captures, _errors
 from .._arena import Arena
-from . import _allocator, _install, _scope, _segments
+from ._internals import _allocator, allocator, scope, segments
 from ._out_of_memory import as_torch_error
 
 T = TypeVar("T")
 Names = Collection[str] | None
 
 
-def trim(device: int, tags: Names, policy: _segments.Policy = _segments.if_cheap) -> None:
+def trim(device: int, tags: Names, policy: segments.Policy = segments.if_cheap) -> None:
     """Gives back the tags' workspaces and empty segments, and PyTorch's own cache."""
-    if _scope.is_capturing(device):
+    if scope.is_capturing(device):
         raise _errors.InvalidState("memory cannot be given back while a graph is being captured")
-    if not _install.try_install():
-        torch.cuda.empty_cache()
-        return
-    _withdraw_workspaces(device, tags)
-    _allocator.free_placeholders()
-    _segments.retire(policy, device, tags)
-    _allocator.empty_cache()
+    with _captures.excluded(device):
+        if not allocator.try_install():
+            torch.cuda.empty_cache()
+            return
+        _withdraw_workspaces(device, tags)
+        _allocator.free_placeholders()
+        segments.retire(policy, device, tags)
+        _allocator.empty_cache()
+
+
+def empty_cache(device: int) -> None:
+    """Once other threads' captures have ended. During this thread's own it does nothing."""
+    if not scope.is_capturing(device):
+        with _captures.excluded(device), torch.cuda.device(device):
+            torch.cuda.empty_cache()
 
 
 @contextlib.contextmanager
@@ -37,24 +45,25 @@ def around_pause(device: int, tags: Names) -> Iterator[None]:
         with as_torch_error():
             yield
     finally:
-        if _install.try_install():  # Another thread may have made one since.
+        if allocator.try_install():  # Another thread may have made one since.
             _withdraw_workspaces(device, tags)
 
 
 def unused_blocks() -> list[tuple[int, int]]:
-    return _segments.unused_blocks() if _install.try_install() else []
+    return segments.unused_blocks() if allocator.try_install() else []
 
 
 @contextlib.contextmanager
 def around_resume(device: int, tags: Names) -> Iterator[None]:
     """Spares the resume the segments whose tensors have died since the pause."""
-    if not _install.try_install():
+    if not allocator.try_install():
         yield
         return
-    if not _scope.is_capturing(device):
+    if not scope.is_capturing(device):
         had_placeholders = _allocator.free_placeholders()
-        if _segments.retire(_segments.if_cheap, device, tags) or had_placeholders:
-            _allocator.empty_cache()
+        if segments.retire(segments.if_cheap, device, tags) or had_placeholders:
+            with _captures.excluded(device):
+                _allocator.empty_cache()
     yield
     _allocator.free_placeholders()
 
@@ -63,7 +72,7 @@ def empty_cache_if_short(device: int, tags: Names) -> None:
     """For a wake in the background, which cannot ask PyTorch for the room itself."""
     arena = Arena.of_process(device)
     if arena.stats(tags).paused_bytes > arena.device.memory_info().free:
-        torch.cuda.empty_cache()
+        empty_cache(device)
 
 
 def with_room(call: Callable[[], T], devices: Iterable[int]) -> T:
@@ -72,12 +81,14 @@ def with_room(call: Callable[[], T], devices: Iterable[int]) -> T:
     def empty_caches(size: int) -> None:
         gc.collect()
         torch.cuda.ipc_collect()  # Blocks that other processes had, and have let go of.
-        torch.cuda.empty_cache()
+        for device in devices:
+            empty_cache(device)
 
     def retire_pools(size: int) -> None:
-        for device in devices if _install.try_install() else ():
-            if _segments.retire_to_fit(device, size):
-                _allocator.empty_cache()
+        for device in devices if allocator.try_install() else ():
+            if not scope.is_capturing(device) and segments.retire_to_fit(device, size):
+                with _captures.excluded(device):
+                    _allocator.empty_cache()
 
     with as_torch_error():
         for make_room in (empty_caches, retire_pools):

@@ -8,6 +8,7 @@ from typing import NoReturn
 import torch
 
 import vmm.torch
+from vmm.torch import integration
 
 from .._errors import InvalidArgument, Unavailable
 from .._options import Contents, names
@@ -34,6 +35,7 @@ class SleepAllocator:
 
     def __init__(self, deferrable_tags: Collection[str] | None) -> None:
         """A wake of some tags also wakes all that are not deferrable. None means that all are."""
+        integration.leave_unguarded(_PREFIX)
         self._deferrable_tags = deferrable_tags
         self._devices: dict[str, int] = {}  # By tag. vLLM may call on a thread with another one.
         self._graph_pool: tuple[int, int] | None = None
@@ -101,8 +103,7 @@ class SleepAllocator:
         own_tag, arena = _PREFIX + tag, vmm.torch.arena()
         self._devices.setdefault(tag, arena.device.ordinal)
         if own_tag not in arena.tags():  # Otherwise the user has set it up.
-            with contextlib.suppress(Unavailable):  # For KV connectors, as vLLM's allocator does.
-                arena.set_properties(own_tag, rdma=True)
+            _make_exportable(arena, own_tag)
             if tag == "weights":
                 can_compare = arena.device.has_kernels
                 arena.configure(own_tag, retain=True, detect_changes=can_compare, pack=can_compare)
@@ -150,6 +151,14 @@ class SleepAllocator:
                 with contextlib.suppress(InvalidArgument):  # Its segment has gone since.
                     arena.mark(*block, "inherit")
                 self._skipped.remove(block)
+
+
+def _make_exportable(arena: vmm.Arena, tag: str) -> None:
+    """KV connectors export the memory to other processes, or register it with a network card."""
+    for shareable, rdma in ((True, True), (False, True), (True, False)):
+        with contextlib.suppress(Unavailable):
+            return arena.set_properties(tag, shareable=shareable, rdma=rdma)
+    return None
 
 
 def _own(tags: Collection[str]) -> list[str]:

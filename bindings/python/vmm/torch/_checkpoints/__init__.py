@@ -1,6 +1,6 @@
 """Loads safetensors checkpoints as transformers, diffusers and PyTorch do.
 
-It knows nothing of the rest of `vmm.torch`, which it meets at `Destination`.
+It knows nothing of tags, which it meets at `Destination`.
 """
 
 import os

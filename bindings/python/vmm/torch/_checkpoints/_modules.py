@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.nn import Module, Parameter
 
+from .._internals.modules import buffer_table, child_table, is_persistent, parameter_table
+
 
 class Kind(enum.Enum):
     PARAMETER = enum.auto()
@@ -49,7 +51,7 @@ class Slot:
     def _table_of(self, module: Module) -> Any:
         if self.kind is Kind.ATTRIBUTE:
             return vars(module)
-        return module._parameters if self.is_parameter else module._buffers
+        return parameter_table(module) if self.is_parameter else buffer_table(module)
 
 
 Slots = dict[str, Slot]
@@ -69,16 +71,18 @@ def slots_of(model: Module) -> Slots:
 
 
 def _kinds_in(module: Module) -> Iterator[tuple[str, Kind]]:
-    for name, tensor in module._parameters.items():
+    for name, tensor in parameter_table(module).items():
         if tensor is not None:
             yield name, Kind.PARAMETER
-    for name, tensor in module._buffers.items():
+    for name, tensor in buffer_table(module).items():
         if tensor is not None:
-            is_saved = name not in module._non_persistent_buffers_set
+            is_saved = is_persistent(module, name)
             yield name, Kind.BUFFER if is_saved else Kind.UNSAVED_BUFFER
     for name, value in vars(module).items():
         # weight_norm, spectral_norm and pruning compute such a weight anew before each call.
-        is_computed = f"{name}_v" in module._parameters or f"{name}_orig" in module._parameters
+        is_computed = f"{name}_v" in parameter_table(module) or f"{name}_orig" in parameter_table(
+            module
+        )
         if isinstance(value, torch.Tensor) and value.is_meta and not is_computed:
             yield name, Kind.ATTRIBUTE
 
@@ -149,8 +153,8 @@ class Outline:
                 slot = Slot(attribute, module, attribute, kind)
                 old = slot.tensor
                 self.put(slot, torch.empty(old.shape, dtype=old.dtype, device="meta"))
-            for name, child in module._modules.items():
-                twin._modules[name] = None if child is None else self._copy(child)
+            for name, child in child_table(module).items():
+                child_table(twin)[name] = None if child is None else self._copy(child)
         return self._copies[id(module)]
 
 

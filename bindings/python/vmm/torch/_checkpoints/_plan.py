@@ -9,6 +9,7 @@ import torch
 from torch.nn import Module, Parameter
 
 from ..._errors import InvalidArgument, Unavailable
+from .._internals.modules import own_tensors
 from . import _files
 from ._checkpoint import Checkpoint
 from ._diffusers import DiffusersRules
@@ -260,7 +261,7 @@ def _check_model(model: Module) -> None:
             problem = "is quantised"
         elif hasattr(module, "_hf_hook"):
             problem = "has been spread over devices or offloaded by accelerate"
-        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+        for key, tensor in own_tensors(module):
             if tensor is not None and type(tensor) not in (torch.Tensor, Parameter):
                 problem = f"has {key!r} as a {type(tensor).__name__}, which is no plain tensor"
             elif tensor is not None and (tensor.layout != torch.strided or tensor.is_quantized):

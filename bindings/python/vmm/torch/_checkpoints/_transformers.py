@@ -15,6 +15,7 @@ import torch
 from torch.nn import Module
 
 from ..._errors import InvalidArgument
+from .._internals.modules import child_table
 from . import _files
 from ._modules import (
     Outline,
@@ -128,12 +129,12 @@ class TransformersRules(PyTorchRules):
         module, prefix = self.model, self.model.base_model_prefix
         if module.base_model is module:
             path = path[1:] if path[:1] == [prefix] else path
-        elif path and path[0] in module.base_model._modules:
+        elif path and path[0] in child_table(module.base_model):
             module = module.base_model
         for part in path:
             if part.isdigit():
                 return False
-            if (module := module._modules.get(part)) is None:
+            if (module := child_table(module).get(part)) is None:
                 return True
         return False
 

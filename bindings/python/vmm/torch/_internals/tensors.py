@@ -1,0 +1,63 @@
+"""Questions about tensors that work whatever state their memory is in, and ways to make some."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from . import _tensors, layout
+
+layout.measure()
+
+address_of = _tensors.address_of_storage
+storage_address_of = _tensors.address_of_tensor
+is_sole_owner = _tensors.is_sole_owner
+
+
+def without_subclass_overrides() -> contextlib.AbstractContextManager[None]:
+    """Inside it no `__torch_function__` of a subclass runs."""
+    manager: contextlib.AbstractContextManager[None] = torch._C.DisableTorchFunctionSubclass()
+    return manager
+
+
+def tensors_among(arguments: object) -> list[torch.Tensor]:
+    leaves = torch.utils._pytree.tree_leaves(arguments)
+    return [each for each in leaves if isinstance(each, torch.Tensor)]
+
+
+def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    """Those that have memory on a GPU. A subclass that does not declare its parts has none."""
+    if parts := _parts_of(tensor):
+        return [storage for part in parts for storage in storages_of(part)]
+    if not tensor.is_cuda or not storage_address_of(tensor):
+        return []
+    return [tensor.untyped_storage()]
+
+
+def _parts_of(tensor: Any) -> list[torch.Tensor]:
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for part in parts if isinstance(part, torch.Tensor)]
+    if tensor.layout == torch.strided:
+        return []
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return []
+
+
+def storage_on(owner: object, address: int, size: int, device: int) -> torch.UntypedStorage:
+    """It keeps `owner` alive. Unlike DLPack, this asks nothing of memory that is not mapped yet."""
+    place = torch.device("cuda", device)
+    storage = torch._C._construct_storage_from_data_pointer(address, place, size)
+    storage._vmm_owner = owner  # PyTorch keeps a storage's Python object as long as the storage.
+    return storage
+
+
+def empty_tensor(dtype: torch.dtype | None, device: int) -> torch.Tensor:
+    """One that `set_` can change both inside and outside inference mode."""
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=torch.device("cuda", device))

@@ -1,0 +1,77 @@
+"""The tag and the model that a checkpoint is loaded into."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+
+from .._arena import Arena
+from .._errors import InvalidArgument, InvalidState
+from .._options import TagOptions, native_tag_options
+from . import _adoption, _entry
+from ._adoption.inventory import Inventory
+from ._guards import tags
+from ._internals import captures, segments, tensors
+from ._internals.scope import Scope, Target, scope_of
+from ._out_of_memory import as_torch_error
+
+
+class TagDestination:
+    """The tag gets its options only once the checkpoint has passed its checks."""
+
+    def __init__(
+        self, device: torch.types.Device, tag: str, options: TagOptions, *, immutable: bool
+    ) -> None:
+        self.device = torch.device("cuda", _entry.enter(device))
+        native_tag_options(options)  # Refuses wrong ones before anything has changed.
+        self._arena = Arena.of_process(self.device.index)
+        self.can_fill = self._arena.device.has_kernels
+        self._tag, self._options, self._immutable = tag, options, immutable
+
+    def allocating(self) -> Scope:
+        return scope_of(self._target())
+
+    def fill(self, path: Path, ranges: list[tuple[int, int, int]]) -> None:
+        with as_torch_error():
+            self._arena.load_all(path, ranges, immutable=self._immutable)
+
+    def move_in(self, loaded: list[torch.Tensor]) -> None:
+        storages = Inventory(loaded).storages_by_device().get(self.device.index, {})
+        _adoption.check_can_move(storages, self.device.index, self._tag)
+        if self._arena.is_frozen(self._tag):
+            raise InvalidState(f'tag "{self._tag}" is frozen')
+        _adoption.move_in(storages, self._target())
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return segments.tag_at(self.device.index, tensors.storage_address_of(tensor)) == self._tag
+
+    def guard(self, loaded: Iterable[torch.Tensor]) -> None:
+        storages = [storage for tensor in loaded for storage in tensors.storages_of(tensor)]
+        tags.guard_of(self._target().device, self._tag).add(storages)
+
+    def _target(self) -> Target:
+        return _entry.enter_tag(self.device.index, self._tag, self._options)
+
+
+@contextlib.contextmanager
+def loading_into(model: torch.nn.Module) -> Iterator[torch.device | None]:
+    """Waits for the model's wakes, and yields the GPU that it is on, if it is on one.
+
+    A load replaces the tensors that change their type or become tied. A graph that has captured
+    one of those would read freed memory, so it is not replayed again.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidArgument(f"load_model takes a torch.nn.Module, and not {type(model).__name__}")
+    before = _storages_of(model)
+    for guard in filter(None, dict.fromkeys(map(tags.guard_around, before))):
+        guard.before_use()
+    device, captured = (before[0].device if before else None), set(filter(captures.may_use, before))
+    del before
+    yield device
+    for storage in captured.difference(_storages_of(model) if captured else ()):
+        captures.refuse_replays_with(storage, "load_model has replaced a tensor that it may use")
+
+
+def _storages_of(model: torch.nn.Module) -> list[torch.UntypedStorage]:
+    return [storage for held in Inventory([model]).tensors for storage in held.storages]

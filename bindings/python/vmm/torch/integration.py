@@ -1,0 +1,55 @@
+"""All that the drop-in for `torch_memory_saver` and the plugin for vLLM use of `vmm.torch`.
+
+They are released with vmm, so this module can change in any release.
+"""
+
+from ._guards import tags
+from ._internals import _allocator, captures, segments
+from ._internals.allocator import install, try_install
+from ._internals.graph_pools import capture
+from ._internals.scope import Kind, Scope, Target, Threads, ThreadSettings, is_capturing
+from ._internals.settings import exchange_expandable_segments
+from ._pausing import around_pause, around_resume, with_room
+
+__all__ = [
+    "Kind",
+    "Scope",
+    "Target",
+    "ThreadSettings",
+    "Threads",
+    "around_pause",
+    "around_resume",
+    "avoid_blocks",
+    "capture",
+    "empty_cache",
+    "exchange_expandable_segments",
+    "has_untagged_expandable_segment",
+    "install",
+    "is_capturing",
+    "leave_unguarded",
+    "set_default_pool_pausable",
+    "try_install",
+    "with_room",
+]
+
+avoid_blocks = _allocator.avoid_blocks
+empty_cache = _allocator.empty_cache
+
+
+def leave_unguarded(prefix: str) -> None:
+    """For an engine that keeps its own work off these tags, and may use their tensors' metadata."""
+    if prefix not in tags.unguarded_prefixes:
+        tags.unguarded_prefixes += (prefix,)
+
+
+def set_default_pool_pausable() -> None:
+    """All of the process's memory is in a tag, so what must not pause needs a pool of its own."""
+    captures.default_pool_is_pausable = True
+
+
+def has_untagged_expandable_segment() -> bool:
+    """One that holds a tensor."""
+    return not segments.is_snapshot_slow() and any(
+        each["is_expandable"] and each["allocated_size"] and segments.tag_of(each) is None
+        for each in segments.snapshot()
+    )
