@@ -41,7 +41,7 @@ def source_of(module):
 def definition(module, name):
     source = source_of(module)
     for node in ast.parse(source.read_text()).body:
-        if isinstance(node, ast.ImportFrom) and name in (alias.name for alias in node.names):
+        if isinstance(node, ast.ImportFrom) and name in (a.asname or a.name for a in node.names):
             package = module if source.stem == "__init__" else module.rpartition(".")[0]
             origin = importlib.util.resolve_name("." * node.level + node.module, package)
             return definition(origin, name)

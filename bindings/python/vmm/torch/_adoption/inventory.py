@@ -105,7 +105,7 @@ class Inventory:
                 self._add((path, key), value, _DEPTH_FROM_PART)
 
     def _add(self, path: Path, item: Any, depth: int, *, is_gradient: bool = False) -> None:
-        kind: type = type(item)  # A proxy may answer `isinstance` by running code.
+        kind: Any = type(item)  # A proxy may answer `isinstance` by running code.
         if issubclass(kind, torch.Tensor):
             if self._is_new(item):
                 self._add_tensor(path, item, is_gradient=is_gradient)

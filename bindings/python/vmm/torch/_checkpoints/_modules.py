@@ -80,9 +80,7 @@ def _kinds_in(module: Module) -> Iterator[tuple[str, Kind]]:
             yield name, Kind.BUFFER if is_saved else Kind.UNSAVED_BUFFER
     for name, value in vars(module).items():
         # weight_norm, spectral_norm and pruning compute such a weight anew before each call.
-        is_computed = f"{name}_v" in parameter_table(module) or f"{name}_orig" in parameter_table(
-            module
-        )
+        is_computed = any(name + suffix in parameter_table(module) for suffix in ("_v", "_orig"))
         if isinstance(value, torch.Tensor) and value.is_meta and not is_computed:
             yield name, Kind.ATTRIBUTE
 

@@ -23,7 +23,7 @@ from .._adoption.inventory import Inventory, Storages, modules_among_attributes
 from .._guards import tags as guarded_tags
 from .._internals import segments, tensors
 from .._internals.scope import scope_of
-from .model import DEFAULT_TIMEOUT, Lease, Model, Request
+from .model import Lease, Model, Request
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -105,9 +105,7 @@ class Residency:
     def models(self) -> list[str]:
         return [name for name in self._residency.models() if name not in self._parts]
 
-    def acquire(
-        self, model: str, *, timeout: Duration = DEFAULT_TIMEOUT, streamed: bool = False
-    ) -> Lease:
+    def acquire(self, model: str, *, timeout: Duration = 300, streamed: bool = False) -> Lease:
         """With `streamed` the block starts at once, and each layer waits for its own tensors."""
         return Lease(self._find(model), Request(timeout, streamed))
 

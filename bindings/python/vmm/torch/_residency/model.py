@@ -21,11 +21,9 @@ from .._adoption import moving
 from .._guards import tags
 from .._internals import _allocator, scope, segments
 
-DEFAULT_TIMEOUT = 300
-
 
 class Request(NamedTuple):
-    timeout: Duration = DEFAULT_TIMEOUT
+    timeout: Duration = 300
     streamed: bool = False
 
 
