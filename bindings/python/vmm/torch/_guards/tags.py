@@ -1,6 +1,7 @@
 """The guards of all tags. The arena's hooks keep them in step, whoever pauses or resumes."""
 
 import functools
+import os
 import threading
 from collections.abc import Collection
 
@@ -50,6 +51,8 @@ def _follow_arena(device: int) -> None:
         after_change=functools.partial(_after_change, device),
         find_unused=functools.partial(_unused_blocks, device),
     )
+    # NCCL would register the buffers of a captured collective, and go on using their old memory.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     writes.check_optimizers(_check_write, _may_refuse_a_write)
 
 
