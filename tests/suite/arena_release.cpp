@@ -215,9 +215,8 @@ TEST_CASE("what a release left on the device is not given up for a file that has
 
 TEST_CASE("a series of releases goes on rightly after frees and failures in between") {
   RealRig rig;
-  std::vector<Buffer> buffers;
-  for (std::uint64_t seed = 0; seed < 12; ++seed)
-    buffers.push_back(rig.filled(rig.page, "a", seed));
+  std::vector<Buffer> buffers(12);
+  for (std::size_t i = 0; i < buffers.size(); ++i) buffers[i] = rig.filled(rig.page, "a", i);
   const auto release_two = [&](std::size_t live) {
     for (int i = 0; i < 2; ++i) {
       const Report report = rig.arena.release("a", 1);

@@ -216,7 +216,7 @@ struct Hip {
     // puts back the anonymous mapping that a reservation is, in one step, as AMD's fix does. Which
     // release first has that fix is not known. If this fails, a pause sees it in the free memory.
     constexpr int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
-    static_cast<void>(::mmap(address, size, PROT_NONE, flags, -1, 0));
+    [[maybe_unused]] const void* const placed = ::mmap(address, size, PROT_NONE, flags, -1, 0);
   }
 
   static std::byte* register_host(const Context& c, std::byte* data, std::size_t size) {
