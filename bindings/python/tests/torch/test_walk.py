@@ -1,25 +1,28 @@
 """The random walk on each front end, and beside the original torch_memory_saver.
 
 VMM_WALK_SEEDS (such as "4,7") chooses the walks. VMM_WALK_STEPS or VMM_WALK_SECONDS says how long
-each is.
+each is. VMM_WALK_FILL_DEVICE=1 lets a walk take all of a real GPU's memory.
 """
 
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 from support import MIB, on_stand_in, torch
 from walk import Walk
 from walk_front_ends import FRONT_ENDS, PRELOADED, VARIABLES, VmmTorch
+from walk_mistakes import MistakenWalk
 
 pytestmark = pytest.mark.gpu
 
 SEEDS = [int(seed) for seed in os.environ.get("VMM_WALK_SEEDS", "1,2,3,4").split(",")]
 STEPS = int(os.environ.get("VMM_WALK_STEPS", "600"))
 SECONDS = float(os.environ.get("VMM_WALK_SECONDS", "0"))
+MAY_FILL_DEVICE = on_stand_in or os.environ.get("VMM_WALK_FILL_DEVICE") == "1"
 
 time_limit = pytest.mark.time_limit(180 + SECONDS + STEPS // 5)
 
@@ -72,6 +75,38 @@ class PausesAll(VmmTorch):
 def test_the_walk_catches_a_faulty_front_end(front_end, complaint):
     with pytest.raises(AssertionError, match=complaint):
         Walk(front_end(), seed=1).run(steps=600)
+
+
+@pytest.fixture
+def folders(tmp_path):
+    """A file on tmpfs gets a lease. One in a container's temporary folder may get none."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as on_tmpfs:
+        yield [tmp_path, Path(on_tmpfs)]
+
+
+@time_limit
+@pytest.mark.parametrize("seed", [seed_parameter(seed) for seed in SEEDS])
+def test_a_mistake_gives_the_right_bytes_or_a_clean_error(seed, folders):
+    walk = MistakenWalk(seed, folders, may_fill_device=MAY_FILL_DEVICE)
+    walk.run(steps=STEPS, seconds=SECONDS)
+    if on_stand_in:
+        assert walk.bytes_left_after_freeing_all() <= 2 * MIB
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize(
+    ("check", "complaint"),
+    [
+        ("_internals.exports.Users.of", "moved from under"),
+        ("_contents._protect_present_data", "wrong bytes"),
+        ("_guards.tags._check_write", "not refused with .* is frozen"),
+        ("_guards.tag_guard.TagGuard.before_use", "not refused with .* is paused"),
+    ],
+)
+def test_the_walk_catches_a_product_that_lacks_a_check(check, complaint, folders, monkeypatch):
+    monkeypatch.setattr(f"vmm.torch.{check}", lambda *arguments: None)
+    with pytest.raises(AssertionError, match=complaint):
+        MistakenWalk(1, folders, may_fill_device=True).run(steps=2000)
 
 
 def portable_walk(front_end, seed, result, folder, library):

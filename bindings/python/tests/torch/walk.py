@@ -20,14 +20,12 @@ TAGS = ["weights", "state", "cache"]
 MAX_TENSORS, MAX_GRAPHS, MAX_POOLS, MAX_DEPTH = 40, 4, 2, 3
 MATRIX_BYTES = 64 * 64 * 4
 
-WEIGHTS = {}
-
 
 def step(weight):
     """Makes a method a step. It returns False, having done nothing, where it does not apply."""
 
     def register(method):
-        WEIGHTS[method.__name__] = weight
+        method.weight = weight
         return method
 
     return register
@@ -39,6 +37,7 @@ class Walk:
         self.seed = seed
         self.random = random.Random(seed)
         self.tags = TAGS + ["default"] * front_end.whole_process
+        front_end.make_known(self.tags)
         self.paused = set()
         self.tensors, self.graphs, self.pools, self.scopes = [], [], [], []
         self.numbers = itertools.count()
@@ -50,11 +49,13 @@ class Walk:
 
     def run(self, *, steps=None, seconds=None):
         deadline = seconds and time.monotonic() + seconds
+        members = (each for kind in reversed(type(self).__mro__) for each in vars(kind).items())
+        weights = {name: member.weight for name, member in members if hasattr(member, "weight")}
         try:
             while time.monotonic() < deadline if deadline else len(self.taken) < steps:
-                (name,) = self.random.choices(list(WEIGHTS), list(WEIGHTS.values()))
+                (name,) = self.random.choices(list(weights), list(weights.values()))
                 if self.allows(name) and getattr(self, name)() is not False:
-                    self.check_mappings()
+                    self.after_step()
                     self.taken.append((name, device_bytes_in_use() if on_stand_in else None))
             self.finish()
         except BaseException as error:
@@ -63,6 +64,9 @@ class Walk:
 
     def allows(self, name):
         return True
+
+    def after_step(self):
+        self.check_mappings()
 
     def say(self, text):
         print(f"seed {self.seed} step {len(self.taken)}: {text}", flush=True)
@@ -85,6 +89,9 @@ class Walk:
 
     def awake_tensors(self, min_size=0):
         return [t for t in self.tensors if self.is_awake(t.place) and len(t.data) >= min_size]
+
+    def awake_graphs(self):
+        return [g for g in self.graphs if self.is_awake(*(t.place for t in g.tensors))]
 
     def unused_tensors(self):
         return [t for t in self.tensors if all(t not in graph.tensors for graph in self.graphs)]
@@ -400,9 +407,7 @@ class Walk:
 
     @step(8)
     def replay(self):
-        graph = self.any_of(
-            [g for g in self.graphs if self.is_awake(*(t.place for t in g.tensors))]
-        )
+        graph = self.any_of(self.awake_graphs())
         if graph is None:
             return False
         self.say(f"replay {graph}")

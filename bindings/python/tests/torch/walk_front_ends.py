@@ -13,6 +13,9 @@ class PlainPyTorch:
     calls = frozenset()
     """Those that not every front end has."""
 
+    def make_known(self, tags):
+        """A call may name them from now on, although they have had no memory."""
+
     def keeps(self, tag, wanted):
         """Whether a region of `tag` keeps its contents, if it is asked for `wanted`."""
         return wanted
@@ -39,6 +42,11 @@ class VmmTorch(PlainPyTorch):
 
         self.api = vmm.torch
 
+    def make_known(self, tags):
+        for tag in tags:
+            with self.api.region(tag):
+                pass
+
     def keeps(self, tag, wanted):
         return tag != "cache"
 
@@ -53,6 +61,44 @@ class VmmTorch(PlainPyTorch):
 
     def resume(self, tags):
         self.api.resume(tags)
+
+
+class VmmTorchWithChangingOptions(VmmTorch):
+    """Each call asks for the contents that its own tensors need, whatever else its tag holds."""
+
+    def __init__(self):
+        super().__init__()
+        self.discards_as = "discard"
+        self.omits_default = False
+        """Whether a call leaves `contents` out where its tensors are to be kept anyway."""
+        self.other_options = {}
+        self.discarding = set()
+        """The tags in which a call that names no contents may lose its tensors."""
+
+    def keeps(self, tag, wanted):
+        return wanted
+
+    def options_for(self, tag, kept):
+        if not kept:
+            self.discarding.add(tag)
+        elif self.omits_default and tag not in self.discarding:
+            return self.other_options
+        return {"contents": "keep" if kept else self.discards_as, **self.other_options}
+
+    @contextlib.contextmanager
+    def region(self, tag, kept, **options):
+        with self.api.region(tag, **self.options_for(tag, kept), **options):
+            if kept:
+                self.discarding.discard(tag)
+            yield
+
+    def graph(self, graph, tag, kept, **options):
+        """The contents of a graph do not pass on to later regions."""
+        contents = "keep" if kept else self.discards_as
+        return self.api.graph(graph, tag, contents=contents, **self.other_options, **options)
+
+    def adopt(self, owner, tag, kept):
+        self.api.adopt(owner, tag, **self.options_for(tag, kept))
 
 
 class MemorySaver(PlainPyTorch):

@@ -51,13 +51,16 @@ class Tensor:
         self.expected[start:stop] = value
 
     def check_bytes(self):
-        actual = self.use().cpu().numpy()
-        if self.expected is None or numpy.array_equal(actual, self.expected):
+        self.compare(self.use().cpu().numpy())
+
+    def compare(self, actual, start=0):
+        if self.expected is None or numpy.array_equal(actual, self.expected[start:]):
             return
-        wrong = numpy.flatnonzero(actual != self.expected)
+        wrong = numpy.flatnonzero(actual != self.expected[start:])
+        first = start + wrong[0]
         raise AssertionError(
             f"{self} has {len(wrong)} wrong bytes: "
-            f"at {wrong[0]}, {actual[wrong[0]]} instead of {self.expected[wrong[0]]}"
+            f"at {first}, {actual[wrong[0]]} instead of {self.expected[first]}"
         )
 
     def is_mapped(self):
@@ -84,6 +87,33 @@ class Graph:
     @property
     def tensors(self):
         return [self.source, self.copy, *self.filled]
+
+
+@dataclass(eq=False)
+class View:
+    """Another tensor on the bytes of `tensor`, from `start` on."""
+
+    tensor: Tensor
+    start: int
+    data: torch.Tensor
+    is_dlpack: bool
+
+    def __str__(self):
+        return f"{'a DLPack alias' if self.is_dlpack else 'a view'} of {self.tensor}"
+
+
+@dataclass(eq=False)
+class Owner:
+    """What is given to `adopt`: a module, or the data of a single tensor."""
+
+    item: torch.nn.Module | torch.Tensor
+    tensors: list[Tensor]
+    place: Place | None = None
+    """None until it is adopted."""
+
+    def __str__(self):
+        numbers = [tensor.number for tensor in self.tensors]
+        return f"the {type(self.item).__name__} with tensors {numbers}"
 
 
 @dataclass
