@@ -8,6 +8,7 @@ from ._buffer import Buffer, address_of, range_of
 from ._device import Device
 from ._errors import InvalidArgument
 from ._growable_buffer import GrowableBuffer
+from ._hooks import Hooks
 from ._imported_buffer import ImportedBuffer
 from ._library import native
 from ._memory_map import MemoryMap
@@ -162,12 +163,11 @@ class Arena:
         may have been paused, resumed, frozen, unfrozen or removed, also after a failure.
         `find_unused` stands in for calls that give none.
         """
-        native.set_hooks(
-            self._handle,
-            callback("before_unmap", before_unmap),
-            callback("after_change", after_change),
-            callback("find_unused", find_unused),
-        )
+        hooks = Hooks(before_unmap, after_change, find_unused)
+        for name, hook in hooks._asdict().items():
+            callback(name, hook)
+        self._user_hooks = hooks
+        self._install_hooks()
 
     def contents(self, tag: str) -> Contents:
         """The tag's option of that name."""
@@ -366,6 +366,14 @@ class Arena:
     def memory_map(self) -> MemoryMap:
         return MemoryMap(self.to_json())
 
+    def _set_front_end_hooks(self, hooks: Hooks) -> None:
+        """For `vmm.torch`. They stay whatever `set_hooks` is given."""
+        self._front_end_hooks = hooks
+        self._install_hooks()
+
+    def _install_hooks(self) -> None:
+        native.set_hooks(self._handle, *self._user_hooks.around(self._front_end_hooks))
+
     def _start_wake(
         self,
         tags: list[str] | None,
@@ -380,3 +388,4 @@ class Arena:
     def _adopt(self, handle: native.Arena) -> None:
         self._handle = handle
         self.device = Device(handle)
+        self._user_hooks = self._front_end_hooks = Hooks()

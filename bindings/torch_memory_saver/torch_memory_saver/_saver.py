@@ -29,6 +29,8 @@ class Saver:
         self._is_whole_process = bool(binary.cdll.tms_vmm_is_whole_process())
         self._expandable = ExpandableSegments(binary.cdll)
         self.margin = 0
+        for pattern in _parts_of("*") or ():
+            integration.leave_unguarded(pattern)
         if self._is_whole_process:
             if binary.preloaded:
                 integration.set_default_pool_pausable()

@@ -158,7 +158,8 @@ struct Cuda {
   static std::byte* reserve(const Context& /*unused*/, std::size_t size, std::byte* hint) {
     const Awake awake;
     CUdeviceptr address = 0;
-    const CUresult result = api().reserve(&address, size, 0, detail::address_of(hint), 0);
+    const CUdeviceptr wanted = hint != nullptr ? detail::address_of(hint) : near_libraries();
+    const CUresult result = api().reserve(&address, size, 0, wanted, 0);
     // The size is aligned, so "invalid" can only mean too large.
     if (result == CUDA_ERROR_INVALID_VALUE) {
       throw OutOfMemory(Resource::address_space, "cuMemAddressReserve", size, 0, result);
@@ -286,6 +287,13 @@ struct Cuda {
   using Awake = DeepSleep::Awake;  // Each `Scope` has one too.
 
   static const detail::CudaDriver& api() { return detail::CudaDriver::get(); }
+
+  /// With no hint, the driver hands out addresses of only 34 bits. In a kernel's parameters those
+  /// cannot be told from two small integers, so nobody could find out which memory a graph uses.
+  /// With this hint, which is taken already, it chooses high ones as it does for `cuMemAlloc`.
+  static CUdeviceptr near_libraries() {
+    return reinterpret_cast<CUdeviceptr>(api().reserve) & ~CUdeviceptr{(2U << 20U) - 1};
+  }
 
   template <class Function, class... Args>
   static void call(const Context& c, const char* what, Function function, Args... args) {

@@ -84,10 +84,8 @@ class GraphReader {
       graphs.pop_back();
       for (void* node : nodes) read_node(node, graphs);
     }
-    for (std::vector<const void*>* addresses : {&found_.parameters, &found_.words_in_structs}) {
-      std::ranges::sort(*addresses);
-      addresses->erase(std::unique(addresses->begin(), addresses->end()), addresses->end());
-    }
+    std::ranges::sort(found_);
+    found_.erase(std::ranges::unique(found_).begin(), found_.end());
     return std::move(found_);
   }
 
@@ -108,11 +106,11 @@ class GraphReader {
     } else if (type == copy_node) {
       CopyNodeParameters copy{};
       copy_parameters_(node, &copy);
-      found_.parameters.insert(found_.parameters.end(), {copy.source.device, copy.target.device});
+      found_.insert(found_.end(), {copy.source.device, copy.target.device});
     } else if (type == fill_node) {
       FillNodeParameters fill{};
       fill_parameters_(node, &fill);
-      found_.parameters.push_back(fill.target);
+      found_.push_back(fill.target);
     } else if (type == child_graph_node) {
       child_graph_(node, &graphs_to_read.emplace_back());
     }
@@ -138,15 +136,12 @@ class GraphReader {
     }
   }
 
+  /// In a struct, two small integers side by side look like a low address. Tags have high ones.
   void read_parameter(const void* bytes, std::size_t size) {
-    constexpr std::uintptr_t lowest_address = 1ULL << 32U;
-    constexpr std::uintptr_t highest_address = 1ULL << 57U;
-    auto& found = size == sizeof(void*) ? found_.parameters : found_.words_in_structs;
+    const std::uintptr_t lowest = size == sizeof(void*) ? 1 : 1ULL << 40U;
     for (std::size_t offset = 0; offset + sizeof(void*) <= size; offset += sizeof(void*)) {
       const auto word = read_at<std::uintptr_t>(bytes, offset);
-      if (word >= lowest_address && word < highest_address) {
-        found.push_back(reinterpret_cast<const void*>(word));
-      }
+      if (word >= lowest) found_.push_back(reinterpret_cast<const void*>(word));
     }
   }
 

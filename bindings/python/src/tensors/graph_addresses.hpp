@@ -7,12 +7,8 @@
 
 namespace vmm::torch {
 
-struct GraphAddresses {
-  /// The operands of copies and fills, and the kernel parameters that have the size of a pointer.
-  std::vector<const void*> parameters;
-  /// The words of larger parameters. Any two neighbouring integers in a struct make such a word.
-  std::vector<const void*> words_in_structs;
-};
+/// The operands of copies and fills, and the words in kernels' parameters that may be addresses.
+using GraphAddresses = std::vector<const void*>;
 
 /// Of the capture that `stream` takes part in. Empty where the driver cannot tell: on ROCm, before
 /// CUDA 12.4, and for a capture that has failed.

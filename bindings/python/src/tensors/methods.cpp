@@ -39,13 +39,7 @@ void wrap_address_query(PyObject* type) {
 constexpr std::size_t most_writes = 256;
 std::array<PyCFunction, most_writes> original_writes{};
 PyObject* write_callback = nullptr;
-
-/// False, with Python's error indicator set, if the write is refused.
-bool may_write(PyObject* tensor) {
-  if (!is_watched_and_unwritable(tensor)) return true;
-  return static_cast<bool>(
-      python::Ref::adopt(PyObject_CallFunctionObjArgs(write_callback, tensor, nullptr)));
-}
+PyTypeObject* base_of_tensors = nullptr;
 
 template <std::size_t index, class... Arguments>
 PyObject* checked_write(PyObject* self, Arguments... arguments) {
@@ -80,6 +74,7 @@ void wrap_address_queries(PyObject* tensor_type, PyObject* storage_type, PyObjec
 
 void wrap_writes(PyObject* tensor_type, const std::vector<std::string>& names, PyObject* callback) {
   write_callback = Py_NewRef(callback);
+  base_of_tensors = reinterpret_cast<PyTypeObject*>(tensor_type);
   for (std::size_t i = 0; i < names.size(); ++i) {
     PyMethodDef& method = method_in(methods_of(tensor_type), names[i]);
     const PyCFunction wrapper =
@@ -88,11 +83,26 @@ void wrap_writes(PyObject* tensor_type, const std::vector<std::string>& names, P
   }
 }
 
+bool is_tensor(PyObject* object) { return PyType_IsSubtype(Py_TYPE(object), base_of_tensors) != 0; }
+
 bool is_watched_and_unwritable(const PyObject* tensor) {
-  if (watched_devices().empty()) return false;
+  if (watched_devices().empty() && read_only_ranges().empty()) return false;
   const void* address = Storage::of_tensor(tensor).address();
+  const auto number = reinterpret_cast<std::uintptr_t>(address);
+  const auto range = read_only_ranges().upper_bound(number);
+  if (range != read_only_ranges().end() && range->second <= number) return true;
   const auto refuses = [&](int device) { return !is_writable(device, address); };
   return address != nullptr && std::ranges::any_of(watched_devices(), refuses);
+}
+
+bool may_write(PyObject* tensor) {
+  return !is_watched_and_unwritable(tensor) ||
+         python::Ref::adopt(PyObject_CallFunctionObjArgs(write_callback, tensor, nullptr));
+}
+
+std::map<std::uintptr_t, std::uintptr_t>& read_only_ranges() {
+  static auto* const ranges = new std::map<std::uintptr_t, std::uintptr_t>;
+  return *ranges;
 }
 
 std::vector<int>& watched_devices() {

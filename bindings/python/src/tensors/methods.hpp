@@ -3,6 +3,8 @@
 // Wraps compiled methods of PyTorch's where they are defined. The Python objects stay the same, so
 // `__torch_function__` and the compiler still recognise them, and earlier imports are covered too.
 
+#include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -17,13 +19,24 @@ namespace vmm::torch {
 /// such a tensor or storage returns `callback(self)`.
 void wrap_address_queries(PyObject* tensor_type, PyObject* storage_type, PyObject* callback);
 
-/// Whether it lies in a tag on one of the `watched_devices`, and cannot be written to now.
+[[nodiscard]] bool is_tensor(PyObject* object);
+
+/// Whether it lies in one of the `read_only_ranges`, or in a tag on one of the `watched_devices`
+/// that cannot be written to now.
 [[nodiscard]] bool is_watched_and_unwritable(const PyObject* tensor);
 
-/// From now on the named methods of such a tensor first call `callback(self)`, which can raise.
+/// For such a tensor it calls the callback of `wrap_writes`. False, with Python's error indicator
+/// set, if that has raised.
+[[nodiscard]] bool may_write(PyObject* tensor);
+
+/// From now on the named methods first ask `may_write(self)`.
 void wrap_writes(PyObject* tensor_type, const std::vector<std::string>& names, PyObject* callback);
 
-/// Those that have a frozen tag. The GIL guards it.
+// The GIL guards these two.
+
+/// Those that have a frozen tag.
 [[nodiscard]] std::vector<int>& watched_devices();
+/// The first address of each, by its end.
+[[nodiscard]] std::map<std::uintptr_t, std::uintptr_t>& read_only_ranges();
 
 }  // namespace vmm::torch

@@ -9,6 +9,7 @@
 #include "../torch/binding.hpp"
 #include "dlpack_exports.hpp"
 #include "error_translation.hpp"
+#include "functions.hpp"
 #include "graph_addresses.hpp"
 #include "layout.hpp"
 #include "methods.hpp"
@@ -115,6 +116,25 @@ Ref watch_writes(PyObject* arguments) {
   return none();
 }
 
+Ref watch_range(PyObject* arguments) {
+  unsigned long address = 0;
+  unsigned long size = 0;
+  int is_read_only = 0;
+  parse(arguments, "kkp", &address, &size, &is_read_only);
+  read_only_ranges().erase(address + size);
+  if (is_read_only != 0) read_only_ranges().emplace(address + size, address);
+  return none();
+}
+
+Ref check_function_writes(PyObject* arguments) {
+  PyObject* function = nullptr;
+  unsigned long offset = 0;
+  int writes = 0;
+  parse(arguments, "Oki", &function, &offset, &writes);
+  check_function(function, offset, static_cast<Writes>(writes));
+  return none();
+}
+
 Ref watch_exports(PyObject* arguments) {
   watch_dlpack_exports(only_argument(arguments));
   return none();
@@ -127,9 +147,7 @@ Ref read_capture(PyObject* arguments) {
   parse(arguments, "K", &stream);
   const auto found =
       python::without_gil([&] { return addresses_in_capture(reinterpret_cast<void*>(stream)); });
-  if (!found) return none();
-  return checked(Py_BuildValue("OO", list_of(found->parameters).get(),
-                               list_of(found->words_in_structs).get()));
+  return found ? list_of(*found) : none();
 }
 
 Ref clear_stack(PyObject* /*arguments*/) {
@@ -149,6 +167,8 @@ std::array methods{method<set_layout>("set_layout"),
                    method<explain_refusals>("explain_refusals"),
                    method<check_writes>("check_writes"),
                    method<watch_writes>("watch_writes"),
+                   method<watch_range>("watch_range"),
+                   method<check_function_writes>("check_function"),
                    method<watch_exports>("watch_dlpack_exports"),
                    method<list_exports>("dlpack_exports"),
                    method<read_capture>("addresses_in_capture"),

@@ -260,6 +260,7 @@ def test_an_audit_says_what_stays_and_why():
         filled(30 * MIB, 1)
     model = stack(2, 2048)
     vmm.torch.adopt(model[0], "first")
+    vmm.torch.arena().update("second")
     filled(50 * MIB, 1)
 
     audit = vmm.torch.audit(model, tags="second")
@@ -278,6 +279,7 @@ def test_an_audit_says_what_stays_and_why():
 def test_the_rows_of_an_audit_add_up_to_the_drivers_figure(monkeypatch):
     model = stack(2, 2048)
     vmm.torch.adopt(model[0], "first")
+    vmm.torch.arena().update("second")
     filled(50 * MIB, 1)
     free, total = torch.cuda.mem_get_info()
     # Other processes change the figure from one call to the next.

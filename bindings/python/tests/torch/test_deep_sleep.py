@@ -90,7 +90,7 @@ def test_every_call_ends_a_deep_sleep(tmp_path):
         "load_model": lambda: refused(lambda: vmm.torch.load_model(module, tmp_path)),
         "region": lambda: enter(vmm.torch.region("b")),
         "release": lambda: vmm.torch.release("a", 1),
-        "save_ahead": lambda: vmm.torch.save_ahead([]),
+        "save_ahead": lambda: refused(lambda: vmm.torch.save_ahead("unknown")),
         "share": lambda: vmm.torch.share({"x": tensor}),
         "swap": lambda: vmm.torch.swap("a", []),
         **{

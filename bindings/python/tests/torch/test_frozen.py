@@ -27,6 +27,9 @@ def test_every_write_names_the_tag_and_changes_nothing():
         lambda: operator.iadd(weight, 1),
         lambda: operator.setitem(weight, 0, 1),
         earlier_view.zero_,
+        lambda: torch.add(inputs[0], 1, out=earlier_view),
+        lambda: torch._foreach_mul_([inputs, weight], 2),
+        lambda: torch.nn.functional.relu(weight, inplace=True),
         lambda: torch.nn.init.normal_(weight),
         lambda: model.load_state_dict(values),
         optimizer.step,
@@ -44,6 +47,7 @@ def test_reading_and_changes_of_metadata_work_and_so_do_writes_after_unfreezing(
     other = filled(MIB, 0).copy_(tensor)
     other[:10] = tensor[:10]
     assert holds(other, 7)
+    assert torch.cat([tensor[:5], tensor[:5]], dim=0, out=other[:10]).shape == (10,)
     assert tensor.unsqueeze_(0).requires_grad_(False).shape == (1, MIB)
     vmm.torch.arena().unfreeze("base")
     assert holds(fill(tensor.copy_(other), 8), 8)
@@ -57,3 +61,14 @@ def test_an_optimizer_may_list_frozen_parameters_that_get_no_gradient():
     model(torch.ones(1, 1024).cuda()).sum().backward()
     optimizer.step()
     assert len(optimizer.state) == 2
+
+
+def test_a_write_to_tensors_that_were_shared_read_only_raises():
+    vmm.torch.arena().set_properties("a", shareable=True)
+    with vmm.torch.region("a"):
+        tensor = filled(MIB, 7)
+    opened = vmm.torch.share({"x": tensor}).open()["x"]
+    with pytest.raises(vmm.InvalidState, match="read-only"):
+        opened[5:].fill_(1)
+    tensor.copy_(filled(MIB, 8))
+    assert holds(opened, 8)

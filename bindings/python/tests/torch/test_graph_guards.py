@@ -17,7 +17,7 @@ def test_a_replay_names_the_paused_tag_that_it_needs_and_minds_no_other(use):
     for_tag = {}
     for tag in ("weights", "unrelated"):
         with vmm.torch.region(tag):
-            for_tag[tag] = filled(4 * MIB, 7)
+            for_tag[tag] = filled(64 * MIB, 7)
     use(for_tag["unrelated"])
     graph = torch.cuda.CUDAGraph()
     with vmm.torch.graph(graph, "graph"):

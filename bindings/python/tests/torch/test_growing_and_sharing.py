@@ -188,3 +188,16 @@ def test_a_model_and_a_graph_on_shared_tensors_name_the_owners_tag_while_paused(
     shared.resume()
     graph.replay()
     assert has_values(receiver, values_of(owner))
+
+
+def test_a_part_of_a_tensor_or_of_an_earlier_share_is_refused():
+    vmm.torch.arena().set_properties("a", shareable=True)
+    with vmm.torch.region("a"):
+        flat, other = filled(4096, 1), filled(4096, 2)
+    for part in (flat[:16], flat[16:], flat[::2], flat.view(64, 64)[:, :32]):
+        with pytest.raises(vmm.InvalidArgument, match="'x' is a part of a larger tensor"):
+            vmm.torch.share({"x": part})
+    first = vmm.torch.share({"head": flat[:16], "tail": flat[16:], "other": other.view(64, 64).T})
+    with pytest.raises(vmm.InvalidState, match="has been shared"):
+        vmm.torch.share({"other": other})
+    assert holds(first.open()["other"], 2)

@@ -114,13 +114,52 @@ def test_the_tensors_of_regions_and_graphs_are_guarded_whoever_pauses(through, i
 def test_a_backward_pass_over_activations_in_a_paused_tag_raises():
     leaf, labels = torch.ones(4, 1000).cuda().requires_grad_(), torch.arange(4).cuda()
     with vmm.torch.region("activations"):
-        loss = torch.nn.functional.cross_entropy(leaf, labels)
+        losses = torch.nn.functional.cross_entropy(leaf, labels, reduction="none")
+    loss = losses.sum()
+    del losses
     vmm.torch.pause()
     with pytest.raises(vmm.InvalidState, match='"activations"'):
         loss.backward()
     vmm.torch.resume()
-    loss.backward()
     torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("make", ["of a tensor", "of a buffer", "script"])
+def test_storages_that_come_after_the_first_pause_are_guarded_too(make):
+    buffer, tensor = vmm.torch.arena().allocate(MIB, "a"), filled(MIB, 1)
+    if make != "of a buffer":
+        buffer.free()
+        vmm.torch.adopt(tensor, "a")
+    vmm.torch.pause()
+    vmm.torch.resume()
+    if make == "script":
+        if not hasattr(torch.jit, "script"):
+            pytest.skip("this PyTorch has no TorchScript")
+        file = io.BytesIO()
+        torch.jit.save(torch.jit.script(stack(1, device="cpu")), file)
+        with vmm.torch.region("a"):
+            script = torch.jit.load(io.BytesIO(file.getvalue()), "cuda")
+        use = lambda: next(script.parameters()).cpu()  # noqa: E731
+    else:
+        use = torch.from_dlpack(tensor if make == "of a tensor" else buffer).cpu
+    vmm.torch.pause()
+    with pytest.raises(vmm.InvalidState, match='"a"'):
+        use()
+
+
+def test_a_users_hooks_for_the_arena_run_outside_the_guards():
+    seen, tensor = [], filled(MIB, 7)
+    vmm.torch.adopt(tensor, "a")
+    arena = vmm.torch.arena()
+    arena.set_hooks(
+        before_unmap=lambda tags: seen.append(holds(tensor, 7)),
+        after_change=lambda tags: seen.append(arena.is_paused("a") or holds(tensor, 7)),
+    )
+    vmm.torch.pause()
+    with pytest.raises(vmm.InvalidState, match='"a"'):
+        tensor.cpu()
+    vmm.torch.resume()
+    assert seen == [True] * 3
 
 
 def test_a_tags_own_hooks_can_use_its_tensors():

@@ -148,3 +148,36 @@ def test_a_tag_is_known_from_its_first_region_even_if_that_is_empty():
     with vmm.torch.region("kv"):
         pass
     assert vmm.torch.pause("kv").released_bytes == 0
+    vmm.torch.arena().remove_tag("kv")
+    with vmm.torch.region("kv"):
+        pass
+    assert vmm.torch.pause("kv").released_bytes == 0
+
+
+@pytest.mark.parametrize("tag", ["weights", "kv"])
+def test_what_a_discarded_object_shares_with_a_kept_one_is_kept(tag):
+    model, draft = stack(), stack(1)
+    vmm.torch.adopt(torch.nn.Module(), tag)  # So that a pause comes to this tag first.
+    vmm.torch.adopt(model, "weights")
+    draft.append(model[0])
+    draft.table = model[1].weight.detach()
+    vmm.torch.adopt(draft, tag, contents="zero")
+    model.register_buffer("later", filled(MIB, 3))
+    draft.later = model.later
+    values = values_of(model)
+    nap()
+    assert has_values(model, values)
+    assert holds(draft[0].weight, 0)
+
+
+@pytest.mark.parametrize(("contents", "expected"), [("discard", 0), ("poison", 7)])
+def test_a_tensor_that_was_promised_zeros_gets_no_garbage(contents, expected):
+    with vmm.torch.region("a", contents="zero"):
+        cache = filled(MIB, 7)
+    with vmm.torch.region("a", contents=contents):
+        scratch = filled(MIB, 1)
+    nap()
+    assert (holds(cache, expected), holds(scratch, 255 if contents == "poison" else 0)) == (
+        True,
+        True,
+    )

@@ -7,10 +7,12 @@ import threading
 from concurrent import futures
 
 import pytest
-from support import MIB, filled, holds, on_stand_in, torch
+from support import MIB, filled, holds, torch
 from tensors import has_values, stack, values_of
 
 import vmm.torch
+from vmm.torch._guards import tags
+from vmm.torch._internals.tensors import storage_on
 
 pytestmark = pytest.mark.gpu
 
@@ -99,15 +101,34 @@ def test_the_call_itself_waits_for_what_another_library_can_read():
     assert holds(torch.from_dlpack(capsule), 7)
 
 
-def test_the_call_itself_waits_for_tensors_that_only_compiled_code_has():
-    gate, leaf, labels = Gate(), torch.ones(4, 8).cuda().requires_grad_(), torch.arange(4).cuda()
+def test_the_call_itself_waits_for_memory_that_has_no_tensor():
+    gate = Gate()
     with vmm.torch.region("a"):
-        loss = torch.nn.functional.cross_entropy(leaf, labels)  # Autograd saves a softmax.
+        block = storage_on(None, torch.cuda.caching_allocator_alloc(MIB), MIB, 0).copy_(
+            filled(MIB, 7).untyped_storage()
+        )
+    address = block.data_ptr()
+    del block
     vmm.torch.pause()
     gate.close()
     gate.result_after_waiting(vmm.torch.resume_async)
-    loss.backward()
-    assert on_stand_in or torch.allclose(leaf.grad.cpu(), (1 / 8 - torch.eye(4, 8)) / 4)
+    assert set(storage_on(None, address, MIB, 0).cpu().tolist()) == {7}
+
+
+def test_a_graph_that_is_captured_during_a_wake_is_guarded_like_any_other():
+    has_arrived, may_end, graph = adopted(), threading.Event(), torch.cuda.CUDAGraph()
+    vmm.torch.pause()
+    guard = tags.guard_of(0, "a")
+    guard.end_change = lambda: (may_end.wait(30), type(guard).end_change(guard))
+    transfer = vmm.torch.resume_async()
+    assert holds(has_arrived, 7)
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        has_arrived.clone()
+    may_end.set()
+    transfer.wait()
+    vmm.torch.pause()
+    with pytest.raises(vmm.InvalidState, match='"a"'):
+        graph.replay()
 
 
 def test_a_stream_can_be_held_back_by_address():
@@ -131,7 +152,11 @@ def through_pickle(model):
 @pytest.mark.parametrize("is_waking", [True, False])
 def test_a_copy_is_a_model_of_its_own(duplicate, is_waking):
     gate, model = Gate(), torch.nn.Sequential(stack(), torch.nn.BatchNorm1d(1024).cuda()).eval()
-    model.register_forward_pre_hook(ignore)
+    model[0].register_forward_pre_hook(ignore)
+    if duplicate is copy.deepcopy:  # PyTorch cannot pickle such a module.
+        torch.nn.utils.parametrize.register_parametrization(
+            model[0][0], "bias", torch.nn.Identity()
+        )
     values = values_of(model)
     vmm.torch.adopt(model, "a")
     vmm.torch.pause()

@@ -282,7 +282,9 @@ def resume(
         resume_tags = functools.partial(arena(ordinal).resume, listed, confirm=confirm)
         with _pausing.around_resume(ordinal, listed):
             _moving.bring_back_from_host()
-            return _pausing.with_room(resume_tags, [ordinal])
+            report = _pausing.with_room(resume_tags, [ordinal])
+        _guarded_tags.catch_up(ordinal, listed)
+        return report
 
     listed = names(tags)
     return _ranks.on_all_or_none(group, resume_here)
@@ -364,6 +366,7 @@ def _prepare_for_pause(
     device: int, tags: list[str] | None, apart_from: Collection[str] = ()
 ) -> None:
     """A residency moves the tensors of its models itself, while it has a lease."""
+    _guarded_tags.follow_arena(device)
     _contents.unmark_dead(device)
     for guard in _adoption.guards_to_prepare(device, tags):
         if guard.model is None and guard.tag not in apart_from:

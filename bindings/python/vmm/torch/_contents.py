@@ -28,9 +28,9 @@ Place = tuple[int, str]
 
 _lock = threading.RLock()
 _named_options: defaultdict[Place, set[str]] = defaultdict(set)
-_has_protected_data: set[Place] = set()
-_only_if_asked: dict[Place, Contents] = {}
-"""The contents that a graph has given its tag, or that any call has given the unnamed one."""
+_made_to_discard: set[Place] = set()
+_contents_of_one_call: dict[Place, Contents] = {}
+"""Contents that later calls do not inherit: those from a graph, or of the unnamed tag."""
 _kept: defaultdict[int, dict[tuple[int, int], weakref.ref[Any] | None]] = defaultdict(dict)
 """By device, and then by address and size. None for a mark that stays until its segment goes."""
 
@@ -54,21 +54,26 @@ def apply(device: int, tag: str, options: TagOptions, kind: Kind) -> bool:
 
     native_tag_options(options)  # Refuses wrong ones before anything has changed.
     contents = options["contents"]
-    starts_to_discard = is_kept(arena.contents(tag)) and not is_kept(contents)
+    before = arena.contents(tag)
+    if (before, contents) == ("zero", "discard") and arena.stats(tag).live_buffers:
+        options = {**options, "contents": (contents := "zero")}  # Older tensors were promised that.
+    starts_to_discard = not is_kept(contents) and (
+        is_kept(before) or (before, contents) == ("zero", "poison")
+    )
     if starts_to_discard:
         _protect_present_data(device, tag)
     arena.update(tag, **options)
     _named_options[place].update(options)
     if is_kept(contents) or (kind != Kind.CAPTURE and tag != _UNNAMED_TAG):
-        _only_if_asked.pop(place, None)
-    elif starts_to_discard or place in _only_if_asked:
-        _only_if_asked[place] = contents
+        _contents_of_one_call.pop(place, None)
+    elif starts_to_discard or place in _contents_of_one_call:
+        _contents_of_one_call[place] = contents
     return False
 
 
 def keeps_by_default(device: int, tag: str, kind: Kind) -> bool:
     """Whether a call that names no contents keeps its tensors although the tag discards."""
-    contents = _only_if_asked.get((device, tag))
+    contents = _contents_of_one_call.get((device, tag))
     if contents is None or (kind == Kind.CAPTURE and tag != _UNNAMED_TAG):
         return False
     return contents == Arena.of_process(device).contents(tag)
@@ -79,15 +84,15 @@ def named_options(device: int, tag: str) -> set[str]:
     return _named_options[device, tag]
 
 
-def has_protected_data(device: int, tag: str) -> bool:
+def was_made_to_discard(device: int, tag: str) -> bool:
     """Whether a call has made the tag discard, and it still does."""
-    is_candidate = (device, tag) in _has_protected_data
+    is_candidate = (device, tag) in _made_to_discard
     return is_candidate and not is_kept(Arena.of_process(device).contents(tag))
 
 
-def give_tags_contents(device: int, tag: str, storages: Iterable[torch.UntypedStorage]) -> None:
+def end_protection(device: int, tag: str, storages: Iterable[torch.UntypedStorage]) -> None:
     """Ends the protection of storages for which a call has asked that they be discarded."""
-    if not has_protected_data(device, tag):
+    if not was_made_to_discard(device, tag):
         return
     _allocator.retire_pools_of_tag(device, tag)  # No later tensor may get one of their blocks.
     for storage in storages:
@@ -138,7 +143,7 @@ def _protect_present_data(device: int, tag: str) -> None:
             raise InvalidState(f'tag "{tag}" is paused')
         if arena.is_frozen(tag):
             arena.unfreeze(tag)
-    _has_protected_data.add((device, tag))
+    _made_to_discard.add((device, tag))
     _allocator.keep_in_open_scopes(device, tag)
     _allocator.retire_pools_of_tag(device, tag)  # Later tensors get segments with no mark.
     if arena.stats(tag).live_buffers:

@@ -36,11 +36,12 @@ def enter_tag(
     allocator.install()
     arena = Arena.of_process(ordinal)  # Not later: opening it would break a capture.
     keeps_contents = _contents.apply(ordinal, tag, options, kind)
-    if not tags.existing_guards(ordinal, [tag]):
+    guards = tags.existing_guards(ordinal, [tag])
+    if not guards or guards[0].is_removed:
         if tag not in arena.tags():
             arena.update(tag)
-        if not tag.startswith(tags.unguarded_prefixes):
-            tags.guard_of(ordinal, tag)
+        if not tags.is_left_unguarded(tag):
+            tags.guard_of(ordinal, tag).is_removed = False
     return Target(kind, ordinal, tag, keeps_contents=keeps_contents)
 
 

@@ -49,6 +49,7 @@ class GrowableTensor:
         self._keeps_contents = _contents.is_kept_by(target)
         self._tag = tag
         tags.guard_of(ordinal, tag).add([self._storage])
+        tags.guard_of(ordinal, tag).growing_storages.add(self._storage)
 
     def resize(self, length: int) -> torch.Tensor:
         """Returns `tensor`. New rows hold anything, and views of rows that go must not be used.
@@ -62,6 +63,6 @@ class GrowableTensor:
         with self._lock, torch.no_grad():
             tags.guard_of(self._device, self._tag).before_use()
             _pausing.with_room(lambda: self._buffer.resize(size), [self._device])
-            if self._keeps_contents and _contents.has_protected_data(self._device, self._tag):
+            if self._keeps_contents and _contents.was_made_to_discard(self._device, self._tag):
                 Arena.of_process(self._device).mark(self._buffer.data, size, "keep")
             return self.tensor.set_(self._storage, 0, (length, *self.max_shape[1:]))

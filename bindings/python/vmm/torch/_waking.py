@@ -41,7 +41,7 @@ def start_transfer(
     """For the process's arenas."""
     arena = Arena.of_process(device)
     for tag in filter(arena.is_paused, arena.tags() if names is None else names):
-        tags.guard_of(device, tag)
+        tags.guard_of(device, tag)  # Even an engine's own tag: it does not wake those this way.
     return start(tags.existing_guards(device, names), begin, order)
 
 
@@ -56,7 +56,7 @@ def _make_users_wait(guard: TagGuard, wake: Wake) -> None:
     waiting, storages = [each.tensor for each in held], {s for each in held for s in each.storages}
     if (
         len(guard.storages) > len(storages)
-        or discovery.findings_of(guard).has_other_buffers
+        or discovery.findings_of(guard).may_have_aliases
         or any(map(users.outside_pytorch, storages))
     ):
         found = discovery.search_and_guard([guard], gc.get_objects())[guard]

@@ -36,10 +36,9 @@ avoid_blocks = _allocator.avoid_blocks
 empty_cache = _allocator.empty_cache
 
 
-def leave_unguarded(prefix: str) -> None:
-    """For an engine that keeps its own work off these tags, and may use their tensors' metadata."""
-    if prefix not in tags.unguarded_prefixes:
-        tags.unguarded_prefixes += (prefix,)
+def leave_unguarded(pattern: str) -> None:
+    """For an engine that keeps its own work off the tags that match, as for `fnmatch`."""
+    tags.unguarded_patterns.add(pattern)
 
 
 def set_default_pool_pausable() -> None:

@@ -35,7 +35,7 @@ class SleepAllocator:
 
     def __init__(self, deferrable_tags: Collection[str] | None) -> None:
         """A wake of some tags also wakes all that are not deferrable. None means that all are."""
-        integration.leave_unguarded(_PREFIX)
+        integration.leave_unguarded(_PREFIX + "*")
         self._deferrable_tags = deferrable_tags
         self._devices: dict[str, int] = {}  # By tag. vLLM may call on a thread with another one.
         self._graph_pool: tuple[int, int] | None = None

@@ -28,13 +28,15 @@ def adopt(owner: object, tag: str, options: TagOptions, leave_in: Collection[str
     listed, current_device = owners.listed(owner), _entry.enter(None)
     moving.bring_back_from_host()
     others = owners.of_other_tags(tag).difference(map(id, listed))
-    pipelines = set(map(id, listed)) if _will_be_kept(current_device, tag, options) else ()
-    inventory = Inventory(listed, others, pipelines)
-    by_device = {
-        device: {s: held for s, held in storages.items() if segments.tag_around(s) not in leave_in}
-        for device, storages in (inventory.storages_by_device() or {current_device: {}}).items()
-    }
+    is_kept = _will_be_kept(current_device, tag, options)
+    inventory = Inventory(listed, others, with_modules=set(map(id, listed)) if is_kept else ())
+    by_device = inventory.storages_by_device() or {current_device: {}}
     for device, storages in by_device.items():
+        # What it shares with an object that is kept is not discarded with it.
+        for storage in () if is_kept else owners.storages_to_keep(device, apart_from=listed):
+            storages.pop(storage, None)
+        for storage in [each for each in storages if segments.tag_around(each) in leave_in]:
+            del storages[storage]
         check_can_move(storages, device, tag)
     targets = [_entry.enter_tag(device, tag, options) for device in by_device]
 
@@ -48,7 +50,7 @@ def adopt(owner: object, tag: str, options: TagOptions, leave_in: Collection[str
     for target, storages in zip(targets, by_device.values(), strict=True):
         inside = [storage for storage in storages if segments.tag_around(storage) == tag]
         if inside and not _contents.is_kept(options.get("contents", "keep")):
-            _contents.give_tags_contents(target.device, tag, inside)
+            _contents.end_protection(target.device, tag, inside)
         try:
             moved += move_in(storages, target)
         finally:
@@ -95,9 +97,11 @@ def take_in_later_tensors(guard: TagGuard) -> bool:
     inventory = owners.inventory_of(guard.tag)
     new = later_tensors(guard, inventory)
     kept: Storages = {}
-    if new and _contents.has_protected_data(guard.device, guard.tag):
-        of_kept_owners = owners.inventory_of(guard.tag, only_kept=True).storages_by_device()
-        kept = {s: new.pop(s) for s in of_kept_owners.get(guard.device, ()) if s in new}
+    if new and not _contents.is_kept(Arena.of_process(guard.device).contents(guard.tag)):
+        kept = {s: new.pop(s) for s in owners.storages_to_keep(guard.device) if s in new}
+        if not _contents.was_made_to_discard(guard.device, guard.tag):
+            new |= _of_no_other_tag(kept, guard.tag)
+            kept = {}
     try:
         if new or kept:
             target = _entry.enter_tag(guard.device, guard.tag, {})
@@ -108,6 +112,12 @@ def take_in_later_tensors(guard: TagGuard) -> bool:
     finally:
         _guard_inventory(guard, inventory)
     return bool(new or kept)
+
+
+def _of_no_other_tag(storages: Storages, tag: str) -> Storages:
+    others = [owners.inventory_of(each) for each in owners.adopted_tags() if each != tag]
+    theirs = {storage for each in others for held in each.tensors for storage in held.storages}
+    return {storage: held for storage, held in storages.items() if storage not in theirs}
 
 
 def later_tensors(guard: TagGuard, inventory: Inventory) -> Storages:
@@ -142,7 +152,7 @@ def _take_in_before_capture(device: int) -> None:
             _left_for_graphs.pop(storage, None)
         target = _entry.enter_tag(device, tag, {})
         with contextlib.suppress(torch.OutOfMemoryError):  # `adopt` has said that they stay.
-            _move(left, target._replace(keeps_contents=_contents.has_protected_data(device, tag)))
+            _move(left, target._replace(keeps_contents=_contents.was_made_to_discard(device, tag)))
         _guard_inventory(guard, inventory)
 
 
@@ -173,7 +183,9 @@ def _guard_inventory(guard: TagGuard, inventory: Inventory) -> None:
     inside = [
         s for s in storages if tensors.address_of(s) in known or segments.tag_around(s) == guard.tag
     ]
-    guard.add(inside, inventory.top_modules if inside else ())
+    guard.add(inside)
+    if inside:
+        guard.add_modules(inventory.top_modules, inventory.modules)
     inside.sort(key=lambda storage: storages[storage].is_gradient)
     guard.order_of_use = list(map(weakref.ref, inside))
 
@@ -189,7 +201,7 @@ def _target_of_owner(item: object, device: int) -> Target | None:
     owner = owners.find(item)
     if owner is None:
         return None
-    keeps_contents = owner.keeps_contents and _contents.has_protected_data(device, owner.tag)
+    keeps_contents = owner.keeps_contents and _contents.was_made_to_discard(device, owner.tag)
     return Target(Kind.REGION, device, owner.tag, keeps_contents=keeps_contents)
 
 

@@ -97,7 +97,7 @@ class _Tensors:
         self._captured: set[int] = set()
         self._names: dict[int, str] = {}
         mover = moving.Mover()
-        inventories = [Inventory(owners, pipelines=set(map(id, owners)))]
+        inventories = [Inventory(owners, with_modules=set(map(id, owners)))]
         for guard in guards_to_prepare(device, None):
             inventories.append(inventory_of(guard.tag))
             if tags is None or guard.tag in tags:

@@ -48,11 +48,11 @@ class Inventory:
 
     From a module it follows submodules and attributes; from an optimizer, its state; from a tensor,
     its gradient and its attributes. It enters no object whose id is in `others`. A module that is
-    not a submodule is entered only as an attribute of one of the `pipelines`.
+    no submodule is entered only as an attribute of an owner whose id is in `with_modules`.
     """
 
     def __init__(
-        self, owners: Iterable[Any], others: Container[int] = (), pipelines: Container[int] = ()
+        self, owners: Iterable[Any], others: Container[int] = (), with_modules: Container[int] = ()
     ) -> None:
         self.tensors: list[Held] = []
         self.modules: list[torch.nn.Module] = []
@@ -63,7 +63,7 @@ class Inventory:
         self._seen: dict[int, object] = {}  # It keeps each alive, so that no id is used twice.
         with tensors.without_subclass_overrides():
             for owner in owners:
-                self._add_owner(owner, is_pipeline=id(owner) in pipelines)
+                self._add_owner(owner, has_modules=id(owner) in with_modules)
 
     def storages_by_device(self) -> dict[int, Storages]:
         by_device: dict[int, Storages] = {}
@@ -72,14 +72,14 @@ class Inventory:
                 by_device.setdefault(storage.device.index, {}).setdefault(storage, held)
         return by_device
 
-    def _add_owner(self, owner: Any, *, is_pipeline: bool) -> None:
+    def _add_owner(self, owner: Any, *, has_modules: bool) -> None:
         if isinstance(owner, torch.nn.Module):
             self.top_modules.append(owner)
             self._add_module((), owner)
         elif isinstance(owner, torch.optim.Optimizer):
             self._add(((), "state"), list(owner.state.values()), _DEPTH_FROM_PART)
         else:
-            for key, module in modules_among_attributes(owner) if is_pipeline else ():
+            for key, module in modules_among_attributes(owner) if has_modules else ():
                 self.top_modules.append(module)
                 self._add_module(((), key), module)
             self._add((), owner, _DEPTH_FROM_OWNER)

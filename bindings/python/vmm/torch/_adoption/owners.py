@@ -1,11 +1,11 @@
 """The objects that have been adopted. None is kept alive."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..._errors import InvalidArgument
-from .inventory import Inventory
+from .inventory import Inventory, Storages
 
 
 class Owner(NamedTuple):
@@ -51,9 +51,19 @@ def of_other_tags(tag: str) -> set[int]:
     return {key for key, owner in list(_owners.items()) if owner.tag != tag}
 
 
-def inventory_of(tag: str, *, only_kept: bool = False) -> Inventory:
-    """The modules of an object that is to be discarded are not its own, and are left out."""
+def inventory_of(tag: str) -> Inventory:
     own = {key: owner for key, owner in list(_owners.items()) if owner.tag == tag}
     kept = {key for key, owner in own.items() if owner.keeps_contents}
-    alive = (owner.reference() for key, owner in own.items() if key in kept or not only_kept)
-    return Inventory([each for each in alive if each is not None], of_other_tags(tag), kept)
+    return Inventory(_alive(own.values()), of_other_tags(tag), kept)
+
+
+def storages_to_keep(device: int, apart_from: Iterable[object] = ()) -> Storages:
+    """Those of the owners, of any tag, that were adopted to be kept."""
+    kept = {key: owner for key, owner in list(_owners.items()) if owner.keeps_contents}
+    others = _owners.keys() - kept.keys() | set(map(id, apart_from))
+    inventory = Inventory(_alive(kept[key] for key in kept.keys() - others), others, kept)
+    return inventory.storages_by_device().get(device, {})
+
+
+def _alive(owners: Iterable[Owner]) -> list[Any]:
+    return [each for owner in owners if (each := owner.reference()) is not None]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..._arena import Arena
-from .._internals import _allocator, allocator, search, segments, tensors
+from .._internals import _allocator, allocator, exports, search, segments, tensors
 from .tag_guard import TagGuard
 
 Range = tuple[int, int]
@@ -17,12 +17,12 @@ Range = tuple[int, int]
 
 @dataclasses.dataclass
 class _Findings:
-    signature: tuple[int, int] | None = None
-    """While this stays the same, the tag has no new block."""
+    signature: object = None
+    """While this stays the same, the tag has no new block and no new export."""
     unguarded: list[Range] = dataclasses.field(default_factory=list)
-    """Live blocks that only compiled code has a tensor of, as autograd has of activations."""
-    has_other_buffers: bool = False
-    """The arena has handed out some of the tag's memory directly."""
+    """Live blocks that only compiled code has a tensor of."""
+    may_have_aliases: bool = False
+    """Other storages may lie in its blocks, or in buffers that come straight from the arena."""
 
 
 class Found(NamedTuple):
@@ -39,15 +39,23 @@ def findings_of(guard: TagGuard) -> _Findings:
 
 def guard_new_storages(guards: list[TagGuard]) -> None:
     """Searches the process's objects only for a tag that has blocks with no known storage."""
-    changed = [guard for guard in guards if _note_signature(guard)]
-    if not changed:
-        return
-    _list_unguarded(changed)
-    suspects = [g for g in changed if findings_of(g).unguarded or findings_of(g).has_other_buffers]
+    exported = exports.Users().addresses()
+    signatures = {guard: _signature_of(guard, exported) for guard in guards}
+    changed = [guard for guard in guards if signatures[guard] != findings_of(guard).signature]
+    if changed:
+        _list_unguarded(changed, exported)
+    suspects = [
+        guard
+        for guard in guards
+        if findings_of(guard).may_have_aliases
+        or (guard in changed and findings_of(guard).unguarded)
+    ]
     if suspects:
         search_and_guard(suspects, gc.get_objects())
-    if (rest := [g for g in suspects if findings_of(g).unguarded]) and search.has_frozen_objects():
+    if (rest := [g for g in changed if findings_of(g).unguarded]) and search.has_frozen_objects():
         search_and_guard(rest, search.objects_including_frozen())
+    for guard in changed:
+        findings_of(guard).signature = signatures[guard]
 
 
 def search_and_guard(guards: list[TagGuard], objects: Iterable[object]) -> dict[TagGuard, Found]:
@@ -73,20 +81,15 @@ def search_and_guard(guards: list[TagGuard], objects: Iterable[object]) -> dict[
             guard.add(each.storages)
             known, findings = guard.storages.addresses(), findings_of(guard)
             findings.unguarded = [block for block in findings.unguarded if block[0] not in known]
-            if findings.unguarded:
-                _guard_backward_passes(guard, each.tensors)
     return found
 
 
-def _note_signature(guard: TagGuard) -> bool:
-    """Returns whether it has changed."""
+def _signature_of(guard: TagGuard, exported: list[int]) -> object:
     buffers = Arena.of_process(guard.device).stats(guard.tag).live_buffers
-    findings, signature = findings_of(guard), (_allocator.allocation_count_in_scopes(), buffers)
-    is_new, findings.signature = findings.signature != signature, signature
-    return is_new
+    return _allocator.allocation_count_in_scopes(), buffers, exported
 
 
-def _list_unguarded(guards: list[TagGuard]) -> None:
+def _list_unguarded(guards: list[TagGuard], exported: list[int]) -> None:
     in_tags: dict[tuple[int, str | None], list[segments.Segment]] = {
         (guard.device, guard.tag): [] for guard in guards
     }
@@ -105,11 +108,6 @@ def _list_unguarded(guards: list[TagGuard]) -> None:
             if is_live and address not in known
         ]
         buffers = Arena.of_process(guard.device).stats(guard.tag).live_buffers
-        findings.has_other_buffers = buffers > len(own)
-
-
-def _guard_backward_passes(guard: TagGuard, results: list[torch.Tensor]) -> None:
-    """A pass that starts from a result in the tag would read the activations that are in it."""
-    for node in (tensor.grad_fn for tensor in results):
-        if node is not None and guard not in node.metadata:
-            node.metadata[guard] = node.register_prehook(lambda _: guard.before_use())
+        findings.may_have_aliases = buffers > len(own) + len(guard.growing_storages) or any(
+            segments.tag_at(guard.device, address) == guard.tag for address in exported
+        )

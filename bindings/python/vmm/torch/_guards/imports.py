@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from ..._errors import InvalidState
+from ..._options import Access
 from .._internals import tensors
 from .._internals.storage_table import StorageTable
 
@@ -21,9 +22,11 @@ class ImportGuard:
         tags: list[str],
         ranges: list[tuple[int, int]],
         opened: Iterable[torch.Tensor],
+        access: Access,
     ) -> None:
         self.device = device
         self.is_on = False
+        self.is_read_only = access == "read"
         self._ranges = ranges
         self._subject = "the tensors shared from " + " and ".join(f'tag "{tag}"' for tag in tags)
         self.storages = StorageTable(self._subject, self)

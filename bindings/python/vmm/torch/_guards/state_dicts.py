@@ -36,7 +36,7 @@ class PausedTensor(torch.Tensor):  # type: ignore[misc]
             return _readable(function(*args, **kwargs))
 
 
-class _StateDict:
+class ReadableStateDict:
     """Stands in for the method, as an attribute of the module."""
 
     def __init__(self, module: torch.nn.Module) -> None:
@@ -48,15 +48,6 @@ class _StateDict:
         for name, tensor in list(state.items()):
             state[name] = _readable(tensor)
         return state
-
-
-def make_readable(module: torch.nn.Module) -> None:
-    vars(module).setdefault("state_dict", _StateDict(module))
-
-
-def restore(module: torch.nn.Module) -> None:
-    if isinstance(vars(module).get("state_dict"), _StateDict):
-        vars(module).pop("state_dict", None)
 
 
 def from_backup(tensor: torch.Tensor) -> torch.Tensor:

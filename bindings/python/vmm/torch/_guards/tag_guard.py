@@ -15,6 +15,7 @@ from ..._errors import InvalidState
 from .._internals import scope, tensors
 from .._internals.storage_table import StorageTable
 from . import state_dicts
+from .module_guards import ModuleGuards
 from .waiters import Waiters
 
 
@@ -32,7 +33,11 @@ class TagGuard:
         self.storages = StorageTable(f'tag "{tag}"', self)
         self.order_of_use: list[weakref.ref[torch.UntypedStorage]] = []
         """The storages of adopted objects, in the order in which layers are declared."""
+        self.growing_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.is_on = False
+        """Whether it refuses use, for any reason."""
+        self.is_removed = False
+        """Whether the arena has forgotten the tag."""
         self.is_pausing = False
         self.is_paused = Arena.of_process(device).is_paused(tag)
         self.model: str | None = None
@@ -40,7 +45,7 @@ class TagGuard:
         self._acquire: Callable[[], contextlib.AbstractContextManager[None]] | None = None
         self._leases = 0
         self._lock = threading.RLock()
-        self._modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        self._modules = ModuleGuards(self.before_use)
         self._wake: Wake | None = None
         self._changes = 0
         self._waiters = Waiters(self)
@@ -48,15 +53,17 @@ class TagGuard:
 
     # What it guards.
 
-    def add(
-        self, storages: Iterable[torch.UntypedStorage], modules: Iterable[torch.nn.Module] = ()
-    ) -> None:
-        """The `state_dict` of the modules can be read while the guard is on."""
+    def add(self, storages: Iterable[torch.UntypedStorage]) -> None:
         with self._lock:
             self.storages.add(storages)
-            self._modules.update(modules)
             if self.is_on:
-                self._turn_on()
+                self.storages.forbid()
+
+    def add_modules(self, top_modules: list[torch.nn.Module], all_: list[torch.nn.Module]) -> None:
+        with self._lock:
+            self._modules.add(top_modules, all_)
+            if self.is_on:
+                self._modules.put_on()
 
     # Changes of state.
 
@@ -107,11 +114,11 @@ class TagGuard:
     def lacks_lease(self) -> bool:
         return self.model is not None and self._leases == 0
 
-    def is_leased(self) -> bool:
-        return self._leases > 0
+    def is_being_woken(self) -> bool:
+        return self._wake is not None
 
     def is_being_woken_by_lease(self) -> bool:
-        return self.is_leased() and self._wake is not None
+        return self._leases > 0 and self.is_being_woken()
 
     def before_use(self) -> None:
         """Returns once all of the tag can be used, or raises."""
@@ -143,7 +150,11 @@ class TagGuard:
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy on the CPU, from the backup if the tag is paused."""
         if self.is_paused and self._wake is None:
-            return state_dicts.from_backup(tensor)
+            try:
+                return state_dicts.from_backup(tensor)
+            except InvalidState:
+                if self._acquire is None:  # Otherwise another thread may have just woken it.
+                    raise
         with self._acquire() if self._acquire else contextlib.nullcontext():
             self.before_use()
             return tensor.cpu()
@@ -170,19 +181,16 @@ class TagGuard:
     def _turn_on(self) -> None:
         self.is_on = True
         self.storages.forbid()
-        for module in self._modules:
-            state_dicts.make_readable(module)
+        self._modules.put_on()
 
     def _turn_off(self) -> None:
         self.storages.allow()
-        self.is_on = False
-        self._end_wake()
-        for module in self._modules:
-            state_dicts.restore(module)
+        self._modules.take_off()
+        self._waiters.take_off_all()
+        self._wake, self.is_on = None, False
 
     def _end_wake(self) -> None:
         if self._wake is not None:
             self._waiters.take_off_all()
             self._wake = None
-            if self.is_on:
-                self.storages.forbid()
+            self.storages.forbid()

@@ -4,7 +4,6 @@ A forbidden storage can only raise. So for the time of a wake, a tensor has its 
 subclass with a `__torch_function__`, and a module has a forward pre-hook.
 """
 
-import functools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
@@ -12,6 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from .._internals import modules, tensors
+from .module_guards import ModuleChanges
 
 _METADATA = frozenset(
     """
@@ -38,7 +38,7 @@ class Waiters:
         self._guard = guard
         self._subclasses: dict[type, type] = {}
         self._tensors: list[weakref.ref[Any]] = []
-        self._hooks: list[tuple[weakref.ref[Any], Any]] = []
+        self._modules = ModuleChanges(guard.before_use)
 
     def put_on(self, waiting: Iterable[torch.Tensor], owners: Iterable[torch.nn.Module]) -> None:
         self.take_off_all()
@@ -49,18 +49,16 @@ class Waiters:
         for module in owners if self._tensors else ():
             # Extensions that are called with no dispatch get their tensors from a module.
             if modules.may_use_any_tensor(module):
-                self._add_hook(module, lambda *_: self._guard.before_use())
+                self._modules.add_pre_hook(module, lambda *_: self._guard.before_use())
             elif self._own_tensors(module):
-                self._add_hook(module, lambda module, _: self.wait_for(self._own_tensors(module)))
+                self._modules.add_pre_hook(
+                    module, lambda module, _: self.wait_for(self._own_tensors(module))
+                )
 
     def take_off_all(self) -> None:
         self._take_off(reference() for reference in self._tensors)
         self._tensors.clear()
-        while self._hooks:
-            reference, hook = self._hooks.pop()
-            hook.remove()
-            if (module := reference()) is not None:
-                vars(module).pop("__reduce_ex__", None)
+        self._modules.undo()
 
     def wait_for(self, waiting: list[torch.Tensor]) -> None:
         with tensors.without_subclass_overrides():
@@ -74,19 +72,6 @@ class Waiters:
             kind: Any = type(tensor)
             if vars(kind).get("_vmm_waiters") is self:
                 tensor.__class__ = kind.__base__
-
-    def _add_hook(self, module: torch.nn.Module, hook: Callable[..., None]) -> None:
-        # A ScriptModule hides this method, and runs the hook all the same.
-        handle = torch.nn.Module.register_forward_pre_hook(module, hook, prepend=True)
-        self._hooks.append((weakref.ref(module), handle))
-        # A copy or a pickle of the module must not get the hook.
-        vars(module)["__reduce_ex__"] = functools.partial(self._reduce, weakref.ref(module))
-
-    def _reduce(self, reference: weakref.ref[Any], protocol: int) -> object:
-        self._guard.before_use()
-        module: Any = reference()
-        kind: Any = type(module)
-        return kind.__reduce_ex__(module, protocol)
 
     def _own_tensors(self, module: torch.nn.Module) -> list[torch.Tensor]:
         return [tensor for _, tensor in modules.own_tensors(module) if _waiters_of(tensor) is self]

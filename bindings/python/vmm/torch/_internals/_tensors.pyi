@@ -47,11 +47,15 @@ def check_writes(
     """See `wrap_writes` in methods.hpp."""
 
 def watch_writes(device: int, is_watched: bool, /) -> None: ...
+def watch_range(address: int, size: int, is_read_only: bool, /) -> None: ...
+def check_function(function: object, offset: int, writes: int, /) -> None:
+    """See functions.hpp. `check_writes` comes first."""
+
 def watch_dlpack_exports(module: ModuleType, /) -> None: ...
 def dlpack_exports() -> list[int]:
     """The first address of each GPU tensor that a DLPack capsule or consumer has."""
 
-def addresses_in_capture(stream: int, /) -> tuple[list[int], list[int]] | None:
+def addresses_in_capture(stream: int, /) -> list[int] | None:
     """See graph_addresses.hpp."""
 
 def clear_unused_stack() -> None: ...

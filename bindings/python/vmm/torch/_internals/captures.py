@@ -21,7 +21,7 @@ from .scope import Kind, Scope, Target
 
 _COMPILER = "torch._inductor.cudagraph_trees"
 
-Addresses = tuple[list[int], list[int]] | None
+Addresses = list[int] | None
 """As `addresses_in_capture` gives them."""
 
 before_capture: list[Callable[[int], None]] = []
@@ -162,6 +162,7 @@ def _begin(method: Callable[..., None]) -> Callable[..., None]:
         except BaseException:
             _forget(graph)
             raise
+        # Old addresses on the stack would end up in unset members of kernels' parameters.
         return _tensors.clear_unused_stack()
 
     return capture_begin

@@ -48,6 +48,10 @@ class Users:
         earlier = (address for _, address in list(_earlier_aliases.values()))
         self._addresses = sorted([*_tensors.dlpack_exports(), *earlier])
 
+    def addresses(self) -> list[int]:
+        """Of the exports through DLPack."""
+        return self._addresses
+
     def of(self, storage: torch.UntypedStorage) -> str | None:
         """Says who may still use the storage's present address, if anybody may."""
         if captures.may_use(storage):

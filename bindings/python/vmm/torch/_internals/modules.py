@@ -32,6 +32,11 @@ def own_tensors(module: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor | N
     return (*module._parameters.items(), *module._buffers.items())
 
 
+def is_distributed(module: torch.nn.Module) -> bool:
+    """True of DDP and FSDP, whose classes are made in these packages."""
+    return type(module).__module__.startswith(("torch.distributed.", "torch.nn.parallel."))
+
+
 def may_use_any_tensor(module: torch.nn.Module) -> bool:
     """True of DDP, FSDP and compiled modules, which reach their submodules' tensors directly."""
     package = type(module).__module__

@@ -1,5 +1,7 @@
 """Finds the process's tensors among the objects that the garbage collector knows."""
 
+import contextlib
+import functools
 import gc
 import itertools
 import sys
@@ -14,13 +16,51 @@ _FROZEN_AT_START = 1000  # CPython 3.12 starts with some hundreds.
 
 
 def tensors_and_storages(objects: Iterable[object]) -> tuple[list[Any], list[Any]]:
-    """The tensors on GPUs with their gradients, and the storages on GPUs."""
-    found = _instances(list(objects), torch.Tensor, torch.UntypedStorage)
-    with tensors.without_subclass_overrides():
-        on_gpus = [each for each in found if isinstance(each, torch.Tensor) and each.is_cuda]
-        on_gpus += [t.grad for t in on_gpus if t.is_leaf and t.grad is not None]
+    """Those on GPUs, with the tensors that only gradients, autograd and TorchScript lead to."""
+    found = _instances(list(objects), torch.Tensor, torch.UntypedStorage, *_script_module_types())
     storages = [each for each in found if isinstance(each, torch.UntypedStorage) and each.is_cuda]
-    return on_gpus, storages
+    with tensors.without_subclass_overrides():
+        all_ = [each for each in found if isinstance(each, torch.Tensor)]
+        for module in (each for each in found if isinstance(each, torch.nn.Module)):
+            with contextlib.suppress(AttributeError, RuntimeError):  # It is still being made.
+                all_ += *module.parameters(False), *module.buffers(False)
+        all_ += [tensor.grad for tensor in all_ if tensor.is_leaf and tensor.grad is not None]
+        all_ += _saved_for_backward(set(map(_grad_fn_of, all_)))
+        return [tensor for tensor in all_ if tensor.is_cuda], storages
+
+
+def _script_module_types() -> list[type]:
+    return [*filter(None, [getattr(torch.jit, "RecursiveScriptModule", None)])]
+
+
+def _grad_fn_of(tensor: torch.Tensor) -> object:
+    """PyTorch would make that of a view anew, or raise, if its base has been written to."""
+    return (tensor._base if tensor._is_view() else tensor).grad_fn
+
+
+def _saved_for_backward(nodes: set[Any]) -> list[torch.Tensor]:
+    """It runs no hook of `saved_tensors_hooks`, which would recompute or copy."""
+    saved, seen, waiting = [], nodes | {None}, list(nodes - {None})
+    while waiting:
+        node = waiting.pop()
+        kind: Any = type(node)
+        with contextlib.suppress(RuntimeError):  # A backward pass has freed them.
+            for name in _names_of_saved(kind):
+                values = getattr(node, name)
+                saved += [
+                    each.data
+                    for each in (values if isinstance(values, tuple) else [values])
+                    if each
+                ]
+        following = {each for each, _ in node.next_functions} - seen
+        seen |= following
+        waiting += following
+    return [each for each in saved if isinstance(each, torch.Tensor)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_of_saved(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def has_frozen_objects() -> bool:

@@ -147,7 +147,7 @@ class Residency:
 
     def _take_in(self, model: Model, owner: object, options: TagOptions) -> None:
         tag = model.guards[0].tag
-        inventory = Inventory([owner], pipelines={id(owner)})
+        inventory = Inventory([owner], with_modules={id(owner)})
         shared = self._share_with_others(model, inventory)
         own = [p for m in inventory.top_modules for p in m.parameters() if not _is_among(p, shared)]
         with Lease(model, Request()), torch.cuda.device(self._device):

@@ -3,12 +3,12 @@
 import bisect
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 
 from ..._arena import Arena
-from ..._errors import InvalidState
+from ..._errors import InvalidArgument, InvalidState
 from .. import _contents, _entry, _pausing
 from .._adoption import moving
 from .._guards import tags
@@ -16,6 +16,35 @@ from .._internals import _allocator, segments, tensors
 
 Names = dict[torch.UntypedStorage, str]
 Range = tuple[int, int]
+
+
+def check_whole_storages(shared: Mapping[str, torch.Tensor]) -> None:
+    """A storage cannot be moved in part, so the tensors must show all of theirs."""
+    views: defaultdict[torch.UntypedStorage, list[tuple[int, int]]] = defaultdict(list)
+    names: Names = {}
+    for name, tensor in shared.items():
+        if tensor.numel() != 0:
+            names.setdefault(tensor.untyped_storage(), name)
+            views[tensor.untyped_storage()] += _dense_range_of(tensor)
+    for storage, ranges in views.items():
+        end = 0
+        for offset, size in sorted(ranges):
+            end = max(end, offset + size) if offset <= end else end
+        if end < storage.nbytes():
+            raise InvalidArgument(
+                f"{names[storage]!r} is a part of a larger tensor, all of which a receiver could "
+                f"map. Share that whole tensor too, or a clone of the part"
+            )
+
+
+def _dense_range_of(tensor: torch.Tensor) -> list[Range]:
+    """Its offset and size in its storage. Empty if it skips elements."""
+    elements = 1
+    for step, count in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if step > elements and count > 1:
+            return []
+        elements += (count - 1) * step
+    return [(tensor.storage_offset() * tensor.itemsize, elements * tensor.itemsize)]
 
 
 def isolate(device: int, shared: Names, companions: list[torch.UntypedStorage]) -> None:
@@ -64,7 +93,7 @@ def _move_to_new_segments(
     mover: moving.Mover, storages: list[torch.UntypedStorage], device: int, tag: str
 ) -> None:
     _allocator.retire_pools_of_tag(device, tag)
-    keeps_contents = _contents.has_protected_data(device, tag)
+    keeps_contents = _contents.was_made_to_discard(device, tag)
     try:
         mover.move(
             storages, _entry.enter_tag(device, tag, {})._replace(keeps_contents=keeps_contents)

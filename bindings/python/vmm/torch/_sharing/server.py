@@ -83,9 +83,6 @@ def _export(shared: _Shared | None, to: socket.socket) -> None:
         raise InvalidState("the owner has freed or moved a tensor since it shared it")
     for segment in shared.segments:
         Arena.of_process(shared.device).export_buffer(segment, to)
-    for reference, _ in shared.storages:
-        if (storage := reference()) is not None:
-            exports.remember(storage, "another process has opened it")
 
 
 @functools.cache
@@ -95,5 +92,7 @@ def _server_of(process: int) -> _Server:
 
 def offer(device: int, segments: list[int], storages: list[torch.UntypedStorage]) -> Offer:
     """It keeps no storage alive."""
+    for storage in storages:
+        exports.remember(storage, "it has been shared with another process")
     places = [(weakref.ref(storage), tensors.address_of(storage)) for storage in storages]
     return _server_of(os.getpid()).add(_Shared(device, segments, places))

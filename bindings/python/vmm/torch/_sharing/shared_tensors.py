@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import socket
 import threading
+import weakref
 from collections.abc import Iterator, Mapping
 from multiprocessing import connection, reduction
 from typing import Any, NamedTuple
@@ -17,6 +19,7 @@ from ..._imported_buffer import ImportedBuffer
 from ..._options import Access
 from .. import _entry
 from .._adoption.inventory import Inventory
+from .._guards import tags
 from .._guards.imports import ImportGuard
 from .._internals import segments as torch_segments
 from .._internals.tensors import address_of, empty_tensor, storage_on
@@ -71,7 +74,11 @@ class SharedTensors:
                 self._imports = imports
                 self._tensors = self._make_tensors(ordinal)
                 ranges = [(imported.data, imported.size) for imported in imports]
-                self._guard = ImportGuard(ordinal, self._tag_names, ranges, self._tensors.values())
+                self._guard = ImportGuard(
+                    ordinal, self._tag_names, ranges, self._tensors.values(), self._access
+                )
+                for imported in imports if self._access == "read" else ():
+                    _refuse_writes(imported)
             return dict(self._tensors)
 
     def pause(self) -> None:
@@ -129,6 +136,12 @@ class SharedTensors:
         return tensors
 
 
+def _refuse_writes(imported: ImportedBuffer) -> None:
+    watch = functools.partial(tags.watch_read_only, imported.data, imported.size)
+    watch(is_watched=True)
+    weakref.finalize(imported, watch, is_watched=False).atexit = False
+
+
 def share(owner: torch.nn.Module | Mapping[str, torch.Tensor], access: Access) -> SharedTensors:
     is_module = isinstance(owner, torch.nn.Module)
     tensors = owner.state_dict() if isinstance(owner, torch.nn.Module) else owner
@@ -136,6 +149,8 @@ def share(owner: torch.nn.Module | Mapping[str, torch.Tensor], access: Access) -
     if len(devices) != 1:
         raise InvalidArgument(f"share takes tensors of one GPU, and these are on {len(devices)}")
     device, names = devices.pop(), _names_of_storages(tensors)
+    if not is_module:
+        isolation.check_whole_storages(tensors)
     companions = Inventory([owner] if is_module else []).storages_by_device().get(device, {})
     isolation.isolate(device, names, list(companions))
 
