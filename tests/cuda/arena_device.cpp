@@ -1,5 +1,6 @@
 // What only a real GPU can show.
 
+#include <algorithm>
 #include <catch2/catch_test_macros.hpp>
 #include <cstddef>
 #include <vector>
@@ -38,6 +39,16 @@ TEST_CASE("others can take a GPU's paused memory and the resume waits for its re
   }
   rig.arena.resume();
   CHECK(holds(rig.gpu, buffer.data(), 1_MiB, 1));
+}
+
+TEST_CASE("reserved addresses are too high to be taken for two small integers") {
+  const RealRig rig;
+  for (const std::size_t size : {2_MiB, 20_MiB, 1_GiB, 64_GiB}) {
+    const Reservation first{rig.gpu, size};
+    const Reservation second{rig.gpu, size};
+    CHECK(std::min(detail::address_of(first.data()), detail::address_of(second.data())) >> 40U !=
+          0);
+  }
 }
 
 TEST_CASE("a first pause packs and digests although the GPU's memory is full") {

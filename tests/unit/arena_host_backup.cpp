@@ -153,6 +153,20 @@ TEST_CASE("a pause over the host cap fails with everything resident") {
   CHECK(rig.has_saved(b, 2));
 }
 
+TEST_CASE("backups on their way back are not used again under a cap that has been lowered") {
+  for (int attempt = 0; attempt < 50; ++attempt) {  // The pause races with the background thread.
+    SmallRig rig;
+    const Buffer large = rig.filled(8 * rig.page, "spills", 1);
+    rig.arena.pause();
+    rig.arena.resume();
+    const Buffer small = rig.arena.allocate(rig.page, "stays on the host");
+    rig.arena.set_max_host_bytes(4 * rig.page);
+    rig.arena.configure("spills", {.storage = Storage::spill});
+    rig.arena.pause();
+    REQUIRE(rig.arena.host_bytes() == rig.page);
+  }
+}
+
 TEST_CASE("host memory that runs out halfway through a pause leaves everything resident") {
   SmallRig rig;
   const Buffer buffer = rig.filled(3 * rig.window, "a", 1);

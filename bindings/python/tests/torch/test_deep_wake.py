@@ -14,7 +14,11 @@ from support import MIB
 import vmm
 from vmm import _deep_sleep
 
-pytestmark = [pytest.mark.gpu, pytest.mark.isolated(VMM_CUDA_STAND_IN_CONTEXT_MIB="500")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.fills_device,
+    pytest.mark.isolated(VMM_CUDA_STAND_IN_CONTEXT_MIB="500"),
+]
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import vmm.torch
 from vmm.torch._checkpoints import _loading
 
 safetensors = pytest.importorskip("safetensors.torch")
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.fills_device]
 
 MODEL_BYTES = 160 * MIB
 

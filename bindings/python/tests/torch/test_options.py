@@ -181,3 +181,13 @@ def test_a_tensor_that_was_promised_zeros_gets_no_garbage(contents, expected):
         True,
         True,
     )
+
+
+def test_a_tensor_in_the_block_of_a_dead_kept_one_is_spared_too():
+    with vmm.torch.region("a"):
+        vmm.torch.keep(filled(1000, 1))
+        weights = filled(1000, 7)
+    with vmm.torch.region("a", contents="zero"):
+        pass
+    nap()
+    assert holds(weights, 7)

@@ -1,12 +1,14 @@
 """The vLLM plugin: on a model of vLLM's interface, and on vLLM itself if it is installed."""
 
+import ctypes
 import importlib.metadata
+import os
 import sys
 import types
 from unittest import mock
 
 import pytest
-from support import MIB, filled, holds, torch
+from support import MIB, driver, filled, holds, torch
 from tensors import resident_bytes, tag_of
 
 import vmm.torch
@@ -70,6 +72,21 @@ def test_an_unknown_interface_is_refused_at_the_start_and_named():
     assert not torch.cuda.is_initialized()
     with pytest.raises(vmm.Unavailable, match="pointer_to_data"):
         _ = allocator.pointer_to_data
+
+
+def test_a_connector_can_export_the_kv_cache_also_after_a_sleep():
+    allocator = plug_into()
+    (cache,) = load(allocator.use_memory_pool, kv_cache=2)
+    for _ in range(2):
+        handle, descriptor = ctypes.c_uint64(), ctypes.c_int(-1)
+        address = ctypes.c_void_p(cache.data_ptr())
+        assert driver().cuMemRetainAllocationHandle(ctypes.byref(handle), address) == 0
+        as_descriptor = ctypes.byref(descriptor), handle, 1, ctypes.c_uint64(0)
+        assert driver().cuMemExportToShareableHandle(*as_descriptor) == 0
+        os.close(descriptor.value)
+        assert driver().cuMemRelease(handle) == 0
+        allocator.sleep()
+        allocator.wake_up()
 
 
 def test_both_levels_a_weight_update_and_a_wake_that_is_tried_again():

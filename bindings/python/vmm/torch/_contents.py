@@ -143,6 +143,7 @@ def _protect_present_data(device: int, tag: str) -> None:
             raise InvalidState(f'tag "{tag}" is paused')
         if arena.is_frozen(tag):
             arena.unfreeze(tag)
+    unmark_dead(device)  # Later, that would take the new marks off their blocks' present tensors.
     _made_to_discard.add((device, tag))
     _allocator.keep_in_open_scopes(device, tag)
     _allocator.retire_pools_of_tag(device, tag)  # Later tensors get segments with no mark.

@@ -184,7 +184,9 @@ class Backup {
 
   void reclaim() noexcept {
     const std::shared_ptr<Discarded> discarded = std::move(discarded_);
-    if (!discarded || discarded->taken.exchange(true)) return;
+    // Under a cap the extents may no longer fit, or another tag may have the better right to them.
+    const bool has_cap = context_->host_memory().cap()->limit() != unlimited;
+    if (!discarded || has_cap || discarded->taken.exchange(true)) return;
     blocks_.swap(discarded->blocks);
     for (auto& [window, block] : blocks_) {
       block.mark_outdated();
