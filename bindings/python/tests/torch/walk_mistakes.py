@@ -17,7 +17,7 @@ import numpy
 from support import MIB, runtime, torch
 from walk import TAGS, step
 from walk_adoption import AdoptingWalk, recorded_warnings
-from walk_model import Place, Tensor
+from walk_model import Tensor
 
 import vmm.torch
 
@@ -91,9 +91,9 @@ class MistakenWalk(AdoptingWalk):
         )
 
     def any_tensor_or_view(self, tags):
-        """It returns the tag too. What DLPack has exported is beyond PyTorch's checks."""
+        """It returns the tag too."""
         choices = [(tensor, tensor.place.tag) for tensor in self.tensors]
-        choices += [(view, view.tensor.place.tag) for view in self.views if not view.is_dlpack] * 3
+        choices += [(view, view.tensor.place.tag) for view in self.views] * 3
         return self.any_of([each for each in choices if each[1] in tags]) or (None, None)
 
     # Paused tags.
@@ -203,8 +203,8 @@ class MistakenWalk(AdoptingWalk):
         if tag is None:
             return False
         self.say(f"freeze {tag}")
-        self.in_region(Place(tag), lambda: None)  # Only a tag that keeps can be frozen.
-        vmm.torch.freeze(tag)
+        with vmm.torch.region(tag, contents="keep"):  # No other tag can be frozen.
+            vmm.torch.freeze(tag)
         for _ in range(3):
             if self.random.random() < 0.2:
                 self.say(f"pause and resume {tag}")
