@@ -415,7 +415,8 @@ class Walk:
         torch.cuda.current_stream().wait_stream(self.replay_stream)
         self.replay_stream = torch.cuda.current_stream()
         for tensor in self.tensors:
-            if tensor.pool == graph.copy.pool and tensor.number > graph.number:
+            is_later = tensor.pool == graph.copy.pool and tensor.number > graph.number
+            if is_later and self.is_awake(tensor.place):
                 tensor.use()
                 tensor.expected = None
         graph.source.use()

@@ -4,28 +4,14 @@ Whether a tensor can be moved depends on the order of PyTorch's allocations, whi
 not know. So it looks where each tensor is, and checks that every move was allowed.
 """
 
-import contextlib
-import warnings
-
 from support import torch
 from tensors import tag_of
 from walk import Walk, step
 from walk_front_ends import VmmTorchWithChangingOptions
 from walk_model import Owner, Place, View
+from walk_support import recorded_warnings
 
 MAX_VIEWS, MAX_MODULES = 8, 4
-
-
-@contextlib.contextmanager
-def recorded_warnings():
-    """Yields a list, which has their texts afterwards."""
-    texts = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", RuntimeWarning)
-        try:
-            yield texts
-        finally:
-            texts += [str(each.message) for each in caught]
 
 
 class AdoptingWalk(Walk):

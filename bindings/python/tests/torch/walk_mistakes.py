@@ -4,68 +4,21 @@ Each must give the model's bytes, or the one error that says what is wrong and c
 """
 
 import contextlib
-import ctypes
-import json
 import operator
 import os
-import re
-import struct
 import threading
 import time
 
 import numpy
-from support import MIB, runtime, torch
+from support import MIB, torch
 from walk import TAGS, step
-from walk_adoption import AdoptingWalk, recorded_warnings
+from walk_adoption import AdoptingWalk
 from walk_model import Tensor
+from walk_support import ballast, recorded_warnings, refused, refused_as, write_safetensors
 
 import vmm.torch
 
 MAX_FILES = 3
-
-
-@contextlib.contextmanager
-def refused(kind, pattern):
-    """Unlike `pytest.raises`, it keeps no traceback, which would keep tensors alive."""
-    try:
-        yield
-    except kind as error:
-        if not re.search(pattern, str(error)):
-            raise
-    else:
-        raise AssertionError(f"it was not refused with '{pattern}'")
-
-
-def refused_as(state, tags):
-    return refused(vmm.InvalidState, f'tag "({"|".join(sorted(tags))})" is {state}')
-
-
-@contextlib.contextmanager
-def ballast(spare):
-    """Takes all of the device's memory but about `spare` bytes, where PyTorch cannot free it."""
-    blocks, size = [], 1 << 40
-    try:
-        while size >= 2 * MIB:
-            block = ctypes.c_void_p()
-            has_room = torch.cuda.mem_get_info()[0] >= size + spare
-            if has_room and not runtime().cudaMalloc(ctypes.byref(block), ctypes.c_size_t(size)):
-                blocks.append(block)
-            else:
-                runtime().cudaGetLastError()
-                size //= 2
-        yield
-    finally:
-        for block in blocks:
-            assert runtime().cudaFree(block) == 0
-
-
-def write_safetensors(path, arrays):
-    header, end = {}, 0
-    for name, array in arrays.items():
-        begin, end = end, end + len(array)
-        header[name] = {"dtype": "U8", "shape": [len(array)], "data_offsets": [begin, end]}
-    text = json.dumps(header).encode()
-    path.write_bytes(b"".join([struct.pack("<Q", len(text)), text, *arrays.values()]))
 
 
 class MistakenWalk(AdoptingWalk):
@@ -87,6 +40,7 @@ class MistakenWalk(AdoptingWalk):
                 lambda: data.copy_(torch.full(data.shape, value, dtype=torch.uint8)),
                 lambda: operator.setitem(data, slice(0, 1), value),
                 lambda: operator.iadd(data, value),
+                lambda: torch.add(data, value, out=data),
             ]
         )
 
@@ -166,6 +120,11 @@ class MistakenWalk(AdoptingWalk):
         awake = super().awake_tensors(min_size)
         return [tensor for tensor in awake if tensor.place.tag in self.waking] or awake
 
+    def any_place(self, tags):
+        """A tag cannot begin to discard before its wake has ended."""
+        place = super().any_place(tags)
+        return place._replace(kept=True) if place and place.tag in self.waking else place
+
     def use_view_during_wake(self):
         """A view that vmm has not seen cannot wait."""
         try:
@@ -185,8 +144,10 @@ class MistakenWalk(AdoptingWalk):
         self.waking = self.paused.intersection(tags or self.tags)
         self.paused -= self.waking
         uses = [self.read, self.write, self.replay, self.use_view_during_wake, self.damage_file]
-        for use in self.random.choices(uses, k=4):
+        for use in self.random.choices(uses, k=self.random.randint(0, 4)):
             use()
+        if self.random.random() < 0.5:
+            self.any_of([self.allocate_in_region, self.capture_in_tag, self.adopt, self.pause])()
         self.say("wait for the resume")
         transfer.wait()
         self.delays_next_wake.clear()
@@ -279,15 +240,21 @@ class MistakenWalk(AdoptingWalk):
         """A move that has run out of memory may have left tensors there, until the next resume."""
         vmm.torch.resume([])
 
-    @step(2)
-    def pause_on_full_device(self):
-        tags = self.tags_to_pause()
+    @contextlib.contextmanager
+    def shortage_in_pause(self):
+        """There may be no room to take in the tensors that an owner has got later."""
         with self.shortage(), recorded_warnings() as said:
-            self.say(f"pause {tags or 'all'}")
-            vmm.torch.pause(tags)
+            yield
         assert all(text.startswith("some tensors stay on the GPU") for text in said), said
         if any("held in host memory" in text for text in said):
             self.bring_back_from_host()
+
+    @step(2)
+    def pause_on_full_device(self):
+        tags = self.tags_to_pause()
+        with self.shortage_in_pause():
+            self.say(f"pause {tags or 'all'}")
+            vmm.torch.pause(tags)
         self.note_pause(tags)
 
     @step(3)
@@ -303,6 +270,25 @@ class MistakenWalk(AdoptingWalk):
                 self.say("it is refused, and they stay paused")
                 return True
         self.note_resume(tags)
+        return True
+
+    @step(2)
+    def swap_on_full_device(self):
+        out, in_ = self.any_awake_place(), self.any_place(self.paused)
+        if None in (out, in_):
+            return False
+        with self.shortage_in_pause():
+            self.say(f"swap {out.tag} for {in_.tag}")
+            try:
+                vmm.torch.swap(out.tag, in_.tag)
+                resumed = True
+            except vmm.torch.OutOfMemory:
+                self.say("it is refused")
+                resumed = False
+        if resumed or self.arena.is_paused(out.tag):  # It may have begun to make room.
+            self.note_pause([out.tag])
+        if resumed:
+            self.note_resume([in_.tag])
         return True
 
     @step(3)
