@@ -99,7 +99,7 @@ def test_a_mistake_gives_the_right_bytes_or_a_clean_error(seed, folders):
     [
         ("_internals.exports.Users.of", "moved from under"),
         ("_contents._protect_present_data", "wrong bytes"),
-        ("_guards.tags._check_write", "not refused with .* is frozen"),
+        ("_guards.tags._toggle_frozen", "not refused with .* is frozen"),
         ("_guards.tag_guard.TagGuard.before_use", "not refused with .* is paused"),
     ],
 )
