@@ -31,7 +31,7 @@ def pytest_configure(config):
     for marker in [
         "kernels: needs kernels that compute, and is skipped on the CUDA stand-in",
         "stand_in: needs the CUDA stand-in, and is skipped elsewhere",
-        "fills_device: takes all of a GPU's memory, so nothing may run beside it there",
+        "fills_device: takes or counts all of a GPU's memory, so nothing may run beside it there",
         f"time_limit(seconds): for an isolated test that may need more than {DEFAULT_SECONDS}",
     ]:
         config.addinivalue_line("markers", marker)

@@ -28,4 +28,5 @@ int main(int count, char** arguments) {
       }
     }
   }
+  return 0;
 }

@@ -1,4 +1,5 @@
 #include <poll.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <catch2/catch_test_macros.hpp>
@@ -40,7 +41,13 @@ TEST_CASE("an importer's forked child does not keep the exporter from pausing") 
     send_number(importer.socket(), 0);
     receive_number(importer.socket());
   }
-  SECTION("the importer is killed") { importer.kill(); }
+  SECTION("the importer is killed") {
+    importer.kill();
+    if (device_is_cuda) {  // The driver keeps its memory until the child's descriptors are closed.
+      CHECK_REFUSED(rig.arena.pause(), Cause::invalid_state, "is exported");
+      ::shutdown(importer.socket(), SHUT_RDWR);
+    }
+  }
   CHECK(rig.arena.pause().released_bytes == rig.page);
   rig.arena.resume();
   CHECK(holds(rig.gpu, buffer, 1));

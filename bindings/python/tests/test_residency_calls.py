@@ -43,6 +43,7 @@ def test_make_room_evicts_nothing_that_is_not_needed_or_not_enough():
 
 
 @pytest.mark.gpu
+@pytest.mark.fills_device
 def test_make_room_takes_what_the_device_lacks_from_an_idle_model():
     residency, _buffers = awake_models(["chat"], "gpu", 1024 * MIB)
     wanted = residency.arena.device.memory_info().free + 300 * MIB

@@ -1,6 +1,6 @@
 import re
 from datetime import timedelta
-from typing import SupportsFloat
+from typing import Any
 
 from ._errors import InvalidArgument
 
@@ -11,7 +11,7 @@ _SECONDS_IN = {"us": 1e-6, "ms": 1e-3, "": 1, "s": 1, "m": 60, "min": 60, "h": 3
 _TEXT = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*([a-z]*)\s*")
 
 
-def seconds_of(name: str, duration: object) -> float:
+def seconds_of(name: str, duration: Any) -> float:
     """`name` is the parameter's, for errors."""
     if isinstance(duration, str):
         match = _TEXT.fullmatch(duration)
@@ -25,7 +25,7 @@ def seconds_of(name: str, duration: object) -> float:
         return duration.total_seconds()
     # NumPy's timedelta64 converts to a count of its own unit.
     has_unit = getattr(getattr(duration, "dtype", None), "kind", None) == "m"
-    if not isinstance(duration, SupportsFloat) or isinstance(duration, bool) or has_unit:
+    if not hasattr(duration, "__float__") or isinstance(duration, bool) or has_unit:
         raise TypeError(
             f"{name}: {duration!r} is not a time: give seconds, text such as '30s', "
             "or a datetime.timedelta"

@@ -137,6 +137,7 @@ struct Cuda {
 
   static void release(const Context& /*unused*/, Handle handle) {
     const Awake awake;
+    DeepSleep::note_release(handle);  // First, since the driver may use the value again at once.
     api().check(api().release(handle), "cuMemRelease");
   }
 
@@ -148,18 +149,26 @@ struct Cuda {
   }
 
   static Handle import_handle(const Context& c, int fd, std::size_t /*size*/) {
+    const Awake awake;
     Handle handle = 0;
     call(c, "cuMemImportFromShareableHandle", api().import_handle, &handle,
          reinterpret_cast<void*>(static_cast<std::intptr_t>(fd)),
          CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    try {
+      DeepSleep::note_import(handle);
+    } catch (...) {
+      api().release(handle);
+      throw;
+    }
     return handle;
   }
 
   static std::byte* reserve(const Context& /*unused*/, std::size_t size, std::byte* hint) {
     const Awake awake;
     CUdeviceptr address = 0;
-    const CUdeviceptr wanted = hint != nullptr ? detail::address_of(hint) : near_libraries();
-    const CUresult result = api().reserve(&address, size, 0, wanted, 0);
+    const CUdeviceptr wanted = hint != nullptr ? detail::address_of(hint) : high_hint(size);
+    CUresult result = api().reserve(&address, size, 0, wanted, 0);
+    if (result != CUDA_SUCCESS && hint == nullptr) result = api().reserve(&address, size, 0, 0, 0);
     // The size is aligned, so "invalid" can only mean too large.
     if (result == CUDA_ERROR_INVALID_VALUE) {
       throw OutOfMemory(Resource::address_space, "cuMemAddressReserve", size, 0, result);
@@ -290,9 +299,10 @@ struct Cuda {
 
   /// With no hint, the driver hands out addresses of only 34 bits. In a kernel's parameters those
   /// cannot be told from two small integers, so nobody could find out which memory a graph uses.
-  /// With this hint, which is taken already, it chooses high ones as it does for `cuMemAlloc`.
-  static CUdeviceptr near_libraries() {
-    return reinterpret_cast<CUdeviceptr>(api().reserve) & ~CUdeviceptr{(2U << 20U) - 1};
+  /// With a hint just below the driver's own code it chooses high ones, even if that one is taken.
+  static CUdeviceptr high_hint(std::size_t size) {
+    const std::size_t below = detail::excess(reinterpret_cast<std::size_t>(api().reserve), size);
+    return below & ~CUdeviceptr{(2U << 20U) - 1};
   }
 
   template <class Function, class... Args>

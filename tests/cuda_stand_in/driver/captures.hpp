@@ -11,8 +11,7 @@
 #include "cuda_stand_in/driver/streams.hpp"
 
 struct CUgraphNode_st {
-  // NOLINTNEXTLINE(google-explicit-constructor): all that is submitted becomes a node.
-  CUgraphNode_st(vmm::cuda_stand_in::Work captured) : work(std::move(captured)) {}
+  explicit CUgraphNode_st(vmm::cuda_stand_in::Work captured) : work(std::move(captured)) {}
 
   vmm::cuda_stand_in::Work work;
   CUgraphNodeType type = CU_GRAPH_NODE_TYPE_HOST;

@@ -8,6 +8,7 @@
 
 #include "cuda_stand_in/driver/call.hpp"
 #include "cuda_stand_in/driver/capacity.hpp"
+#include "cuda_stand_in/driver/physical_memory.hpp"
 #include "cuda_stand_in/driver/settings.hpp"
 
 namespace vmm::cuda_stand_in {
@@ -47,6 +48,7 @@ CUresult cuCheckpointProcessCheckpoint(int process, CUcheckpointCheckpointArgs* 
 CUresult cuCheckpointProcessRestore(int process, CUcheckpointRestoreArgs* /*arguments*/) {
   const DriverLock lock{immortal<std::mutex>()};
   if (has_restore_failed) return CUDA_ERROR_OPERATING_SYSTEM;
+  if (PhysicalMemory::is_any_imported()) return CUDA_ERROR_NOT_SUPPORTED;  // As on a GPU.
   const bool is_restorable =
       process == ::getpid() && process_state() == CU_PROCESS_STATE_CHECKPOINTED;
   has_restore_failed = is_restorable && !capacity().take_back();

@@ -50,9 +50,12 @@ PhysicalMemory::PhysicalMemory(int device, std::size_t size, MemoryProperties pr
 }
 
 PhysicalMemory::PhysicalMemory(int device, detail::FileDescriptor file, off_t offset, off_t size)
-    : device_(device), own_file_(std::move(file)), pages_{own_file_.get(), offset, size} {}
+    : device_(device), own_file_(std::move(file)), pages_{own_file_.get(), offset, size} {
+  ++imports;
+}
 
 PhysicalMemory::~PhysicalMemory() {
+  if (counted_ == 0) --imports;
   capacity().give_back(device_, counted_);
   if (pages_.fd == own_file_.get()) return;
   ::fallocate(pages_.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, pages_.offset, pages_.size);

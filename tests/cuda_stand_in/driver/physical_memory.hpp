@@ -21,12 +21,17 @@ class PhysicalMemory {
   PhysicalMemory& operator=(const PhysicalMemory&) = delete;
   ~PhysicalMemory();
 
+  /// Whether any memory of another owner exists.
+  [[nodiscard]] static bool is_any_imported() { return imports != 0; }
+
   [[nodiscard]] int device() const { return device_; }
   [[nodiscard]] std::size_t size() const { return static_cast<std::size_t>(pages_.size); }
   [[nodiscard]] MemoryProperties properties() const { return properties_; }
   [[nodiscard]] detail::HostMemory::Handle pages() const { return pages_; }
 
  private:
+  static inline std::size_t imports = 0;
+
   int device_;
   MemoryProperties properties_;
   std::size_t counted_ = 0;

@@ -71,7 +71,7 @@ void submit(Stream& stream, Work work) {
   require_no_fault();
   if (stream.capture) {
     stream.capture->require_valid();
-    stream.capture->graph->nodes.push_back(std::move(work));
+    stream.capture->graph->nodes.emplace_back(std::move(work));
     return;
   }
   order_with_legacy_stream(stream);

@@ -108,6 +108,8 @@ CUresult cuMemAddressReserve(CUdeviceptr* address, std::size_t size, std::size_t
                              CUdeviceptr hint, unsigned long long flags) {
   return serve([&] {
     require(size != 0 && size % granularity == 0 && std::popcount(alignment) <= 1 && flags == 0);
+    // A hint is refused, and not ignored, if the range would end beyond the last address.
+    require(hint == 0 || hint + size <= 1ULL << 47U, CUDA_ERROR_OUT_OF_MEMORY);
     *address = address_space().reserve(size, alignment, hint);
   });
 }

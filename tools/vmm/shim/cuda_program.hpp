@@ -86,6 +86,9 @@ class Program {
     });
   }
 
+  /// For memory that the driver has imported for the program. It never sleeps deeply after this.
+  void note_import() noexcept { has_imported_ = true; }
+
   /// Nothing sleeps after this, and the contexts are there for the libraries that unload.
   void begin_exit() noexcept try {
     const std::lock_guard lock{changing_};
@@ -268,6 +271,11 @@ class Program {
   }
 
   void give_back_contexts() {
+    if (has_imported_) {
+      throw Failure{CUDA_ERROR_NOT_SUPPORTED,
+                    "it sleeps, but keeps its context: it has imported memory, and the driver "
+                    "cannot restore such a process"};
+    }
     // Another exit handler may call the real driver, which would wait for ever for the contexts.
     register_exit_handler();
     set_contexts_away(true);
@@ -339,6 +347,7 @@ class Program {
   std::atomic<std::thread::id> thread_at_closed_gate_;
   std::atomic<Time> staying_since_ = now();
   std::atomic<bool> is_exiting_ = false;
+  std::atomic<bool> has_imported_ = false;
 };
 
 }  // namespace vmm::run

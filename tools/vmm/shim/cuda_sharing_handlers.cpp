@@ -112,6 +112,12 @@ CUresult copy_handle(CUipcMemHandle* copy, CUipcMemHandle handle, unsigned /*fla
   return CUDA_SUCCESS;
 }
 
+CUresult import_from_driver(Program& program, const DriverCall& call) {
+  const CUresult result = call.forward();
+  if (result == CUDA_SUCCESS) program.note_import();
+  return result;
+}
+
 CUresult open_ipc_handle(Program& program, const DriverCall& call) {
   CUipcMemHandle given{};
   Call copying = call;  // NOLINT(cppcoreguidelines-slicing)
@@ -119,7 +125,7 @@ CUresult open_ipc_handle(Program& program, const DriverCall& call) {
   copying.forward_to(reinterpret_cast<void*>(copy_handle));
   IpcHandle handle;
   std::memcpy(static_cast<void*>(&handle), &given, sizeof handle);
-  if (handle.mark.view() != IpcHandle::own_mark) return call.forward();
+  if (handle.mark.view() != IpcHandle::own_mark) return import_from_driver(program, call);
   if (handle.owner.view() == program.registration.id()) return CUDA_ERROR_INVALID_CONTEXT;
   auto& address = call.result<CUdeviceptr>(0);
   address = Imports::all().open(handle, program.device(current_device()));
@@ -196,6 +202,7 @@ Handlers sharing_handlers() {
           {"cuIpcOpenMemHandle*", open_ipc_handle},
           {"cuIpcCloseMemHandle", close_ipc_handle},
           {"cuMemGetAddressRange_v2", get_address_range},
+          {"cuMemImportFromShareableHandle", import_from_driver},
           {"cuMemExportToShareableHandle", share_handle<1>},
           {"cuMulticastBindMem", share_handle<2>},
           {"cuMulticastBindMem_v2", share_handle<3>},

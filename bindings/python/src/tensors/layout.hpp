@@ -2,7 +2,7 @@
 
 // Reads PyTorch's tensors and storages without its headers, so that one build serves every version.
 
-#include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -66,10 +66,10 @@ class Storage {
 
   /// Each flag is a byte of its own. The other bytes of the word are not written.
   void set_flags(std::uint64_t flags) const noexcept {
-    const auto mask = read_at<std::array<std::byte, 8>>(&layout.forbidding_flags, 0);
-    const auto bytes = read_at<std::array<std::byte, 8>>(&flags, 0);
-    for (std::size_t i = 0; i < mask.size(); ++i) {
-      if (mask[i] != std::byte{0}) impl_[layout.flags_in_storage + i] = bytes[i];
+    static_assert(std::endian::native == std::endian::little);
+    for (std::uint64_t rest = layout.forbidding_flags; rest != 0; rest &= rest - 1) {
+      const auto bit = static_cast<unsigned>(std::countr_zero(rest));
+      impl_[layout.flags_in_storage + (bit / 8)] = static_cast<std::byte>(flags >> bit);
     }
   }
 

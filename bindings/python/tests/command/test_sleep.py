@@ -183,6 +183,17 @@ def test_the_sleep_stands_where_the_driver_cannot_checkpoint():
         assert client(f"read({address}, 4 * MIB)") == [1]
 
 
+def test_a_program_that_has_imported_memory_keeps_its_context():
+    with Machine() as machine:
+        client = machine.start("a")
+        client("(handle := create(2 * MIB, is_exportable=True))")
+        client("(descriptor := get('cuMemExportToShareableHandle', handle, 1, 0))")
+        client("(imported := get('cuMemImportFromShareableHandle', descriptor, 1))")
+        address = client("fill(map_anywhere(imported, 2 * MIB), 2 * MIB, 5)")
+        assert "has imported memory" in machine.vmm("sleep", "--deep", "a").stderr
+        assert client(f"read({address}, 2 * MIB)") == [5]
+
+
 def test_backups_beyond_the_host_cap_fail_the_sleep_or_go_to_disk(tmp_path):
     with Machine() as machine:
         capped = machine.start("capped", "--max-host=0")

@@ -64,6 +64,7 @@ def test_every_call_ends_a_deep_sleep(tmp_path):
         tensor = filled(MIB, 1)
     shared, growing = vmm.torch.share({"x": tensor}), vmm.torch.GrowableTensor((8,), "growing")
     shared.open()
+    shared.pause()
     residency, stream = vmm.torch.Residency(), torch.cuda.Stream()
     residency.add("model", torch.nn.Linear(8, 8))
     lease, module = residency.acquire("model"), torch.nn.Module()
@@ -112,3 +113,45 @@ def test_every_call_ends_a_deep_sleep(tmp_path):
         vmm.torch.pause("a", deep=True)
         call()
         assert process_state() == RUNNING
+
+
+def test_a_process_that_has_mapped_shared_tensors_keeps_its_context():
+    vmm.torch.arena().set_properties("shared", shareable=True)
+    with vmm.torch.region("shared"):
+        tensor = filled(MIB, 1)
+    shared = vmm.torch.share({"x": tensor})
+    opened = shared.open()["x"]
+    with pytest.raises(vmm.Unavailable, match="has imported memory"):
+        vmm.torch.pause([], deep=True)
+    assert holds(opened, 1)
+    shared.pause()
+    vmm.torch.pause(deep=True)
+    vmm.torch.resume()
+    shared.resume()
+    assert holds(opened, 1)
+
+
+def try_to_sleep_with_and_without(connection):
+    tensor, answers = connection.recv(), []
+    for _ in range(2):
+        try:
+            vmm.torch.pause(deep=True)
+            vmm.torch.resume()
+            answers.append("slept")
+        except vmm.Unavailable as error:
+            answers.append(str(error))
+        tensor = None  # noqa: F841
+    connection.send(answers)
+
+
+def test_a_process_that_has_received_a_tensor_keeps_its_context():
+    context = torch.multiprocessing.get_context("spawn")
+    own, theirs = context.Pipe()
+    process = context.Process(target=try_to_sleep_with_and_without, args=(theirs,), daemon=True)
+    process.start()
+    theirs.close()
+    own.send(tensor := filled(MIB, 1))
+    with_it, without_it = own.recv()
+    process.join()
+    assert "tensors of another process" in with_it
+    assert (without_it, holds(tensor, 1)) == ("slept", True)

@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .. import _arena, _deep_sleep, _results
+from .. import _arena, _results
 from .._arena import Arena
-from .._errors import Unavailable
 from .._options import ArenaOptions, Contents, Size, TagOptions, Tags, names
 from .._results import Report
 from .._sizes import UNLIMITED
@@ -239,11 +238,7 @@ def pause(
     """
     report = release(tags, UNLIMITED, device=device, contents=contents, group=group)
     if deep:
-        try:
-            _deep_sleep.begin()
-        except Unavailable as error:
-            error.args = (f"the tags are paused, but the context stays: {error}",)
-            raise
+        _pausing.sleep_deeply()
     return report
 
 
@@ -283,7 +278,8 @@ def resume(
         with _pausing.around_resume(ordinal, listed):
             _moving.bring_back_from_host()
             report = _pausing.with_room(resume_tags, [ordinal])
-        _guarded_tags.catch_up(ordinal, listed)
+        for guard in _guarded_tags.existing_guards(ordinal, listed):
+            guard.catch_up()
         return report
 
     listed = names(tags)

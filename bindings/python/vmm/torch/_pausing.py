@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import torch
 
-from .. import _captures, _errors
+from .. import _captures, _deep_sleep, _errors
 from .._arena import Arena
-from ._internals import _allocator, allocator, scope, segments
+from ._internals import _allocator, allocator, imports, scope, segments
 from ._out_of_memory import as_torch_error
 
 T = TypeVar("T")
@@ -47,6 +47,19 @@ def around_pause(device: int, tags: Names) -> Iterator[None]:
     finally:
         if allocator.try_install():  # Another thread may have made one since.
             _withdraw_workspaces(device, tags)
+
+
+def sleep_deeply() -> None:
+    """After a pause, which stands if this fails."""
+    try:
+        if (importer := imports.importer()) is not None:
+            raise _errors.Unavailable(
+                f"the driver could not restore this process, since {importer}"
+            )
+        _deep_sleep.begin()
+    except _errors.Unavailable as error:
+        error.args = (f"the tags are paused, but the context stays: {error}",)
+        raise
 
 
 def unused_blocks() -> list[tuple[int, int]]:

@@ -7,11 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import torch
-
 from ..._arena import Arena
 from ..._sizes import format_size
-from .._internals import _allocator, allocator, captures, segments, tensors
+from .._internals import _allocator, allocator, captures, imports, segments, tensors
 from . import guards_to_prepare, later_tensors, moving
 from .inventory import Inventory
 from .owners import inventory_of
@@ -78,7 +76,7 @@ def audit(owners: list[Any], device: int, tags: Collection[str] | None) -> Audit
         sizes["other tags"][tag] = arena.stats(tag).resident_bytes
     free, total = arena.device.memory_info()
     rest = total - free - untagged_bytes - arena.stats().resident_bytes
-    sizes["NCCL and context" if _uses_nccl() else "context"][""] = rest
+    sizes["NCCL and context" if imports.uses_nccl() else "context"][""] = rest
 
     rows = [
         AuditRow(kind, by_name.total(), _REASONS[kind], _largest_first(by_name))
@@ -130,9 +128,3 @@ class _Tensors:
 
 def _largest_first(by_name: Counter[str]) -> tuple[str, ...]:
     return tuple(name for name, size in by_name.most_common() if name and size)
-
-
-def _uses_nccl() -> bool:
-    distributed = torch.distributed
-    is_initialized = distributed.is_available() and distributed.is_initialized()
-    return bool(is_initialized and "nccl" in distributed.get_backend_config())

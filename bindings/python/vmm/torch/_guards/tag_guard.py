@@ -84,6 +84,13 @@ class TagGuard:
                 self.storages.forbid()
             self._update()
 
+    def catch_up(self) -> None:
+        """In case a signal has cut the end of a resume short."""
+        with self._lock:
+            if self.is_on and not self.is_pausing:
+                self.is_paused = Arena.of_process(self.device).is_paused(self.tag)
+                self._update()
+
     def set_model(
         self,
         model: str | None,

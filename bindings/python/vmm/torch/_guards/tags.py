@@ -39,15 +39,6 @@ def is_left_unguarded(tag: str) -> bool:
     return any(fnmatch.fnmatchcase(tag, pattern) for pattern in unguarded_patterns)
 
 
-def catch_up(device: int, tags: Collection[str] | None) -> None:
-    """For tags that have been resumed, in case a signal has ended the hook that says so."""
-    arena, guards = Arena.of_process(device), existing_guards(device, tags)
-    stale = [
-        g.tag for g in guards if g.is_paused and not g.is_pausing and not arena.is_paused(g.tag)
-    ]
-    _after_change(device, stale)
-
-
 def watch_read_only(address: int, size: int, *, is_watched: bool) -> None:
     """For memory that another process has shared."""
     _check_optimizers()

@@ -102,11 +102,12 @@ class Model:
 
     def _may_have_other_tensors(self) -> bool:
         """Finding out for sure means a walk over all modules, which takes milliseconds."""
+        if _allocator.allocation_count() == self._allocations_before:
+            return False
         for guard in self.guards:
             self._has_lost_tensors |= guard.storages.forget_lost()
-        return self._has_lost_tensors or (
-            _allocator.allocation_count() != self._allocations_before
-            and segments.allocated_bytes(self.device) != self._settled_bytes
+        return (
+            self._has_lost_tensors or segments.allocated_bytes(self.device) != self._settled_bytes
         )
 
     def _settle(self) -> None:
