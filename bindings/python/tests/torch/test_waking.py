@@ -131,6 +131,15 @@ def test_a_graph_that_is_captured_during_a_wake_is_guarded_like_any_other():
         graph.replay()
 
 
+def test_a_region_with_other_contents_waits_for_the_wake():
+    gate, tensor = Gate(), adopted()
+    vmm.torch.pause()
+    gate.close()
+    vmm.torch.resume_async()
+    gate.result_after_waiting(lambda: vmm.torch.region("a", contents="zero")(filled)(MIB, 1))
+    assert holds(tensor, 7)
+
+
 def test_a_stream_can_be_held_back_by_address():
     tensor = of_a_region()
     address, stream = tensor.data_ptr(), torch.cuda.Stream()

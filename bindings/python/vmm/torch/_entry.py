@@ -35,8 +35,10 @@ def enter_tag(
     text(tag)  # Refuses what can be no tag.
     allocator.install()
     arena = Arena.of_process(ordinal)  # Not later: opening it would break a capture.
-    keeps_contents = _contents.apply(ordinal, tag, options, kind)
     guards = tags.existing_guards(ordinal, [tag])
+    if options and guards and guards[0].is_being_woken():
+        guards[0].before_use()
+    keeps_contents = _contents.apply(ordinal, tag, options, kind)
     if not guards or guards[0].is_removed:
         if tag not in arena.tags():
             arena.update(tag)
