@@ -9,6 +9,7 @@ from torch_memory_saver import torch_memory_saver as saver
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.fills_device
 def test_an_arenas_margin_outlasts_a_region_and_a_resume():
     arena = vmm.Arena.of_process()
     half = torch.cuda.mem_get_info()[0] // 2
