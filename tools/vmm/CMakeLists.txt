@@ -67,8 +67,8 @@ function(vmm_add_shim target file soname)
 endfunction()
 
 vmm_add_shim(vmm_cuda_shim vmm-cuda libcuda.so.1
-  shim/cuda_allocation_handlers.cpp shim/cuda_context_handlers.cpp shim/cuda_dispatch.cpp
-  shim/cuda_mapping_handlers.cpp shim/cuda_sharing_handlers.cpp shim/entry_points.cpp)
+  shim/handlers/allocation_handlers.cpp shim/handlers/context_handlers.cpp shim/cuda_dispatch.cpp
+  shim/handlers/mapping_handlers.cpp shim/handlers/sharing_handlers.cpp shim/entry_points.cpp)
 set_source_files_properties(shim/entry_points.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(vmm_cuda_shim PRIVATE vmm_cuda)
 target_include_directories(vmm_cuda_shim PRIVATE

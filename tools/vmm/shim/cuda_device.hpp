@@ -8,6 +8,7 @@
 
 #include "common/registry.hpp"
 #include "shim/cuda_libraries.hpp"
+#include "shim/limit.hpp"
 
 namespace vmm::run {
 
@@ -23,12 +24,13 @@ inline constexpr std::array<const char*, 3> pausable_tags{large_tag, pooled_tag,
 class Device {
  public:
   Device(int ordinal, DeviceStatus& status)
-      : ordinal_(ordinal), limit_(settings().limit_of(ordinal)), status_(status) {
+      : ordinal_(ordinal), limit_(settings().limit_of(ordinal), status), status_(status) {
     status_.uuid = read_uuid();
   }
 
   [[nodiscard]] int ordinal() const noexcept { return ordinal_; }
-  [[nodiscard]] std::size_t limit() const noexcept { return limit_; }
+  [[nodiscard]] Limit& limit() noexcept { return limit_; }
+  [[nodiscard]] const Limit& limit() const noexcept { return limit_; }
   [[nodiscard]] DeviceStatus& status() const noexcept { return status_; }
 
   /// Null until it is opened, which makes the primary context.
@@ -49,24 +51,6 @@ class Device {
     LIBVMM(vmm_arena_destroy)(arena_.exchange(nullptr));
     is_configured_ = false;
     status_.pausable = status_.paused = 0;
-  }
-
-  /// Counts bytes against the limit, or throws. Processes add first and look afterwards, so they
-  /// need no lock, and together never go over.
-  void charge(std::size_t bytes) {
-    if (bytes > limit_ || bytes > unlimited / 2) throw over_limit(bytes);
-    status_.charged += bytes;
-    try {
-      if (limit_ != unlimited && charged_by_group() > limit_) throw over_limit(bytes);
-    } catch (...) {
-      uncharge(bytes);
-      throw;
-    }
-  }
-  void uncharge(std::size_t bytes) noexcept { status_.charged -= bytes; }
-
-  [[nodiscard]] std::size_t charged_by_group() const {
-    return run::charged_by_group(Token{settings().group}, status_.uuid);
   }
 
   [[nodiscard]] vmm_statistics statistics(vmm_tags tags = pausable_tags.data()) const {
@@ -137,10 +121,6 @@ class Device {
   }
 
  private:
-  [[nodiscard]] static Failure over_limit(std::size_t bytes) {
-    return {CUDA_ERROR_OUT_OF_MEMORY, format_size(bytes) + " would exceed the limit"};
-  }
-
   [[nodiscard]] Uuid read_uuid() const {
     CUuuid uuid{};
     check(REAL(cuDeviceGetUuid_v2)(&uuid, ordinal_), "cuDeviceGetUuid");
@@ -198,7 +178,7 @@ class Device {
   }
 
   const int ordinal_;
-  const std::size_t limit_;
+  Limit limit_;
   DeviceStatus& status_;
   mutable std::mutex mutex_;
   std::atomic<vmm_arena*> arena_ = nullptr;

@@ -12,8 +12,8 @@
 #include <string_view>
 #include <vector>
 
-#include "shim/cuda_handlers.hpp"
 #include "shim/cuda_supervisor.hpp"
+#include "shim/handlers/handlers.hpp"
 #include "shim/needs.hpp"
 
 namespace vmm::run {

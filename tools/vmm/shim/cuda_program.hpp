@@ -12,14 +12,16 @@
 #include <thread>
 #include <utility>
 
-#include "shim/cuda_handles.hpp"
 #include "shim/cuda_room.hpp"
 #include "shim/gate.hpp"
+#include "shim/model/objects.hpp"
 
 namespace vmm::run {
 
 /// This process's use of its GPUs, and the changes between awake and asleep. It is thread-safe.
 class Program {
+  std::deque<Device> devices_;  // It comes before `objects`.
+
  public:
   /// What a context takes, with its first kernels. The driver does not say.
   static constexpr std::size_t context_bytes = std::size_t{768} << 20U;
@@ -86,9 +88,6 @@ class Program {
     });
   }
 
-  /// For memory that the driver has imported for the program. It never sleeps deeply after this.
-  void note_import() noexcept { has_imported_ = true; }
-
   /// Nothing sleeps after this, and the contexts are there for the libraries that unload.
   void begin_exit() noexcept try {
     const std::lock_guard lock{changing_};
@@ -111,13 +110,8 @@ class Program {
 
   [[nodiscard]] bool is_exiting() const noexcept { return is_exiting_; }
 
-  /// For a reset, which frees all that is in the device's primary context. Call it inside the gate.
-  void forget(Device& device) {
-    allocations.forget_if([&](const Allocation& each) {
-      return each.device == &device && each.own_context == nullptr;
-    });
-    device.close_arena();
-  }
+  /// Call it inside the gate, before a context is destroyed or reset.
+  void before_context_ends(CUcontext /*context*/) {}
 
   void publish() {
     std::size_t host = 0;
@@ -137,9 +131,7 @@ class Program {
 
   Registration registration;
   Gate gate;
-  Contexts contexts;
-  Allocations allocations{contexts};
-  Handles handles{allocations};
+  Objects objects{devices_};
 
  private:
   void run_slowly(Need need, const std::function<void()>& call) {
@@ -196,7 +188,7 @@ class Program {
         if (!wait.is_turn(each, bytes)) throw Shortage{each.ordinal(), bytes};
         each.resume();
       }
-      handles.put_back();
+      objects.put_mappings_back();
     } catch (...) {
       publish();
       status().state = State::asleep;
@@ -214,7 +206,7 @@ class Program {
                         const std::function<void()>& change) {
     constexpr Duration most_patience = std::chrono::seconds{2};
     for (Duration patience = std::chrono::milliseconds{20}; is_wanted() && !is_exiting_;) {
-      if (const std::lock_guard lock{changing_}; !is_exiting_ && !contexts.has_capture()) {
+      if (const std::lock_guard lock{changing_}; !is_exiting_ && !objects.has_capture()) {
         thread_at_closed_gate_ = std::this_thread::get_id();
         const AtEnd reopen{[&] {
           thread_at_closed_gate_ = std::thread::id{};
@@ -222,7 +214,7 @@ class Program {
         }};
         if (!gate.close(allowed, patience)) {
           patience = std::min(2 * patience, most_patience);
-        } else if (!contexts.has_capture() && is_wanted()) {
+        } else if (!objects.has_capture() && is_wanted()) {
           change();
           return true;
         }
@@ -242,17 +234,13 @@ class Program {
   std::size_t release(Device* only, std::size_t bytes) {
     if (status().state == State::deep) return 0;
     const AtEnd published{[&] { publish(); }};
-    allocations.free_postponed();
-    contexts.synchronize_own();
-    for (const Device& each : devices_) {
-      if (each.arena() != nullptr) check(LIBVMM(vmm_synchronize)(each.arena()));
-    }
+    objects.settle();
     status().state = State::asleep;
     std::size_t released = 0;
     try {
       for (Device& each : devices_) {
         if (only != nullptr && only != &each) continue;
-        handles.take_away(each);
+        objects.take_mappings_away(each);
         released += each.release(bytes);
       }
     } catch (const Failure&) {
@@ -266,12 +254,12 @@ class Program {
     const auto is_whole = [](const Device& each) { return each.statistics().paused_bytes == 0; };
     if (!std::ranges::all_of(devices_, is_whole)) return;
     for (const Device& each : devices_) each.resume();
-    handles.put_back();
+    objects.put_mappings_back();
     status().state = State::awake;
   }
 
   void give_back_contexts() {
-    if (has_imported_) {
+    if (objects.has_imported()) {
       throw Failure{CUDA_ERROR_NOT_SUPPORTED,
                     "it sleeps, but keeps its context: it has imported memory, and the driver "
                     "cannot restore such a process"};
@@ -342,12 +330,10 @@ class Program {
   }
 
   const pid_t pid_ = ::getpid();
-  std::deque<Device> devices_;
   std::mutex changing_;  // Held while the program goes to sleep or wakes.
   std::atomic<std::thread::id> thread_at_closed_gate_;
   std::atomic<Time> staying_since_ = now();
   std::atomic<bool> is_exiting_ = false;
-  std::atomic<bool> has_imported_ = false;
 };
 
 }  // namespace vmm::run

@@ -78,7 +78,9 @@ class Supervisor {
       case Command::sleep_deeply: require(program_.sleep_deeply(is_wanted)); break;
       case Command::wake: program_.run(Need::memory, [] {}); break;
       case Command::give_room: return channel.send(Reply{give_room(request, is_wanted)});
-      case Command::export_buffer: return export_buffer(request.address, channel);
+      case Command::export_buffer:
+        return program_.run(Need::context,
+                            [&] { program_.objects.export_buffer(request, channel); });
       default: throw std::runtime_error{"the request is from a later release"};
     }
     channel.send(Reply{});
@@ -89,7 +91,7 @@ class Supervisor {
     if (device == nullptr) return 0;
     // A capture can be waiting for room itself, and the other process has others to ask.
     const auto gives = [&] {
-      return is_wanted() && !program_.contexts.has_capture() && yields_to(request, *device);
+      return is_wanted() && !program_.objects.has_capture() && yields_to(request, *device);
     };
     return program_.sleep(device, request.bytes, gives).value_or(0);
   }
@@ -105,22 +107,10 @@ class Supervisor {
     return request.priority > priority || is_idle_for(idle_for_others);
   }
 
-  void export_buffer(CUdeviceptr address, const Channel& channel) {
-    program_.run(Need::context, [&] {
-      const std::optional<Allocation> buffer = program_.allocations.find_in_arena(address);
-      if (!buffer || buffer->address != address || buffer->place != Allocation::Place::shared) {
-        throw std::runtime_error{"the memory has been freed"};
-      }
-      channel.send(Reply{});
-      check(LIBVMM(vmm_export_buffer)(buffer->device->arena(), pointer_to(address),
-                                      channel.socket()));
-    });
-  }
-
   void watch_for_idleness() {
     const auto is_due = [&] {
       return program_.status().state == State::awake && is_idle_for(settings().idle) &&
-             !program_.contexts.has_capture();
+             !program_.objects.has_capture();
     };
     for (Time failed_after{}; !program_.is_exiting();
          std::this_thread::sleep_for(publishing_interval)) {

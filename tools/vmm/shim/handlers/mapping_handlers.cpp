@@ -5,7 +5,7 @@
 #include <optional>
 #include <span>
 
-#include "shim/cuda_handlers.hpp"
+#include "shim/handlers/handlers.hpp"
 
 namespace vmm::run {
 namespace {
@@ -19,9 +19,9 @@ class DriverHandles {
   }
 
   void create(Device& device, std::size_t size, const DriverCall& call) {
-    device.charge(size);
+    device.limit().charge(size);
     if (const CUresult result = call.forward(); result != CUDA_SUCCESS) {
-      device.uncharge(size);
+      device.limit().uncharge(size);
       if (result == CUDA_ERROR_OUT_OF_MEMORY) throw Shortage{device.ordinal(), size};
       check(result, "cuMemCreate");
     }
@@ -34,7 +34,7 @@ class DriverHandles {
     const std::lock_guard lock{mutex_};
     if (const auto node = sizes_.extract(handle)) {
       const auto [device, size] = node.mapped();
-      device->uncharge(size);
+      device->limit().uncharge(size);
       device->status().unpausable -= size;
     }
   }
@@ -58,7 +58,7 @@ CUresult create_handle(Program& program, const DriverCall& call) {
       call.get<Word>(3) == 0;
   if (is_ordinary && size != 0 && device.open_arena() != nullptr &&
       size % device.page_size() == 0) {
-    handle = program.handles.create(device, size, *properties);
+    handle = program.objects.handles.create(device, size, *properties);
   } else {
     DriverHandles::all().create(device, size, call);
   }
@@ -66,35 +66,35 @@ CUresult create_handle(Program& program, const DriverCall& call) {
 }
 
 CUresult release_handle(Program& program, const DriverCall& call) {
-  if (program.handles.release(call.get<Handle>(0))) return CUDA_SUCCESS;
+  if (program.objects.handles.release(call.get<Handle>(0))) return CUDA_SUCCESS;
   DriverHandles::all().forget(call.get<Handle>(0));
   return call.forward();
 }
 
 CUresult map_handle(Program& program, const DriverCall& call) {
-  const auto memory = program.handles.find(call.get<Handle>(3));
+  const auto memory = program.objects.handles.find(call.get<Handle>(3));
   if (!memory) return call.forward();
   // The driver maps only whole handles, too.
   if (call.get<std::size_t>(1) != memory->size || call.get<std::size_t>(2) != 0)
     return CUDA_ERROR_NOT_SUPPORTED;
-  program.handles.map(call.get<CUdeviceptr>(0), memory);
+  program.objects.handles.map(call.get<CUdeviceptr>(0), memory);
   return CUDA_SUCCESS;
 }
 
 CUresult unmap_range(Program& program, const DriverCall& call) {
-  program.handles.unmap(call.get<CUdeviceptr>(0), call.get<std::size_t>(1));
+  program.objects.handles.unmap(call.get<CUdeviceptr>(0), call.get<std::size_t>(1));
   return CUDA_SUCCESS;
 }
 
 CUresult set_range_access(Program& program, const DriverCall& call) {
   call.pass_on();
   const std::span rights{call.get<const CUmemAccessDesc*>(2), call.get<std::size_t>(3)};
-  program.handles.note_access(call.get<CUdeviceptr>(0), call.get<std::size_t>(1), rights);
+  program.objects.handles.note_access(call.get<CUdeviceptr>(0), call.get<std::size_t>(1), rights);
   return CUDA_SUCCESS;
 }
 
 CUresult get_handle_properties(Program& program, const DriverCall& call) {
-  const auto memory = program.handles.find(call.get<Handle>(1));
+  const auto memory = program.objects.handles.find(call.get<Handle>(1));
   if (!memory) return call.forward();
   call.result<CUmemAllocationProp>(0) = memory->properties;
   return CUDA_SUCCESS;
@@ -104,10 +104,10 @@ CUresult retain_handle(Program& program, const DriverCall& call) {
   const auto address = call.get<CUdeviceptr>(1);
   auto& handle = call.result<Handle>(0);
   // Libraries tell memory of `cuMemAlloc` by this refusal.
-  if (program.allocations.find_in_arena(address)) return CUDA_ERROR_INVALID_VALUE;
-  const std::optional<Handles::Mapping> mapping = program.handles.find_mapping(address);
+  if (program.objects.allocations.find_in_arena(address)) return CUDA_ERROR_INVALID_VALUE;
+  const std::optional<Handles::Mapping> mapping = program.objects.handles.find_mapping(address);
   if (!mapping) return call.forward();
-  handle = program.handles.retain(mapping->memory);
+  handle = program.objects.handles.retain(mapping->memory);
   return CUDA_SUCCESS;
 }
 

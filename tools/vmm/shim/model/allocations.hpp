@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include "shim/cuda_contexts.hpp"
 #include "shim/cuda_device.hpp"
+#include "shim/model/contexts.hpp"
 
 namespace vmm::run {
 
@@ -172,12 +172,12 @@ class Allocations {
   CUdeviceptr add(Device& device, std::size_t size, std::size_t unit, Allocation::Place place,
                   Allocate allocate) {
     const std::size_t charged = round_up(size, unit);
-    device.charge(charged);
+    device.limit().charge(charged);
     void* data = nullptr;
     try {
       check(allocate(&data), device.ordinal(), charged);
     } catch (...) {
-      device.uncharge(charged);
+      device.limit().uncharge(charged);
       throw;
     }
     const bool is_in_driver = place == Allocation::Place::driver;
@@ -211,7 +211,7 @@ class Allocations {
     if (allocation.place == Allocation::Place::driver && allocation.size < small_size) {
       small_bytes_in_driver_ -= allocation.size;
     }
-    allocation.device->uncharge(allocation.charged);
+    allocation.device->limit().uncharge(allocation.charged);
     if (allocation.place != Allocation::Place::pausable) {
       allocation.device->status().unpausable -= allocation.charged;
     }

@@ -1,6 +1,6 @@
 // Contexts, captures and polling.
 
-#include "shim/cuda_handlers.hpp"
+#include "shim/handlers/handlers.hpp"
 
 namespace vmm::run {
 namespace {
@@ -17,13 +17,13 @@ CUresult retain_primary_context(Program& /*program*/, const DriverCall& call) {
 }
 
 CUresult reset_primary_context(Program& program, const DriverCall& call) {
-  program.forget(program.device(call.get<int>(0)));
+  program.objects.forget(program.device(call.get<int>(0)));
   return call.forward();
 }
 
 CUresult create_context(Program& program, const DriverCall& call) {
   call.pass_on();
-  program.contexts.add(call.result<CUcontext>(0));
+  program.objects.contexts.add(call.result<CUcontext>(0));
   return CUDA_SUCCESS;
 }
 
@@ -32,15 +32,15 @@ template <std::size_t device_index>
 CUresult create_context_with_room(Program& program, const DriverCall& call) {
   const CUresult result =
       forward_with_room(call, call.get<int>(device_index), Program::context_bytes);
-  if (result == CUDA_SUCCESS) program.contexts.add(call.result<CUcontext>(0));
+  if (result == CUDA_SUCCESS) program.objects.contexts.add(call.result<CUcontext>(0));
   return result;
 }
 
 CUresult destroy_context(Program& program, const DriverCall& call) {
   auto* const context = call.get<CUcontext>(0);
   call.pass_on();
-  program.contexts.remove(context);
-  program.allocations.forget_if(
+  program.objects.contexts.remove(context);
+  program.objects.allocations.forget_if(
       [&](const Allocation& each) { return each.own_context == context; });
   return CUDA_SUCCESS;
 }
@@ -59,7 +59,7 @@ CUresult enable_peer_access(Program& program, const DriverCall& call) {
 
 CUresult begin_capture(Program& program, const DriverCall& call) {
   call.pass_on();
-  program.contexts.set_capturing(call.stream(0), true);
+  program.objects.contexts.set_capturing(call.stream(0), true);
   return CUDA_SUCCESS;
 }
 
@@ -67,13 +67,13 @@ CUresult begin_capture(Program& program, const DriverCall& call) {
 CUresult end_capture(Program& program, const DriverCall& call) {
   const CUresult result = call.forward();
   if (!Contexts::is_capturing(call.stream(0)))
-    program.contexts.set_capturing(call.stream(0), false);
-  program.allocations.free_postponed();
+    program.objects.contexts.set_capturing(call.stream(0), false);
+  program.objects.allocations.free_postponed();
   return result;
 }
 
 CUresult destroy_stream(Program& program, const DriverCall& call) {
-  program.contexts.set_capturing(call.stream(0), false);
+  program.objects.contexts.set_capturing(call.stream(0), false);
   return call.forward();
 }
 

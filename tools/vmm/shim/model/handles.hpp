@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "shim/cuda_allocations.hpp"
+#include "shim/model/allocations.hpp"
 
 namespace vmm::run {
 

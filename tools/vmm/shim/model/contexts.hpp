@@ -4,6 +4,7 @@
 #include <set>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "shim/cuda_libraries.hpp"
 
@@ -50,6 +51,11 @@ class Contexts {
     REAL(cuCtxGetCurrent)(&context);
     const std::lock_guard lock{mutex_};
     return own_.contains(context) ? context : nullptr;
+  }
+
+  [[nodiscard]] std::vector<CUcontext> own() const {
+    const std::lock_guard lock{mutex_};
+    return {own_.begin(), own_.end()};
   }
 
   /// Their kernels can use an arena's memory too, and a pause waits only for the primary context.

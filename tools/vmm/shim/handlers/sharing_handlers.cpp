@@ -7,7 +7,7 @@
 #include <optional>
 #include <utility>
 
-#include "shim/cuda_handlers.hpp"
+#include "shim/handlers/handlers.hpp"
 
 namespace vmm::run {
 namespace {
@@ -95,10 +95,10 @@ class Imports {
 
 CUresult get_ipc_handle(Program& program, const DriverCall& call) {
   const std::optional<Allocation> allocation =
-      program.allocations.find_in_arena(call.get<CUdeviceptr>(1));
+      program.objects.allocations.find_in_arena(call.get<CUdeviceptr>(1));
   if (!allocation) return call.forward();
   auto& result = call.result<CUipcMemHandle>(0);
-  program.allocations.share(*allocation);
+  program.objects.allocations.share(*allocation);
   const IpcHandle handle{.owner = Token{program.registration.id()}, .address = allocation->address};
   result = {};
   std::memcpy(&result, &handle, sizeof handle);
@@ -114,7 +114,7 @@ CUresult copy_handle(CUipcMemHandle* copy, CUipcMemHandle handle, unsigned /*fla
 
 CUresult import_from_driver(Program& program, const DriverCall& call) {
   const CUresult result = call.forward();
-  if (result == CUDA_SUCCESS) program.note_import();
+  if (result == CUDA_SUCCESS) program.objects.note_import();
   return result;
 }
 
@@ -140,9 +140,9 @@ CUresult close_ipc_handle(Program& /*program*/, const DriverCall& call) {
 CUresult get_address_range(Program& program, const DriverCall& call) {
   const auto address = call.get<CUdeviceptr>(2);
   auto range = Imports::all().range_around(address);
-  if (const auto allocation = program.allocations.find_in_arena(address)) {
+  if (const auto allocation = program.objects.allocations.find_in_arena(address)) {
     range = {allocation->address, allocation->size};
-  } else if (const auto mapping = program.handles.find_mapping(address)) {
+  } else if (const auto mapping = program.objects.handles.find_mapping(address)) {
     range = {mapping->address, mapping->memory->size};
   }
   if (!range) return call.forward();
@@ -152,14 +152,14 @@ CUresult get_address_range(Program& program, const DriverCall& call) {
 }
 
 void share_buffer_at(Program& program, CUdeviceptr address) {
-  if (const auto allocation = program.allocations.find_in_arena(address))
-    program.allocations.share(*allocation);
+  if (const auto allocation = program.objects.allocations.find_in_arena(address))
+    program.objects.allocations.share(*allocation);
 }
 
 /// For a call that shares the memory of the handle in one of its arguments.
 template <std::size_t Argument>
 CUresult share_handle(Program& program, const DriverCall& call) {
-  const auto memory = program.handles.find(call.get<Handle>(Argument));
+  const auto memory = program.objects.handles.find(call.get<Handle>(Argument));
   if (!memory) return call.forward();
   const RetainedHandle real{memory->device(), memory->buffer};
   if (real.size() != memory->size) {
@@ -179,7 +179,7 @@ CUresult share_range(Program& program, const DriverCall& call) {
   const auto start = call.get<CUdeviceptr>(Argument);
   share_buffer_at(program, start);
   for (CUdeviceptr next = start; next - start < call.get<std::size_t>(Argument + 1);) {
-    const std::optional<Handles::Mapping> mapping = program.handles.find_mapping(next);
+    const std::optional<Handles::Mapping> mapping = program.objects.handles.find_mapping(next);
     if (!mapping) break;
     share_buffer_at(program, mapping->memory->buffer);
     next = mapping->address + mapping->memory->size;
@@ -190,7 +190,7 @@ CUresult share_range(Program& program, const DriverCall& call) {
 /// The one attribute that can be set comes before a registration with a network card.
 CUresult set_pointer_attribute(Program& program, const DriverCall& call) {
   const auto address = call.get<CUdeviceptr>(2);
-  const std::optional<Handles::Mapping> mapping = program.handles.find_mapping(address);
+  const std::optional<Handles::Mapping> mapping = program.objects.handles.find_mapping(address);
   share_buffer_at(program, mapping ? mapping->memory->buffer : address);
   return call.forward();
 }

@@ -8,7 +8,7 @@
 #include <optional>
 #include <span>
 
-#include "shim/cuda_handlers.hpp"
+#include "shim/handlers/handlers.hpp"
 
 namespace vmm::run {
 namespace {
@@ -25,8 +25,8 @@ CUresult allocate(Program& program, const DriverCall& call) {
   const auto size = call.get<std::size_t>(1);
   auto& address = call.result<CUdeviceptr>(0);
   if (size == 0) return call.forward();
-  address =
-      program.allocations.allocate(program.device(current_device()), size, asking_driver(call));
+  address = program.objects.allocations.allocate(program.device(current_device()), size,
+                                                 asking_driver(call));
   return CUDA_SUCCESS;
 }
 
@@ -41,32 +41,33 @@ CUresult allocate_pitched(Program& program, const DriverCall& call) {
   const bool is_valid = element == 4 || element == 8 || element == 16;
   if (!is_valid || row == 0 || height == 0 || row > unlimited / height) return call.forward();
   pitch = row;
-  address = program.allocations.allocate(program.device(current_device()), row * height,
-                                         asking_driver(call));
+  address = program.objects.allocations.allocate(program.device(current_device()), row * height,
+                                                 asking_driver(call));
   return CUDA_SUCCESS;
 }
 
 CUresult allocate_managed(Program& program, const DriverCall& call) {
   const auto size = call.get<std::size_t>(1);
   if (size == 0) return call.forward();
-  program.allocations.allocate_in_driver(program.device(current_device()), size,
-                                         asking_driver(call));
+  program.objects.allocations.allocate_in_driver(program.device(current_device()), size,
+                                                 asking_driver(call));
   return CUDA_SUCCESS;
 }
 
 CUresult free_now(Program& program, const DriverCall& call) {
   const auto address = call.get<CUdeviceptr>(0);
-  const std::optional<Allocation> in_arena = program.allocations.find_in_arena(address);
-  if (in_arena && in_arena->address == address && program.contexts.has_capture()) {
-    program.allocations.free_when_possible(address);
+  const std::optional<Allocation> in_arena = program.objects.allocations.find_in_arena(address);
+  if (in_arena && in_arena->address == address && program.objects.contexts.has_capture()) {
+    program.objects.allocations.free_when_possible(address);
   } else {
-    program.allocations.free(address, std::nullopt, [&] { call.pass_on(); });
+    program.objects.allocations.free(address, std::nullopt, [&] { call.pass_on(); });
   }
   return CUDA_SUCCESS;
 }
 
 CUresult free_in_stream_order(Program& program, const DriverCall& call) {
-  program.allocations.free(call.get<CUdeviceptr>(0), call.stream(1), [&] { call.pass_on(); });
+  program.objects.allocations.free(call.get<CUdeviceptr>(0), call.stream(1),
+                                   [&] { call.pass_on(); });
   return CUDA_SUCCESS;
 }
 
@@ -125,11 +126,11 @@ CUresult allocate_from(Program& program, const DriverCall& call, std::optional<P
   if (size == 0 || !pool || Contexts::is_capturing(stream)) return call.forward();
   Device& device = program.device(pool->device);
   const bool can_be_paused = !pool->can_be_exported && pool->device == current_device() &&
-                             program.contexts.current_if_own() == nullptr &&
+                             program.objects.contexts.current_if_own() == nullptr &&
                              device.open_arena() != nullptr;
   address = can_be_paused
-                ? program.allocations.allocate_in_stream_order(device, size, stream)
-                : program.allocations.allocate_in_driver(device, size, asking_driver(call));
+                ? program.objects.allocations.allocate_in_stream_order(device, size, stream)
+                : program.objects.allocations.allocate_in_driver(device, size, asking_driver(call));
   return CUDA_SUCCESS;
 }
 
@@ -192,17 +193,17 @@ CUresult get_memory_info(Program& program, const DriverCall& call) {
   const Device& device = program.device(current_device());
   free += Neighbours{device, program.registration.id()}.pausable_bytes();
   free = excess(std::min(free, total), device.statistics().paused_bytes);
-  if (device.limit() != unlimited)
-    free = std::min(free, excess(device.limit(), device.charged_by_group()));
+  if (device.limit().bytes() != unlimited)
+    free = std::min(free, excess(device.limit().bytes(), device.limit().charged_by_group()));
   if (auto* place = call.get<std::size_t*>(0)) *place = free;
-  if (auto* place = call.get<std::size_t*>(1)) *place = std::min(total, device.limit());
+  if (auto* place = call.get<std::size_t*>(1)) *place = std::min(total, device.limit().bytes());
   return CUDA_SUCCESS;
 }
 
 CUresult get_total_memory(Program& program, const DriverCall& call) {
   call.pass_on();
   auto& total = call.result<std::size_t>(0);
-  total = std::min(total, program.device(call.get<int>(1)).limit());
+  total = std::min(total, program.device(call.get<int>(1)).limit().bytes());
   return CUDA_SUCCESS;
 }
 
