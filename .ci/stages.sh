@@ -66,6 +66,7 @@ stage_format() {
   shellcheck .ci/{check_cpp17,run} .ci/*.sh scripts/* tests/packaging/{c_library,command,engine,run} \
     tests/compatibility/with_release tests/fuzz/run
   python3 .ci/check_docs.py
+  python3 .ci/check_driver_functions.py "$newest_cuda/nvidia/cu13/include" "$cuda_root/include"
   python3 benchmarks/chart.py | diff docs/speed.svg -
 }
 
@@ -153,9 +154,6 @@ stage_tidy() {
   for macro in VERSION ORIGINAL_NVML PATH_TO_SHIM PATH_TO_NVML_SHIM PATH_TO_LIBRARY; do
     command+=" -DVMM_$macro=__FILE__"
   done
-  local exports
-  exports=$(combine driver_exports.inc </dev/null)
-  echo 'VMM_EXPORT(0, cuInit) // NOLINT' >"$exports"
 
   # The static analyser starts only from a unit's own functions. So it checks one small program
   # alone, and follows its calls into the library.
@@ -167,8 +165,7 @@ $({ sources host include tests && sources host examples; } | combine host.cpp) $
 $(sources host tests/packaging) --checks=-*,clang-analyzer-*,-clang-analyzer-optin.* $host
 $(sources hip include tests | combine hip.cpp) $hip
 $(all_sources tests/cuda_stand_in | combine cuda_stand_in.cpp) $stand_in
-$(all_sources tools | grep -v /entry_points | combine command.cpp) $command
-tools/vmm/shim/entry_points.cpp $command -isystem $(dirname "$exports")
+$(all_sources tools | combine command.cpp) $command
 EOF
 }
 

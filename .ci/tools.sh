@@ -11,6 +11,11 @@ hip_runtime=$cache/hip-runtime-amd-6.3.3
 cccl=$cache/cccl-3.2
 catch2=$cache/catch2-3.6.0 # For clang-tidy. A build gets its own.
 
+# The command must know every function in the newest CUDA headers. Its tests load a real driver.
+newest_cuda_version=13.5.76
+newest_cuda=$cache/cuda-headers-$newest_cuda_version
+real_driver=$cache/cuda-compat-595.45.04
+
 # Creates the conda environment `prefix`, unless an earlier run finished doing so.
 install_conda() {
   local prefix=$1
@@ -22,7 +27,7 @@ install_conda() {
 
 install_tools() {
   local packages=("clang-$llvm" "clang-format-$llvm" "clang-tidy-$llvm" "libclang-rt-$llvm-dev"
-    "llvm-$llvm" ninja-build shellcheck)
+    "llvm-$llvm" libjemalloc2 libtcmalloc-minimal4 ninja-build shellcheck)
   if ! dpkg --status "${packages[@]}" &>/dev/null; then
     apt-get update -qq
     DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${packages[@]}"
@@ -31,5 +36,11 @@ install_tools() {
   install_conda "$cccl" --no-deps cccl=3.2
   install_conda "$hip_runtime" hip-runtime-amd=6.3.3
   install_conda "$triton" --no-deps triton=3.6.0
+  install_conda "$real_driver" --no-deps cuda-compat-impl=595.45.04
+  if [[ ! -e $newest_cuda/.complete ]]; then
+    python3 -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
+      --target "$newest_cuda" nvidia-cuda-{runtime,profiler-api}=="$newest_cuda_version"
+    touch "$newest_cuda/.complete"
+  fi
   ln -sfn "$triton"/lib/python3*/site-packages/triton/backends/amd/include "$triton/hip-include"
 }

@@ -7,8 +7,8 @@
 #include <thread>
 #include <vector>
 
+#include "shim/driver_functions.hpp"
 #include "shim/gate.hpp"
-#include "shim/needs.hpp"
 
 namespace vmm::run {
 namespace {

@@ -2,9 +2,8 @@
 
 include(GNUInstallDirs)
 
-find_package(CUDAToolkit QUIET)
-if(NOT vmm_default_backend STREQUAL "cuda" OR NOT CUDA_cuda_driver_LIBRARY)
-  message(STATUS "vmm: the command is left out, since it needs the CUDA backend and a toolkit")
+if(NOT vmm_default_backend STREQUAL "cuda" OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  message(STATUS "vmm: the command is left out, since it needs the CUDA backend and x86-64")
   return()
 endif()
 get_target_property(library_type vmm_c TYPE)
@@ -12,19 +11,6 @@ if(NOT library_type STREQUAL "SHARED_LIBRARY")
   message(STATUS "vmm: the command is left out, since it needs the shared libvmm")
   return()
 endif()
-
-# The shim exports every function that the toolkit's own stand-in for the driver does.
-execute_process(COMMAND ${CMAKE_NM} --dynamic --defined-only ${CUDA_cuda_driver_LIBRARY}
-                OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
-string(REGEX MATCHALL " T cu[A-Z][A-Za-z0-9_]*" names "${symbols}")
-list(TRANSFORM names REPLACE " T " "")
-set(exports "")
-set(number 0)
-foreach(name IN LISTS names)
-  string(APPEND exports "VMM_EXPORT(${number}, ${name})\n")
-  math(EXPR number "${number} + 1")
-endforeach()
-file(CONFIGURE OUTPUT driver_exports.inc CONTENT "${exports}")
 
 if(VMM_BUILD_PYTHON)
   set(command_dir vmm/bin)
@@ -66,13 +52,11 @@ function(vmm_add_shim target file soname)
     OUTPUT_NAME ${file} CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
-vmm_add_shim(vmm_cuda_shim vmm-cuda libcuda.so.1
-  shim/handlers/allocation_handlers.cpp shim/handlers/context_handlers.cpp shim/cuda_dispatch.cpp
-  shim/handlers/mapping_handlers.cpp shim/handlers/sharing_handlers.cpp shim/entry_points.cpp)
-set_source_files_properties(shim/entry_points.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+vmm_add_shim(vmm_cuda_shim vmm-cuda libvmm-cuda.so shim/cuda_dispatch.cpp
+  shim/handlers/allocation_handlers.cpp shim/handlers/context_handlers.cpp
+  shim/handlers/mapping_handlers.cpp shim/handlers/sharing_handlers.cpp)
 target_link_libraries(vmm_cuda_shim PRIVATE vmm_cuda)
-target_include_directories(vmm_cuda_shim PRIVATE
-  ${CMAKE_CURRENT_BINARY_DIR} ${PROJECT_SOURCE_DIR}/bindings/c/include)
+target_include_directories(vmm_cuda_shim PRIVATE ${PROJECT_SOURCE_DIR}/bindings/c/include)
 
 # It is empty. When a program runs, the command puts a link to the real NVML in its place.
 file(CONFIGURE OUTPUT empty.cpp CONTENT "")

@@ -5,12 +5,13 @@
 #include <link.h>
 
 #include <filesystem>
-#include <functional>
 #include <iostream>
-#include <map>
+#include <sstream>
 #include <string>
 
 #include "command/commands.hpp"
+#include "command/entry_library_image.hpp"
+#include "command/library_directory.hpp"
 #include "command/options.hpp"
 #include "common/registry.hpp"
 
@@ -19,14 +20,26 @@ namespace {
 
 using Path = std::filesystem::path;
 
-/// The real library that the loader finds under a name; empty if there is none.
-std::string find_original(const char* soname, const std::string& key) {
-  if (!variable(key).empty()) return variable(key);  // Inside another `vmm run`, ours comes first.
-  void* library = ::dlopen(soname, RTLD_LAZY | RTLD_LOCAL);
+/// The library that the loader finds under a name; empty if there is none.
+Path find_library(const char* name) {
+  void* library = ::dlopen(name, RTLD_LAZY | RTLD_LOCAL);
   const link_map* loaded = nullptr;
-  if (library == nullptr || ::dlinfo(library, RTLD_DI_LINKMAP, &loaded) != 0) return "";
-  set_variable(key, std::filesystem::canonical(loaded->l_name));
-  return variable(key);
+  if (library == nullptr || ::dlinfo(library, RTLD_DI_LINKMAP, &loaded) != 0) return {};
+  return std::filesystem::canonical(loaded->l_name);
+}
+
+// Inside another `vmm run`, the usual names lead to its libraries.
+
+Path find_driver() {
+  void* library = ::dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
+  if (library == nullptr) return {};
+  const auto* outer = static_cast<const EntryLibrary*>(::dlsym(library, EntryLibrary::own_symbol));
+  return outer != nullptr ? outer->driver.view() : find_library("libcuda.so.1");
+}
+
+Path find_nvml() {
+  const Path original = find_library(VMM_ORIGINAL_NVML);
+  return !original.empty() ? original : find_library("libnvidia-ml.so.1");
 }
 
 /// `relative` starts at the directory of this executable.
@@ -36,44 +49,44 @@ Path installed(const char* relative) {
   return std::filesystem::canonical(path);
 }
 
-/// A directory of links for the loader's search path. A wheel cannot hold links, and the loader's
-/// variables cannot hold every path. Runs that need the same links share it.
-Path directory_of_links(const std::map<std::string, Path>& targets) {
-  std::string all;
-  for (const auto& [name, target] : targets) all += name + target.string();
-  Path directory =
-      registry_directory() / ("links-" + std::to_string(std::hash<std::string>{}(all)));
-  if (directory.string().find_first_of(" :;$") != std::string::npos) {
-    throw std::invalid_argument{"VMM_RUN_DIRECTORY must not have a space or any of : ; $"};
-  }
-  std::filesystem::create_directory(directory);
-  for (const auto& [name, target] : targets) {
-    const Path link = directory / name;
-    if (::symlink(target.c_str(), link.c_str()) != 0 && errno != EEXIST) checked(-1, link);
-  }
-  return directory;
-}
-
 void prepend(const std::string& key, const std::string& item) {
   set_variable(key, variable(key).empty() ? item : item + ':' + variable(key));
 }
 
-void put_shim_in_front(Settings& settings, bool has_limit) {
-  const Path shim = installed(VMM_PATH_TO_SHIM);
-  std::map<std::string, Path> links{{"libcuda.so", shim}, {"libcuda.so.1", shim}};
-  if (const Path nvml = has_limit ? find_original("libnvidia-ml.so.1", "VMM_RUN_NVML") : "";
-      !nvml.empty()) {
-    links["libnvidia-ml.so"] = links["libnvidia-ml.so.1"] = installed(VMM_PATH_TO_NVML_SHIM);
-    links[VMM_ORIGINAL_NVML] = nvml;
+/// Preloaded, it also wins over a program's own search path. It comes after the user's libraries,
+/// as the driver would, and replaces any other libcuda.so.1 among them.
+void preload(const Path& entry_library) {
+  std::string others = variable("LD_PRELOAD");
+  std::ranges::replace(others, ' ', ':');
+  std::istringstream items{others};
+  std::string list;
+  for (std::string item; std::getline(items, item, ':');) {
+    const bool is_driver = Path{item}.filename().string().starts_with("libcuda.so");
+    if (!item.empty() && !is_driver) list += item + ':';
   }
-  const Path directory = directory_of_links(links);
-  // Preloaded, it also wins over a program's own search path.
-  prepend("LD_PRELOAD", directory / "libcuda.so.1");
+  set_variable("LD_PRELOAD", list + entry_library.string());
+  // AddressSanitizer refuses to start after a preloaded library, in case that replaces malloc.
+  prepend("ASAN_OPTIONS", "verify_asan_link_order=0");
+}
+
+void put_shim_in_front(const Path& driver) {
+  const EntryLibraryImage image{driver, installed(VMM_PATH_TO_SHIM),
+                                installed(VMM_PATH_TO_LIBRARY)};
+  const Path directory = library_directory(
+      {.files = {{"libcuda.so.1", image.bytes()}}, .links = {{"libcuda.so", "libcuda.so.1"}}});
+  preload(directory / "libcuda.so.1");
   prepend("LD_LIBRARY_PATH", directory);
-  set_variable("VMM_RUN_DIRECTORY", registry_directory());
-  settings.library = installed(VMM_PATH_TO_LIBRARY);
-  settings.group = random_token();
-  settings.put_in_environment();
+  set_variable("VMM_RUN_DRIVER", driver);
+}
+
+void put_nvml_shim_in_front() {
+  const Path nvml = find_nvml();
+  if (nvml.empty()) return;
+  const Path shim = installed(VMM_PATH_TO_NVML_SHIM);
+  prepend("LD_LIBRARY_PATH", library_directory({.files = {},
+                                                .links = {{"libnvidia-ml.so", shim},
+                                                          {"libnvidia-ml.so.1", shim},
+                                                          {VMM_ORIGINAL_NVML, nvml}}}));
 }
 
 }  // namespace
@@ -84,8 +97,13 @@ int run_program(Arguments arguments) {
   for (int device = 0; device < max_devices; ++device) {
     has_limit |= settings.limit_of(device) != unlimited;
   }
-  settings.driver = find_original("libcuda.so.1", "VMM_RUN_DRIVER");
-  if (!settings.driver.empty()) put_shim_in_front(settings, has_limit);
+  if (const Path driver = find_driver(); !driver.empty()) {
+    set_variable("VMM_RUN_DIRECTORY", registry_directory());
+    settings.group = random_token();
+    settings.put_in_environment();
+    put_shim_in_front(driver);
+    if (has_limit) put_nvml_shim_in_front();
+  }
 
   ::execvp(arguments[0], arguments.data());
   const int code = errno;

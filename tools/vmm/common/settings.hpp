@@ -1,33 +1,22 @@
 #pragma once
 
 #include <algorithm>
+#include <cerrno>
 #include <cstddef>
-#include <cstdlib>
 #include <stdexcept>
 #include <string>
 
+#include "common/environment.hpp"
 #include "common/system.hpp"
 #include "vmm/parse_size.hpp"
 
 namespace vmm::run {
 
-/// Empty if it is not set.
-inline std::string variable(const std::string& name) {
-  const char* value = std::getenv(name.c_str());  // NOLINT(concurrency-mt-unsafe)
-  return value != nullptr ? value : "";
-}
-
-inline void set_variable(const std::string& name, const std::string& value) {
-  checked(::setenv(name.c_str(), value.c_str(), 1), name);  // NOLINT(concurrency-mt-unsafe)
-}
-
 /// What `vmm run` tells every process of a program, through the environment.
 struct Settings {
   std::string name;
-  std::string group;    ///< The same in all processes that share the limit.
-  std::string driver;   ///< The path of the real libcuda.so.1.
-  std::string library;  ///< That of libvmm.
-  std::string spill;    ///< The directory for backups that exceed `max_host`, or empty.
+  std::string group;  ///< The same in all processes that share the limit.
+  std::string spill;  ///< The directory for backups that exceed `max_host`, or empty.
   std::size_t limit = unlimited;
   std::size_t max_host = unlimited;
   int priority = 0;
@@ -37,6 +26,8 @@ struct Settings {
 
   [[nodiscard]] static Settings from_environment() {
     Settings settings;
+    settings.name = program_invocation_short_name;
+    settings.group = std::to_string(::getpid());
     for_each_member(settings, [](const std::string& key, auto& member) {
       if (const std::string text = variable(key); !text.empty()) parse(text, member);
     });
@@ -49,17 +40,20 @@ struct Settings {
     });
   }
 
-  /// The smaller of `limit` and what HAMi-core's variables say, in which 0 means none.
+  /// The smaller of `limit` and what HAMi-core's variables say, in which 0 is the same as unset.
   [[nodiscard]] std::size_t limit_of(int device) const {
     const std::string general = "CUDA_DEVICE_MEMORY_LIMIT";
-    const std::string own = general + "_" + std::to_string(device);
-    const std::string& key = variable(own).empty() ? general : own;
-    try {
-      const std::size_t bytes = variable(key).empty() ? 0 : parse_size(variable(key));
-      return bytes == 0 ? limit : std::min(bytes, limit);
-    } catch (const Error& error) {
-      throw std::invalid_argument{key + ": " + error.what()};
+    for (const std::string& key : {general + "_" + std::to_string(device), general}) {
+      try {
+        const std::string text = variable(key);
+        if (const std::size_t bytes = text.empty() ? 0 : parse_size(text)) {
+          return std::min(bytes, limit);
+        }
+      } catch (const Error& error) {
+        throw std::invalid_argument{key + ": " + error.what()};
+      }
     }
+    return limit;
   }
 
  private:
@@ -67,8 +61,6 @@ struct Settings {
   static void for_each_member(Self& self, Visit visit) {
     visit("VMM_RUN_NAME", self.name);
     visit("VMM_RUN_GROUP", self.group);
-    visit("VMM_RUN_DRIVER", self.driver);
-    visit("VMM_RUN_LIBRARY", self.library);
     visit("VMM_RUN_SPILL", self.spill);
     visit("VMM_RUN_LIMIT", self.limit);
     visit("VMM_RUN_MAX_HOST", self.max_host);

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <bit>
 #include <exception>
 #include <map>
 #include <mutex>
@@ -10,77 +11,108 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "shim/cuda_supervisor.hpp"
+#include "shim/driver_functions.hpp"
 #include "shim/handlers/handlers.hpp"
-#include "shim/needs.hpp"
 
 namespace vmm::run {
 namespace {
 
 /// One function of the driver.
 struct Entry {
-  enum class Role { ordinary, initialises, looks_up };
+  enum class Role { ordinary, initialises, looks_up, lacks_handler };
 
-  void* real = nullptr;  ///< Null if this driver lacks it.
+  [[nodiscard]] bool is_only_forwarded() const {
+    return handler == nullptr && role == Role::ordinary;
+  }
+
+  void* real = nullptr;
   Role role = Role::ordinary;
   Need need = Need::memory;
   Handler handler = nullptr;
   bool is_per_thread = false;
-  bool may_take_device_memory = false;
+  bool is_retried = false;
+  std::string_view name;
 };
 
+/// They have the numbers of their entry points.
 class Entries {
  public:
-  Entries() : entries_(export_count() + spare_count), used_(export_count()) {
+  Entries() : entries_(library_.export_count + EntryLibrary::spare_count) {
     for (const Handlers& some :
          {allocation_handlers(), context_handlers(), mapping_handlers(), sharing_handlers()}) {
       handlers_.insert(handlers_.end(), some.begin(), some.end());
     }
-    for (std::size_t i = 0; i < export_count(); ++i) {
-      entries_[i] = describe(export_name(i), ::dlsym(driver(), export_name(i)));
-      numbers_.emplace(entries_[i].real, i);
+    const char* name = library_.first_name();
+    for (std::size_t i = 0; i < library_.export_count; ++i) {
+      entries_[i] = describe(name, function_in(driver(), name, not_supported));
+      exported_.emplace(entries_[i].real, i);
+      name += std::string_view{name}.size() + 1;
     }
   }
 
   const Entry& operator[](std::size_t number) const noexcept { return entries_[number]; }
 
-  /// The entry point for what `cuGetProcAddress` has found. Its address says which version that is.
-  void* entry_point_for(const char* name, void* real) {
-    const std::lock_guard lock{mutex_};
-    if (!numbers_.contains(real)) {
-      if (used_ == entries_.size())
-        throw std::length_error{"the driver has too many new functions"};
-      // It may be a version with other arguments, so only the handlers for every version apply.
-      entries_[used_] = describe(std::string{name} + "_v", real);
-      numbers_[real] = used_++;
+  /// The entry point for what `cuGetProcAddress` has found. NVIDIA's driver gives one of its
+  /// exports, so the address says which version that is. Any other is of an unknown version.
+  void* entry_point_for(const char* name, cuuint64_t flags, void* real) {
+    if (const auto found = exported_.find(real); found != exported_.end()) {
+      return library_.entry_point(found->second);
     }
-    return entry_point(numbers_[real]);
+    const bool is_per_thread = (flags & CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) != 0;
+    const std::pair key{name + std::string{is_per_thread ? "_v?_ptsz" : "_v?"}, real};
+    const std::lock_guard lock{mutex_};
+    if (!others_.contains(key)) {
+      const std::size_t number = library_.export_count + others_.size();
+      if (number == entries_.size())
+        throw std::length_error{"the driver has too many functions that it does not export"};
+      entries_[number] = describe(others_.emplace(key, number).first->first.first, real);
+    }
+    return library_.entry_point(others_[key]);
   }
 
  private:
   [[nodiscard]] Entry describe(std::string_view name, void* real) const {
-    Entry entry{.real = real, .is_per_thread = name.ends_with("_ptsz") || name.ends_with("_ptds")};
-    if (entry.is_per_thread) name.remove_suffix(std::string_view{"_ptsz"}.size());
+    const bool is_per_thread = name.ends_with("_ptsz") || name.ends_with("_ptds");
+    if (is_per_thread) name.remove_suffix(std::string_view{"_ptsz"}.size());
+    Entry entry{.real = real, .need = need_of(name), .is_per_thread = is_per_thread, .name = name};
     for (const auto& [pattern, handler] : handlers_) {
       const bool is_prefix =
           pattern.ends_with('*') && name.starts_with(pattern.substr(0, pattern.size() - 1));
       if (name == pattern || is_prefix) entry.handler = handler;
     }
-    name = name.substr(0, name.rfind("_v"));
-    entry.need = need_of(name);
-    entry.may_take_device_memory = may_take_device_memory(name);
-    if (name == "cuInit") entry.role = Entry::Role::initialises;
-    if (name == "cuGetProcAddress") entry.role = Entry::Role::looks_up;
+    const FunctionGroup* group = group_of(name);
+    entry.is_retried = group != nullptr && group->treatment == Treatment::retried;
+    const std::string_view function = without_version(name);
+    if (function == "cuInit") {
+      entry.role = Entry::Role::initialises;
+    } else if (function == "cuGetProcAddress") {
+      entry.role = Entry::Role::looks_up;
+    } else if (group == nullptr && entry.handler == nullptr && has_handled_version(function)) {
+      entry.role = Entry::Role::lacks_handler;
+    }
     return entry;
   }
 
+  static std::string_view without_version(std::string_view name) {
+    return name.substr(0, name.rfind("_v"));
+  }
+
+  [[nodiscard]] bool has_handled_version(std::string_view function) const {
+    return std::ranges::any_of(handlers_, [&](const NamedHandler& each) {
+      return without_version(each.name) == function;
+    });
+  }
+
+  const EntryLibrary& library_ = vmm_run_entry_library;
   Handlers handlers_;
   std::vector<Entry> entries_;
+  std::map<void*, std::size_t> exported_;
   std::mutex mutex_;
-  std::size_t used_;
-  std::map<void*, std::size_t> numbers_;
+  std::map<std::pair<std::string, void*>, std::size_t> others_;
 };
 
 Entries& entries() {
@@ -119,8 +151,8 @@ CUresult look_up(const DriverCall& call) {
   const CUresult result = call.forward();
   // libvmm gets the driver's own functions, so that a sleep does not have to pass the gate.
   if (result == CUDA_SUCCESS && call.result<void*>(1) != nullptr && !is_in_libvmm(call.caller)) {
-    call.result<void*>(1) =
-        entries().entry_point_for(call.get<const char*>(0), call.result<void*>(1));
+    call.result<void*>(1) = entries().entry_point_for(
+        call.get<const char*>(0), call.get<cuuint64_t>(3), call.result<void*>(1));
   }
   return result;
 }
@@ -129,14 +161,21 @@ CUresult look_up(const DriverCall& call) {
 CUresult forward_unhandled(Program& program, const Entry& entry, const Call& call) {
   constexpr std::size_t step = std::size_t{64} << 20U;
   const auto result = static_cast<CUresult>(call.forward_to(entry.real));
-  if (result != CUDA_ERROR_OUT_OF_MEMORY || !entry.may_take_device_memory) return result;
+  if (result != CUDA_ERROR_OUT_OF_MEMORY || !entry.is_retried) return result;
   const std::optional<int> ordinal = current_device_if_any();
   if (!ordinal) return result;
   throw Shortage{*ordinal, program.device(*ordinal).free_bytes() + step};
 }
 
+void warn_once_of_new_version(const Entry& entry) {
+  static std::atomic<bool> has_warned = false;
+  if (has_warned.exchange(true)) return;
+  warn(std::string{entry.name} +
+       " is newer than this release of vmm, and may not know the memory that vmm manages");
+}
+
 CUresult handle(const Entry& entry, const Call& call) {
-  if (entry.real == nullptr) return CUDA_ERROR_NOT_SUPPORTED;
+  if (entry.role == Entry::Role::lacks_handler) warn_once_of_new_version(entry);
   const auto with_function = [&] { return DriverCall{call, entry.real, entry.is_per_thread}; };
   if (entry.role == Entry::Role::looks_up) return look_up(with_function());
   CUresult result = CUDA_SUCCESS;
@@ -156,10 +195,10 @@ CUresult handle(const Entry& entry, const Call& call) {
   return result;
 }
 
-}  // namespace
-
-int dispatch(std::size_t entry, const Call& call) noexcept try {
-  return handle(entries()[entry], call);
+/// Not inlined, so that the copy of the arguments costs `vmm_run_enter` nothing.
+[[gnu::noinline]] int dispatch(VMM_ANY_PARAMETERS, double number, double caller) noexcept try {
+  const Call call{{VMM_WORDS()}, f0, f1, std::bit_cast<const void*>(caller)};
+  return handle(entries()[std::bit_cast<std::size_t>(number)], call);
 } catch (const Failure& failure) {
   return failure.code;
 } catch (const std::bad_alloc&) {
@@ -169,16 +208,23 @@ int dispatch(std::size_t entry, const Call& call) noexcept try {
   return CUDA_ERROR_UNKNOWN;
 }
 
-int dispatch_query(Word w0, Word w1, Word w2, std::size_t entry) noexcept {
+}  // namespace
+
+/// Every entry point jumps here. Most calls need only to pass the gate.
+extern "C" [[gnu::visibility("default")]] int vmm_run_enter(VMM_ANY_PARAMETERS,
+                                                            double number) noexcept {
   Program* program = running_program.load(std::memory_order_acquire);
   if (program != nullptr && Gate::knows_this_thread()) {
-    const Entry& query = entries()[entry];
-    const Gate::Pass pass{program->gate, query.need};
-    if (pass && query.real != nullptr && query.handler == nullptr) {
-      return reinterpret_cast<int (*)(Word, Word, Word)>(query.real)(w0, w1, w2);
+    const Entry& entry = entries()[std::bit_cast<std::size_t>(number)];
+    if (entry.is_only_forwarded()) {
+      if (const Gate::Pass pass{program->gate, entry.need}) {
+        const int result = reinterpret_cast<AnyFunction>(entry.real)(VMM_WORDS(), f0, f1);
+        if (result != CUDA_ERROR_OUT_OF_MEMORY || !entry.is_retried) return result;
+      }
     }
   }
-  return dispatch(entry, {{w0, w1, w2}, 0, 0, nullptr});
+  // Both travel in registers, so the arguments on the stack can stay where they are.
+  return dispatch(VMM_WORDS(), f0, f1, number, std::bit_cast<double>(__builtin_return_address(0)));
 }
 
 }  // namespace vmm::run

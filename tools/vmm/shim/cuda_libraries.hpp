@@ -13,7 +13,9 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
+#include "common/entry_library.hpp"
 #include "common/settings.hpp"
 #include "vmm.h"
 
@@ -29,6 +31,10 @@
       VMM_FUNCTION_IN(::vmm::run::driver(), VMM_QUOTED(name), ::vmm::run::not_supported))
 #define LIBVMM(name) \
   reinterpret_cast<decltype(&(name))>(VMM_FUNCTION_IN(::vmm::run::libvmm(), #name, nullptr))
+
+// The library that has loaded the shim defines it.
+extern "C"
+    [[gnu::weak, gnu::visibility("default")]] const vmm::run::EntryLibrary vmm_run_entry_library;
 
 namespace vmm::run {
 
@@ -61,21 +67,23 @@ inline const Settings& settings() {
   return *values;
 }
 
-inline void* load(const std::string& path, int flags) {
-  if (path.empty()) throw std::runtime_error{"the VMM_RUN_ variables have been removed"};
-  void* library = ::dlopen(path.c_str(), flags);
+inline void* load(std::string_view path, int flags) {
+  void* library = ::dlopen(std::string{path}.c_str(), RTLD_NOW | RTLD_LOCAL | flags);
   if (library == nullptr) throw std::runtime_error{::dlerror()};  // NOLINT(concurrency-mt-unsafe)
   return library;
 }
 
 inline void* driver() {
-  // The driver's references to its own functions must not come to the shim's.
-  static void* const library = load(settings().driver, RTLD_NOW | RTLD_LOCAL | RTLD_DEEPBIND);
+  // The driver's uses of its own functions must not come to the shim. NVIDIA's are bound already,
+  // and must be spared the flag: it would also keep them from a preloaded malloc, but not libc.
+  static void* const library =
+      load(vmm_run_entry_library.driver.view(),
+           vmm_run_entry_library.driver_imports_itself != 0 ? RTLD_DEEPBIND : 0);
   return library;
 }
 
 inline void* libvmm() {
-  static void* const library = load(settings().library, RTLD_NOW | RTLD_LOCAL);
+  static void* const library = load(vmm_run_entry_library.libvmm.view(), 0);
   return library;
 }
 

@@ -272,7 +272,7 @@ def test_a_forked_child_does_not_keep_a_killed_program_listed():
             client.kill()
             client.wait()
             wait_until(lambda: machine.rows() == [])
-            assert [path.name[:6] for path in machine.registry.iterdir()] == ["links-"]
+            assert list(machine.registry.iterdir()) == []
         finally:
             os.kill(child, signal.SIGKILL)
 
