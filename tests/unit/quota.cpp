@@ -109,6 +109,31 @@ TEST_CASE("processes that race for a named quota get exactly its limit") {
   CHECK(quota.used() == mine);
 }
 
+TEST_CASE("child: hold a share of a named quota", "[.child]") {
+  const int parent = parent_socket();
+  const Charge kept{account_of(Quota::named(quota_name_of(::getppid()), 100)), 60};
+  send_number(parent, 0);
+  receive_number(parent);
+}
+
+TEST_CASE("a named quota outlives the removal of its file, for as long as it has members") {
+  const std::string name = quota_name_of(::getpid());
+  {
+    Child first{"child: hold a share of a named quota"};
+    receive_number(first.socket());
+    REQUIRE(std::filesystem::remove(quota_file_of(name)));
+    const Quota second = Quota::named(name, 1000);
+    CHECK(second.limit() == 100);
+    CHECK_OUT_OF((Charge{account_of(second), 41}), Resource::quota, "vmm tests");
+    const Charge charge{account_of(second), 30};
+    first.kill();
+    CHECK(Quota::named(name, 1000).available() == 70);
+    CHECK(Quota::named(name + "2", 1000).available() == 1000);
+  }
+  CHECK_FALSE(std::filesystem::exists(quota_file_of(name)));
+  CHECK(Quota::named(name, 5).available() == 5);
+}
+
 TEST_CASE("child: update a named quota for ever", "[.child]") {
   const int parent = parent_socket();
   const std::string name = quota_name_of(::getppid());

@@ -69,7 +69,10 @@ class HostMemoryLedgers {
     struct stat status{};
     if (::fstat(opened.get(), &status) != 0) return topic.fallback;
     const std::string name = '\0' + (topic.name + std::to_string(status.st_ino));
-    return std::make_shared<Account>(make_process_local<SharedLedger>(name, unlimited), "");
+    // These are opened often, and bind nobody to a limit.
+    constexpr auto after_removal = MemberFile::AfterRemoval::start_anew;
+    return std::make_shared<Account>(
+        make_process_local<SharedLedger>(name, unlimited, after_removal), "");
   } catch (const Error&) {
     return topic.fallback;
   }
