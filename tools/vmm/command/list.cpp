@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "command/commands.hpp"
-#include "common/registry.hpp"
+#include "command/survey.hpp"
 #include "vmm/size.hpp"
 
 namespace vmm::run {
@@ -75,7 +75,7 @@ int list_programs(Arguments arguments) {
   const bool as_json = arguments.size() == 1 && arguments[0] == std::string_view{"--json"};
   if (!arguments.empty() && !as_json) throw UsageError{"ps takes only --json"};
   std::vector<Row> rows;
-  for (const Process& process : list_processes()) rows.emplace_back(process);
+  for (const Process& process : survey_processes()) rows.emplace_back(process);
   std::ranges::sort(rows, {}, [](const Row& row) { return std::tie(row.name, row.pid); });
   as_json ? print_json(rows) : print_table(rows);
   return 0;

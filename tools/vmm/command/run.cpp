@@ -98,6 +98,7 @@ int run_program(Arguments arguments) {
     has_limit |= settings.limit_of(device) != unlimited;
   }
   if (const Path driver = find_driver(); !driver.empty()) {
+    refuse_other_formats();
     set_variable("VMM_RUN_DIRECTORY", registry_directory());
     settings.group = random_token();
     settings.put_in_environment();

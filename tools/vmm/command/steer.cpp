@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "command/commands.hpp"
+#include "command/survey.hpp"
 #include "common/channel.hpp"
 
 namespace vmm::run {
@@ -17,7 +18,7 @@ namespace {
 std::vector<Process> find_processes(const std::string& wanted) {
   std::vector<Process> by_name;
   std::vector<Process> by_pid;
-  for (const Process& process : list_processes()) {
+  for (const Process& process : survey_processes()) {
     if (process.status->name.view() == wanted) by_name.push_back(process);
     if (std::to_string(process.status->pid) == wanted) by_pid.push_back(process);
   }
@@ -27,25 +28,36 @@ std::vector<Process> find_processes(const std::string& wanted) {
   return by_name.empty() ? by_pid : by_name;
 }
 
+void report(const Process& process, std::string_view text) {
+  std::cerr << "vmm: " + std::string{process.status->name.view()} + " (" +
+                   std::to_string(process.status->pid) + "): " + std::string{text} + '\n';
+}
+
+/// Returns whether the process has done it, and otherwise says why not.
+bool tell(const Process& process, Command command) {
+  const Request request{.command = command, .waiting_since = now()};
+  for (bool has_reported = false;; has_reported = true) {
+    const std::optional<Reply> reply = ask(process, request, [] { return true; });
+    const char* silence = process.is_stopped() ? "it is stopped" : "it has ended";
+    const std::string error{reply ? reply->error.view() : silence};
+    if (error.empty()) return true;
+    if (!reply || !reply->is_temporary) {
+      report(process, error);
+      return false;
+    }
+    if (!has_reported) report(process, "still waiting, since " + error);
+  }
+}
+
 /// They are asked at the same time, since one may be waiting for another.
 int tell_all(const std::string& name, Command command) {
-  const std::vector<Process> processes = find_processes(name);
-  std::vector<std::future<std::optional<Reply>>> replies;
-  replies.reserve(processes.size());
-  for (const Process& process : processes) {
-    replies.push_back(std::async(std::launch::async, [&] {
-      return ask(process, {.command = command}, [] { return true; });
-    }));
+  std::vector<std::future<bool>> results;
+  for (const Process& process : find_processes(name)) {
+    results.push_back(std::async(std::launch::async, tell, process, command));
   }
   int status = 0;
-  for (std::size_t i = 0; i < processes.size(); ++i) {
-    const std::optional<Reply> reply = replies[i].get();
-    const char* silence = processes[i].is_stopped() ? "it is stopped" : "it has ended";
-    const std::string_view error = reply ? reply->error.view() : silence;
-    if (error.empty()) continue;
-    std::cerr << "vmm: " << processes[i].status->name.view() << " (" << processes[i].status->pid
-              << "): " << error << '\n';
-    status = 1;
+  for (std::future<bool>& result : results) {
+    if (!result.get()) status = 1;
   }
   return status;
 }

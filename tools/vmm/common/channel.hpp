@@ -28,6 +28,7 @@ struct Request {
   Command command = Command::wake;
   std::int32_t priority = 0;
   Time waiting_since{};
+  Time answer_by{};  ///< After this the asker would rather hear why it gets no room yet.
   std::uint64_t bytes = 0;
   std::uint64_t address = 0;
   Uuid device = {};
@@ -36,6 +37,7 @@ struct Request {
 struct Reply {
   std::uint64_t released_bytes = 0;
   FixedText<512> error = {};  ///< Empty after a success.
+  bool is_temporary = false;  ///< The error may pass, so it is worth asking again.
 };
 
 class Channel {
@@ -43,7 +45,7 @@ class Channel {
   explicit Channel(Descriptor socket) noexcept : socket_(std::move(socket)) {}
 
   [[nodiscard]] static Descriptor listen(const std::string& id) {
-    Descriptor socket = new_socket(0);
+    Descriptor socket = new_socket();
     const sockaddr_un address = address_of(id);
     checked(::bind(socket.get(), generic(address), sizeof address), address.sun_path);
     checked(::listen(socket.get(), SOMAXCONN), address.sun_path);
@@ -52,10 +54,20 @@ class Channel {
 
   /// Empty if the process has gone, or takes no more connections.
   [[nodiscard]] static std::optional<Channel> connect(const std::string& id) {
-    Descriptor socket = new_socket(SOCK_NONBLOCK);
+    Descriptor socket = new_socket();
     const sockaddr_un address = address_of(id);
     if (::connect(socket.get(), generic(address), sizeof address) != 0) return std::nullopt;
     return Channel{std::move(socket)};
+  }
+
+  /// Empty if nobody has connected within `patience`.
+  [[nodiscard]] static std::optional<Channel> accept(int listener, Duration patience) {
+    pollfd wanted{.fd = listener, .events = POLLIN, .revents = 0};
+    if (::poll(&wanted, 1, static_cast<int>(patience / std::chrono::milliseconds{1})) <= 0) {
+      return std::nullopt;
+    }
+    const auto open = [&] { return ::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC); };
+    return Channel{Descriptor{checked(SpareDescriptors::open(open), "accept")}};
   }
 
   /// Nothing happens if the other end has gone.
@@ -91,9 +103,11 @@ class Channel {
   [[nodiscard]] int socket() const noexcept { return socket_.get(); }
 
  private:
-  static Descriptor new_socket(int flags) {
-    return Descriptor{
-        checked(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | flags, 0), "socket")};
+  static Descriptor new_socket() {
+    const auto open = [] {
+      return ::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    };
+    return Descriptor{checked(SpareDescriptors::open(open), "socket")};
   }
 
   static sockaddr_un address_of(const std::string& id) {
@@ -116,10 +130,13 @@ class Channel {
 /// Empty if the process has gone or is stopped, or once `goes_on` is false.
 template <class GoesOn>
 std::optional<Reply> ask(const Process& process, const Request& request, GoesOn goes_on) {
+  const AtEnd refill{SpareDescriptors::refill};
   const std::optional<Channel> channel = Channel::connect(process.id);
   if (!channel || process.is_stopped()) return std::nullopt;
   channel->send(request);
-  return channel->receive<Reply>([&] { return !process.is_stopped() && goes_on(); });
+  // A forked child can keep the connection open after its parent has died.
+  return channel->receive<Reply>(
+      [&] { return !process.status->life.shows_death() && !process.is_stopped() && goes_on(); });
 }
 
 }  // namespace vmm::run

@@ -3,24 +3,40 @@
 // The processes of one user that run under `vmm run`. Each has a status file and a socket in a
 // directory that only that user can enter, and holds a lock on the file for as long as it lives.
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <algorithm>
+#include <array>
 #include <filesystem>
-#include <fstream>
 #include <memory>
 #include <random>
+#include <span>
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "common/settings.hpp"
+#include "common/spare_descriptors.hpp"
 #include "common/status.hpp"
 
 namespace vmm::run {
+
+// A process's entries are named by its id and one of these.
+inline constexpr const char* status_ending = ".status";
+inline constexpr const char* socket_ending = ".socket";
+/// Format 1 passes over other formats in silence. But it fails at a status file that it cannot
+/// open, and prints that file's name.
+inline constexpr const char* refusal_ending =
+    " is a program under a newer vmm, with which this vmm cannot take turns.status";
+
+/// It is how often a process looks whether its entries are still there.
+inline constexpr Duration publishing_interval = std::chrono::milliseconds{200};
 
 inline std::string random_token() {
   std::random_device random;
@@ -29,10 +45,19 @@ inline std::string random_token() {
   return text.str();
 }
 
+/// It may not exist.
+inline const std::filesystem::path& registry_path() {
+  static const auto* const path = [] {
+    const std::string given = variable("VMM_RUN_DIRECTORY");
+    return new std::filesystem::path{std::filesystem::absolute(
+        given.empty() ? "/dev/shm/vmm-run-" + std::to_string(::geteuid()) : given)};
+  }();
+  return *path;
+}
+
 /// Makes it if need be.
 inline std::filesystem::path registry_directory() {
-  std::string path = variable("VMM_RUN_DIRECTORY");
-  if (path.empty()) path = "/dev/shm/vmm-run-" + std::to_string(::geteuid());
+  const std::string path = registry_path();
   if (::mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) checked(-1, "cannot make " + path);
   struct stat found{};
   checked(::lstat(path.c_str(), &found), path);
@@ -40,11 +65,34 @@ inline std::filesystem::path registry_directory() {
   if (!S_ISDIR(found.st_mode) || !is_private) {
     throw std::runtime_error{path + " must be a directory of your own that nobody else can enter"};
   }
-  return std::filesystem::absolute(path);
+  return path;
 }
 
 inline std::filesystem::path socket_of(const std::string& id) {
-  return registry_directory() / (id + ".socket");
+  return registry_directory() / (id + socket_ending);
+}
+
+/// A link counts, wherever it leads.
+inline bool has_entry(const std::string& name) {
+  struct stat found{};
+  return ::lstat((registry_path() / name).c_str(), &found) == 0;
+}
+
+inline Descriptor open_to_read(const std::string& path) {
+  return Descriptor{
+      SpareDescriptors::open([&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC); })};
+}
+
+inline std::vector<std::string> registry_entries() {
+  const std::string path = registry_directory();
+  DIR* folder = nullptr;
+  const auto open = [&] { return (folder = ::opendir(path.c_str())) != nullptr ? 0 : -1; };
+  checked(SpareDescriptors::open(open), path);
+  const AtEnd close{[&] { ::closedir(folder); }};
+  std::vector<std::string> names;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has this stream.
+  while (const dirent* entry = ::readdir(folder)) names.emplace_back(entry->d_name);
+  return names;
 }
 
 inline void* map_status(const Descriptor& file, int protection) {
@@ -59,72 +107,75 @@ struct Process {
   std::shared_ptr<const Status> status;
 
   [[nodiscard]] bool is_stopped() const {
-    std::string line;
-    std::getline(std::ifstream{"/proc/" + std::to_string(status->pid) + "/stat"}, line, '\0');
+    const Descriptor file = open_to_read("/proc/" + std::to_string(status->pid) + "/stat");
+    std::array<char, 128> start{};
+    if (::read(file.get(), start.data(), start.size() - 1) <= 0) return false;
+    const std::string_view line{start.data()};
     const std::size_t state = line.rfind(") ");
-    return state != std::string::npos && (line[state + 2] == 'T' || line[state + 2] == 't');
+    return state != std::string::npos && (start.at(state + 2) == 'T' || start.at(state + 2) == 't');
   }
 };
 
-/// It also removes the files of those that have ended.
-inline std::vector<Process> list_processes() {
+struct Listing {
   std::vector<Process> processes;
-  for (const auto& entry : std::filesystem::directory_iterator{registry_directory()}) {
-    if (entry.path().extension() != ".status") continue;
-    const Descriptor file{::open(entry.path().c_str(), O_RDONLY | O_CLOEXEC)};
-    if (!file && errno == ENOENT) continue;
+  std::vector<std::int32_t> pids_of_other_formats;
+
+  /// Empty if there are none.
+  [[nodiscard]] std::string describe_other_formats() const {
+    if (pids_of_other_formats.empty()) return "";
+    return "process " + std::to_string(pids_of_other_formats.front()) +
+           " runs under another release of vmm, with which this one cannot take turns. End it, or "
+           "keep the two apart with VMM_RUN_DIRECTORY";
+  }
+
+  /// Adds the process with that id, or removes its entries if it has ended.
+  void add(const std::string& id) {
+    const std::string path = registry_path() / id;
+    const bool was_there = has_entry(id + status_ending);  // It can be a link that leads nowhere.
+    const Descriptor file = open_to_read(path + status_ending);
+    if (!file && errno != ENOENT) checked(-1, path + status_ending);
+    if (!file && !was_there) return;
+    if (!file || ::flock(file.get(), LOCK_SH | LOCK_NB) == 0) {
+      for (const char* ending : {refusal_ending, socket_ending, status_ending}) {
+        ::unlink((path + ending).c_str());
+      }
+      return;
+    }
     struct stat found{};
-    checked(file ? ::fstat(file.get(), &found) : -1, entry.path());
-    if (::flock(file.get(), LOCK_SH | LOCK_NB) == 0) {
-      ::unlink(socket_of(entry.path().stem()).c_str());
-      ::unlink(entry.path().c_str());
-    } else if (found.st_size == sizeof(Status)) {
-      const std::shared_ptr<const Status> status{
-          static_cast<const Status*>(map_status(file, PROT_READ)),
-          [](const Status* mapped) { ::munmap(const_cast<Status*>(mapped), sizeof(Status)); }};
-      if (status->version == format_version) processes.push_back({entry.path().stem(), status});
+    StatusHeader header;
+    checked(::fstat(file.get(), &found), path + status_ending);
+    checked(static_cast<int>(::read(file.get(), &header, sizeof header)), path + status_ending);
+    if (header.version != format_version || found.st_size != sizeof(Status)) {
+      return pids_of_other_formats.push_back(header.pid);
+    }
+    const auto unmap = [](const Status* mapped) {
+      ::munmap(const_cast<Status*>(mapped), sizeof(Status));
+    };
+    processes.push_back({id, {static_cast<const Status*>(map_status(file, PROT_READ)), unmap}});
+  }
+};
+
+/// It also removes the entries of those that have ended. Those of `known` that are alive are listed
+/// even while their entries are missing.
+inline Listing list_processes(std::span<const Process> known = {}) {
+  Listing listing;
+  for (const Process& process : known) {
+    if (process.status->life.shows_life()) listing.processes.push_back(process);
+  }
+  for (const std::string& name : registry_entries()) {
+    const std::string id = name.substr(0, name.find_first_of(". "));
+    if (std::ranges::find(listing.processes, id, &Process::id) != listing.processes.end()) continue;
+    if (name == id + status_ending) listing.add(id);
+    if (name == id + refusal_ending && !has_entry(id + status_ending)) {
+      ::unlink((registry_path() / name).c_str());
     }
   }
-  return processes;
+  return listing;
 }
 
-/// What the processes of a group have charged to their limit on a device.
-inline std::uint64_t charged_by_group(const Token& group, const Uuid& uuid) {
-  std::uint64_t bytes = 0;
-  for (const Process& process : list_processes()) {
-    const DeviceStatus* device = process.status->find(uuid);
-    if (device != nullptr && process.status->group == group) bytes += device->charged;
-  }
-  return bytes;
+inline void refuse_other_formats() {
+  const std::string reason = list_processes().describe_other_formats();
+  if (!reason.empty()) throw std::runtime_error{reason};
 }
-
-/// This process's own entry. It lasts until the process ends.
-class Registration {
- public:
-  Registration() : path_(registry_directory() / (id_ + ".new")) {
-    const int flags = O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC;
-    const Descriptor file{checked(::open(path_.c_str(), flags, S_IRUSR | S_IWUSR), path_)};
-    errno = ::posix_fallocate(file.get(), 0, sizeof(Status));
-    if (errno != 0) checked(-1, path_);
-    status_ = new (map_status(file, PROT_READ | PROT_WRITE)) Status;
-    // Opened again, since a forked child inherits the mapping, which would keep the lock.
-    lock_ = Descriptor{checked(::open(path_.c_str(), O_RDONLY | O_CLOEXEC), path_)};
-    checked(::flock(lock_.get(), LOCK_EX), path_);
-  }
-
-  [[nodiscard]] const std::string& id() const noexcept { return id_; }
-  [[nodiscard]] Status& status() const noexcept { return *status_; }
-
-  /// Call it once the members of the status that are not atomic have been set.
-  void publish() const { std::filesystem::rename(path_, path_.parent_path() / (id_ + ".status")); }
-
-  void close_in_forked_child() noexcept { lock_ = {}; }
-
- private:
-  std::string id_ = random_token();
-  std::filesystem::path path_;
-  Status* status_ = nullptr;
-  Descriptor lock_;
-};
 
 }  // namespace vmm::run

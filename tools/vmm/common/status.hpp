@@ -10,12 +10,13 @@
 #include <cstdint>
 #include <string_view>
 
+#include "common/life_sign.hpp"
 #include "common/system.hpp"
 
 namespace vmm::run {
 
-/// Of `Status`, and of the messages in channel.hpp. Processes with another are ignored.
-inline constexpr std::uint32_t format_version = 1;
+/// Of `Status`, and of the messages in channel.hpp. Processes with another are refused.
+inline constexpr std::uint32_t format_version = 2;
 inline constexpr int max_devices = 32;
 
 /// Text of at most `Size - 1` bytes, which can be shared.
@@ -56,9 +57,14 @@ struct DeviceStatus {
   [[nodiscard]] bool is_waiting() const { return now() < waiting_until.load(); }
 };
 
-struct Status {
+/// It is the same in every format.
+struct StatusHeader {
   std::uint32_t version = format_version;
   std::int32_t pid = 0;
+};
+
+struct Status : StatusHeader {
+  LifeSign life;
   std::int32_t priority = 0;
   std::atomic<State> state;
   Name name;

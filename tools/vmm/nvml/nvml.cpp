@@ -10,7 +10,7 @@
 #include <sstream>
 #include <string>
 
-#include "common/registry.hpp"
+#include "common/group_ledger.hpp"
 
 namespace vmm::run {
 namespace {

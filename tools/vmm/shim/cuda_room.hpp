@@ -5,18 +5,24 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <set>
 #include <string>
-#include <thread>
 #include <utility>
+#include <vector>
 
 #include "common/channel.hpp"
+#include "common/listing_cache.hpp"
 #include "shim/cuda_device.hpp"
 #include "vmm/eviction_rank.hpp"
 
 namespace vmm::run {
+
+/// A wait that is held up for this long says why.
+inline constexpr Duration silent_wait = std::chrono::seconds{5};
 
 /// The lower of two comes first among those who wait.
 inline std::pair<std::int64_t, Time> place_in_line(int priority, Time waiting_since) {
@@ -26,28 +32,23 @@ inline std::pair<std::int64_t, Time> place_in_line(int priority, Time waiting_si
 /// The other processes that see a device.
 class Neighbours {
  public:
-  Neighbours(const Device& device, const std::string& own_id) : uuid_(device.status().uuid) {
-    for (Process& process : list_processes()) {
-      const DeviceStatus* const there = process.status->find(uuid_);
-      if (process.id == own_id || there == nullptr) continue;
-      // All programs have the same tag options, so a byte costs the same in each.
-      const EvictionRank rank{.is_last_resort = there->is_waiting(),
-                              .priority = process.status->priority,
-                              .last_use = process.status->last_use.load()};
-      processes_.emplace(rank, std::move(process));
+  Neighbours(const Device& device, const std::string& own_id) {
+    all_.reserve(listing_->processes.size());
+    for (const Process& process : listing_->processes) {
+      const DeviceStatus* const there = process.status->find(device.status().uuid);
+      if (process.id != own_id && there != nullptr) all_.push_back({&process, there});
     }
   }
 
   /// What they could give, once they are idle.
   [[nodiscard]] std::size_t pausable_bytes(const std::set<std::string>& left_out_ids = {}) const {
     std::size_t bytes = 0;
-    for (const auto& [rank, process] : processes_) {
-      if (left_out_ids.contains(process.id)) continue;
-      const DeviceStatus& device = *process.status->find(uuid_);
+    for (const auto& [process, device] : all_) {
+      if (left_out_ids.contains(process->id)) continue;
       // One that is allocating or waking has memory before its counters say so.
-      const bool may_be_taking = process.status->state <= State::waking;
-      bytes += std::max(device.pausable.load(),
-                        may_be_taking ? excess(device.charged, device.unpausable) : 0);
+      const bool may_be_taking = process->status->state <= State::waking;
+      bytes += std::max(device->pausable.load(),
+                        may_be_taking ? excess(device->charged, device->unpausable) : 0);
     }
     return bytes;
   }
@@ -55,32 +56,45 @@ class Neighbours {
   /// What those want who are ahead of that place in the line.
   [[nodiscard]] std::size_t wanted_ahead_of(std::pair<std::int64_t, Time> place) const {
     std::size_t bytes = 0;
-    for (const auto& [rank, process] : processes_) {
-      const DeviceStatus& device = *process.status->find(uuid_);
-      const bool is_ahead = place_in_line(process.status->priority, device.waiting_since) < place;
-      if (device.is_waiting() && is_ahead) bytes += device.wanted;
+    for (const auto& [process, device] : all_) {
+      const bool is_ahead = place_in_line(process->status->priority, device->waiting_since) < place;
+      if (device->is_waiting() && is_ahead) bytes += device->wanted;
     }
     return bytes;
   }
 
   /// Asks them in the order of their ranks. Returns what they gave.
-  template <class GoesOn, class OnFailure>
-  [[nodiscard]] std::size_t ask_for(Request request, GoesOn goes_on, OnFailure on_failure) const {
+  template <class GoesOn, class OnReply>
+  [[nodiscard]] std::size_t ask_for(Request request, GoesOn goes_on, OnReply on_reply) const {
+    std::multimap<EvictionRank, Neighbour> ranked;
+    for (const Neighbour& each : all_) {
+      // All programs have the same tag options, so a byte costs the same in each.
+      const EvictionRank rank{.is_last_resort = each.device->is_waiting(),
+                              .priority = each.process->status->priority,
+                              .last_use = each.process->status->last_use.load()};
+      ranked.emplace(rank, each);
+    }
     const std::size_t wanted = request.bytes;
     std::size_t given = 0;
-    for (const auto& [rank, process] : processes_) {
-      if (given >= wanted || process.status->find(uuid_)->pausable == 0) continue;
+    for (const auto& [rank, each] : ranked) {
+      if (given >= wanted || each.device->pausable == 0) continue;
       request.bytes = wanted - given;
-      const Reply reply = ask(process, request, goes_on).value_or(Reply{});
-      if (!reply.error.view().empty()) on_failure(process, reply.error.view());
+      const Reply reply = ask(*each.process, request, goes_on).value_or(Reply{});
+      on_reply(*each.process, reply);
       given += reply.released_bytes;
+      if (!goes_on()) break;
     }
     return given;
   }
 
  private:
-  Uuid uuid_;
-  std::multimap<EvictionRank, Process> processes_;
+  struct Neighbour {
+    const Process* process;
+    const DeviceStatus* device;
+  };
+
+  std::shared_ptr<const Listing> listing_ = ListingCache::current();
+  std::vector<Neighbour> all_;
 };
 
 /// Puts this process at the front of the line for as long as it lives, so that no other wakes into
@@ -114,7 +128,7 @@ class RoomWait {
   ~RoomWait() { leave_line(); }
 
   [[nodiscard]] bool has_waited() const noexcept { return device_ != nullptr; }
-  [[nodiscard]] bool has_timed_out() const noexcept { return now() > since_ + settings().timeout; }
+  [[nodiscard]] bool has_timed_out() const noexcept { return waited() > settings().timeout; }
 
   /// Whether `bytes` can be taken without taking what was freed for somebody ahead in the line.
   [[nodiscard]] bool is_turn(const Device& device, std::size_t bytes) const {
@@ -130,38 +144,65 @@ class RoomWait {
     return pausable != 0 && bytes <= pausable + device.free_bytes();
   }
 
-  /// Asks once for what is lacking, and waits a little if that was not given.
-  void ask_once(const Device& device, std::size_t bytes) {
+  /// Asks once for what is lacking, and is false if nothing was given. While it waits for an answer
+  /// it calls `is_wanted` every 20 ms, with no lock held that a call of the driver needs.
+  bool ask_once(const Device& device, std::size_t bytes, const std::function<bool()>& is_wanted) {
     if (device_ != &device) leave_line();
     device_ = &device;
     stay_in_line(bytes);
     // Two threads that lack the same bytes must not both get them.
-    static auto* const asking = new std::mutex;
+    static auto* const asking = new std::recursive_mutex;
     const std::unique_lock lock{*asking, std::try_to_lock};
     const Neighbours neighbours{device, own_id_};
     const std::size_t needed = neighbours.wanted_ahead_of(place()) + bytes + headroom_;
     const Request request{.command = Command::give_room,
                           .priority = settings().priority,
                           .waiting_since = since_,
+                          .answer_by = now() + settings().timeout - waited() - time_to_answer,
                           .bytes = excess(needed, device.free_bytes()),
                           .device = device.status().uuid};
     const auto goes_on = [&] {
       stay_in_line(bytes);
-      return !has_timed_out();
+      return is_wanted() && !has_timed_out();
     };
-    const auto on_failure = [&](const Process& process, std::string_view reason) {
-      if (!failed_ids_.insert(process.id).second) return;
-      warn(std::string{process.status->name.view()} + " cannot give room: " + std::string{reason});
-    };
+    const auto on_reply = [&](const Process& process, const Reply& reply) { note(process, reply); };
     // The room seems to be there and the call has failed all the same, so it needs more.
     if (request.bytes == 0) headroom_ = std::min(2 * headroom_, most_headroom);
-    if (!lock || neighbours.ask_for(request, goes_on, on_failure) == 0) {
-      std::this_thread::sleep_for(std::chrono::milliseconds{10});
+    const bool was_given = lock && neighbours.ask_for(request, goes_on, on_reply) != 0;
+    if (waited() > silent_wait) report_delays();
+    return was_given;
+  }
+
+  /// Names those who were willing to give room but were held up, each once.
+  void report_delays() {
+    for (const auto& [id, message] : delays_) {
+      if (reported_ids_.insert(id).second) warn(message);
     }
   }
 
  private:
   static constexpr std::size_t most_headroom = std::size_t{2} << 30U;
+  static constexpr Duration time_to_answer = std::chrono::milliseconds{100};
+
+  void note(const Process& process, const Reply& reply) {
+    if (reply.released_bytes != 0) delays_.erase(process.id);
+    const std::string reason{reply.error.view()};
+    if (reason.empty()) return;
+    const std::string start = std::string{process.status->name.view()} + " cannot give room";
+    if (reply.is_temporary) {
+      delays_[process.id] = start + " yet: " + reason;
+    } else if (failed_ids_.insert(process.id).second) {
+      warn(start + ": " + reason);
+    }
+  }
+
+  /// A wait looks at it many times a second. So a longer gap, as when the process was stopped, is
+  /// no time in which it could have got room.
+  [[nodiscard]] Duration waited() const noexcept {
+    const Time time = now();
+    waited_ += std::min<Duration>(time - std::exchange(looked_at_, time), std::chrono::seconds{1});
+    return waited_;
+  }
 
   [[nodiscard]] std::pair<std::int64_t, Time> place() const {
     return place_in_line(settings().priority, since_);
@@ -183,7 +224,11 @@ class RoomWait {
   const Device* device_ = nullptr;
   /// For the driver's own tables, and for kernels that it loads at their first launch.
   std::size_t headroom_ = std::size_t{32} << 20U;
-  std::set<std::string> failed_ids_;  ///< Of the processes that have failed to give room.
+  std::set<std::string> failed_ids_;           ///< Of the processes that have failed to give room.
+  std::map<std::string, std::string> delays_;  ///< What to say of those that were held up, by id.
+  std::set<std::string> reported_ids_;
+  mutable Time looked_at_ = now();
+  mutable Duration waited_{};
 };
 
 }  // namespace vmm::run

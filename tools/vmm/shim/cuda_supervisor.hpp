@@ -1,56 +1,84 @@
 #pragma once
 
-#include <csignal>
+#include <algorithm>
 #include <exception>
+#include <functional>
+#include <future>
 #include <optional>
 #include <string>
 #include <thread>
 #include <utility>
 
+#include "shim/cuda_idle_watch.hpp"
 #include "shim/cuda_program.hpp"
+#include "shim/signals.hpp"
 
 namespace vmm::run {
 
-/// The threads that answer other processes, and that put an idle program to sleep.
+/// The threads that keep the process in the registry, answer other processes, and put an idle
+/// program to sleep.
 class Supervisor {
  public:
-  explicit Supervisor(Program& program)
-      : program_(program), listener_(Channel::listen(program.registration.id())) {
-    start_thread([this] { accept_requests(); });
-    start_thread([this] { watch_for_idleness(); });
-    program_.registration.publish();
+  explicit Supervisor(Program& program) : program_(program) {
+    std::promise<void> published;
+    std::future<void> outcome = published.get_future();
+    start_thread([this, published = std::move(published)]() mutable {
+      try {
+        program_.registration.publish();
+        start_thread([this] { watch(); });
+      } catch (...) {
+        return published.set_exception(std::current_exception());
+      }
+      published.set_value();
+      serve();
+    });
+    outcome.get();
   }
 
-  void close_in_forked_child() noexcept {
-    listener_ = {};
-    program_.registration.close_in_forked_child();
-  }
+  void close_in_forked_child() noexcept { program_.registration.close_in_forked_child(); }
 
  private:
   /// A program that has made no call for this long gives room to any other.
   static constexpr Duration idle_for_others = std::chrono::milliseconds{100};
-  static constexpr Duration publishing_interval = std::chrono::milliseconds{200};
 
-  /// The program's signals must go to its own threads.
-  template <class Body>
-  static void start_thread(Body body) {
-    sigset_t all;
-    sigset_t before;
-    ::sigfillset(&all);
-    ::pthread_sigmask(SIG_SETMASK, &all, &before);
-    const AtEnd restore{[&] { ::pthread_sigmask(SIG_SETMASK, &before, nullptr); }};
-    std::thread{std::move(body)}.detach();
-  }
-
-  [[noreturn]] void accept_requests() {
+  [[noreturn]] void serve() {
     while (true) {
+      keep_registered();
       try {
-        Descriptor socket{
-            checked(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC), "accept")};
-        start_thread([this, channel = Channel{std::move(socket)}] { answer(channel); });
-      } catch (const std::system_error&) {  // The program is out of descriptors or of threads.
+        auto channel = Channel::accept(program_.registration.listener(), publishing_interval);
+        if (!channel) continue;
+        start_thread([this, channel = std::move(channel)]() mutable {
+          answer(*channel);
+          channel.reset();
+          SpareDescriptors::refill();
+        });
+      } catch (const std::exception&) {  // The program is out of descriptors or of threads.
         std::this_thread::sleep_for(publishing_interval);
       }
+    }
+  }
+
+  void keep_registered() noexcept try {
+    SpareDescriptors::refill();
+    if (!program_.registration.is_whole()) {
+      // Whoever is removing the directory would fail if it filled again at once.
+      std::this_thread::sleep_for(publishing_interval / 4);
+      program_.registration.restore();
+    }
+    complain(ListingCache::current()->describe_other_formats());
+  } catch (const std::exception& error) {
+    complain(settings().name + " cannot be found by others: " + error.what());
+  }
+
+  /// It does not repeat itself. An empty text is no complaint.
+  void complain(const std::string& text) {
+    if (std::exchange(complaint_, text) != text && !text.empty()) warn(text);
+  }
+
+  void watch() {
+    IdleWatch idleness{program_};
+    for (; !program_.sleeper.is_exiting(); std::this_thread::sleep_for(publishing_interval)) {
+      idleness.look();
     }
   }
 
@@ -60,24 +88,19 @@ class Supervisor {
     if (!request || !channel.is_from_this_user() || !channel.is_connected()) return;
     try {
       carry_out(*request, channel);
+    } catch (const HeldUp& obstacle) {
+      channel.send(Reply{.error = decltype(Reply::error){obstacle.what()}, .is_temporary = true});
     } catch (const std::exception& error) {
       channel.send(Reply{.error = decltype(Reply::error){error.what()}});
     }
   }
 
   void carry_out(const Request& request, const Channel& channel) {
-    const Time deadline = now() + settings().timeout;
-    const auto is_wanted = [&] { return channel.is_connected() && now() <= deadline; };
-    const auto require = [](bool has_slept) {
-      if (!has_slept) throw std::runtime_error{"a call or a capture has not ended in time"};
-    };
     switch (request.command) {
       case Command::sleep:
-        require(program_.sleep(nullptr, unlimited, is_wanted).has_value());
-        break;
-      case Command::sleep_deeply: require(program_.sleep_deeply(is_wanted)); break;
+      case Command::sleep_deeply: sleep(request, channel); break;
       case Command::wake: program_.run(Need::memory, [] {}); break;
-      case Command::give_room: return channel.send(Reply{give_room(request, is_wanted)});
+      case Command::give_room: return channel.send(Reply{give_room(request, channel)});
       case Command::export_buffer:
         return program_.run(Need::context,
                             [&] { program_.objects.export_buffer(request, channel); });
@@ -86,14 +109,31 @@ class Supervisor {
     channel.send(Reply{});
   }
 
-  std::size_t give_room(const Request& request, const std::function<bool()>& is_wanted) {
+  /// After some seconds it throws `HeldUp`, so that the command can say why it waits.
+  void sleep(const Request& request, const Channel& channel) {
+    const SleepTerms terms{[&] { return channel.is_connected(); },
+                           request.waiting_since + settings().timeout};
+    for (const Time start = now();; std::this_thread::sleep_for(std::chrono::milliseconds{2})) {
+      try {
+        const bool has_slept = request.command == Command::sleep
+                                   ? program_.sleeper.sleep(nullptr, unlimited, terms).has_value()
+                                   : program_.sleeper.sleep_deeply(terms);
+        if (has_slept) return;
+        throw std::runtime_error{"it is exiting"};  // Or else nobody is listening.
+      } catch (const HeldUp& obstacle) {
+        if (now() > terms.give_up_at)
+          throw std::runtime_error{obstacle.what() + std::string{" in time"}};
+        if (now() > start + silent_wait) throw;
+      }
+    }
+  }
+
+  /// It makes one attempt, since the other process has others to ask, and asks again.
+  std::size_t give_room(const Request& request, const Channel& channel) {
     Device* device = program_.find_device(request.device);
     if (device == nullptr) return 0;
-    // A capture can be waiting for room itself, and the other process has others to ask.
-    const auto gives = [&] {
-      return is_wanted() && !program_.objects.has_capture() && yields_to(request, *device);
-    };
-    return program_.sleep(device, request.bytes, gives).value_or(0);
+    const auto gives = [&] { return channel.is_connected() && yields_to(request, *device); };
+    return program_.sleeper.sleep(device, request.bytes, {gives, request.answer_by}).value_or(0);
   }
 
   [[nodiscard]] bool yields_to(const Request& request, const Device& device) const {
@@ -103,36 +143,12 @@ class Supervisor {
              place_in_line(priority, device.status().waiting_since);
     }
     if (program_.status().state == State::asleep) return true;
-    if (now() < program_.staying_since() + settings().minimum_stay) return false;
-    return request.priority > priority || is_idle_for(idle_for_others);
-  }
-
-  void watch_for_idleness() {
-    const auto is_due = [&] {
-      return program_.status().state == State::awake && is_idle_for(settings().idle) &&
-             !program_.objects.has_capture();
-    };
-    for (Time failed_after{}; !program_.is_exiting();
-         std::this_thread::sleep_for(publishing_interval)) {
-      const Time last_use = program_.gate.last_use();
-      try {
-        program_.publish();
-        if (last_use != failed_after) program_.sleep(nullptr, unlimited, is_due);
-      } catch (const std::exception& error) {
-        // It tries again after the next use.
-        if (std::exchange(failed_after, last_use) != last_use) {
-          warn(settings().name + " cannot sleep: " + error.what());
-        }
-      }
-    }
-  }
-
-  [[nodiscard]] bool is_idle_for(Duration duration) const {
-    return now() >= program_.gate.last_use() + duration;
+    if (now() < program_.sleeper.staying_since() + settings().minimum_stay) return false;
+    return request.priority > priority || is_idle_for(program_, idle_for_others);
   }
 
   Program& program_;
-  Descriptor listener_;
+  std::string complaint_;
 };
 
 }  // namespace vmm::run

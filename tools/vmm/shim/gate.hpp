@@ -10,10 +10,11 @@
 #include <cstdint>
 #include <deque>
 #include <mutex>
-#include <thread>
 #include <utility>
+#include <vector>
 
 #include "common/system.hpp"
+#include "shim/change_counter.hpp"
 
 namespace vmm::run {
 
@@ -40,7 +41,8 @@ class Gate {
       // The order of these two, and of the two in `close`, is what makes one side see the other.
       thread_.need.store(need, relaxed);
       std::atomic_signal_fence(std::memory_order_seq_cst);
-      is_allowed_ = need <= gate.allowed_.load(std::memory_order_acquire);
+      is_allowed_ = need <= gate.allowed_.load(std::memory_order_acquire) ||
+                    need <= thread_.admitted.exchange(Need::nothing);
       is_use_ = need >= Need::progress;
     }
     Pass(const Pass&) = delete;
@@ -59,6 +61,43 @@ class Gate {
     bool is_use_ = false;
   };
 
+  /// Says that this thread has a call which the gate has refused.
+  class Waiter {
+   public:
+    Waiter(Gate& gate, Need need)
+        : gate_(gate),
+          thread_(gate.this_thread()),
+          need_(need),
+          outer_(thread_.awaited.exchange(need)) {}
+    Waiter(const Waiter&) = delete;
+    Waiter& operator=(const Waiter&) = delete;
+    ~Waiter() { thread_.awaited = outer_; }
+
+    [[nodiscard]] bool may_pass() const noexcept {
+      return need_ <= gate_.allowed_ || need_ <= thread_.admitted || need_ <= thread_.need;
+    }
+
+   private:
+    const Gate& gate_;
+    Thread& thread_;
+    Need need_;
+    Need outer_;
+  };
+
+  /// Some calls in flight. Each is known by its thread, and the end of that thread's last use.
+  class Calls {
+   public:
+    [[nodiscard]] bool have_ended() const {
+      return std::ranges::all_of(calls_, [](const auto& call) {
+        return call.first->need == Need::nothing || call.first->last_use.load() != call.second;
+      });
+    }
+
+   private:
+    friend Gate;
+    std::vector<std::pair<const Thread*, Time>> calls_;
+  };
+
   Gate() {
     errno = ::pthread_key_create(
         &key_, [](void* /*own*/) { std::exchange(own_thread, nullptr)->is_taken = false; });
@@ -74,25 +113,67 @@ class Gate {
   /// If so, making a `Pass` cannot throw.
   [[nodiscard]] static bool knows_this_thread() noexcept { return own_thread != nullptr; }
 
-  // Opening and closing are for one thread at a time.
+  [[nodiscard]] static bool is_this_thread_inside() noexcept {
+    return own_thread != nullptr && own_thread->need != Need::nothing;
+  }
 
-  void open(Need allowed) noexcept { allowed_ = allowed; }
+  /// It advances whenever a waiter may be able to pass, or to take the lock.
+  [[nodiscard]] ChangeCounter& changes() noexcept { return changes_; }
 
-  /// Refuses the calls that need more than `allowed`, and waits for those in flight. One of them
-  /// may be waiting for a call that is refused, so after `patience` it opens again, and is false.
-  [[nodiscard]] bool close(Need allowed, Duration patience) {
+  // The lock is for a sleep or a wake. Any thread can unlock it.
+  [[nodiscard]] bool try_lock() noexcept { return !is_locked_.exchange(true); }
+  void unlock() noexcept {
+    is_locked_ = false;
+    changes_.advance();
+  }
+
+  // The next four need the lock.
+
+  /// Allows the calls that need no more than that.
+  void open(Need allowed) noexcept {
+    allowed_ = allowed;
+    const std::lock_guard lock{mutex_};
+    for (Thread& thread : threads_) thread.admitted = Need::nothing;
+    changes_.advance();
+  }
+
+  /// Refuses all calls from now on. Some may still be in flight.
+  void close() {
     membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
-    const Need before = allowed_;
-    allowed_ = std::min(allowed, before);
+    allowed_ = Need::nothing;
     membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED);  // It runs a barrier on every thread.
-    for (const Time deadline = now() + patience; greatest_need() > allowed;) {
-      if (now() > deadline) {
-        allowed_ = before;
-        return false;
-      }
-      std::this_thread::sleep_for(std::chrono::microseconds{100});
+  }
+
+  /// Lets each waiter that needs no more than `most` make its one call. False if there is none.
+  bool admit_waiters(Need most) {
+    const std::lock_guard lock{mutex_};
+    bool has_admitted = false;
+    for (Thread& thread : threads_) {
+      const Need need = thread.awaited;
+      if (need == Need::nothing || need > most) continue;
+      thread.admitted = need;
+      has_admitted = true;
     }
-    return true;
+    if (has_admitted) changes_.advance();
+    return has_admitted;
+  }
+
+  /// Whether no call is in flight or admitted. At a closed gate it then stays so.
+  [[nodiscard]] bool is_empty() const {
+    const std::lock_guard lock{mutex_};
+    // A pass sets the need before it uses up the admission, so they are read the other way round.
+    return std::ranges::all_of(threads_, [](const Thread& thread) {
+      return thread.admitted == Need::nothing && thread.need == Need::nothing;
+    });
+  }
+
+  [[nodiscard]] Calls calls_in_flight() const {
+    const std::lock_guard lock{mutex_};
+    Calls calls;
+    for (const Thread& thread : threads_) {
+      if (thread.need != Need::nothing) calls.calls_.emplace_back(&thread, thread.last_use.load());
+    }
+    return calls;
   }
 
   void note_use() { this_thread().last_use.store(now(), relaxed); }
@@ -111,6 +192,8 @@ class Gate {
 
   struct alignas(64) Thread {
     std::atomic<Need> need = Need::nothing;
+    std::atomic<Need> awaited = Need::nothing;
+    std::atomic<Need> admitted = Need::nothing;
     std::atomic<Time> last_use = Time{};
     std::atomic<bool> is_taken = false;
   };
@@ -141,6 +224,8 @@ class Gate {
   [[gnu::tls_model("initial-exec")]] static inline thread_local Thread* own_thread = nullptr;
 
   std::atomic<Need> allowed_ = Need::memory;
+  std::atomic<bool> is_locked_ = false;
+  ChangeCounter changes_;
   const Time made_at_ = now();
   pthread_key_t key_{};
   mutable std::mutex mutex_;

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <algorithm>
+#include <exception>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+
+#include "shim/cuda_program.hpp"
+
+namespace vmm::run {
+
+inline bool is_idle_for(const Program& program, Duration duration) {
+  return now() >= program.gate.last_use() + duration;
+}
+
+/// Puts an idle program to sleep. If that does not work it says why, once until it has worked.
+class IdleWatch {
+ public:
+  explicit IdleWatch(Program& program) noexcept : program_(program) {}
+
+  /// Call it several times a second.
+  void look() {
+    const Time start = now();
+    if (const Time last_use = program_.gate.last_use();
+        std::exchange(last_use_, last_use) != last_use) {
+      held_up_since_.reset();
+      not_before_ = {};
+      retry_delay_ = first_retry_delay;
+    }
+    try {
+      program_.sleeper.publish();
+      if (start < not_before_) return;
+      if (program_.sleeper.sleep(nullptr, unlimited, {[&] { return is_due(); }})) said_.clear();
+    } catch (const HeldUp& obstacle) {
+      if (!held_up_since_) held_up_since_ = start;
+      if (now() >= *held_up_since_ + std::min(silent_wait, settings().timeout)) {
+        say(" cannot sleep yet: ", obstacle);
+      }
+    } catch (const std::exception& error) {
+      // The cause may go away, as when the spill directory appears, but each try can copy much.
+      not_before_ = now() + retry_delay_;
+      retry_delay_ = std::min(2 * retry_delay_, longest_retry_delay);
+      say(" cannot sleep: ", error);
+    }
+  }
+
+ private:
+  static constexpr Duration first_retry_delay = std::chrono::seconds{1};
+  static constexpr Duration longest_retry_delay = std::chrono::minutes{10};
+
+  [[nodiscard]] bool is_due() const {
+    return program_.status().state == State::awake && is_idle_for(program_, settings().idle);
+  }
+
+  void say(const std::string& kind, const std::exception& reason) {
+    if (said_.insert(kind).second) warn(settings().name + kind + reason.what());
+  }
+
+  Program& program_;
+  Time last_use_{};
+  Time not_before_{};
+  Duration retry_delay_ = first_retry_delay;
+  std::optional<Time> held_up_since_;
+  std::set<std::string> said_;
+};
+
+}  // namespace vmm::run

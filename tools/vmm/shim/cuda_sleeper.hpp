@@ -1,0 +1,196 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <deque>
+#include <functional>
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include "shim/cuda_drain.hpp"
+#include "shim/cuda_sleep_steps.hpp"
+#include "shim/gate.hpp"
+#include "shim/signals.hpp"
+
+namespace vmm::run {
+
+/// Runs a process's sleeps, its wakes and its exit, one at a time. It is thread-safe.
+class Sleeper {
+ public:
+  Sleeper(Gate& gate, std::deque<Device>& devices, Objects& objects, Status& status) noexcept
+      : gate_(gate), status_(status), steps_(devices, objects, status), drain_(gate, objects) {}
+
+  /// One attempt, which can throw `HeldUp`. `device` is null for all. Returns the bytes given back,
+  /// or nothing if it was no longer wanted.
+  std::optional<std::size_t> sleep(Device* device, std::size_t bytes, const SleepTerms& terms) {
+    std::optional<std::size_t> released;
+    once_drained(terms, [&] {
+      if (steps_.state() != State::deep) gate_.open(Need::progress);
+      released = steps_.release(device, bytes);
+      // The first release loads libvmm's kernels, whose runtime has exit handlers too.
+      if (!std::exchange(has_slept_, true)) register_exit_handler();
+    });
+    return released;
+  }
+
+  /// The same, and it gives back the contexts too. False if it was no longer wanted.
+  bool sleep_deeply(const SleepTerms& terms) {
+    return once_drained(terms, [&] {
+      if (steps_.state() == State::deep) return;
+      steps_.release(nullptr, unlimited);
+      // Another exit handler may call the real driver, which would wait for ever for the contexts.
+      register_exit_handler();
+      steps_.give_back_contexts();
+    });
+  }
+
+  /// Brings back what `need` asks for, or throws `Shortage`. False if it is not this thread's turn.
+  ///
+  /// The work is done by a thread of the shim's own. So a signal handler can run on this one and
+  /// wait for the wake in `exit`, and a profiler does not take the work for part of the program's
+  /// call.
+  bool try_to_wake(Need need, const RoomWait& wait, const DeferredSignals& signals) {
+    if (!gate_.try_lock()) return false;
+    if (must_let_exit_end()) {
+      gate_.unlock();
+      signals.allow([] { std::this_thread::sleep_for(std::chrono::milliseconds{10}); });
+      return false;
+    }
+    run_on_own_thread(signals, [&] {
+      const Turn turn{*this};
+      wake(need, wait);
+    });
+    return true;
+  }
+
+  /// Has `begin_exit` run before all the exit handlers that are registered so far. It does not run
+  /// in a forked child, which has no contexts to restore.
+  void register_exit_handler() noexcept {
+    ::on_exit(
+        [](int /*status*/, void* self) {
+          auto& sleeper = *static_cast<Sleeper*>(self);
+          if (sleeper.status_.pid == ::getpid()) sleeper.begin_exit();
+        },
+        this);
+  }
+
+  [[nodiscard]] bool is_exiting() const noexcept { return exiting_thread_ != std::thread::id{}; }
+
+  /// If so, its calls must not wait at the gate.
+  [[nodiscard]] static bool is_at_work_on_this_thread() noexcept { return has_turn; }
+
+  void forget_context(CUcontext context) { drain_.forget_context(context); }
+
+  void publish() {
+    steps_.publish();
+    status_.last_use = gate_.last_use();
+  }
+
+  /// When the process started, woke, or last got room from others.
+  [[nodiscard]] Time staying_since() const noexcept { return staying_since_; }
+  void begin_stay() noexcept { staying_since_ = now(); }
+
+ private:
+  /// Takes over the gate's lock. At the end the gate allows what the state does.
+  class Turn {
+   public:
+    explicit Turn(Sleeper& sleeper) noexcept : sleeper_(sleeper) { has_turn = true; }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() {
+      has_turn = false;
+      sleeper_.gate_.open(sleeper_.allowed());
+      sleeper_.gate_.unlock();
+    }
+
+   private:
+    Sleeper& sleeper_;
+  };
+
+  /// How long a thread waits for another where each may be waiting for the other.
+  static constexpr Duration exit_patience = std::chrono::seconds{3};
+
+  [[nodiscard]] Need allowed() const noexcept {
+    const State state = steps_.state();
+    return state == State::awake  ? Need::memory
+           : state == State::deep ? Need::nothing
+                                  : Need::progress;
+  }
+
+  /// False once `goes_on` is.
+  template <class GoesOn, class Wait>
+  bool lock_gate(GoesOn goes_on, Wait wait) {
+    while (goes_on()) {
+      const std::uint32_t seen = gate_.changes().value();
+      if (gate_.try_lock()) return true;
+      wait([&] { gate_.changes().wait(seen); });
+    }
+    return false;
+  }
+
+  bool once_drained(const SleepTerms& given, const std::function<void()>& change) {
+    const SleepTerms terms{[&] { return !is_exiting() && given.is_wanted(); }, given.give_up_at};
+    if (!lock_gate(terms.is_wanted, [](auto wait) { wait(); })) return false;
+    const Turn turn{*this};
+    if (!terms.is_wanted() || !drain_.attempt(allowed(), terms)) return false;
+    change();
+    return true;
+  }
+
+  void wake(Need need, const RoomWait& wait) {
+    steps_.restore_contexts_in_turn(wait);
+    if (need < Need::memory || steps_.state() == State::awake) return;
+    gate_.open(Need::progress);
+    steps_.resume_in_turn(wait);
+    begin_stay();
+    gate_.note_use();
+    status_.last_use = now();
+  }
+
+  /// Libraries are unloading, so a wake is not safe. But an exit handler may be joining this
+  /// thread.
+  [[nodiscard]] bool must_let_exit_end() const noexcept {
+    return is_exiting() && exiting_thread_ != std::this_thread::get_id() &&
+           now() < exiting_since_.load() + exit_patience;
+  }
+
+  /// Waits for a sleep or a wake to end. Nothing sleeps after this, and the contexts are there for
+  /// the libraries that unload.
+  void begin_exit() noexcept try {
+    if (has_prepared_exit_) return;
+    const DeferredSignals signals;
+    exiting_since_ = now();
+    exiting_thread_ = std::this_thread::get_id();
+    // A signal handler may have interrupted a call, which then keeps its locks.
+    const Time deadline = now() + (Gate::is_this_thread_inside() ? exit_patience : forever);
+    const auto goes_on = [&] { return now() < deadline; };
+    const bool has_lock = lock_gate(goes_on, [&](auto wait) { signals.allow(wait); });
+    has_prepared_exit_ = true;
+    if (!has_lock) return;
+    const Turn turn{*this};
+    exiting_since_ = now();
+    steps_.restore_contexts();
+  } catch (const Failure& failure) {
+    warn(failure.what());
+  } catch (const ForkedInHandler&) {  // NOLINT(bugprone-empty-catch): the child has nothing to do.
+  }
+
+  static inline thread_local bool has_turn = false;
+
+  Gate& gate_;
+  Status& status_;
+  SleepSteps steps_;
+  Drain drain_;
+  bool has_slept_ = false;
+  std::atomic<Time> staying_since_ = now();
+  std::atomic<Time> exiting_since_{};
+  std::atomic<std::thread::id> exiting_thread_;
+  std::atomic<bool> has_prepared_exit_ = false;
+};
+
+}  // namespace vmm::run
