@@ -22,6 +22,12 @@ int cuda_stand_in_is_rdma_capable(CUdeviceptr address);
 CUresult cuda_stand_in_hold_stream(CUstream stream);
 void cuda_stand_in_release_streams();
 
+/// The `n`th call of the driver from now, on any thread, waits before it does anything, until
+/// `cuda_stand_in_release_call` is called. A signal handler may call that. Other calls go on.
+void cuda_stand_in_hold_call(unsigned n);
+void cuda_stand_in_release_call();
+int cuda_stand_in_is_call_held();
+
 struct CudaStandInRange {
   const void* data;
   std::size_t size;

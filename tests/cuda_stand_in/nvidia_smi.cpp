@@ -2,6 +2,7 @@
 // VMM_CUDA_STAND_IN_SHARED.
 
 #include <cstdio>
+#include <string>
 #include <string_view>
 
 #include "cuda_stand_in/driver/capacity.hpp"
@@ -17,14 +18,14 @@ int main(int count, char** arguments) {
     std::puts("The stand-in for nvidia-smi does not know these arguments.");
     return 2;
   }
-  for (int device = 0; device < settings().device_count; ++device) {
-    const char* const uuid = "GPU-00000000-0000-0000-0000-0000000000";
+  for (int board = 0; board < board_count(); ++board) {
+    const std::string name = name_of_board(board);
     if (lists_devices) {
-      std::printf("%s%02d, %zu, %zu\n", uuid, device, capacity().free_bytes(device) / 1_MiB,
+      std::printf("%s, %zu, %zu\n", name.c_str(), capacity().free_on_board(board) / 1_MiB,
                   settings().capacity / 1_MiB);
     } else if (settings().lists_processes) {
-      for (const Capacity::Use& use : capacity().uses_of(device)) {
-        std::printf("%s%02d, %d, %zu\n", uuid, device, use.process, use.bytes / 1_MiB);
+      for (const Capacity::Use& use : capacity().uses_of(board)) {
+        std::printf("%s, %d, %zu\n", name.c_str(), use.process, use.bytes / 1_MiB);
       }
     }
   }

@@ -20,14 +20,15 @@ CUdeviceptr AddressSpace::first_free(CUdeviceptr from, std::size_t size,
   }
 }
 
-CUdeviceptr AddressSpace::reserve(std::size_t size, std::size_t alignment, CUdeviceptr hint) {
+CUdeviceptr AddressSpace::reserve(std::size_t size, std::size_t alignment, CUdeviceptr hint,
+                                  Owner owner) {
   alignment = std::max(alignment, granularity);
   CUdeviceptr address = hint % alignment == 0 && is_free(hint, size) ? hint : 0;
   // Fresh addresses come first, so that a use after free faults.
   if (address == 0 && !settings().reuses_addresses) address = first_free(next_, size, alignment);
   if (address == 0) address = first_free(begin_, size, alignment);
   require(address != 0, CUDA_ERROR_OUT_OF_MEMORY);
-  reservations_[address] = {size};
+  reservations_[address] = {size, owner};
   if (address != hint) next_ = address + size;
   return address;
 }
@@ -39,14 +40,21 @@ void AddressSpace::unreserve(CUdeviceptr address, std::size_t size) {
   reservations_.erase(found);
 }
 
-void AddressSpace::map(CUdeviceptr address, std::shared_ptr<PhysicalMemory> memory, Origin origin) {
+void AddressSpace::map(CUdeviceptr address, std::shared_ptr<PhysicalMemory> memory,
+                       CUmemGenericAllocationHandle handle) {
   const std::size_t size = memory->size();
   const auto reservation = find_containing(reservations_, address);
   require(address % granularity == 0 && reservation != reservations_.end());
   require(address + size <= reservation->first + reservation->second.size);
   require(!overlaps(mappings_, address, size));
   pages_.map(pointer_to(address), size, memory->pages());
-  mappings_[address] = {size, std::move(memory), origin};
+  mappings_[address] = {size, std::move(memory), handle};
+}
+
+void AddressSpace::map_for_driver(CUdeviceptr address,
+                                  const std::shared_ptr<PhysicalMemory>& memory) {
+  map(address, memory, 0);
+  set_access(address, memory->size(), memory->device(), Access::read_write);
 }
 
 void AddressSpace::require_no_partial_mapping(CUdeviceptr address, std::size_t size) const {
@@ -65,7 +73,7 @@ void AddressSpace::set_access(CUdeviceptr address, std::size_t size, int device,
   const std::lock_guard lock{in_use_};
   for (CUdeviceptr at = address; at < address + size; at += mappings_.at(at).size) {
     Mapping& mapping = mappings_.at(at);
-    mapping.access.at(static_cast<std::size_t>(device)) = access;
+    mapping.access.at(index_of(device)) = access;
     pages_.set_access(pointer_to(at), mapping.size, std::ranges::max(mapping.access));
   }
 }
@@ -83,6 +91,20 @@ void AddressSpace::unmap(CUdeviceptr address, std::size_t size) {
 const AddressSpace::Mappings::value_type* AddressSpace::mapping_at(CUdeviceptr address) const {
   const auto found = find_containing(mappings_, address);
   return found != mappings_.end() ? &*found : nullptr;
+}
+
+AddressRange AddressSpace::reservation_at(CUdeviceptr address) const {
+  const auto found = find_containing(reservations_, address);
+  return found != reservations_.end() ? AddressRange{found->first, found->second.size}
+                                      : AddressRange{};
+}
+
+void AddressSpace::require_no_driver_range(CUdeviceptr address, std::size_t size) const {
+  auto next = find_containing(reservations_, address);
+  if (next == reservations_.end()) next = reservations_.lower_bound(address);
+  for (; next != reservations_.end() && next->first < address + size; ++next) {
+    require(next->second.owner == Owner::program);
+  }
 }
 
 void AddressSpace::access(std::initializer_list<Use> uses,

@@ -35,18 +35,38 @@ bool overlaps(const Table& table, CUdeviceptr address, std::size_t size) {
          table.lower_bound(address) != table.lower_bound(address + size);
 }
 
+inline Access access_from(CUmemAccess_flags flags) {
+  if (flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE) return Access::read_write;
+  if (flags == CU_MEM_ACCESS_FLAGS_PROT_READ) return Access::read;
+  require(flags == CU_MEM_ACCESS_FLAGS_PROT_NONE);
+  return Access::none;
+}
+
+inline CUmemAccess_flags flags_from(Access access) {
+  if (access == Access::read_write) return CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  return access == Access::read ? CU_MEM_ACCESS_FLAGS_PROT_READ : CU_MEM_ACCESS_FLAGS_PROT_NONE;
+}
+
+struct AddressRange {
+  CUdeviceptr start = 0;
+  std::size_t size = 0;
+};
+
+/// Who reserved a range. The program cannot change the mappings in one of the driver's.
+enum class Owner { program, driver };
+
 /// The device addresses of all devices. They lie in one range that is never given back, so a
 /// stale address cannot come to mean host memory. All but `access` need the driver's lock.
 class AddressSpace {
  public:
-  /// The call that made a mapping, which decides the call that ends it.
-  enum class Origin { map, allocation, ipc };
-
   struct Mapping {
     std::size_t size = 0;
     std::shared_ptr<PhysicalMemory> memory;
-    Origin origin = Origin::map;
-    std::array<Access, max_devices> access{};
+    CUmemGenericAllocationHandle handle = 0;  ///< 0 for a mapping that the driver made.
+    unsigned long long id = next_id();
+    std::array<Access, max_devices + 1> access{};  ///< The host's comes first.
+
+    [[nodiscard]] Access access_of(int device) const { return access.at(index_of(device)); }
   };
 
   using Mappings = std::map<CUdeviceptr, Mapping>;
@@ -57,9 +77,12 @@ class AddressSpace {
     Access access;
   };
 
-  CUdeviceptr reserve(std::size_t size, std::size_t alignment, CUdeviceptr hint);
+  CUdeviceptr reserve(std::size_t size, std::size_t alignment, CUdeviceptr hint, Owner owner);
   void unreserve(CUdeviceptr address, std::size_t size);
-  void map(CUdeviceptr address, std::shared_ptr<PhysicalMemory> memory, Origin origin);
+  void map(CUdeviceptr address, std::shared_ptr<PhysicalMemory> memory,
+           CUmemGenericAllocationHandle handle);
+  /// Also gives the memory's own device access.
+  void map_for_driver(CUdeviceptr address, const std::shared_ptr<PhysicalMemory>& memory);
   void set_access(CUdeviceptr address, std::size_t size, int device, Access access);
   void unmap(CUdeviceptr address, std::size_t size);
 
@@ -67,6 +90,12 @@ class AddressSpace {
 
   /// Null where nothing is mapped.
   [[nodiscard]] const Mappings::value_type* mapping_at(CUdeviceptr address) const;
+
+  /// Empty where nothing is reserved.
+  [[nodiscard]] AddressRange reservation_at(CUdeviceptr address) const;
+
+  /// Refuses a range that the driver has reserved any part of.
+  void require_no_driver_range(CUdeviceptr address, std::size_t size) const;
 
   /// Runs `work` while no mapping can change. Throws `Error` if a use is not allowed.
   void access(std::initializer_list<Use> uses, const std::function<void()>& work = [] {}) const;
@@ -76,7 +105,10 @@ class AddressSpace {
 
   struct Reserved {
     std::size_t size = 0;
+    Owner owner = Owner::program;
   };
+
+  static std::size_t index_of(int device) { return static_cast<std::size_t>(device) + 1; }
 
   [[nodiscard]] bool is_free(CUdeviceptr address, std::size_t size) const;
   [[nodiscard]] CUdeviceptr first_free(CUdeviceptr from, std::size_t size,

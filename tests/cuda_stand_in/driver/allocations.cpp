@@ -1,120 +1,156 @@
-// The memory behind cudaMalloc, and its IPC handles.
+// The table of allocations, and the memory behind cudaMalloc.
 
-#include <fcntl.h>
-#include <unistd.h>
+#include "cuda_stand_in/driver/allocations.hpp"
 
-#include <cstring>
-#include <memory>
-#include <string>
+#include <sys/mman.h>
+
+#include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "cuda_stand_in/driver/address_space.hpp"
 #include "cuda_stand_in/driver/captures.hpp"
-#include "cuda_stand_in/driver/devices.hpp"
+#include "cuda_stand_in/driver/free_ranges.hpp"
+#include "cuda_stand_in/driver/ipc.hpp"
 #include "cuda_stand_in/driver/streams.hpp"
 
 namespace vmm::cuda_stand_in {
 namespace {
 
-using Origin = AddressSpace::Origin;
+/// Allocations up to this size share blocks of 2 MiB.
+constexpr std::size_t largest_shared_allocation = 1_MiB;
 
-struct IpcMemory {
-  pid_t process;
-  detail::HostMemory::Handle pages;
+struct SharedBlock {
+  std::size_t size = granularity;
+  CUcontext context = nullptr;
+  Allocation::Kind kind = Allocation::Kind::plain;
+  FreeRanges free = {};
 };
 
-static_assert(sizeof(IpcMemory) <= sizeof(CUipcMemHandle));
+auto& shared_blocks() { return immortal<std::map<CUdeviceptr, SharedBlock>>(); }
 
-CUdeviceptr map_anywhere(const std::shared_ptr<PhysicalMemory>& memory, Origin origin) {
-  const CUdeviceptr address = address_space().reserve(memory->size(), 0, 0);
-  address_space().map(address, memory, origin);
-  address_space().set_access(address, memory->size(), memory->device(), Access::read_write);
+CUdeviceptr map_new_memory(int device, std::size_t size) {
+  const MemoryProperties properties{.rdma = settings().supports_rdma};
+  return map_anywhere(std::make_shared<PhysicalMemory>(device, size, properties));
+}
+
+CUdeviceptr place_in_shared_block(CUctx_st& context, Allocation::Kind kind, std::size_t size) {
+  for (auto& [start, block] : shared_blocks()) {
+    if (block.context != &context || block.kind != kind) continue;
+    if (const CUdeviceptr address = block.free.first_fit(size)) {
+      block.free.remove(address, size);
+      return address;
+    }
+  }
+  const CUdeviceptr address = map_new_memory(context.device, granularity);
+  SharedBlock& block = shared_blocks()[address] = {.context = &context, .kind = kind};
+  block.free.add(address + size, granularity - size);
   return address;
 }
 
-void wait_and_unmap(CUdeviceptr address, Origin origin, DriverLock& lock) {
+CUdeviceptr allocate(Allocation::Kind kind, std::size_t size) {
+  CUctx_st& context = current_context();
+  require_no_fault();
   require_capture_mode_allows();
-  wait_for_device(current_device(), lock);
-  const auto* mapping = address_space().mapping_at(address);
-  require(mapping != nullptr && mapping->first == address && mapping->second.origin == origin);
-  const std::size_t size = mapping->second.size;
-  address_space().unmap(address, size);
-  address_space().unreserve(address, size);
+  require(size != 0);
+  require(size <= settings().capacity, CUDA_ERROR_OUT_OF_MEMORY);
+  const CUdeviceptr address =
+      size <= largest_shared_allocation
+          ? place_in_shared_block(context, kind, round_up(size, allocation_alignment))
+          : map_new_memory(context.device, round_up(size, granularity));
+  allocations()[address] = {kind, size, context.device, &context};
+  return address;
+}
+
+void free_device_memory(CUdeviceptr address, std::size_t size) {
+  if (const auto block = find_containing(shared_blocks(), address);
+      block != shared_blocks().end()) {
+    block->second.free.add(address, round_up(size, allocation_alignment));
+    if (!block->second.free.contains(block->first, granularity)) return;
+    shared_blocks().erase(block);
+  }
+  unmap_around(address);
+}
+
+void free_now(CUdeviceptr address) {
+  const Allocation freed = std::move(allocations().extract(address).mapped());
+  switch (freed.kind) {
+    case Allocation::Kind::registered: break;
+    case Allocation::Kind::pinned: ::munmap(pointer_to(address), freed.size); break;
+    case Allocation::Kind::opened: close_opened_memory(address); break;
+    default: free_device_memory(address, freed.size);
+  }
 }
 
 }  // namespace
+
+Allocations::value_type* allocation_at(CUdeviceptr address) {
+  const auto found = find_containing(allocations(), address);
+  return found != allocations().end() ? &*found : nullptr;
+}
+
+Allocation& allocation_from(CUdeviceptr address, CUresult otherwise) {
+  const auto found = allocations().find(address);
+  require(found != allocations().end(), otherwise);
+  return found->second;
+}
+
+CUdeviceptr map_anywhere(const std::shared_ptr<PhysicalMemory>& memory) {
+  const CUdeviceptr address = address_space().reserve(memory->size(), 0, 0, Owner::driver);
+  address_space().map_for_driver(address, memory);
+  return address;
+}
+
+void unmap_around(CUdeviceptr address) {
+  const CUdeviceptr start = address_space().mapping_at(address)->first;
+  const std::size_t size = address_space().mapping_at(address)->second.size;
+  address_space().unmap(start, size);
+  address_space().unreserve(start, size);
+}
+
+void wait_and_free(CUdeviceptr address, DriverLock& lock) {
+  const Allocation& allocation = allocation_from(address);
+  const unsigned long long id = allocation.buffer_id;
+  wait_for(ends_of(*allocation.context), lock);
+  require(allocation_from(address).buffer_id == id);  // Another thread may have freed it.
+  free_now(address);
+}
+
+void free_allocations_of(const CUctx_st& context) {
+  std::vector<CUdeviceptr> owned;
+  for (const auto& [address, allocation] : allocations()) {
+    if (allocation.context == &context) owned.push_back(address);
+  }
+  std::ranges::for_each(owned, free_now);
+}
 
 extern "C" {
 
 CUresult cuMemAlloc(CUdeviceptr* address, std::size_t size) {
   return serve([&] {
-    require_no_fault();
-    require_capture_mode_allows();
-    require(size != 0);
-    require(size <= settings().capacity, CUDA_ERROR_OUT_OF_MEMORY);
-    const std::size_t rounded = (size + granularity - 1) / granularity * granularity;
-    const MemoryProperties properties{.rdma = settings().supports_rdma};
-    *address = map_anywhere(std::make_shared<PhysicalMemory>(current_device(), rounded, properties),
-                            Origin::allocation);
+    require(address != nullptr);
+    *address = allocate(Allocation::Kind::plain, size);
   });
-}
-
-/// Like the real one, it takes memory that the program never sees.
-CUresult cuCtxSetLimit(CUlimit limit, std::size_t size) {
-  CUdeviceptr heap = 0;
-  return limit == CU_LIMIT_MALLOC_HEAP_SIZE ? cuMemAlloc(&heap, size) : CUDA_ERROR_NOT_SUPPORTED;
-}
-
-/// It does not move between the host and the device.
-CUresult cuMemAllocManaged(CUdeviceptr* address, std::size_t size, unsigned /*flags*/) {
-  return cuMemAlloc(address, size);
-}
-
-CUresult cuMemFree(CUdeviceptr address) {
-  return serve([&](DriverLock& lock) { wait_and_unmap(address, Origin::allocation, lock); });
 }
 
 CUresult cuMemAllocPitch(CUdeviceptr* address, std::size_t* pitch, std::size_t width,
-                         std::size_t height, unsigned /*element_size*/) {
-  *pitch = (width + 511) / 512 * 512;
-  return cuMemAlloc(address, *pitch * height);
-}
-
-// These two keep the stream's order by waiting for the device, so they cannot be captured.
-CUresult cuMemAllocAsync(CUdeviceptr* address, std::size_t size, CUstream /*stream*/) {
-  return cuMemAlloc(address, size);
-}
-CUresult cuMemFreeAsync(CUdeviceptr address, CUstream /*stream*/) { return cuMemFree(address); }
-
-CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
+                         std::size_t height, unsigned element_size) {
   return serve([&] {
-    const auto* mapping = address_space().mapping_at(address);
-    require(mapping != nullptr && mapping->second.origin == Origin::allocation);
-    const IpcMemory shared{::getpid(), mapping->second.memory->pages()};
-    *handle = {};
-    std::memcpy(handle, &shared, sizeof shared);
+    require(address != nullptr && pitch != nullptr && width != 0 && height != 0);
+    require(element_size == 4 || element_size == 8 || element_size == 16);
+    require(width <= settings().capacity / height, CUDA_ERROR_OUT_OF_MEMORY);
+    const std::size_t row = round_up(width, allocation_alignment);
+    *address = allocate(Allocation::Kind::plain, row * height);
+    *pitch = row;
   });
 }
 
-CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigned /*flags*/) {
+/// It does not move between the host and the device.
+CUresult cuMemAllocManaged(CUdeviceptr* address, std::size_t size, unsigned flags) {
   return serve([&] {
-    IpcMemory shared{};
-    std::memcpy(static_cast<void*>(&shared), &handle, sizeof shared);
-    require(shared.process != ::getpid(), CUDA_ERROR_INVALID_CONTEXT);
-    const std::string path =
-        "/proc/" + std::to_string(shared.process) + "/fd/" + std::to_string(shared.pages.fd);
-    const int fd = ::open(path.c_str(), O_RDWR | O_CLOEXEC);
-    require(fd >= 0, CUDA_ERROR_INVALID_HANDLE);
-    detail::FileDescriptor file{fd, "open"};
-    *address =
-        map_anywhere(std::make_shared<PhysicalMemory>(current_device(), std::move(file),
-                                                      shared.pages.offset, shared.pages.size),
-                     Origin::ipc);
+    require(address != nullptr && (flags == CU_MEM_ATTACH_GLOBAL || flags == CU_MEM_ATTACH_HOST));
+    *address = allocate(Allocation::Kind::managed, size);
   });
-}
-
-CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
-  return serve([&](DriverLock& lock) { wait_and_unmap(address, Origin::ipc, lock); });
 }
 
 }  // extern "C"

@@ -1,11 +1,14 @@
 #include "cuda_stand_in/driver/call.hpp"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cstdio>
 #include <exception>
 #include <new>
+
+#include "cuda_stand_in/controls.hpp"
 
 namespace vmm::cuda_stand_in {
 namespace {
@@ -17,6 +20,9 @@ struct Refusal {
 std::atomic<bool> initialized{false};
 std::atomic<bool> forked{false};
 std::atomic<bool> faulted{false};
+std::atomic<long> calls_until_hold{0};  ///< Zero or less unless a call is to be held.
+std::atomic<bool> holds_call{false};
+std::atomic<bool> is_call_waiting{false};
 
 }  // namespace
 
@@ -41,8 +47,16 @@ std::atomic<CUprocessState>& process_state() {
   return state;
 }
 
+void count_call() {
+  if (!holds_call || --calls_until_hold != 0) return;
+  is_call_waiting = true;
+  while (holds_call && calls_until_hold <= 0) ::usleep(500);
+  is_call_waiting = false;
+}
+
 CUresult serve(const std::function<void(DriverLock&)>& body) {
   if (!initialized || forked) return CUDA_ERROR_NOT_INITIALIZED;
+  count_call();
   try {
     DriverLock lock{immortal<std::mutex>()};
     for (CUprocessState state{}; (state = process_state()) != CU_PROCESS_STATE_RUNNING;) {
@@ -68,11 +82,29 @@ CUresult serve(const std::function<void()>& body) {
 
 void refuse(CUresult code) { throw Refusal{code}; }
 
+unsigned long long next_id() {
+  static unsigned long long last = 0;
+  return ++last;
+}
+
 void record_fault(const std::string& reason) {
   if (faulted.exchange(true)) return;
   std::fprintf(stderr, "CUDA stand-in: illegal memory access: %s\n", reason.c_str());
 }
 
 bool has_faulted() { return faulted; }
+
+extern "C" {
+
+void cuda_stand_in_hold_call(unsigned n) {
+  calls_until_hold = n;
+  holds_call = true;
+}
+
+void cuda_stand_in_release_call() { holds_call = false; }
+
+int cuda_stand_in_is_call_held() { return holds_call && is_call_waiting ? 1 : 0; }
+
+}  // extern "C"
 
 }  // namespace vmm::cuda_stand_in

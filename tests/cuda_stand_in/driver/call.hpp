@@ -8,6 +8,7 @@
 #include <functional>
 #include <mutex>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 namespace vmm::cuda_stand_in {
@@ -15,6 +16,7 @@ namespace vmm::cuda_stand_in {
 struct ThreadState {
   std::vector<CUcontext> contexts;  ///< The last is current.
   CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  CUstream default_stream = CU_STREAM_LEGACY;  ///< What a null stream means in the current call.
 };
 
 ThreadState& this_thread();
@@ -27,6 +29,9 @@ CUresult initialize();
 
 std::atomic<CUprocessState>& process_state();
 
+/// Counts a call of the driver, and waits if it is the one that `cuda_stand_in_hold_call` named.
+void count_call();
+
 /// Runs the body of an entry point under the lock, once no checkpoint has locked the process.
 CUresult serve(const std::function<void(DriverLock&)>& body);
 CUresult serve(const std::function<void()>& body);
@@ -37,6 +42,16 @@ CUresult serve(const std::function<void()>& body);
 inline void require(bool condition, CUresult otherwise = CUDA_ERROR_INVALID_VALUE) {
   if (!condition) refuse(otherwise);
 }
+
+/// Writes an answer to where the caller asked for it.
+template <class T>
+void store(T* place, std::type_identity_t<T> answer) {
+  require(place != nullptr);
+  *place = answer;
+}
+
+/// A number that no other buffer or mapping of the process has. It needs the driver's lock.
+unsigned long long next_id();
 
 /// Records an illegal access, which lasts until the process ends, and prints the first one.
 void record_fault(const std::string& reason);

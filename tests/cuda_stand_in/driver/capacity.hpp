@@ -44,37 +44,37 @@ class Capacity {
   /// Refuses if that exceeds the capacity.
   void take(int device, std::size_t size) {
     require(size <= settings().capacity, CUDA_ERROR_OUT_OF_MEMORY);
-    used_in(own_, device) += size;
-    const bool fits = used_by_all(device) <= settings().capacity;
+    used_in(own_, board_of(device)) += size;
+    const bool fits = used_by_all(board_of(device)) <= settings().capacity;
     if (!fits) give_back(device, size);
     require(fits, CUDA_ERROR_OUT_OF_MEMORY);
   }
 
-  void give_back(int device, std::size_t size) { used_in(own_, device) -= size; }
+  void give_back(int device, std::size_t size) { used_in(own_, board_of(device)) -= size; }
 
   /// For a checkpoint: gives back all of this process's memory, and remembers how much it was.
   void put_aside() {
-    for (int device = 0; device < max_devices; ++device) {
-      aside_.at(static_cast<std::size_t>(device)) = used_in(own_, device).exchange(0);
+    for (int board = 0; board < max_devices; ++board) {
+      aside_.at(static_cast<std::size_t>(board)) = used_in(own_, board).exchange(0);
     }
   }
 
-  /// Undoes `put_aside` if there is room on every device. Returns whether there was.
+  /// Undoes `put_aside` if there is room on every board. Returns whether there was.
   [[nodiscard]] bool take_back() {
     bool fits = true;
-    for (int device = 0; device < max_devices; ++device) {
-      used_in(own_, device) = aside_.at(static_cast<std::size_t>(device));
-      fits = fits && used_by_all(device) <= settings().capacity;
+    for (int board = 0; board < max_devices; ++board) {
+      used_in(own_, board) = aside_.at(static_cast<std::size_t>(board));
+      fits = fits && used_by_all(board) <= settings().capacity;
     }
     if (!fits) put_aside();
     return fits;
   }
 
-  /// The processes that have memory on the device.
-  [[nodiscard]] std::vector<Use> uses_of(int device) const {
+  /// The processes that have memory on the board.
+  [[nodiscard]] std::vector<Use> uses_of(int board) const {
     std::vector<Use> uses;
     for (std::size_t row = 0; row < rows_->count; ++row) {
-      const std::size_t bytes = used_in(row, device);
+      const std::size_t bytes = used_in(row, board);
       if (bytes == 0) continue;
       struct flock lock = lock_of(row);
       if (row == own_) {
@@ -86,15 +86,17 @@ class Capacity {
     return uses;
   }
 
-  [[nodiscard]] std::size_t used_by_all(int device) const {
+  [[nodiscard]] std::size_t used_by_all(int board) const {
     std::size_t bytes = 0;
-    for (const Use& use : uses_of(device)) bytes += use.bytes;
+    for (const Use& use : uses_of(board)) bytes += use.bytes;
     return bytes;
   }
 
-  [[nodiscard]] std::size_t free_bytes(int device) const {
-    return settings().capacity - std::min(used_by_all(device), settings().capacity);
+  [[nodiscard]] std::size_t free_on_board(int board) const {
+    return settings().capacity - std::min(used_by_all(board), settings().capacity);
   }
+
+  [[nodiscard]] std::size_t free_bytes(int device) const { return free_on_board(board_of(device)); }
 
   /// On all devices.
   [[nodiscard]] std::size_t used_by_this_process() const {
@@ -117,8 +119,8 @@ class Capacity {
             .l_pid = 0};
   }
 
-  [[nodiscard]] std::atomic<std::size_t>& used_in(std::size_t row, int device) const {
-    return rows_->used.at(row).at(static_cast<std::size_t>(device));
+  [[nodiscard]] std::atomic<std::size_t>& used_in(std::size_t row, int board) const {
+    return rows_->used.at(row).at(static_cast<std::size_t>(board));
   }
 
   detail::FileDescriptor file_;

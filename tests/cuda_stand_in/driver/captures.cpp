@@ -2,10 +2,6 @@
 
 #include <utility>
 
-struct CUgraphExec_st {
-  std::shared_ptr<const CUgraph_st> graph;
-};
-
 namespace vmm::cuda_stand_in {
 namespace {
 
@@ -17,6 +13,19 @@ void invalidate_captures(const std::function<bool(const Stream&)>& is_affected) 
     any = true;
   }
   require(!any, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+}
+
+/// Captures into a new graph if `graph` is null.
+void begin_capture(Stream& stream, CUstreamCaptureMode mode, CUgraph graph) {
+  static unsigned long long last_id = 0;
+  require_no_fault();
+  require(mode <= CU_STREAM_CAPTURE_MODE_RELAXED);
+  require(stream.kind != Stream::Kind::legacy, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  require(!stream.capture, CUDA_ERROR_ILLEGAL_STATE);
+  const bool is_new = graph == nullptr;
+  if (is_new) graph = add_graph(std::make_shared<CUgraph_st>());
+  stream.capture =
+      std::make_shared<Capture>(Capture{&stream, mode, ++last_id, graph_of(graph), is_new});
 }
 
 }  // namespace
@@ -38,30 +47,32 @@ void require_capture_mode_allows() {
   });
 }
 
-void require_no_capture_on(int device) {
-  invalidate_captures([&](const Stream& stream) { return stream.device == device; });
+void require_no_capture_in(const CUctx_st& context) {
+  invalidate_captures([&](const Stream& stream) { return stream.context == &context; });
 }
 
 extern "C" {
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
-  return serve([&] { std::swap(*mode, this_thread().capture_mode); });
+  return serve([&] {
+    require(mode != nullptr && *mode <= CU_STREAM_CAPTURE_MODE_RELAXED);
+    std::swap(*mode, this_thread().capture_mode);
+  });
 }
 
 CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
-  return serve([&] {
-    static unsigned long long last_id = 0;
-    require_no_fault();
-    Stream& stream = stream_of(handle);
-    require(stream.kind != Stream::Kind::legacy, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-    require(!stream.capture, CUDA_ERROR_ILLEGAL_STATE);
-    stream.capture = std::make_shared<Capture>(Capture{&stream, mode, ++last_id});
-  });
+  return serve([&] { begin_capture(stream_of(handle), mode, nullptr); });
+}
+
+CUresult cuStreamBeginCaptureToGraph(CUstream handle, CUgraph graph, const CUgraphNode* /*after*/,
+                                     const CUgraphEdgeData* /*edges*/, std::size_t /*count*/,
+                                     CUstreamCaptureMode mode) {
+  return serve([&] { begin_capture(stream_of(handle), mode, graph_of(graph).get()); });
 }
 
 CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
   return serve([&] {
-    *graph = nullptr;
+    if (graph != nullptr) *graph = nullptr;
     const std::shared_ptr<Capture> capture = stream_of(handle).capture;
     require(capture != nullptr, CUDA_ERROR_ILLEGAL_STATE);
     require(capture->origin == &stream_of(handle), CUDA_ERROR_STREAM_CAPTURE_UNMATCHED);
@@ -71,8 +82,11 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
     for (const auto& [unused, stream] : all_streams()) {
       if (stream->capture == capture) stream->capture.reset();
     }
+    if (capture->owns_graph && (capture->invalidated || graph == nullptr)) {
+      remove_graph(capture->graph.get());
+    }
     capture->require_valid();
-    *graph = capture->graph.release();
+    if (graph != nullptr) *graph = capture->graph.get();
   });
 }
 
@@ -82,7 +96,7 @@ CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, 
                                 const CUgraphEdgeData** /*edges*/, std::size_t* dependency_count) {
   return serve([&] {
     const Capture* capture = stream_of(handle).capture.get();
-    *status = CU_STREAM_CAPTURE_STATUS_NONE;
+    store(status, CU_STREAM_CAPTURE_STATUS_NONE);
     if (capture == nullptr) return;
     *status = capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
                                    : CU_STREAM_CAPTURE_STATUS_ACTIVE;
@@ -94,30 +108,6 @@ CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, 
 
 CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
   return cuStreamGetCaptureInfo(handle, status, nullptr, nullptr, nullptr, nullptr, nullptr);
-}
-
-CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph graph, unsigned long long /*flags*/) {
-  return serve([&] {
-    require(graph != nullptr);
-    *executable = new CUgraphExec_st{std::make_shared<CUgraph_st>(*graph)};
-  });
-}
-
-CUresult cuGraphLaunch(CUgraphExec executable, CUstream handle) {
-  return serve([&] {
-    require(executable != nullptr);
-    submit(stream_of(handle), [graph = executable->graph] {
-      for (const CUgraphNode_st& node : graph->nodes) node.work();
-    });
-  });
-}
-
-CUresult cuGraphDestroy(CUgraph graph) {
-  return serve([&] { delete graph; });
-}
-
-CUresult cuGraphExecDestroy(CUgraphExec executable) {
-  return serve([&] { delete executable; });
 }
 
 }  // extern "C"

@@ -2,28 +2,12 @@
 
 // All of this needs the driver's lock.
 
-#include <deque>
 #include <memory>
 #include <thread>
-#include <utility>
 #include <vector>
 
+#include "cuda_stand_in/driver/graph.hpp"
 #include "cuda_stand_in/driver/streams.hpp"
-
-struct CUgraphNode_st {
-  explicit CUgraphNode_st(vmm::cuda_stand_in::Work captured) : work(std::move(captured)) {}
-
-  vmm::cuda_stand_in::Work work;
-  CUgraphNodeType type = CU_GRAPH_NODE_TYPE_HOST;
-  /// The target and the source of a copy, the target of a fill, or a kernel's parameters.
-  std::vector<CUdeviceptr> addresses;
-  std::vector<void*> kernel_parameters;  ///< Point to `addresses`, once they have been asked for.
-};
-
-/// The nodes run one after another, in the order in which they were captured.
-struct CUgraph_st {
-  std::deque<CUgraphNode_st> nodes;
-};
 
 namespace vmm::cuda_stand_in {
 
@@ -32,8 +16,9 @@ struct Capture {
   const Stream* origin = nullptr;
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
   unsigned long long id = 0;
+  std::shared_ptr<CUgraph_st> graph;
+  bool owns_graph = true;  ///< Until it ends well, unless the program gave it the graph.
   std::thread::id thread = std::this_thread::get_id();
-  std::unique_ptr<CUgraph_st> graph = std::make_unique<CUgraph_st>();
   bool invalidated = false;
 
   /// Also refuses the call that did it.
@@ -43,6 +28,11 @@ struct Capture {
   }
 
   void require_valid() const { require(!invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED); }
+
+  [[nodiscard]] CUgraph_st& valid_graph() const {
+    require_valid();
+    return *graph;
+  }
 };
 
 /// Says what the work is that was just submitted, if the stream has captured it.
@@ -52,7 +42,7 @@ void describe_last_node(Stream& stream, CUgraphNodeType type, std::vector<CUdevi
 /// invalidates the captures in question and refuses.
 void require_capture_mode_allows();
 
-/// The same for every capture on a device, in any mode.
-void require_no_capture_on(int device);
+/// The same for every capture in a context, in any mode.
+void require_no_capture_in(const CUctx_st& context);
 
 }  // namespace vmm::cuda_stand_in

@@ -28,15 +28,18 @@ CUresult change_state(int process, CUprocessState from, CUprocessState to) {
 extern "C" {
 
 CUresult cuCheckpointProcessGetState(int /*process*/, CUprocessState* state) {
+  count_call();
   *state = process_state();
   return CUDA_SUCCESS;
 }
 
 CUresult cuCheckpointProcessLock(int process, CUcheckpointLockArgs* /*arguments*/) {
+  count_call();
   return change_state(process, CU_PROCESS_STATE_RUNNING, CU_PROCESS_STATE_LOCKED);
 }
 
 CUresult cuCheckpointProcessCheckpoint(int process, CUcheckpointCheckpointArgs* /*arguments*/) {
+  count_call();
   if (!settings().supports_checkpoints) return CUDA_ERROR_NOT_SUPPORTED;
   const DriverLock lock{immortal<std::mutex>()};
   const CUresult result =
@@ -46,6 +49,7 @@ CUresult cuCheckpointProcessCheckpoint(int process, CUcheckpointCheckpointArgs* 
 }
 
 CUresult cuCheckpointProcessRestore(int process, CUcheckpointRestoreArgs* /*arguments*/) {
+  count_call();
   const DriverLock lock{immortal<std::mutex>()};
   if (has_restore_failed) return CUDA_ERROR_OPERATING_SYSTEM;
   if (PhysicalMemory::is_any_imported()) return CUDA_ERROR_NOT_SUPPORTED;  // As on a GPU.
@@ -57,6 +61,7 @@ CUresult cuCheckpointProcessRestore(int process, CUcheckpointRestoreArgs* /*argu
 }
 
 CUresult cuCheckpointProcessUnlock(int process, CUcheckpointUnlockArgs* /*arguments*/) {
+  count_call();
   const CUresult result = change_state(process, CU_PROCESS_STATE_LOCKED, CU_PROCESS_STATE_RUNNING);
   process_state().notify_all();
   return result;

@@ -1,14 +1,17 @@
+#include "cuda_stand_in/driver/events.hpp"
+
 #include <chrono>
+#include <map>
 #include <memory>
 
 #include "cuda_stand_in/driver/captures.hpp"
-#include "cuda_stand_in/driver/devices.hpp"
+#include "cuda_stand_in/driver/pool.hpp"
 #include "cuda_stand_in/driver/streams.hpp"
 
 struct CUevent_st {
   using Clock = std::chrono::steady_clock;
 
-  int device = 0;
+  CUcontext context = nullptr;
   unsigned flags = 0;
   vmm::cuda_stand_in::Point point = {};
   std::shared_ptr<Clock::time_point> time = {};
@@ -19,8 +22,21 @@ struct CUevent_st {
 namespace vmm::cuda_stand_in {
 namespace {
 
+auto& all_events() { return immortal<std::map<CUevent, std::unique_ptr<CUevent_st>>>(); }
+
+void require_event(CUevent event) {
+  require(all_events().contains(event), CUDA_ERROR_INVALID_HANDLE);
+}
+
+/// Forgets what the event has recorded so far.
+void clear_for_record(CUevent event, const CUctx_st& context) {
+  require_event(event);
+  require(event->context == &context, CUDA_ERROR_INVALID_HANDLE);
+  *event = {.context = event->context, .flags = event->flags};
+}
+
 Point point_for_host(CUevent event) {
-  require(event != nullptr, CUDA_ERROR_INVALID_HANDLE);
+  require_event(event);
   if (const auto capture = event->capture.lock()) capture->invalidate(CUDA_ERROR_CAPTURED_EVENT);
   require(!event->captured);
   require_capture_mode_allows();
@@ -29,21 +45,30 @@ Point point_for_host(CUevent event) {
 
 }  // namespace
 
+void destroy_events_of(const CUctx_st& context) {
+  std::erase_if(all_events(), [&](const auto& entry) { return entry.second->context == &context; });
+}
+
 extern "C" {
 
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
-  return serve([&] { *event = new CUevent_st{current_device(), flags}; });
+  return serve([&] {
+    require(event != nullptr && flags < 2 * CU_EVENT_INTERPROCESS);
+    require((flags & CU_EVENT_INTERPROCESS) == 0 || (flags & CU_EVENT_DISABLE_TIMING) != 0);
+    auto made = std::make_unique<CUevent_st>(CUevent_st{&current_context(), flags});
+    *event = made.get();
+    all_events()[*event] = std::move(made);
+  });
 }
 
 CUresult cuEventDestroy(CUevent event) {
-  return serve([&] { delete event; });
+  return serve([&] { require(all_events().erase(event) == 1, CUDA_ERROR_INVALID_HANDLE); });
 }
 
 CUresult cuEventRecord(CUevent event, CUstream handle) {
   return serve([&](DriverLock& lock) {
     Stream& stream = stream_of(handle);
-    require(event != nullptr && event->device == stream.device, CUDA_ERROR_INVALID_HANDLE);
-    *event = {.device = event->device, .flags = event->flags};
+    clear_for_record(event, *stream.context);
     if (stream.capture) {
       stream.capture->require_valid();
       event->captured = true;
@@ -60,6 +85,22 @@ CUresult cuEventRecord(CUevent event, CUstream handle) {
   });
 }
 
+CUresult cuCtxRecordEvent(CUcontext handle, CUevent event) {
+  return serve([&] {
+    require(settings().supports_context_events, CUDA_ERROR_NOT_SUPPORTED);
+    const CUctx_st& context = context_or_current(handle);
+    require_no_capture_in(context);
+    clear_for_record(event, context);
+    std::vector<Point> ends = ends_of(context);
+    std::erase_if(ends, [](const Point& end) { return end.is_reached(); });
+    if (ends.empty()) return;
+    const auto queue = std::make_shared<detail::HostQueue>(0);
+    for (const Point& end : ends) queue->push([end] { end.wait(); });
+    event->point = {queue, queue->position()};
+    queue->close();
+  });
+}
+
 CUresult cuEventQuery(CUevent event) {
   return serve([&] {
     require(point_for_host(event).is_reached(), CUDA_ERROR_NOT_READY);
@@ -68,11 +109,16 @@ CUresult cuEventQuery(CUevent event) {
 }
 
 CUresult cuEventSynchronize(CUevent event) {
-  return serve([&](DriverLock& lock) { wait_for({point_for_host(event)}, lock); });
+  return serve([&](DriverLock& lock) {
+    wait_for({point_for_host(event)}, lock);
+    synchronize_pools();
+  });
 }
 
 CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
   return serve([&] {
+    require_event(start);
+    require_event(end);
     require(start->time && end->time, CUDA_ERROR_INVALID_HANDLE);
     require(start->point.is_reached() && end->point.is_reached(), CUDA_ERROR_NOT_READY);
     *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
@@ -82,7 +128,7 @@ CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
 /// Waiting for an event of a capture makes the stream take part in that capture.
 CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned /*flags*/) {
   return serve([&] {
-    require(event != nullptr, CUDA_ERROR_INVALID_HANDLE);
+    require_event(event);
     Stream& stream = stream_of(handle);
     if (const auto capture = event->capture.lock()) {
       if (stream.kind == Stream::Kind::legacy) {
@@ -97,12 +143,13 @@ CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned /*flags*/) {
     require(!event->captured);
     if (!event->point.queue) return;
     if (stream.capture) stream.capture->invalidate(CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
-    submit(stream, [point = event->point] { point.wait(); });
+    make_wait(stream, event->point);
   });
 }
 
 CUresult cuIpcGetEventHandle(CUipcEventHandle* handle, CUevent event) {
   return serve([&] {
+    require_event(event);
     require((event->flags & CU_EVENT_INTERPROCESS) != 0);
     *handle = {};
   });

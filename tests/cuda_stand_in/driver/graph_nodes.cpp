@@ -1,17 +1,26 @@
-// Questions about the nodes of a graph. The handle of a kernel node's function is the node itself.
+// The nodes of a graph. The handle of a kernel node's function is the node itself.
 
 #include <algorithm>
 #include <cstddef>
 
-#include "cuda_stand_in/driver/captures.hpp"
+#include "cuda_stand_in/driver/graph.hpp"
 
 namespace vmm::cuda_stand_in {
 extern "C" {
 
 CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode* nodes, std::size_t* count) {
   return serve([&] {
+    require(count != nullptr && graph_of(graph));
     *count = nodes != nullptr ? std::min(*count, graph->nodes.size()) : graph->nodes.size();
     for (std::size_t i = 0; nodes != nullptr && i < *count; ++i) nodes[i] = &graph->nodes[i];
+  });
+}
+
+CUresult cuGraphAddEmptyNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* /*after*/,
+                             std::size_t /*count*/) {
+  return serve([&] {
+    require(node != nullptr);
+    *node = &graph_of(graph)->add(CU_GRAPH_NODE_TYPE_EMPTY);
   });
 }
 
@@ -56,15 +65,17 @@ CUresult cuFuncGetParamInfo(CUfunction function, std::size_t index, std::size_t*
   });
 }
 
-// No node has a `CUkernel` or a child graph.
-
+/// No node has a `CUkernel`.
 CUresult cuKernelGetParamInfo(CUkernel /*kernel*/, std::size_t /*index*/, std::size_t* /*offset*/,
                               std::size_t* /*size*/) {
   return CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuGraphChildGraphNodeGetGraph(CUgraphNode /*node*/, CUgraph* /*graph*/) {
-  return CUDA_ERROR_INVALID_VALUE;
+CUresult cuGraphChildGraphNodeGetGraph(CUgraphNode node, CUgraph* graph) {
+  return serve([&] {
+    require(node != nullptr && node->child != nullptr);
+    store(graph, node->child.get());
+  });
 }
 
 }  // extern "C"

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <iterator>
 #include <string>
+#include <string_view>
 
 namespace vmm::cuda_stand_in {
 namespace {
@@ -29,8 +30,15 @@ constexpr ErrorText error_texts[] = {
     VMM_ERROR(OPERATING_SYSTEM, "OS call failed or operation not supported on this OS"),
     VMM_ERROR(INVALID_HANDLE, "invalid resource handle"),
     VMM_ERROR(ILLEGAL_STATE, "the operation cannot be performed in the present state"),
+    VMM_ERROR(NOT_FOUND, "named symbol not found"),
     VMM_ERROR(NOT_READY, "device not ready"),
     VMM_ERROR(ILLEGAL_ADDRESS, "an illegal memory access was encountered"),
+    VMM_ERROR(UNSUPPORTED_LIMIT, "limit is not supported on this architecture"),
+    VMM_ERROR(PEER_ACCESS_UNSUPPORTED, "peer access is not supported between these two devices"),
+    VMM_ERROR(PEER_ACCESS_ALREADY_ENABLED, "peer access is already enabled"),
+    VMM_ERROR(PEER_ACCESS_NOT_ENABLED, "peer access has not been enabled"),
+    VMM_ERROR(CONTEXT_IS_DESTROYED, "context is destroyed"),
+    VMM_ERROR(NOT_PERMITTED, "operation not permitted"),
     VMM_ERROR(HOST_MEMORY_ALREADY_REGISTERED, "the host memory is already registered"),
     VMM_ERROR(HOST_MEMORY_NOT_REGISTERED, "the host memory is not registered"),
     VMM_ERROR(NOT_SUPPORTED, "operation not supported"),
@@ -56,16 +64,51 @@ CUresult describe_error(CUresult code, const char* ErrorText::* field, const cha
 
 CUresult unsupported_entry_point() { return CUDA_ERROR_NOT_SUPPORTED; }
 
+/// A function that has several forms here, and the release of CUDA that brought one of them.
+struct Form {
+  std::string_view name;
+  int since;
+  const char* suffix;
+};
+
+constexpr Form forms[] = {
+    {"cuCtxCreate", 12050, "_v4"},
+    {"cuCtxCreate", 11040, "_v3"},
+    {"cuCtxGetDevice", 13000, "_v2"},
+    {"cuCtxGetDevice", 0, ""},
+    {"cuCtxSynchronize", 13000, "_v2"},
+    {"cuCtxSynchronize", 0, ""},
+    {"cuStreamGetCtx", 12050, "_v2"},
+    {"cuStreamGetCtx", 0, ""},
+    {"cuGetProcAddress", 12000, "_v2"},
+    {"cuGetProcAddress", 0, ""},
+    {"cuMulticastBindMem", 13010, "_v2"},
+    {"cuMulticastBindMem", 0, ""},
+    {"cuMulticastBindAddr", 13010, "_v2"},
+    {"cuMulticastBindAddr", 0, ""},
+    {"cuStreamGetCaptureInfo", 12030, "_v3"},
+};
+
+std::string versioned_name(const std::string& name, int version) {
+  const auto* form = std::ranges::find_if(
+      forms, [&](const Form& one) { return one.name == name && one.since <= version; });
+  return name + (form != std::end(forms) ? form->suffix : "_v2");
+}
+
 /// Every name is found, because PyTorch asserts that for many that it never calls.
-void* find_entry_point(const std::string& name) {
+void* find_entry_point(const std::string& name, int version, cuuint64_t flags) {
   // By its path, since under `vmm run` another library has its name.
   static void* const library = [] {
     Dl_info own{};
     ::dladdr(reinterpret_cast<void*>(&unsupported_entry_point), &own);
     return ::dlopen(own.dli_fname, RTLD_NOW | RTLD_NOLOAD);
   }();
-  for (const char* suffix : {"_v2", ""}) {
-    if (void* address = ::dlsym(library, (name + suffix).c_str())) return address;
+  const bool is_per_thread = (flags & CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) != 0;
+  for (const std::string& symbol : {versioned_name(name, version), name}) {
+    for (const char* suffix : {"_ptsz", "_ptds", ""}) {
+      if (*suffix != '\0' && !is_per_thread) continue;
+      if (void* address = ::dlsym(library, (symbol + suffix).c_str())) return address;
+    }
   }
   return reinterpret_cast<void*>(&unsupported_entry_point);
 }
@@ -85,8 +128,8 @@ CUresult cuGetErrorString(CUresult code, const char** text) {
 #undef cuGetProcAddress
 
 // NOLINTNEXTLINE(readability-identifier-naming)
-CUresult cuGetProcAddress(const char* name, void** address, int /*version*/, cuuint64_t /*flags*/) {
-  *address = find_entry_point(name);
+CUresult cuGetProcAddress(const char* name, void** address, int version, cuuint64_t flags) {
+  *address = find_entry_point(name, version, flags);
   return CUDA_SUCCESS;
 }
 

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <cuda.h>
+
 #include <cstddef>
+#include <memory>
 
 #include "vmm/backend/host_memory.hpp"
 #include "vmm/detail/os/file_descriptor.hpp"
@@ -9,17 +12,31 @@ namespace vmm::cuda_stand_in {
 
 inline constexpr std::size_t granularity = detail::HostMemory::granularity;
 
-/// Device memory: part of a sparse memory file, so it costs the host only the pages that are
-/// touched. Make and destroy it under the driver's lock.
+/// New pages of a sparse memory file, which cost the host nothing until they are touched.
+detail::HostMemory::Handle set_pages_aside(std::size_t size);
+
+/// Refuses every type of shareable handle but the file descriptor.
+void require_descriptor_type(CUmemAllocationHandleType type);
+
+/// Memory of a device, or `on_host`. Make and destroy it under the driver's lock.
 class PhysicalMemory {
  public:
-  /// Counts against the device's capacity, and refuses if that is exhausted.
+  /// What it takes of the device's capacity. It is refused if there is not that much.
+  enum class Cost { its_size, nothing };
+
+  /// It costs its size.
   PhysicalMemory(int device, std::size_t size, MemoryProperties properties);
+  /// Memory in pages that were set aside.
+  PhysicalMemory(int device, detail::HostMemory::Handle pages, Cost cost);
   /// Memory that another owner created, and whose capacity it counts against.
-  PhysicalMemory(int device, detail::FileDescriptor file, off_t offset, off_t size);
+  PhysicalMemory(int device, detail::FileDescriptor file, off_t offset, off_t size,
+                 MemoryProperties properties = {});
   PhysicalMemory(const PhysicalMemory&) = delete;
   PhysicalMemory& operator=(const PhysicalMemory&) = delete;
-  ~PhysicalMemory();
+  virtual ~PhysicalMemory();
+
+  /// The shareable memory that `fd` is a descriptor of.
+  static std::shared_ptr<PhysicalMemory> import(int fd);
 
   /// Whether any memory of another owner exists.
   [[nodiscard]] static bool is_any_imported() { return imports != 0; }
@@ -32,9 +49,12 @@ class PhysicalMemory {
  private:
   static inline std::size_t imports = 0;
 
+  void take_capacity();
+
   int device_;
   MemoryProperties properties_;
   std::size_t counted_ = 0;
+  bool is_imported_ = false;
   detail::FileDescriptor own_file_;
   detail::HostMemory::Handle pages_;
 };

@@ -1,99 +1,93 @@
-#include "cuda_stand_in/driver/pinned_memory.hpp"
-
 #include <sys/mman.h>
 
-#include <map>
-
 #include "cuda_stand_in/driver/address_space.hpp"
+#include "cuda_stand_in/driver/allocations.hpp"
 #include "cuda_stand_in/driver/captures.hpp"
-#include "cuda_stand_in/driver/devices.hpp"
-#include "cuda_stand_in/driver/streams.hpp"
 
 namespace vmm::cuda_stand_in {
 namespace {
 
-enum class Owner { caller, driver };
+void add_host_memory(void* data, std::size_t size, Allocation::Kind kind, unsigned flags) {
+  allocations()[detail::address_of(data)] = {.kind = kind,
+                                             .size = size,
+                                             .device = current_device(),
+                                             .context = &current_context(),
+                                             .flags = flags | CU_MEMHOSTALLOC_DEVICEMAP};
+}
 
-struct Pinned {
-  std::size_t size = 0;
-  Owner owner = Owner::caller;
-};
-
-auto& pinned_ranges() { return immortal<std::map<CUdeviceptr, Pinned>>(); }
-
-/// Waits for the whole device first. Returns the range's size.
-std::size_t unpin(void* data, Owner owner, CUresult if_unknown, DriverLock& lock) {
-  require_capture_mode_allows();
-  wait_for_device(current_device(), lock);
-  const auto found = pinned_ranges().find(detail::address_of(data));
-  require(found != pinned_ranges().end() && found->second.owner == owner, if_unknown);
-  return pinned_ranges().extract(found).mapped().size;
+const Allocation& host_memory_at(const void* data) {
+  current_context();
+  const auto* found = allocation_at(detail::address_of(data));
+  require(found != nullptr && found->second.is_host_memory());
+  return found->second;
 }
 
 }  // namespace
 
-bool is_pinned(CUdeviceptr address, std::size_t size) {
-  const auto found = find_containing(pinned_ranges(), address);
-  if (found == pinned_ranges().end()) return false;
-  require(size <= found->first + found->second.size - address);
-  return true;
-}
-
 extern "C" {
 
-CUresult cuMemHostAlloc(void** data, std::size_t size, unsigned /*flags*/) {
+CUresult cuMemHostAlloc(void** data, std::size_t size, unsigned flags) {
   return serve([&] {
+    current_context();
     require_capture_mode_allows();
+    require(data != nullptr && flags < 2 * CU_MEMHOSTALLOC_WRITECOMBINED);
+    *data = nullptr;
+    if (size == 0) return;
     // Populated, because pinned memory is resident.
     void* pages = ::mmap(nullptr, size, PROT_READ | PROT_WRITE,
                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
     require(pages != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
-    pinned_ranges()[detail::address_of(pages)] = {size, Owner::driver};
+    add_host_memory(pages, size, Allocation::Kind::pinned, flags);
     *data = pages;
   });
 }
 
+CUresult cuMemAllocHost(void** data, std::size_t size) { return cuMemHostAlloc(data, size, 0); }
+
 CUresult cuMemFreeHost(void* data) {
   return serve([&](DriverLock& lock) {
-    ::munmap(data, unpin(data, Owner::driver, CUDA_ERROR_INVALID_VALUE, lock));
+    current_context();
+    require_capture_mode_allows();
+    if (data == nullptr) return;
+    require(allocation_from(detail::address_of(data)).kind == Allocation::Kind::pinned);
+    wait_and_free(detail::address_of(data), lock);
   });
 }
 
-CUresult cuMemHostRegister(void* data, std::size_t size, unsigned /*flags*/) {
+CUresult cuMemHostRegister(void* data, std::size_t size, unsigned flags) {
   return serve([&] {
+    current_context();
     require_capture_mode_allows();
     const CUdeviceptr address = detail::address_of(data);
     require(data != nullptr && size != 0 && !address_space().contains(address));
-    require(!overlaps(pinned_ranges(), address, size), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
-    pinned_ranges()[address] = {size, Owner::caller};
+    require(flags < 2 * CU_MEMHOSTREGISTER_READ_ONLY);
+    require(!overlaps(allocations(), address, size), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
+    add_host_memory(data, size, Allocation::Kind::registered, flags & CU_MEMHOSTREGISTER_PORTABLE);
   });
 }
 
 CUresult cuMemHostUnregister(void* data) {
   return serve([&](DriverLock& lock) {
-    unpin(data, Owner::caller, CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED, lock);
+    current_context();
+    require_capture_mode_allows();
+    const CUdeviceptr address = detail::address_of(data);
+    require(data != nullptr);
+    require(allocation_at(address) != nullptr, CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
+    require(allocation_from(address).kind == Allocation::Kind::registered);
+    wait_and_free(address, lock);
   });
 }
 
-CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* data, unsigned /*flags*/) {
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* data, unsigned flags) {
   return serve([&] {
-    require(is_pinned(detail::address_of(data), 1));
-    *address = detail::address_of(data);
+    host_memory_at(data);
+    require(flags == 0);
+    store(address, detail::address_of(data));
   });
 }
 
-CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
-  return serve([&] {
-    const auto* mapping = address_space().mapping_at(address);
-    require(mapping != nullptr || is_pinned(address, 1));
-    if (attribute == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
-      *static_cast<unsigned*>(value) =
-          mapping != nullptr ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST;
-    } else {
-      require(attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CUDA_ERROR_NOT_SUPPORTED);
-      *static_cast<int*>(value) = mapping != nullptr ? mapping->second.memory->device() : 0;
-    }
-  });
+CUresult cuMemHostGetFlags(unsigned* flags, void* data) {
+  return serve([&] { store(flags, host_memory_at(data).flags); });
 }
 
 }  // extern "C"

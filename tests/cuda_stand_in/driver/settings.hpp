@@ -1,35 +1,24 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdlib>
-#include <string>
 
+#include "cuda_stand_in/driver/boards.hpp"
 #include "vmm/size.hpp"
 
 namespace vmm::cuda_stand_in {
 
-inline constexpr int max_devices = 8;
-
-inline std::size_t number_from_environment(const char* name, std::size_t otherwise) {
-  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): as the real driver does.
-  return text != nullptr && *text != '\0' ? std::stoull(text) : otherwise;
-}
-
-/// Apart from `Settings`, because NVML reports it before the driver is initialised.
-inline int configured_device_count() {
-  const std::size_t count = number_from_environment("VMM_CUDA_STAND_IN_DEVICES", 1);
-  return count < max_devices ? static_cast<int>(count) : max_devices;
-}
-
 /// Read from the environment once, after the driver is initialised.
 struct Settings {
-  int device_count = configured_device_count();
+  VisibleBoards visible = visible_boards();
+  int device_count = visible.count;
   std::size_t capacity = number_from_environment("VMM_CUDA_STAND_IN_MIB", 4096) * 1_MiB;
   std::size_t context_bytes = number_from_environment("VMM_CUDA_STAND_IN_CONTEXT_MIB", 0) * 1_MiB;
-  const char* shared_file =
-      std::getenv("VMM_CUDA_STAND_IN_SHARED");  // NOLINT(concurrency-mt-unsafe)
+  const char* shared_file = text_from_environment("VMM_CUDA_STAND_IN_SHARED");
   bool supports_rdma = number_from_environment("VMM_CUDA_STAND_IN_RDMA", 1) != 0;
   bool supports_checkpoints = number_from_environment("VMM_CUDA_STAND_IN_CHECKPOINTS", 1) != 0;
+  bool supports_peers = number_from_environment("VMM_CUDA_STAND_IN_PEERS", 1) != 0 && !uses_mig();
+  bool supports_context_events =
+      number_from_environment("VMM_CUDA_STAND_IN_CONTEXT_EVENTS", 1) != 0;
   bool lists_processes = number_from_environment("VMM_CUDA_STAND_IN_LISTS_PROCESSES", 1) != 0;
   bool reuses_addresses = number_from_environment("VMM_CUDA_STAND_IN_REUSE_ADDRESSES", 0) != 0;
 };
@@ -37,6 +26,10 @@ struct Settings {
 inline const Settings& settings() {
   static const Settings values;
   return values;
+}
+
+inline int board_of(int device) {
+  return settings().visible.boards.at(static_cast<std::size_t>(device));
 }
 
 }  // namespace vmm::cuda_stand_in

@@ -1,14 +1,14 @@
 #include "cuda_stand_in/driver/streams.hpp"
 
-#include <array>
 #include <atomic>
 #include <exception>
+#include <thread>
 #include <utility>
 
 #include "cuda_stand_in/controls.hpp"
 #include "cuda_stand_in/driver/capacity.hpp"
 #include "cuda_stand_in/driver/captures.hpp"
-#include "cuda_stand_in/driver/devices.hpp"
+#include "cuda_stand_in/driver/pool.hpp"
 #include "cuda_stand_in/driver/settings.hpp"
 
 namespace vmm::cuda_stand_in {
@@ -22,14 +22,13 @@ std::atomic<unsigned> stream_releases{0};
 CUstream add_stream(Stream::Kind kind, int priority) {
   static unsigned long long last_id = 0;
   std::erase_if(all_streams(), [](const auto& entry) { return entry.second->queue->is_over(); });
-  auto stream = std::make_unique<Stream>(Stream{current_device(), kind, priority, ++last_id});
+  auto stream = std::make_unique<Stream>(Stream{&current_context(), kind, priority, ++last_id});
   auto* handle = reinterpret_cast<CUstream>(stream.get());
   all_streams()[handle] = std::move(stream);
   return handle;
 }
 
-CUstream default_stream(std::array<CUstream, max_devices>& by_device, Stream::Kind kind) {
-  CUstream& handle = by_device.at(static_cast<std::size_t>(current_device()));
+CUstream default_stream(CUstream& handle, Stream::Kind kind) {
   if (handle == nullptr) handle = add_stream(kind, 0);
   return handle;
 }
@@ -39,10 +38,16 @@ void order_with_legacy_stream(Stream& stream) {
   const auto awaited =
       stream.kind == Stream::Kind::legacy ? Stream::Kind::blocking : Stream::Kind::legacy;
   for (const auto& [handle, other] : all_streams()) {
-    if (other->device != stream.device || other->kind != awaited) continue;
+    if (other->context != stream.context || other->kind != awaited) continue;
     if (other->capture) other->capture->invalidate(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
     stream.queue->push([point = other->end()] { point.wait(); });
   }
+}
+
+void destroy_stream(Stream& stream) {
+  stream.destroyed = true;
+  stream.capture.reset();
+  stream.queue->close();
 }
 
 Point mark_for_host(CUstream handle) {
@@ -55,12 +60,12 @@ Point mark_for_host(CUstream handle) {
 }  // namespace
 
 Stream& stream_of(CUstream handle) {
-  static std::array<CUstream, max_devices> legacy;
-  thread_local std::array<CUstream, max_devices> per_thread;
-  if (handle == nullptr || handle == CU_STREAM_LEGACY) {
-    handle = default_stream(legacy, Stream::Kind::legacy);
+  if (handle == nullptr) handle = this_thread().default_stream;
+  if (handle == CU_STREAM_LEGACY) {
+    handle = default_stream(current_context().legacy_stream, Stream::Kind::legacy);
   } else if (handle == CU_STREAM_PER_THREAD) {
-    handle = default_stream(per_thread, Stream::Kind::blocking);
+    handle = default_stream(current_context().per_thread_streams[std::this_thread::get_id()],
+                            Stream::Kind::blocking);
   }
   const auto found = all_streams().find(handle);
   require(found != all_streams().end() && !found->second->destroyed, CUDA_ERROR_INVALID_HANDLE);
@@ -70,8 +75,7 @@ Stream& stream_of(CUstream handle) {
 void submit(Stream& stream, Work work) {
   require_no_fault();
   if (stream.capture) {
-    stream.capture->require_valid();
-    stream.capture->graph->nodes.emplace_back(std::move(work));
+    stream.capture->valid_graph().add(CU_GRAPH_NODE_TYPE_HOST, std::move(work));
     return;
   }
   order_with_legacy_stream(stream);
@@ -90,19 +94,35 @@ Point mark(Stream& stream) {
   return stream.end();
 }
 
-void wait_for(const std::vector<Point>& points, DriverLock& lock) {
+void make_wait(Stream& stream, const Point& point) {
+  submit(stream, [point] { point.wait(); });
+  std::erase_if(stream.awaited, [](const auto& entry) { return entry.first.expired(); });
+  if (!stream.follows(point)) stream.awaited[point.queue] = point.position;
+}
+
+std::vector<Point> ends_of(const CUctx_st& context) {
+  std::vector<Point> ends;
+  for (const auto& [handle, stream] : all_streams()) {
+    if (stream->context == &context) ends.push_back(stream->end());
+  }
+  return ends;
+}
+
+void wait_unlocked(const std::vector<Point>& points, DriverLock& lock) {
   lock.unlock();
   for (const Point& point : points) point.wait();
   lock.lock();
+}
+
+void wait_for(const std::vector<Point>& points, DriverLock& lock) {
+  wait_unlocked(points, lock);
   require_no_fault();
 }
 
-void wait_for_device(int device, DriverLock& lock) {
-  std::vector<Point> ends;
+void destroy_streams_of(const CUctx_st& context) {
   for (const auto& [handle, stream] : all_streams()) {
-    if (stream->device == device) ends.push_back(stream->end());
+    if (stream->context == &context) destroy_stream(*stream);
   }
-  wait_for(ends, lock);
 }
 
 extern "C" {
@@ -111,6 +131,7 @@ CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priori
   const auto kind =
       (flags & CU_STREAM_NON_BLOCKING) != 0 ? Stream::Kind::non_blocking : Stream::Kind::blocking;
   return serve([&] {
+    require(stream != nullptr && flags <= CU_STREAM_NON_BLOCKING);
     require(capacity().free_bytes(current_device()) >= room_for_a_stream, CUDA_ERROR_OUT_OF_MEMORY);
     *stream = add_stream(kind, priority);
   });
@@ -123,22 +144,39 @@ CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
 CUresult cuStreamDestroy(CUstream handle) {
   return serve([&] {
     require(all_streams().contains(handle), CUDA_ERROR_INVALID_HANDLE);
-    Stream& stream = stream_of(handle);
-    stream.destroyed = true;
-    stream.capture.reset();
-    stream.queue->close();
+    destroy_stream(stream_of(handle));
   });
 }
 
 CUresult cuStreamGetPriority(CUstream handle, int* priority) {
-  return serve([&] { *priority = stream_of(handle).priority; });
+  return serve([&] { store(priority, stream_of(handle).priority); });
+}
+
+CUresult cuStreamGetFlags(CUstream handle, unsigned* flags) {
+  return serve([&] {
+    const bool is_blocking = stream_of(handle).kind != Stream::Kind::non_blocking;
+    store(flags, is_blocking ? CU_STREAM_DEFAULT : CU_STREAM_NON_BLOCKING);
+  });
+}
+
+CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
+  return serve([&] { store(context, stream_of(handle).context); });
+}
+
+CUresult cuStreamGetCtx_v2(CUstream handle, CUcontext* context, CUgreenCtx* green) {
+  if (green != nullptr) *green = nullptr;
+  return cuStreamGetCtx(handle, context);
+}
+
+CUresult cuStreamGetDevice(CUstream handle, CUdevice* device) {
+  return serve([&] { store(device, stream_of(handle).context->device); });
 }
 
 CUresult cuStreamGetId(CUstream handle, unsigned long long* id) {
   return serve([&] {
     const Stream& stream = stream_of(handle);
     if (stream.capture) stream.capture->invalidate();
-    *id = stream.id;
+    store(id, stream.id);
   });
 }
 
@@ -150,15 +188,22 @@ CUresult cuStreamQuery(CUstream handle) {
 }
 
 CUresult cuStreamSynchronize(CUstream handle) {
-  return serve([&](DriverLock& lock) { wait_for({mark_for_host(handle)}, lock); });
-}
-
-CUresult cuCtxSynchronize() {
   return serve([&](DriverLock& lock) {
-    require_no_capture_on(current_device());
-    wait_for_device(current_device(), lock);
+    wait_for({mark_for_host(handle)}, lock);
+    synchronize_pools();
   });
 }
+
+CUresult cuCtxSynchronize_v2(CUcontext handle) {
+  return serve([&](DriverLock& lock) {
+    const CUctx_st& context = context_or_current(handle);
+    require_no_capture_in(context);
+    wait_for(ends_of(context), lock);
+    synchronize_pools();
+  });
+}
+
+CUresult cuCtxSynchronize() { return cuCtxSynchronize_v2(nullptr); }
 
 CUresult cuda_stand_in_hold_stream(CUstream handle) {
   return serve([&] {

@@ -1,6 +1,8 @@
 // The virtual memory management calls. Most need no context. All are legal during a capture.
 
-#include <sys/stat.h>
+#include "cuda_stand_in/driver/virtual_memory.hpp"
+
+#include <unistd.h>
 
 #include <bit>
 #include <map>
@@ -11,45 +13,60 @@
 #include "cuda_stand_in/controls.hpp"
 #include "cuda_stand_in/driver/address_space.hpp"
 #include "cuda_stand_in/driver/devices.hpp"
+#include "cuda_stand_in/driver/multicast.hpp"
 
 namespace vmm::cuda_stand_in {
 namespace {
 
-struct Handles {
-  std::map<CUmemGenericAllocationHandle, std::shared_ptr<PhysicalMemory>> memory;
-  CUmemGenericAllocationHandle last = 0;
+struct Handle {
+  std::shared_ptr<PhysicalMemory> memory;
+  unsigned references = 0;
 };
 
-CUmemGenericAllocationHandle add_handle(std::shared_ptr<PhysicalMemory> memory) {
-  auto& handles = immortal<Handles>();
-  handles.memory[++handles.last] = std::move(memory);
-  return handles.last;
+auto& all_handles() { return immortal<std::map<CUmemGenericAllocationHandle, Handle>>(); }
+
+const AddressSpace::Mapping& program_mapping_at(CUdeviceptr address) {
+  const auto* mapping = address_space().mapping_at(address);
+  require(mapping != nullptr && mapping->second.handle != 0);
+  return mapping->second;
 }
 
-const std::shared_ptr<PhysicalMemory>& memory_of(CUmemGenericAllocationHandle handle) {
-  require(immortal<Handles>().memory.contains(handle));
-  return immortal<Handles>().memory.at(handle);
+int device_for(const CUmemAllocationProp* properties) {
+  require(properties != nullptr && properties->type == CU_MEM_ALLOCATION_TYPE_PINNED);
+  return device_at(properties->location);
 }
 
-int device_at(CUmemLocation location) {
-  require(location.type == CU_MEM_LOCATION_TYPE_DEVICE, CUDA_ERROR_NOT_SUPPORTED);
-  require_device(location.id);
-  return location.id;
-}
-
-void require_descriptor_type(CUmemAllocationHandleType type) {
-  require(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, CUDA_ERROR_NOT_SUPPORTED);
+void require_reachable(CUdeviceptr address, std::size_t size, int device) {
+  for (CUdeviceptr at = address; at < address + size; at += program_mapping_at(at).size) {
+    const int owner = program_mapping_at(at).memory->device();
+    if (owner == device || owner == on_host) continue;
+    require(device != on_host, CUDA_ERROR_NOT_SUPPORTED);
+    require(are_peers(device, owner), CUDA_ERROR_INVALID_DEVICE);
+  }
 }
 
 }  // namespace
 
+CUmemGenericAllocationHandle add_handle(std::shared_ptr<PhysicalMemory> memory) {
+  // The driver's handles are addresses on the heap. These look like that, but are never used again.
+  static CUmemGenericAllocationHandle last = 0x5000'0000'0000;
+  all_handles()[last += 16] = {std::move(memory), 1};
+  return last;
+}
+
+const std::shared_ptr<PhysicalMemory>& memory_of(CUmemGenericAllocationHandle handle) {
+  require(all_handles().contains(handle));
+  return all_handles().at(handle).memory;
+}
+
 extern "C" {
 
 CUresult cuMemGetAllocationGranularity(std::size_t* size, const CUmemAllocationProp* properties,
-                                       CUmemAllocationGranularity_flags /*option*/) {
+                                       CUmemAllocationGranularity_flags option) {
   return serve([&] {
-    device_at(properties->location);
-    *size = granularity;
+    device_for(properties);
+    require(option <= CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
+    store(size, granularity);
   });
 }
 
@@ -57,36 +74,56 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t size,
                      const CUmemAllocationProp* properties, unsigned long long flags) {
   return serve([&] {
     require_no_fault();
+    const int device = device_for(properties);
     const MemoryProperties wanted{
         .shareable = properties->requestedHandleTypes != CU_MEM_HANDLE_TYPE_NONE,
         .rdma = properties->allocFlags.gpuDirectRDMACapable != 0};
-    require(size != 0 && size % granularity == 0 && flags == 0);
+    require(handle != nullptr && size != 0 && size % granularity == 0 && flags == 0);
     require(!wanted.rdma || settings().supports_rdma, CUDA_ERROR_INVALID_DEVICE);
     if (wanted.shareable) require_descriptor_type(properties->requestedHandleTypes);
-    const int device = device_at(properties->location);
     *handle = add_handle(std::make_shared<PhysicalMemory>(device, size, wanted));
   });
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
-  return serve([&] { require(immortal<Handles>().memory.erase(handle) == 1); });
+  return serve([&] {
+    memory_of(handle);
+    if (--all_handles().at(handle).references == 0) all_handles().erase(handle);
+  });
 }
 
+/// It gives the value that the memory was mapped with, even if that has been released.
 CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void* pointer) {
   return serve([&] {
-    const auto* mapping = address_space().mapping_at(detail::address_of(pointer));
-    require(mapping != nullptr && mapping->second.origin == AddressSpace::Origin::map);
-    *handle = add_handle(mapping->second.memory);
+    const AddressSpace::Mapping& mapping = program_mapping_at(detail::address_of(pointer));
+    store(handle, mapping.handle);
+    all_handles()[mapping.handle].memory = mapping.memory;
+    ++all_handles()[mapping.handle].references;
+  });
+}
+
+CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp* properties,
+                                                CUmemGenericAllocationHandle handle) {
+  return serve([&] {
+    const PhysicalMemory& memory = *memory_of(handle);
+    store(properties, {});
+    properties->type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties->location = memory.device() == on_host
+                               ? CUmemLocation{CU_MEM_LOCATION_TYPE_HOST_NUMA, 0}
+                               : CUmemLocation{CU_MEM_LOCATION_TYPE_DEVICE, memory.device()};
+    if (memory.properties().shareable) {
+      properties->requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    }
+    properties->allocFlags.gpuDirectRDMACapable = memory.properties().rdma ? 1 : 0;
   });
 }
 
 CUresult cuMemExportToShareableHandle(void* descriptor, CUmemGenericAllocationHandle handle,
-                                      CUmemAllocationHandleType type,
-                                      unsigned long long /*flags*/) {
+                                      CUmemAllocationHandleType type, unsigned long long flags) {
   return serve([&] {
     require_descriptor_type(type);
     const PhysicalMemory& memory = *memory_of(handle);
-    require(memory.properties().shareable);
+    require(memory.properties().shareable && descriptor != nullptr && flags == 0);
     *static_cast<int*>(descriptor) = detail::HostMemory::duplicate(memory.pages().fd);
   });
 }
@@ -95,12 +132,8 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, vo
                                         CUmemAllocationHandleType type) {
   return serve([&] {
     require_descriptor_type(type);
-    const auto fd = static_cast<int>(detail::address_of(descriptor));
-    struct stat status{};
-    require(::fstat(fd, &status) == 0 && S_ISREG(status.st_mode) && status.st_size > 0);
-    detail::FileDescriptor file{detail::HostMemory::duplicate(fd), "import"};
-    *handle = add_handle(
-        std::make_shared<PhysicalMemory>(current_device(), std::move(file), 0, status.st_size));
+    require(handle != nullptr);
+    *handle = add_handle(PhysicalMemory::import(static_cast<int>(detail::address_of(descriptor))));
   });
 }
 
@@ -110,46 +143,73 @@ CUresult cuMemAddressReserve(CUdeviceptr* address, std::size_t size, std::size_t
     require(size != 0 && size % granularity == 0 && std::popcount(alignment) <= 1 && flags == 0);
     // A hint is refused, and not ignored, if the range would end beyond the last address.
     require(hint == 0 || hint + size <= 1ULL << 47U, CUDA_ERROR_OUT_OF_MEMORY);
-    *address = address_space().reserve(size, alignment, hint);
+    require(address != nullptr);
+    *address = address_space().reserve(size, alignment, hint, Owner::program);
   });
 }
 
 CUresult cuMemAddressFree(CUdeviceptr address, std::size_t size) {
-  return serve([&] { address_space().unreserve(address, size); });
+  return serve([&] {
+    address_space().require_no_driver_range(address, size);
+    address_space().unreserve(address, size);
+  });
 }
 
 CUresult cuMemMap(CUdeviceptr address, std::size_t size, std::size_t offset,
-                  CUmemGenericAllocationHandle handle, unsigned long long /*flags*/) {
-  return serve([&] {
-    require(offset == 0 && size == memory_of(handle)->size(), CUDA_ERROR_NOT_SUPPORTED);
-    address_space().map(address, memory_of(handle), AddressSpace::Origin::map);
+                  CUmemGenericAllocationHandle handle, unsigned long long flags) {
+  return serve([&](DriverLock& lock) {
+    const std::shared_ptr<PhysicalMemory> memory = memory_of(handle);
+    require(size != 0 && size % granularity == 0 && flags == 0);
+    require(offset == 0 && size == memory->size(), CUDA_ERROR_NOT_SUPPORTED);
+    wait_for_multicast_team(*memory, lock);
+    address_space().require_no_driver_range(address, size);
+    address_space().map(address, memory, handle);
   });
 }
 
 CUresult cuMemSetAccess(CUdeviceptr address, std::size_t size, const CUmemAccessDesc* rights,
                         std::size_t count) {
   return serve([&] {
+    require(rights != nullptr && count != 0);
     for (const CUmemAccessDesc& right : std::span{rights, count}) {
-      const Access access = right.flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE ? Access::read_write
-                            : right.flags == CU_MEM_ACCESS_FLAGS_PROT_READ    ? Access::read
-                                                                              : Access::none;
-      address_space().set_access(address, size, device_at(right.location), access);
+      const int device = device_at(right.location, CUDA_ERROR_INVALID_VALUE);
+      require_reachable(address, size, device);
+      address_space().set_access(address, size, device, access_from(right.flags));
     }
+  });
+}
+
+CUresult cuMemGetAccess(unsigned long long* flags, const CUmemLocation* location,
+                        CUdeviceptr address) {
+  return serve([&] {
+    require(location != nullptr);
+    store(flags, flags_from(program_mapping_at(address).access_of(device_at(*location))));
   });
 }
 
 /// It does not wait for queued work, which then faults.
 CUresult cuMemUnmap(CUdeviceptr address, std::size_t size) {
-  return serve([&] { address_space().unmap(address, size); });
+  return serve([&] {
+    address_space().require_no_driver_range(address, size);
+    address_space().unmap(address, size);
+  });
 }
 
-CUresult cuMemGetAddressRange(CUdeviceptr* base, std::size_t* size, CUdeviceptr address) {
+/// The descriptor is one of the file that holds the range's first byte.
+CUresult cuMemGetHandleForAddressRange(void* descriptor, CUdeviceptr address, std::size_t size,
+                                       CUmemRangeHandleType type, unsigned long long /*flags*/) {
   return serve([&] {
-    current_device();  // It needs a context.
-    const auto* mapping = address_space().mapping_at(address);
-    require(mapping != nullptr);
-    if (base != nullptr) *base = mapping->first;
-    if (size != nullptr) *size = mapping->second.size;
+    const auto page_size = static_cast<std::size_t>(::getpagesize());
+    require(descriptor != nullptr && type == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+    require(size != 0 && address % page_size == 0 && size % page_size == 0);
+    require(settings().supports_rdma, CUDA_ERROR_NOT_SUPPORTED);
+    for (CUdeviceptr at = address; at - address < size;) {
+      const auto* mapping = address_space().mapping_at(at);
+      require(mapping != nullptr && mapping->second.memory->properties().rdma);
+      at = mapping->first + mapping->second.size;
+    }
+    const int file = address_space().mapping_at(address)->second.memory->pages().fd;
+    *static_cast<int*>(descriptor) = detail::HostMemory::duplicate(file);
   });
 }
 

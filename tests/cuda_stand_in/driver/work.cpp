@@ -1,13 +1,16 @@
-// Copies, fills, kernels and host functions. Each checks its memory when it runs, which for a
-// graph is at every launch. Copies and fills are also refused at once, as invalid.
+// Kernels, host functions and operations on one word. Each checks its memory when it runs, which
+// for a graph is at every launch.
 
-#include <cstring>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdint>
 #include <vector>
 
 #include "cuda_stand_in/controls.hpp"
 #include "cuda_stand_in/driver/address_space.hpp"
+#include "cuda_stand_in/driver/allocations.hpp"
 #include "cuda_stand_in/driver/captures.hpp"
-#include "cuda_stand_in/driver/pinned_memory.hpp"
 #include "cuda_stand_in/driver/streams.hpp"
 
 namespace vmm::cuda_stand_in {
@@ -15,21 +18,7 @@ namespace {
 
 using Use = AddressSpace::Use;
 
-constexpr std::size_t largest_staged_copy = 64_KiB;
 constexpr std::size_t workspace_stride = 64_KiB;
-
-void require_accessible(const Use& use) {
-  require_no_fault();
-  try {
-    address_space().access({use});
-  } catch (const Error&) {
-    refuse(CUDA_ERROR_INVALID_VALUE);
-  }
-}
-
-bool is_pageable(const Use& use) {
-  return !address_space().contains(use.address) && !is_pinned(use.address, use.size);
-}
 
 Use use_of(CudaStandInRange range, Access access) {
   return {detail::address_of(range.data), range.size, access};
@@ -56,51 +45,79 @@ std::vector<CUdeviceptr> parameters_of(const CudaStandInKernel& kernel) {
   return addresses;
 }
 
+void require_word(CUdeviceptr address) {
+  require(address % sizeof(cuuint32_t) == 0);
+  require(allocation_at(address) != nullptr || address_space().mapping_at(address) != nullptr);
+}
+
+std::atomic_ref<cuuint32_t> word_at(CUdeviceptr address) {
+  return std::atomic_ref{*reinterpret_cast<cuuint32_t*>(address)};
+}
+
+bool has_word_reached(CUdeviceptr address, cuuint32_t value, unsigned condition) {
+  cuuint32_t word = 0;
+  address_space().access({{address, sizeof word, Access::read}}, [&] { word = word_at(address); });
+  switch (condition) {
+    case CU_STREAM_WAIT_VALUE_GEQ: return static_cast<std::int32_t>(word - value) >= 0;
+    case CU_STREAM_WAIT_VALUE_EQ: return word == value;
+    case CU_STREAM_WAIT_VALUE_AND: return (word & value) != 0;
+    default: return ~(word | value) != 0;
+  }
+}
+
 }  // namespace
 
 extern "C" {
 
-CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream handle) {
-  return serve([&](DriverLock& lock) {
-    Stream& stream = stream_of(handle);
-    if (size == 0) return;
-    const Use target{to, size, Access::read_write};
-    const Use source{from, size, Access::read};
-    require_accessible(target);
-    require_accessible(source);
-    const bool to_pageable = is_pageable(target);
-    const bool from_pageable = is_pageable(source);
-
-    // The caller may use pageable memory again as soon as this returns.
-    if (from_pageable && !to_pageable && !stream.capture && size <= largest_staged_copy) {
-      submit(stream, [=, staged = std::vector(pointer_to(from), pointer_to(from + size))] {
-        address_space().access({target}, [&] { std::memcpy(pointer_to(to), staged.data(), size); });
-      });
-      return;
-    }
-    submit(stream, [=] {
-      address_space().access({target, source},
-                             [&] { std::memmove(pointer_to(to), pointer_to(from), size); });
-    });
-    describe_last_node(stream, CU_GRAPH_NODE_TYPE_MEMCPY, {to, from});
-    if ((from_pageable || to_pageable) && !stream.capture) wait_for({stream.end()}, lock);
-  });
-}
-
-CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, std::size_t size, CUstream handle) {
-  return serve([&] {
-    const Use target{to, size, Access::read_write};
-    require_accessible(target);
-    require(size == 0 || !is_pageable(target));
-    submit(stream_of(handle), [=] {
-      address_space().access({target}, [&] { std::memset(pointer_to(to), value, size); });
-    });
-    describe_last_node(stream_of(handle), CU_GRAPH_NODE_TYPE_MEMSET, {to});
-  });
-}
-
 CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void* argument) {
-  return serve([&] { submit(stream_of(handle), [=] { function(argument); }); });
+  return serve([&] {
+    require(function != nullptr);
+    submit(stream_of(handle), [=] { function(argument); });
+  });
+}
+
+CUresult cuStreamAddCallback(CUstream handle, CUstreamCallback function, void* argument,
+                             unsigned flags) {
+  return serve([&] {
+    require(function != nullptr && flags == 0);
+    Stream& stream = stream_of(handle);
+    if (stream.capture) stream.capture->invalidate();
+    submit(stream, [=] { function(handle, CUDA_SUCCESS, argument); });
+  });
+}
+
+CUresult cuGraphAddHostNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* /*after*/,
+                            std::size_t /*count*/, const CUDA_HOST_NODE_PARAMS* parameters) {
+  return serve([&] {
+    require(node != nullptr && parameters != nullptr && parameters->fn != nullptr);
+    *node = &graph_of(graph)->add(CU_GRAPH_NODE_TYPE_HOST,
+                                  [call = *parameters] { call.fn(call.userData); });
+  });
+}
+
+CUresult cuStreamWaitValue32(CUstream handle, CUdeviceptr address, cuuint32_t value,
+                             unsigned flags) {
+  return serve([&] {
+    require_word(address);
+    require(flags <= CU_STREAM_WAIT_VALUE_NOR);
+    submit(stream_of(handle), [=] {
+      while (!has_word_reached(address, value, flags)) ::usleep(500);
+    });
+    describe_last_node(stream_of(handle), CU_GRAPH_NODE_TYPE_BATCH_MEM_OP, {address});
+  });
+}
+
+CUresult cuStreamWriteValue32(CUstream handle, CUdeviceptr address, cuuint32_t value,
+                              unsigned flags) {
+  return serve([&] {
+    require_word(address);
+    require(flags <= CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER);
+    submit(stream_of(handle), [=] {
+      address_space().access({{address, sizeof value, Access::read_write}},
+                             [&] { word_at(address) = value; });
+    });
+    describe_last_node(stream_of(handle), CU_GRAPH_NODE_TYPE_BATCH_MEM_OP, {address});
+  });
 }
 
 CUresult cuda_stand_in_launch(const CudaStandInKernel* kernel, CUstream handle) {

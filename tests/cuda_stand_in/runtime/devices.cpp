@@ -122,10 +122,12 @@ cudaError_t cudaDeviceCanAccessPeer(int* can, int device, int peer) {
   return call_driver(cuDeviceCanAccessPeer, can, device, peer);
 }
 
-/// Every device can already reach what any other can.
-cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned /*flags*/) {
-  CUdevice device = 0;
-  return call_in_context(cuDeviceGet, &device, peer);
+cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned flags) {
+  return call_in_context([&] {
+    CUcontext context = nullptr;
+    const CUresult result = cuDevicePrimaryCtxRetain(&context, peer);
+    return result == CUDA_SUCCESS ? cuCtxEnablePeerAccess(context, flags) : result;
+  });
 }
 
 cudaError_t cudaDeviceSynchronize() { return call_in_context(cuCtxSynchronize); }

@@ -32,6 +32,17 @@ cudaError_t cudaFree(void* data) {
                          : call_in_context(cuMemFree, device_address(data));
 }
 
+cudaError_t cudaMallocAsync(void** data, std::size_t size, cudaStream_t stream) {
+  CUdeviceptr address = 0;
+  const cudaError_t error = call_in_context(cuMemAllocAsync, &address, size, stream);
+  *data = reinterpret_cast<void*>(address);
+  return error;
+}
+
+cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
+  return call_in_context(cuMemFreeAsync, device_address(data), stream);
+}
+
 cudaError_t cudaHostAlloc(void** data, std::size_t size, unsigned flags) {
   *data = nullptr;
   return size == 0 ? call_in_context(succeed) : call_in_context(cuMemHostAlloc, data, size, flags);
@@ -70,9 +81,17 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size, cudaMe
   return call_in_context(cuMemcpyAsync, device_address(to), device_address(from), size, stream);
 }
 
-cudaError_t cudaMemcpyPeerAsync(void* to, int /*to_device*/, const void* from, int /*from_device*/,
+cudaError_t cudaMemcpyPeerAsync(void* to, int to_device, const void* from, int from_device,
                                 std::size_t size, cudaStream_t stream) {
-  return cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream);
+  return call_in_context([&] {
+    CUcontext target = nullptr;
+    CUcontext source = nullptr;
+    CUresult result = cuDevicePrimaryCtxRetain(&target, to_device);
+    if (result == CUDA_SUCCESS) result = cuDevicePrimaryCtxRetain(&source, from_device);
+    if (result != CUDA_SUCCESS) return result;
+    return cuMemcpyPeerAsync(device_address(to), target, device_address(from), source, size,
+                             stream);
+  });
 }
 
 cudaError_t cudaMemcpy(void* to, const void* from, std::size_t size, cudaMemcpyKind kind) {
