@@ -18,6 +18,10 @@ std::size_t cuda_stand_in_take_peak_bytes();
 /// Whether the memory at `address` was created RDMA-capable: 1 or 0, or -1 if none is mapped.
 int cuda_stand_in_is_rdma_capable(CUdeviceptr address);
 
+/// Makes whole mappings inaccessible without waiting for work. Unlike the driver's calls, it also
+/// takes the memory of `cuMemAlloc`.
+CUresult cuda_stand_in_revoke_access(CUdeviceptr address, std::size_t size);
+
 /// Work queued on `stream` from now on waits until `cuda_stand_in_release_streams` is called.
 CUresult cuda_stand_in_hold_stream(CUstream stream);
 void cuda_stand_in_release_streams();

@@ -213,6 +213,10 @@ CUresult cuMemGetHandleForAddressRange(void* descriptor, CUdeviceptr address, st
   });
 }
 
+CUresult cuda_stand_in_revoke_access(CUdeviceptr address, std::size_t size) {
+  return serve([&] { address_space().set_access(address, size, current_device(), Access::none); });
+}
+
 int cuda_stand_in_is_rdma_capable(CUdeviceptr address) {
   int answer = -1;
   serve([&] {

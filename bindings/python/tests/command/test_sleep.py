@@ -261,7 +261,7 @@ def test_two_devices_with_peer_access_and_a_reset():
         assert client(f"read({first}, MIB), read({second}, MIB)") == ([1], [2])
         client("call('cuDevicePrimaryCtxReset_v2', 1)")
         assert machine.row("a")["resident_bytes"] == 4 * MIB
-        assert client("read(allocate(2 * MIB, 3), MIB)") == [3]
+        assert client("use(1) and read(allocate(2 * MIB, 3), MIB)") == [3]
 
 
 def test_a_forked_child_does_not_keep_a_killed_program_listed():

@@ -98,7 +98,7 @@ def test_work_faults_if_its_memory_is_unmapped_before_it_runs():
     with held(torch.cuda.current_stream()):
         fill(tensor, 2)
         address, size = ctypes.c_uint64(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes)
-        assert driver().cuMemUnmap(address, size) == 0
+        assert driver().cuda_stand_in_revoke_access(address, size) == 0
     for _ in range(2):
         with illegal_access():
             torch.cuda.synchronize()
@@ -218,7 +218,7 @@ def test_a_replayed_product_writes_to_its_workspace_and_faults_without_it(produc
     (workspace,) = [s for s in segments if ctypes.string_at(s["address"], 1) == b"\xff"]
     assert not 0 <= result.data_ptr() - workspace["address"] < workspace["total_size"]
     address, size = ctypes.c_uint64(workspace["address"]), ctypes.c_size_t(workspace["total_size"])
-    assert driver().cuMemUnmap(address, size) == 0
+    assert driver().cuda_stand_in_revoke_access(address, size) == 0
     graph.replay()
     with illegal_access():
         torch.cuda.synchronize()
