@@ -172,7 +172,8 @@ VMM_INLINE void AllocatorImpl::free(BufferId id) {
   const Tag& tag = block.segment->tag();
   if (block.is_in_graph()) return hold(block);
   bool has_waited = false;
-  if (tag.quiesced || tag.resident_bytes() != 0) {
+  // No work can be using a growable buffer that has no pages.
+  if (committed_size(block) != 0 && (tag.quiesced || tag.resident_bytes() != 0)) {
     const auto no_captures = exclude_captures_to_free(tag);
     if (!no_captures) return postpone(block);
     const AccessList users = tag.access_list;

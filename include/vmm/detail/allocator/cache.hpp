@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <mutex>
 #include <optional>
 #include <utility>
 
@@ -28,6 +29,14 @@ class Cache {
 
   /// It needs no lock.
   [[nodiscard]] FenceTracker& fences() noexcept { return fences_; }
+
+  /// For filling new memory without waiting for the user's streams. It needs no lock.
+  [[nodiscard]] const AnyStream& fill_stream() {
+    const std::lock_guard lock{making_stream_};
+    if (!fill_stream_) fill_stream_.emplace(registry_.device());
+    return *fill_stream_;
+  }
+
   void set_max_bytes(std::size_t bytes) noexcept { max_bytes_ = bytes; }
 
   /// Takes a freed block, whose memory is idle after its fence. Without a fence its whole pages go
@@ -281,6 +290,8 @@ class Cache {
 
   Registry& registry_;
   FenceTracker fences_;
+  Mutex making_stream_;
+  std::optional<AnyStream> fill_stream_;
   std::size_t max_bytes_;
   int releases_running_ = 0;  // Threads that are giving memory back now.
   std::uint64_t releases_done_ = 0;
