@@ -12,13 +12,11 @@
 
 namespace vmm::run {
 
-/// For buffers of a page or more. Each has pages of its own, so that it can be shared later.
-inline constexpr const char* large_tag = "large";
-/// For smaller buffers, and for those that are allocated in stream order.
-inline constexpr const char* pooled_tag = "pooled";
-/// For large buffers that another process or a network card may use. It is never paused.
+/// Each buffer has pages of its own, so that it can be shared later.
+inline constexpr const char* pausable_tag = "pausable";
+/// For buffers that another process or a network card may use. It is never paused.
 inline constexpr const char* shared_tag = "shared";
-inline constexpr std::array<const char*, 3> pausable_tags{large_tag, pooled_tag, nullptr};
+inline constexpr std::array<const char*, 2> pausable_tags{pausable_tag, nullptr};
 
 /// One GPU as this process uses it: its arena, its limit and its counters. It is thread-safe.
 class Device {
@@ -26,6 +24,8 @@ class Device {
   Device(int ordinal, DeviceStatus& status)
       : ordinal_(ordinal), limit_(settings().limit_of(ordinal), status), status_(status) {
     status_.uuid = read_uuid();
+    check(REAL(cuDeviceTotalMem)(&total_bytes_, ordinal), "cuDeviceTotalMem");
+    page_size_ = read_page_size();
   }
 
   [[nodiscard]] int ordinal() const noexcept { return ordinal_; }
@@ -33,30 +33,78 @@ class Device {
   [[nodiscard]] const Limit& limit() const noexcept { return limit_; }
   [[nodiscard]] DeviceStatus& status() const noexcept { return status_; }
 
-  /// Null until it is opened, which makes the primary context.
-  [[nodiscard]] vmm_arena* arena() const noexcept { return arena_; }
+  [[nodiscard]] std::size_t total_bytes() const noexcept { return total_bytes_; }
+  /// Zero if the device has no virtual memory management.
   [[nodiscard]] std::size_t page_size() const noexcept { return page_size_; }
 
-  /// Null if the device has no virtual memory management.
+  [[nodiscard]] CUmemAllocationProp ordinary_memory() const noexcept {
+    CUmemAllocationProp properties{};
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    properties.location.id = ordinal_;
+    return properties;
+  }
+
+  [[nodiscard]] bool has(CUdevice_attribute attribute) const {
+    int value = 0;
+    return REAL(cuDeviceGetAttribute)(&value, attribute, ordinal_) == CUDA_SUCCESS && value != 0;
+  }
+
+  /// The primary context, or null if that is not active.
+  [[nodiscard]] CUcontext active_context() const {
+    unsigned flags = 0;
+    int is_active = 0;
+    REAL(cuDevicePrimaryCtxGetState)(ordinal_, &flags, &is_active);
+    CUcontext context = nullptr;
+    if (is_active != 0 && REAL(cuDevicePrimaryCtxRetain)(&context, ordinal_) == CUDA_SUCCESS)
+      REAL(cuDevicePrimaryCtxRelease)(ordinal_);
+    return context;
+  }
+
+  /// Null unless it is open.
+  [[nodiscard]] vmm_arena* arena() const noexcept { return arena_; }
+  /// The primary context, once an arena has been opened in it. That holds a reference for good.
+  [[nodiscard]] CUcontext context() const noexcept { return context_; }
+
+  /// Null if the primary context is not active, or the device has no virtual memory management.
   vmm_arena* open_arena() {
     if (arena_ != nullptr) return arena_;
+    return page_size_ != 0 && active_context() != nullptr ? open_arena_and_context() : nullptr;
+  }
+
+  vmm_arena* open_arena_and_context() {
     const std::lock_guard lock{mutex_};
     if (arena_ == nullptr && !is_unsupported_) arena_ = make_arena();
     return arena_;
   }
 
-  /// For a reset of the device, which frees all its memory. Nothing else may use the arena.
+  /// For the end of the primary context. Nothing may be left in the arena.
   void close_arena() {
     const std::lock_guard lock{mutex_};
-    LIBVMM(vmm_arena_destroy)(arena_.exchange(nullptr));
+    if (arena_ != nullptr) LIBVMM(vmm_arena_destroy)(arena_.exchange(nullptr));
     is_configured_ = false;
     status_.pausable = status_.paused = 0;
   }
 
-  [[nodiscard]] vmm_statistics statistics(vmm_tags tags = pausable_tags.data()) const {
+  /// Throws as an allocation of `bytes` would now, before the first of its many parts is taken.
+  void check_room_for(std::size_t bytes) {
+    limit_.charge(bytes);
+    limit_.uncharge(bytes);
+    if (bytes > (arena_ != nullptr ? free_bytes() : total_bytes_)) throw Shortage{ordinal_, bytes};
+  }
+
+  [[nodiscard]] bool is_paused() const {
+    const std::lock_guard lock{mutex_};
+    bool paused = false;
+    if (arena_ != nullptr) check(LIBVMM(vmm_is_paused)(arena_, pausable_tag, &paused));
+    return paused;
+  }
+
+  [[nodiscard]] vmm_statistics statistics() const {
+    const std::lock_guard lock{mutex_};
     vmm_statistics statistics{};
     statistics.struct_size = sizeof statistics;
-    if (vmm_arena* open = arena_) check(LIBVMM(vmm_stats)(open, tags, &statistics));
+    if (vmm_arena* open = arena_) check(LIBVMM(vmm_stats)(open, pausable_tags.data(), &statistics));
     return statistics;
   }
 
@@ -98,6 +146,10 @@ class Device {
     return now;
   }
 
+  void publish_quietly() const noexcept try { publish(); } catch (const std::exception&) {
+    // The supervisor publishes again soon.
+  }
+
   /// Returns the bytes that it has given back.
   std::size_t release(std::size_t bytes) {
     if (arena_ == nullptr) return 0;
@@ -114,12 +166,6 @@ class Device {
     check(LIBVMM(vmm_resume)(arena_, pausable_tags.data(), nullptr), ordinal_, bytes);
   }
 
-  void grant_access(const char* tag, int peer) {
-    if (vmm_arena* open = open_arena(); open != nullptr && peer != ordinal_) {
-      check(LIBVMM(vmm_set_access)(open, tag, peer, VMM_ACCESS_READ_WRITE));
-    }
-  }
-
  private:
   [[nodiscard]] Uuid read_uuid() const {
     CUuuid uuid{};
@@ -131,6 +177,18 @@ class Device {
       text += {"0123456789abcdef"[byte / 16], "0123456789abcdef"[byte % 16]};
     }
     return Uuid{text};
+  }
+
+  [[nodiscard]] std::size_t read_page_size() const {
+    if (!has(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)) {
+      warn("the memory of device " + std::to_string(ordinal_) +
+           " cannot be paused: it has no virtual memory management");
+      return 0;
+    }
+    const CUmemAllocationProp properties = ordinary_memory();
+    std::size_t size = 0;
+    REAL(cuMemGetAllocationGranularity)(&size, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
+    return size;
   }
 
   vmm_arena* make_arena() {
@@ -146,22 +204,18 @@ class Device {
       return nullptr;
     }
     check(status);
-    vmm_device_info info{};
-    info.struct_size = sizeof info;
     unsigned properties = 0;
-    check(LIBVMM(vmm_device)(arena, &info));
     check(LIBVMM(vmm_supported_properties)(arena, &properties));
-    for (const char* tag : {large_tag, shared_tag}) {
+    for (const char* tag : {pausable_tag, shared_tag}) {
       check(LIBVMM(vmm_set_properties)(arena, tag, properties));
     }
-    check(LIBVMM(vmm_set_properties)(arena, pooled_tag, 0));  // So that it can be named.
-    page_size_ = info.granularity;
+    context_ = active_context();
     return arena;
   }
 
   /// It loads kernels, so it is left for the first sleep.
   void configure() {
-    if (is_configured_.exchange(true)) return;
+    if (is_configured_) return;
     vmm_tag_options options{};
     options.struct_size = sizeof options;
     options.retain = true;
@@ -169,20 +223,22 @@ class Device {
       options.storage = VMM_STORAGE_SPILL;
       options.directory = settings().spill.c_str();
     }
-    for (const char* tag : {large_tag, pooled_tag}) {
-      options.detect_changes = options.pack = true;
-      if (LIBVMM(vmm_configure)(arena_, tag, &options) == VMM_OK) continue;
+    options.detect_changes = options.pack = true;
+    if (LIBVMM(vmm_configure)(arena_, pausable_tag, &options) != VMM_OK) {
       options.detect_changes = options.pack = false;  // This build has no kernels for the device.
-      check(LIBVMM(vmm_configure)(arena_, tag, &options));
+      check(LIBVMM(vmm_configure)(arena_, pausable_tag, &options));
     }
+    is_configured_ = true;
   }
 
   const int ordinal_;
   Limit limit_;
   DeviceStatus& status_;
-  mutable std::mutex mutex_;
+  std::size_t total_bytes_ = 0;
+  std::size_t page_size_ = 0;
+  mutable std::recursive_mutex mutex_;
   std::atomic<vmm_arena*> arena_ = nullptr;
-  std::atomic<std::size_t> page_size_ = 0;
+  std::atomic<CUcontext> context_ = nullptr;
   std::atomic<bool> is_configured_ = false;
   bool is_unsupported_ = false;
   bool is_context_away_ = false;

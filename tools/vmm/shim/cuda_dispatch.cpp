@@ -43,7 +43,8 @@ class Entries {
  public:
   Entries() : entries_(library_.export_count + EntryLibrary::spare_count) {
     for (const Handlers& some :
-         {allocation_handlers(), context_handlers(), mapping_handlers(), sharing_handlers()}) {
+         {allocation_handlers(), context_handlers(), copy_handlers(), mapping_handlers(),
+          pointer_handlers(), pool_handlers(), sharing_handlers()}) {
       handlers_.insert(handlers_.end(), some.begin(), some.end());
     }
     const char* name = library_.first_name();
@@ -164,6 +165,8 @@ CUresult forward_unhandled(Program& program, const Entry& entry, const Call& cal
   if (result != CUDA_ERROR_OUT_OF_MEMORY || !entry.is_retried) return result;
   const std::optional<int> ordinal = current_device_if_any();
   if (!ordinal) return result;
+  if (program.objects.give_back_unused(program.device(*ordinal)).is_any)
+    return forward_unhandled(program, entry, call);
   throw Shortage{*ordinal, program.device(*ordinal).free_bytes() + step};
 }
 

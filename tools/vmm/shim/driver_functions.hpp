@@ -29,30 +29,57 @@ struct FunctionGroup {
 inline constexpr FunctionGroup function_groups[] = {
   // They make or map memory, or change who can use it.
   {Need::memory, Treatment::handled, R"(
-    cuCtxEnablePeerAccess cuMemAllocAsync cuMemAllocFromPoolAsync cuMemAllocManaged
-    cuMemAllocPitch_v2 cuMemAlloc_v2 cuMemCreate cuMemFreeAsync cuMemGetAddressRange_v2
-    cuMemGetAllocationPropertiesFromHandle cuMemMap cuMemPoolCreate cuMemPoolSetAccess
-    cuMemPoolTrimTo cuMemRetainAllocationHandle cuMemSetAccess)"},
+    cuCtxDisablePeerAccess cuCtxEnablePeerAccess cuMemAllocAsync cuMemAllocFromPoolAsync
+    cuMemAllocManaged cuMemAllocPitch_v2 cuMemAlloc_v2 cuMemCreate cuMemMap cuMemMapArrayAsync
+    cuMemPoolCreate cuMemPoolSetAccess cuMemRetainAllocationHandle cuMemSetAccess)"},
 
   // They share memory with another process or device.
   {Need::memory, Treatment::handled, R"(
-    cuIpcCloseMemHandle cuIpcGetMemHandle cuIpcOpenMemHandle cuIpcOpenMemHandle_v2
+    cuImportExternalMemory cuIpcCloseMemHandle cuIpcGetMemHandle cuIpcOpenMemHandle
+    cuIpcOpenMemHandle_v2 cuLogicalEndpointBindAddr cuLogicalEndpointBindMem
     cuMemExportToShareableHandle cuMemGetHandleForAddressRange cuMemImportFromShareableHandle
-    cuMulticastBindAddr cuMulticastBindAddr_v2 cuMulticastBindMem cuMulticastBindMem_v2
-    cuPointerSetAttribute)"},
+    cuMemPoolImportPointer cuMulticastBindAddr cuMulticastBindAddr_v2 cuMulticastBindMem
+    cuMulticastBindMem_v2 cuPointerSetAttribute)"},
 
   // They begin or end a context or a capture.
   {Need::memory, Treatment::handled, R"(
-    cuCtxCreate cuCtxCreate_v2 cuCtxCreate_v3 cuCtxCreate_v4 cuCtxDestroy cuCtxDestroy_v2
-    cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2 cuStreamBeginCapture
+    cuCtxAttach cuCtxCreate cuCtxCreate_v2 cuCtxCreate_v3 cuCtxCreate_v4 cuCtxDestroy
+    cuCtxDestroy_v2 cuCtxDetach cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2 cuGLCtxCreate
+    cuGLCtxCreate_v2 cuGreenCtxCreate cuGreenCtxDestroy cuStreamBeginCapture
     cuStreamBeginCaptureToCig cuStreamBeginCaptureToGraph cuStreamBeginCapture_v2
-    cuStreamEndCapture)"},
+    cuStreamBeginRecaptureToGraph cuStreamEndCapture cuStreamEndCaptureToCig cuVDPAUCtxCreate
+    cuVDPAUCtxCreate_v2)"},
+
+  // They choose a current pool, which the shim asks the driver for at each allocation.
+  {Need::context, Treatment::forwarded, R"(
+    cuDeviceSetMemPool cuMemSetMemPool)"},
+
+  // They wait for work, of which a sleeping program has none, and then pools release memory.
+  {Need::progress, Treatment::handled, R"(
+    cuCtxSynchronize cuCtxSynchronize_v2 cuEventSynchronize cuStreamSynchronize)"},
+
+  // They ask about memory, and the shim corrects the driver's answer.
+  {Need::memory, Treatment::handled, R"(
+    cuMemGetAccess cuMemGetAddressRange_v2 cuMemGetAllocationPropertiesFromHandle
+    cuPointerGetAttribute cuPointerGetAttributes)"},
+
+  // They copy or fill, and the driver does not know where the shim's allocations end.
+  {Need::memory, Treatment::handled, R"(
+    cuMemcpy cuMemcpy2DAsync_v2 cuMemcpy2DUnaligned_v2 cuMemcpy2D_v2 cuMemcpy3DAsync_v2
+    cuMemcpy3DPeer cuMemcpy3DPeerAsync cuMemcpy3D_v2 cuMemcpyAsync cuMemcpyAtoD_v2
+    cuMemcpyBatchAsync cuMemcpyBatchAsync_v2 cuMemcpyDtoA_v2 cuMemcpyDtoDAsync_v2
+    cuMemcpyDtoD_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2 cuMemcpyHtoDAsync_v2 cuMemcpyHtoD_v2
+    cuMemcpyPeer cuMemcpyPeerAsync cuMemcpyWithAttributesAsync cuMemsetD16Async cuMemsetD16_v2
+    cuMemsetD2D16Async cuMemsetD2D16_v2 cuMemsetD2D32Async cuMemsetD2D32_v2 cuMemsetD2D8Async
+    cuMemsetD2D8_v2 cuMemsetD32Async cuMemsetD32_v2 cuMemsetD8Async cuMemsetD8_v2)"},
 
   // The shim answers these, or frees, without the memory.
   {Need::context, Treatment::handled, R"(
-    cuDeviceGetDefaultMemPool cuDeviceGetMemPool cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2
-    cuEventQuery cuMemFree_v2 cuMemGetInfo_v2 cuMemPoolGetAttribute cuMemRelease cuMemUnmap
-    cuStreamDestroy cuStreamDestroy_v2 cuStreamQuery)"},
+    cuDeviceGetDefaultMemPool cuDeviceGetMemPool cuDevicePrimaryCtxRelease
+    cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 cuEventQuery
+    cuMemAddressFree cuMemFreeAsync cuMemFree_v2 cuMemGetDefaultMemPool cuMemGetInfo_v2
+    cuMemGetMemPool cuMemPoolDestroy cuMemPoolGetAttribute cuMemPoolSetAttribute cuMemPoolTrimTo
+    cuMemRelease cuMemUnmap cuStreamDestroy cuStreamDestroy_v2 cuStreamQuery)"},
 
   // It starts the shim.
   {Need::context, Treatment::handled, R"(
@@ -62,30 +89,12 @@ inline constexpr FunctionGroup function_groups[] = {
   {Need::nothing, Treatment::handled, R"(
     cuGetProcAddress cuGetProcAddress_v2)"},
 
-  // The shim does not follow these yet.
-  {Need::memory, Treatment::forwarded, R"(
-    cuCtxAttach cuCtxDetach cuCtxDisablePeerAccess cuCtxFromGreenCtx cuDeviceSetMemPool
-    cuGLCtxCreate cuGLCtxCreate_v2 cuGreenCtxCreate cuGreenCtxDestroy cuImportExternalMemory
-    cuLogicalEndpointBindAddr cuLogicalEndpointBindMem cuMemGetAccess cuMemGetDefaultMemPool
-    cuMemGetMemPool cuMemMapArrayAsync cuMemPoolDestroy cuMemPoolExportPointer
-    cuMemPoolImportFromShareableHandle cuMemPoolImportPointer cuMemPoolSetAttribute
-    cuMemSetMemPool cuPointerGetAttribute cuPointerGetAttributes cuStreamBeginRecaptureToGraph
-    cuStreamEndCaptureToCig cuVDPAUCtxCreate cuVDPAUCtxCreate_v2)"},
-
-  // Nor these.
-  {Need::context, Treatment::forwarded, R"(
-    cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2 cuMemAddressFree)"},
-
   // They need no context, or are what takes the contexts away and brings them back.
   {Need::nothing, Treatment::forwarded, R"(
     cuCheckpointOperationComplete cuCheckpointProcessCheckpoint
     cuCheckpointProcessGetRestoreThreadId cuCheckpointProcessGetState cuCheckpointProcessLock
     cuCheckpointProcessRestore cuCheckpointProcessUnlock cuDriverGetVersion cuGetErrorName
     cuGetErrorString)"},
-
-  // They wait for work, and a sleeping program has none.
-  {Need::progress, Treatment::forwarded, R"(
-    cuCtxSynchronize cuCtxSynchronize_v2 cuEventSynchronize cuStreamSynchronize)"},
 
   // They ask about a device, and nothing in the answer depends on its memory.
   {Need::context, Treatment::forwarded, R"(
@@ -101,8 +110,8 @@ inline constexpr FunctionGroup function_groups[] = {
 
   // They choose or ask about a context, a stream, an event or a capture. All are the driver's own.
   {Need::context, Treatment::forwarded, R"(
-    cuCtxGetApiVersion cuCtxGetCacheConfig cuCtxGetCurrent cuCtxGetDevResource cuCtxGetDevice
-    cuCtxGetDevice_v2 cuCtxGetExecAffinity cuCtxGetFlags cuCtxGetId cuCtxGetLimit
+    cuCtxFromGreenCtx cuCtxGetApiVersion cuCtxGetCacheConfig cuCtxGetCurrent cuCtxGetDevResource
+    cuCtxGetDevice cuCtxGetDevice_v2 cuCtxGetExecAffinity cuCtxGetFlags cuCtxGetId cuCtxGetLimit
     cuCtxGetSharedMemConfig cuCtxGetStreamPriorityRange cuCtxPopCurrent cuCtxPopCurrent_v2
     cuCtxPushCurrent cuCtxPushCurrent_v2 cuCtxSetCurrent cuDevicePrimaryCtxGetState
     cuEventElapsedTime cuEventElapsedTime_v2 cuGreenCtxGetDevResource cuGreenCtxGetId
@@ -190,19 +199,12 @@ inline constexpr FunctionGroup function_groups[] = {
   {Need::memory, Treatment::forwarded, R"(
     cuCtxResetPersistingL2Cache cuFabricCpyBatchAsync cuFlushGPUDirectRDMAWrites cuLaunch
     cuLaunchCooperativeKernelMultiDevice cuLaunchGrid cuLaunchGridAsync
-    cuMemBatchDecompressAsync cuMemcpy cuMemcpy2DAsync_v2 cuMemcpy2DUnaligned_v2 cuMemcpy2D_v2
-    cuMemcpy3DAsync_v2 cuMemcpy3DBatchAsync cuMemcpy3DBatchAsync_v2 cuMemcpy3DPeer
-    cuMemcpy3DPeerAsync cuMemcpy3DWithAttributesAsync cuMemcpy3D_v2 cuMemcpyAsync cuMemcpyAtoA
-    cuMemcpyAtoA_v2 cuMemcpyAtoD_v2 cuMemcpyAtoH cuMemcpyAtoHAsync cuMemcpyAtoHAsync_v2
-    cuMemcpyAtoH_v2 cuMemcpyBatchAsync cuMemcpyBatchAsync_v2 cuMemcpyDtoA_v2
-    cuMemcpyDtoDAsync_v2 cuMemcpyDtoD_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2 cuMemcpyHtoA
-    cuMemcpyHtoAAsync cuMemcpyHtoAAsync_v2 cuMemcpyHtoA_v2 cuMemcpyHtoDAsync_v2 cuMemcpyHtoD_v2
-    cuMemcpyPeer cuMemcpyPeerAsync cuMemcpyWithAttributesAsync cuMemsetD16Async cuMemsetD16_v2
-    cuMemsetD2D16Async cuMemsetD2D16_v2 cuMemsetD2D32Async cuMemsetD2D32_v2 cuMemsetD2D8Async
-    cuMemsetD2D8_v2 cuMemsetD32Async cuMemsetD32_v2 cuMemsetD8Async cuMemsetD8_v2
-    cuStreamBatchMemOp cuStreamBatchMemOp_v2 cuStreamWaitValue32 cuStreamWaitValue32_v2
-    cuStreamWaitValue64 cuStreamWaitValue64_v2 cuStreamWriteValue32 cuStreamWriteValue32_v2
-    cuStreamWriteValue64 cuStreamWriteValue64_v2)"},
+    cuMemBatchDecompressAsync cuMemcpy3DBatchAsync cuMemcpy3DBatchAsync_v2
+    cuMemcpy3DWithAttributesAsync cuMemcpyAtoA cuMemcpyAtoA_v2 cuMemcpyAtoH cuMemcpyAtoHAsync
+    cuMemcpyAtoHAsync_v2 cuMemcpyAtoH_v2 cuMemcpyHtoA cuMemcpyHtoAAsync cuMemcpyHtoAAsync_v2
+    cuMemcpyHtoA_v2 cuStreamBatchMemOp cuStreamBatchMemOp_v2 cuStreamWaitValue32
+    cuStreamWaitValue32_v2 cuStreamWaitValue64 cuStreamWaitValue64_v2 cuStreamWriteValue32
+    cuStreamWriteValue32_v2 cuStreamWriteValue64 cuStreamWriteValue64_v2)"},
 
   // They store addresses for later work. Addresses never move, and that work wakes the program.
   {Need::memory, Treatment::forwarded, R"(
@@ -273,8 +275,9 @@ inline constexpr FunctionGroup function_groups[] = {
     cuArrayGetPlane cuDeviceGraphMemTrim cuDeviceSetGraphMemAttribute cuLogicalEndpointAddDevice
     cuLogicalEndpointCreate cuLogicalEndpointDestroy cuLogicalEndpointExport
     cuLogicalEndpointIdRelease cuLogicalEndpointIdReserve cuLogicalEndpointImport
-    cuLogicalEndpointUnbind cuMemAddressReserve cuMemPoolExportToShareableHandle
-    cuMipmappedArrayGetLevel cuMulticastAddDevice cuMulticastCreate cuMulticastUnbind)"},
+    cuLogicalEndpointUnbind cuMemAddressReserve cuMemPoolExportPointer
+    cuMemPoolExportToShareableHandle cuMemPoolImportFromShareableHandle cuMipmappedArrayGetLevel
+    cuMulticastAddDevice cuMulticastCreate cuMulticastUnbind)"},
 
   // They compile code or change a setting, and involve no device memory.
   {Need::memory, Treatment::forwarded, R"(

@@ -1,80 +1,217 @@
-// Contexts, captures and polling.
+// Contexts, peer access, captures and polling.
+
+#include <mutex>
+#include <optional>
 
 #include "shim/handlers/handlers.hpp"
 
 namespace vmm::run {
 namespace {
 
-/// For a call in which the driver takes memory of its own, and does not say how much.
-CUresult forward_with_room(const DriverCall& call, int device, std::size_t guess) {
-  const CUresult result = call.forward();
-  if (result == CUDA_ERROR_OUT_OF_MEMORY) throw Shortage{device, guess};
-  return result;
+using ContextKind = Contexts::Context::Kind;
+
+/// The driver takes memory for a context, and does not say how much.
+void make_context(Program& program, const DriverCall& call, int ordinal) {
+  if (ordinal < 0 || ordinal >= program.objects.device_count()) return call.pass_on();
+  const Device& device = program.device(ordinal);
+  program.objects.with_room(
+      device, 0, [&] { check(call.forward(), "the driver", device, Program::context_bytes); });
 }
 
-CUresult retain_primary_context(Program& /*program*/, const DriverCall& call) {
-  return forward_with_room(call, call.get<int>(1), Program::context_bytes);
-}
-
-CUresult reset_primary_context(Program& program, const DriverCall& call) {
-  program.objects.forget(program.device(call.get<int>(0)));
-  return call.forward();
-}
-
-CUresult create_context(Program& program, const DriverCall& call) {
-  call.pass_on();
-  program.objects.contexts.add(call.result<CUcontext>(0));
+CUresult retain_primary_context(Program& program, const DriverCall& call) {
+  const std::lock_guard lock{program.objects.primary_mutex};
+  make_context(program, call, call.get<int>(1));
+  program.objects.contexts.retain(call.result<CUcontext>(0), ContextKind::primary,
+                                  call.get<int>(1));
   return CUDA_SUCCESS;
 }
 
-/// Each version of the call has the device at another index.
-template <std::size_t device_index>
-CUresult create_context_with_room(Program& program, const DriverCall& call) {
-  const CUresult result =
-      forward_with_room(call, call.get<int>(device_index), Program::context_bytes);
-  if (result == CUDA_SUCCESS) program.objects.contexts.add(call.result<CUcontext>(0));
+void forget_context(Program& program, CUcontext context) {
+  program.before_context_ends(context);
+  program.objects.forget(context);
+}
+
+/// What the context owns goes first, so that a sleeping program wakes only for what outlives it.
+template <class End>
+CUresult end_primary_context(Program& program, Device& device, End end_in_driver) {
+  for (CUcontext green : program.objects.contexts.list(ContextKind::green, device.ordinal())) {
+    program.objects.forget(green);
+  }
+  if (CUcontext primary = device.active_context()) forget_context(program, primary);
+  CUresult result = CUDA_SUCCESS;
+  program.run(Need::memory, [&] {
+    if (CUcontext primary = device.active_context()) program.before_context_ends(primary);
+    program.objects.allocations.update_peer_access();
+    result = program.objects.close_arena(device, end_in_driver);
+  });
   return result;
+}
+
+CUresult reset_primary_context(Program& program, const DriverCall& call) {
+  const std::lock_guard lock{program.objects.primary_mutex};
+  return end_primary_context(program, program.device(call.get<int>(0)),
+                             [&] { return call.forward(); });
+}
+
+/// The program's own, and those of its green contexts.
+int references_to_primary(const Contexts& contexts, int device) {
+  auto count = static_cast<int>(contexts.list(ContextKind::green, device).size());
+  for (CUcontext primary : contexts.list(ContextKind::primary, device)) {
+    count += contexts.find(primary).value().references;
+  }
+  return count;
+}
+
+/// Makes a call that drops a reference. The last one ends the context, which the driver does not do
+/// by itself once an arena has held one.
+CUresult drop_reference(Program& program, const DriverCall& call, Device& device) {
+  if (references_to_primary(program.objects.contexts, device.ordinal()) != 1) return call.forward();
+  return end_primary_context(program, device, [&] {
+    const CUresult result = call.forward();
+    if (result == CUDA_SUCCESS && device.context() != nullptr)
+      check(REAL(cuDevicePrimaryCtxReset)(device.ordinal()), "cuDevicePrimaryCtxReset");
+    return result;
+  });
+}
+
+CUresult release_primary_context(Program& program, const DriverCall& call) {
+  if (program.sleeper.is_exiting()) return call.forward();
+  Contexts& contexts = program.objects.contexts;
+  Device& device = program.device(call.get<int>(0));
+  const std::lock_guard lock{program.objects.primary_mutex};
+  const std::vector<CUcontext> held = contexts.list(ContextKind::primary, device.ordinal());
+  if (held.empty())
+    return device.context() != nullptr ? CUDA_ERROR_INVALID_CONTEXT : call.forward();
+  check(drop_reference(program, call, device), "cuDevicePrimaryCtxRelease");
+  contexts.release(held.front());
+  return CUDA_SUCCESS;
+}
+
+/// Green contexts are of CUDA 12.4, and the toolkit may be older. Null if it is none.
+CUcontext context_of_green(void* green) {
+  using Convert = CUresult (*)(CUcontext*, void*);
+  static const auto convert =
+      reinterpret_cast<Convert>(function_in(driver(), "cuCtxFromGreenCtx", not_supported));
+  CUcontext context = nullptr;
+  return convert(&context, green) == CUDA_SUCCESS ? context : nullptr;
+}
+
+CUresult create_green_context(Program& program, const DriverCall& call) {
+  const std::lock_guard lock{program.objects.primary_mutex};
+  make_context(program, call, call.get<int>(2));
+  program.objects.contexts.retain(context_of_green(call.result<void*>(0)), ContextKind::green,
+                                  call.get<int>(2));
+  return CUDA_SUCCESS;
+}
+
+CUresult destroy_green_context(Program& program, const DriverCall& call) {
+  if (program.sleeper.is_exiting()) return call.forward();
+  const std::lock_guard lock{program.objects.primary_mutex};
+  CUcontext context = context_of_green(call.get<void*>(0));
+  const std::optional<Contexts::Context> known = program.objects.contexts.find(context);
+  if (!known) return call.forward();
+  program.objects.forget(context);
+  check(drop_reference(program, call, program.device(known->device)), "cuGreenCtxDestroy");
+  program.objects.contexts.remove(context);
+  return CUDA_SUCCESS;
+}
+
+/// For a version of the call whose other arguments are not known.
+CUresult create_context(Program& program, const DriverCall& call) {
+  call.pass_on();
+  CUcontext context = call.result<CUcontext>(0);
+  program.objects.contexts.retain(context, ContextKind::created, device_of(context));
+  return CUDA_SUCCESS;
+}
+
+template <std::size_t DeviceIndex>
+CUresult create_context_with_room(Program& program, const DriverCall& call) {
+  make_context(program, call, call.get<int>(DeviceIndex));
+  program.objects.contexts.retain(call.result<CUcontext>(0), ContextKind::created,
+                                  call.get<int>(DeviceIndex));
+  return CUDA_SUCCESS;
 }
 
 CUresult destroy_context(Program& program, const DriverCall& call) {
   auto* const context = call.get<CUcontext>(0);
+  if (program.objects.contexts.is(context, ContextKind::created)) {
+    forget_context(program, context);
+    program.objects.contexts.remove(context);
+    program.objects.allocations.update_peer_access();
+  }
+  return call.forward();
+}
+
+CUresult attach_context(Program& program, const DriverCall& call) {
   call.pass_on();
-  program.objects.contexts.remove(context);
-  program.objects.allocations.forget_if(
-      [&](const Allocation& each) { return each.own_context == context; });
+  CUcontext context = call.result<CUcontext>(0);
+  if (program.objects.contexts.is(context, ContextKind::created))
+    program.objects.contexts.retain(context, ContextKind::created, current_device());
   return CUDA_SUCCESS;
 }
 
-/// Memory of the arena has rights of its own.
+CUresult detach_context(Program& program, const DriverCall& call) {
+  auto* const context = call.get<CUcontext>(0);
+  const std::optional<Contexts::Context> known = program.objects.contexts.find(context);
+  if (!known || known->kind != ContextKind::created || context != current_context())
+    return call.forward();
+  if (known->references == 1) return destroy_context(program, call);
+  call.pass_on();
+  program.objects.contexts.release(context);
+  return CUDA_SUCCESS;
+}
+
+// The driver's peer access does not cover an arena's memory, which has rights of its own.
+
 CUresult enable_peer_access(Program& program, const DriverCall& call) {
   call.pass_on();
-  const int user = current_device();
-  check(REAL(cuCtxPushCurrent)(call.get<CUcontext>(0)), "cuCtxPushCurrent");
-  const AtEnd pop{[] { REAL(cuCtxPopCurrent)(nullptr); }};
-  for (const char* tag : {large_tag, pooled_tag, shared_tag}) {
-    program.device(current_device()).grant_access(tag, user);
+  auto* const owner = call.get<CUcontext>(0);
+  program.objects.contexts.add_peer(owner, current_context(), current_device());
+  try {
+    program.objects.allocations.update_peer_access();
+  } catch (const Failure&) {
+    program.objects.contexts.remove_peer(owner, current_context());
+    REAL(cuCtxDisablePeerAccess)(owner);
+    throw;
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult disable_peer_access(Program& program, const DriverCall& call) {
+  call.pass_on();
+  program.objects.contexts.remove_peer(call.get<CUcontext>(0), current_context());
+  if (const auto exclusion = program.objects.captures.try_exclude()) {
+    synchronize(current_context());
+    program.objects.allocations.update_peer_access();
   }
   return CUDA_SUCCESS;
 }
 
 CUresult begin_capture(Program& program, const DriverCall& call) {
-  call.pass_on();
-  program.objects.contexts.set_capturing(call.stream(0), true);
-  return CUDA_SUCCESS;
+  return program.objects.captures.begin(call.stream(0), [&] { return call.forward(); });
 }
 
 /// A capture can end although the call fails.
 CUresult end_capture(Program& program, const DriverCall& call) {
   const CUresult result = call.forward();
-  if (!Contexts::is_capturing(call.stream(0)))
-    program.objects.contexts.set_capturing(call.stream(0), false);
-  program.objects.allocations.free_postponed();
+  if (!program.objects.captures.involve(call.stream(0)))
+    program.objects.captures.end(call.stream(0));
+  program.objects.allocations.finish_postponed_frees();
   return result;
 }
 
+CUresult end_capture_for_graphics(Program& program, const DriverCall& call) {
+  call.pass_on();
+  program.objects.note_unseen_work();
+  program.objects.captures.end(call.stream(0));
+  return CUDA_SUCCESS;
+}
+
 CUresult destroy_stream(Program& program, const DriverCall& call) {
-  program.objects.contexts.set_capturing(call.stream(0), false);
-  return call.forward();
+  const bool was_capturing = program.objects.captures.involve(call.stream(0));
+  call.pass_on();
+  if (was_capturing) program.objects.captures.end(call.stream(0));
+  return CUDA_SUCCESS;
 }
 
 /// A program that polls for work which is still running is not idle.
@@ -88,15 +225,25 @@ CUresult poll_for_work(Program& program, const DriverCall& call) {
 
 Handlers context_handlers() {
   return {{"cuDevicePrimaryCtxRetain", retain_primary_context},
+          {"cuDevicePrimaryCtxRelease*", release_primary_context},
           {"cuDevicePrimaryCtxReset*", reset_primary_context},
+          {"cuGreenCtxCreate", create_green_context},
+          {"cuGreenCtxDestroy", destroy_green_context},
           {"cuCtxCreate*", create_context},
           {"cuCtxCreate_v2", create_context_with_room<2>},
           {"cuCtxCreate_v3", create_context_with_room<4>},
           {"cuCtxCreate_v4", create_context_with_room<3>},
+          {"cuGLCtxCreate*", create_context},
+          {"cuVDPAUCtxCreate*", create_context},
           {"cuCtxDestroy*", destroy_context},
+          {"cuCtxAttach", attach_context},
+          {"cuCtxDetach", detach_context},
           {"cuCtxEnablePeerAccess", enable_peer_access},
+          {"cuCtxDisablePeerAccess", disable_peer_access},
           {"cuStreamBeginCapture*", begin_capture},
+          {"cuStreamBeginRecaptureToGraph*", begin_capture},
           {"cuStreamEndCapture", end_capture},
+          {"cuStreamEndCaptureToCig", end_capture_for_graphics},
           {"cuStreamDestroy*", destroy_stream},
           {"cuStreamQuery", poll_for_work},
           {"cuEventQuery", poll_for_work}};

@@ -17,6 +17,20 @@ struct DriverCall : Call {
 
   [[nodiscard]] CUresult forward() const { return static_cast<CUresult>(forward_to(real)); }
 
+  /// Makes the call with one argument replaced.
+  [[nodiscard]] CUresult forward_with(std::size_t index, Word word) const {
+    DriverCall changed = *this;
+    changed.words.at(index) = word;
+    return changed.forward();
+  }
+
+  /// For the calls whose first argument takes the address of an allocation.
+  [[nodiscard]] CUresult allocate_in_driver(CUdeviceptr& address) const {
+    const CUresult status = forward();
+    if (status == CUDA_SUCCESS) address = result<CUdeviceptr>(0);
+    return status;
+  }
+
   /// Throws unless it succeeds.
   void pass_on() const { check(forward(), "the driver"); }
 
@@ -45,7 +59,10 @@ using Handlers = std::vector<NamedHandler>;
 
 Handlers allocation_handlers();
 Handlers context_handlers();
+Handlers copy_handlers();
 Handlers mapping_handlers();
+Handlers pointer_handlers();
+Handlers pool_handlers();
 Handlers sharing_handlers();
 
 }  // namespace vmm::run

@@ -1,7 +1,6 @@
 // The program's own calls of virtual memory management.
 
-#include <map>
-#include <mutex>
+#include <algorithm>
 #include <optional>
 #include <span>
 
@@ -10,93 +9,96 @@
 namespace vmm::run {
 namespace {
 
-/// The handles of device memory that only the driver can make. They count until they are released.
-class DriverHandles {
- public:
-  static DriverHandles& all() {
-    static auto* const handles = new DriverHandles;
-    return *handles;
-  }
-
-  void create(Device& device, std::size_t size, const DriverCall& call) {
-    device.limit().charge(size);
-    if (const CUresult result = call.forward(); result != CUDA_SUCCESS) {
-      device.limit().uncharge(size);
-      if (result == CUDA_ERROR_OUT_OF_MEMORY) throw Shortage{device.ordinal(), size};
-      check(result, "cuMemCreate");
-    }
-    device.status().unpausable += size;
-    const std::lock_guard lock{mutex_};
-    sizes_[call.result<Handle>(0)] = {&device, size};
-  }
-
-  void forget(Handle handle) {
-    const std::lock_guard lock{mutex_};
-    if (const auto node = sizes_.extract(handle)) {
-      const auto [device, size] = node.mapped();
-      device->limit().uncharge(size);
-      device->status().unpausable -= size;
-    }
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<Handle, std::pair<Device*, std::size_t>> sizes_;
-};
+/// Whether an arena's memory has all that is asked for.
+bool is_ordinary(const Device& device, std::size_t size, const CUmemAllocationProp& properties) {
+  const auto& flags = properties.allocFlags;
+  const bool has_handle_types =
+      properties.requestedHandleTypes == CU_MEM_HANDLE_TYPE_NONE ||
+      (properties.requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR &&
+       device.has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED));
+  const bool has_rdma = flags.gpuDirectRDMACapable == 0 ||
+                        device.has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+  return properties.type == CU_MEM_ALLOCATION_TYPE_PINNED && has_handle_types && has_rdma &&
+         properties.win32HandleMetaData == nullptr && flags.compressionType == 0 &&
+         flags.usage == 0 && device.page_size() != 0 && size % device.page_size() == 0;
+}
 
 CUresult create_handle(Program& program, const DriverCall& call) {
-  auto& handle = call.result<Handle>(0);
+  auto* const handle = call.get<Handle*>(0);
   const auto size = call.get<std::size_t>(1);
   const auto* properties = call.get<const CUmemAllocationProp*>(2);
-  if (properties == nullptr || properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE)
+  if (handle == nullptr || size == 0 || properties == nullptr || call.get<Word>(3) != 0 ||
+      properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE || properties->location.id < 0 ||
+      properties->location.id >= program.objects.device_count()) {
     return call.forward();
-  Device& device = program.device(properties->location.id);
-  const bool is_ordinary =
-      properties->type == CU_MEM_ALLOCATION_TYPE_PINNED &&
-      properties->requestedHandleTypes <= CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR &&
-      properties->allocFlags.compressionType == 0 && properties->allocFlags.usage == 0 &&
-      call.get<Word>(3) == 0;
-  if (is_ordinary && size != 0 && device.open_arena() != nullptr &&
-      size % device.page_size() == 0) {
-    handle = program.objects.handles.create(device, size, *properties);
-  } else {
-    DriverHandles::all().create(device, size, call);
   }
+  Device& device = program.device(properties->location.id);
+  const auto sleep =
+      is_ordinary(device, size, *properties) ? Chunk::Sleep::goes : Chunk::Sleep::stays;
+  *handle = program.objects.with_room(device, size, [&] {
+    return program.objects.handles.create(device, size, *properties, sleep);
+  });
   return CUDA_SUCCESS;
 }
 
 CUresult release_handle(Program& program, const DriverCall& call) {
-  if (program.objects.handles.release(call.get<Handle>(0))) return CUDA_SUCCESS;
-  DriverHandles::all().forget(call.get<Handle>(0));
-  return call.forward();
+  if (!program.objects.handles.has(call.get<Handle>(0))) return call.forward();
+  program.objects.handles.release(call.get<Handle>(0));
+  return CUDA_SUCCESS;
+}
+
+/// The addresses in the first two arguments, which the program must have reserved itself.
+Range reserved_range(const Program& program, const DriverCall& call) {
+  const Range range{call.get<CUdeviceptr>(0), call.get<std::size_t>(1)};
+  if (program.objects.owns(range)) throw Failure{CUDA_ERROR_INVALID_VALUE, "it is an allocation"};
+  return range;
 }
 
 CUresult map_handle(Program& program, const DriverCall& call) {
-  const auto memory = program.objects.handles.find(call.get<Handle>(3));
-  if (!memory) return call.forward();
-  // The driver maps only whole handles, too.
-  if (call.get<std::size_t>(1) != memory->size || call.get<std::size_t>(2) != 0)
-    return CUDA_ERROR_NOT_SUPPORTED;
-  program.objects.handles.map(call.get<CUdeviceptr>(0), memory);
+  const Range range = reserved_range(program, call);
+  if (!program.objects.handles.has(call.get<Handle>(3))) return call.forward();
+  if (call.get<Word>(4) != 0) return CUDA_ERROR_INVALID_VALUE;
+  program.objects.handles.map(range, call.get<std::size_t>(2), call.get<Handle>(3));
   return CUDA_SUCCESS;
+}
+
+/// An array takes only tile pools, for which the program has the driver's own handles.
+CUresult map_array(Program& /*program*/, const DriverCall& call) {
+  const auto* list = call.get<const CUarrayMapInfo*>(0);
+  const auto has_substitute = [](const CUarrayMapInfo& each) {
+    return each.memOperationType == CU_MEM_OPERATION_TYPE_MAP &&
+           Handles::is_substitute(each.memHandle.memHandle);
+  };
+  if (list != nullptr &&
+      std::ranges::any_of(std::span{list, call.get<unsigned>(1)}, has_substitute))
+    return CUDA_ERROR_INVALID_VALUE;
+  return call.forward();
 }
 
 CUresult unmap_range(Program& program, const DriverCall& call) {
-  program.objects.handles.unmap(call.get<CUdeviceptr>(0), call.get<std::size_t>(1));
+  program.objects.handles.unmap(reserved_range(program, call));
   return CUDA_SUCCESS;
+}
+
+/// In a sleep the driver does not know that the range is mapped.
+CUresult free_addresses(Program& program, const DriverCall& call) {
+  const bool is_mapped = program.objects.handles.has_mapping_in(reserved_range(program, call));
+  return is_mapped ? CUDA_ERROR_INVALID_VALUE : call.forward();
 }
 
 CUresult set_range_access(Program& program, const DriverCall& call) {
-  call.pass_on();
-  const std::span rights{call.get<const CUmemAccessDesc*>(2), call.get<std::size_t>(3)};
-  program.objects.handles.note_access(call.get<CUdeviceptr>(0), call.get<std::size_t>(1), rights);
-  return CUDA_SUCCESS;
+  reserved_range(program, call);
+  return call.forward();
+}
+
+CUresult get_access(Program& program, const DriverCall& call) {
+  return program.objects.owns({call.get<CUdeviceptr>(2), 1}) ? CUDA_ERROR_INVALID_VALUE
+                                                             : call.forward();
 }
 
 CUresult get_handle_properties(Program& program, const DriverCall& call) {
-  const auto memory = program.objects.handles.find(call.get<Handle>(1));
-  if (!memory) return call.forward();
-  call.result<CUmemAllocationProp>(0) = memory->properties;
+  if (!Handles::is_substitute(call.get<Handle>(1))) return call.forward();
+  call.result<CUmemAllocationProp>(0) = program.objects.handles.properties(call.get<Handle>(1));
   return CUDA_SUCCESS;
 }
 
@@ -104,10 +106,10 @@ CUresult retain_handle(Program& program, const DriverCall& call) {
   const auto address = call.get<CUdeviceptr>(1);
   auto& handle = call.result<Handle>(0);
   // Libraries tell memory of `cuMemAlloc` by this refusal.
-  if (program.objects.allocations.find_in_arena(address)) return CUDA_ERROR_INVALID_VALUE;
-  const std::optional<Handles::Mapping> mapping = program.objects.handles.find_mapping(address);
-  if (!mapping) return call.forward();
-  handle = program.objects.handles.retain(mapping->memory);
+  if (program.objects.owns({address, 1})) return CUDA_ERROR_INVALID_VALUE;
+  const std::optional<Handle> retained = program.objects.handles.retain(address);
+  if (!retained) return call.forward();
+  handle = *retained;
   return CUDA_SUCCESS;
 }
 
@@ -117,8 +119,11 @@ Handlers mapping_handlers() {
   return {{"cuMemCreate", create_handle},
           {"cuMemRelease", release_handle},
           {"cuMemMap", map_handle},
+          {"cuMemMapArrayAsync", map_array},
           {"cuMemUnmap", unmap_range},
+          {"cuMemAddressFree", free_addresses},
           {"cuMemSetAccess", set_range_access},
+          {"cuMemGetAccess", get_access},
           {"cuMemGetAllocationPropertiesFromHandle", get_handle_properties},
           {"cuMemRetainAllocationHandle", retain_handle}};
 }

@@ -3,226 +3,392 @@
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
+#include <list>
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
+#include <shared_mutex>
 #include <utility>
 #include <vector>
 
-#include "shim/cuda_device.hpp"
+#include "shim/model/buffer.hpp"
+#include "shim/model/captures.hpp"
+#include "shim/model/chunk.hpp"
 #include "shim/model/contexts.hpp"
 
 namespace vmm::run {
 
-/// One allocation of the program.
-struct Allocation {
-  enum class Place {
-    pausable,  ///< In a tag that sleeps.
-    shared,    ///< In the arena's `shared_tag`.
-    driver,    ///< It is the driver's own.
-  };
-
-  CUdeviceptr address = 0;
-  std::size_t size = 0;
-  std::size_t charged = 0;
-  Device* device = nullptr;
-  Place place = Place::driver;
-  CUcontext own_context = nullptr;  ///< If set, the allocation ends with it.
-};
-
-/// All that the program has allocated, wherever it lies. It is thread-safe.
+/// The program's plain, pitched and managed allocations, which end with their context. Those of a
+/// primary context lie in *blocks*, which are buffers of the arena. As with the driver, a large one
+/// has a block of its own, and small ones share a page. It is thread-safe.
 class Allocations {
  public:
-  /// Makes the program's call as it was given, and returns the address.
-  using AskDriver = std::function<CUdeviceptr()>;
+  /// Makes the program's call as it was given.
+  using AskDriver = std::function<CUresult()>;
+  using AllocateInDriver = std::function<CUresult(CUdeviceptr& address)>;
 
-  explicit Allocations(const Contexts& contexts) noexcept : contexts_(contexts) {}
+  Allocations(const Contexts& contexts, const Captures& captures) noexcept
+      : contexts_(contexts), captures_(captures) {}
 
-  /// As `cuMemAlloc`.
-  CUdeviceptr allocate(Device& device, std::size_t size, const AskDriver& ask_driver) {
-    if (contexts_.current_if_own() != nullptr || device.open_arena() == nullptr) {
-      return allocate_in_driver(device, size, ask_driver);
+  /// As `cuMemAlloc`, in the current context, which is on `device`.
+  CUdeviceptr allocate(Device& device, std::size_t size, const AllocateInDriver& ask_driver) {
+    if (!is_in_primary_context(device)) return allocate_in_driver(device, size, ask_driver);
+    // Programs outside `vmm run` can open only the driver's IPC handles, so it gets the first few.
+    const std::size_t rounded = round_up(size, allocation_alignment);
+    if (size < device.page_size() && first_small_bytes_ + rounded <= most_first_small_bytes) {
+      return add_of_driver(device, size, ask_driver, rounded);
     }
-    if (size >= device.page_size()) return allocate_pages(device, size);
-    // Only the driver can share part of a page, so it gets the first small allocations.
-    if (small_bytes_in_driver_ + size <= most_small_bytes_in_driver) {
-      return allocate_in_driver(device, size, ask_driver);
-    }
-    return add(device, size, alignment, Allocation::Place::pausable, [&](void** data) {
-      return LIBVMM(vmm_allocate)(device.arena(), round_up(size, alignment), pooled_tag, data);
-    });
-  }
-
-  /// The device's arena must be open, here and next.
-  CUdeviceptr allocate_pages(Device& device, std::size_t size) {
-    const CUdeviceptr address = add(
-        device, size, device.page_size(), Allocation::Place::pausable,
-        [&](void** data) { return LIBVMM(vmm_allocate)(device.arena(), size, large_tag, data); });
-    device.publish();
+    captures_.check_unsafe_call();
+    const CUdeviceptr address = rounded < device.page_size()
+                                    ? take_part_of_page(device, rounded)
+                                    : add_block(device, round_up(size, device.page_size()));
+    const std::lock_guard lock{mutex_};
+    in_blocks_.emplace(address, InBlock{{address, size}});
     return address;
   }
 
-  CUdeviceptr allocate_in_stream_order(Device& device, std::size_t size, CUstream stream) {
-    uses_stream_order_ = true;
-    return add(device, size, alignment, Allocation::Place::pausable, [&](void** data) {
-      return LIBVMM(vmm_allocate_async)(device.arena(), round_up(size, alignment), stream,
-                                        pooled_tag, data);
-    });
-  }
-
   /// It cannot be paused, but it is counted.
-  CUdeviceptr allocate_in_driver(Device& device, std::size_t size, const AskDriver& ask_driver) {
-    return add(device, size, alignment, Allocation::Place::driver, [&](void** data) {
-      try {
-        *data = pointer_to(ask_driver());
-      } catch (const Failure& failure) {
-        if (failure.code == CUDA_ERROR_OUT_OF_MEMORY) throw Shortage{device.ordinal(), size};
-        throw;
-      }
-      return VMM_OK;
-    });
+  CUdeviceptr allocate_in_driver(Device& device, std::size_t size,
+                                 const AllocateInDriver& ask_driver) {
+    return add_of_driver(device, size, ask_driver, 0);
   }
 
-  /// Frees in the order of a stream, or else after all work. `ask_driver` makes the program's call.
-  void free(CUdeviceptr address, std::optional<CUstream> stream,
-            const std::function<void()>& ask_driver) {
-    const std::optional<Allocation> allocation = take(address);
-    try {
-      if (!allocation || allocation->place == Allocation::Place::driver) {
-        ask_driver();
-      } else if (stream) {
-        check(LIBVMM(vmm_deallocate_async)(allocation->device->arena(), pointer_to(address),
-                                           *stream));
-      } else {
-        free_in_arena(*allocation);
-      }
-    } catch (...) {
-      if (allocation) insert(*allocation);
-      throw;
+  /// As `cuMemFree`. An address that it does not know goes to the driver.
+  void free(CUdeviceptr address, const AskDriver& ask_driver) {
+    if (!is_start_in_block(address)) return free_in_driver(address, ask_driver);
+    captures_.check_unsafe_call();
+    const Range range = take(address);
+    if (const auto exclusion = captures_.try_exclude()) {
+      finish_free(range);
+    } else {
+      const std::lock_guard lock{mutex_};
+      postponed_.push_back(range);
     }
-    if (allocation) uncharge(*allocation);
+    finish_postponed_frees();  // The capture may have ended meanwhile.
   }
 
-  /// For a call that the driver would allow during a capture. Then `free_postponed` does it.
-  void free_when_possible(CUdeviceptr address) {
+  /// As `cuMemFreeAsync`, on a stream that is not capturing.
+  void free(CUdeviceptr address, CUstream stream, const AskDriver& ask_driver) {
+    if (!is_start_in_block(address)) return free_in_driver(address, ask_driver);
+    std::list<OrderedFree> added;
+    added.emplace_back(stream).fence.move_to_end_of(stream);
+    added.back().range = take(address);
+    const std::lock_guard lock{mutex_};
+    ordered_.splice(ordered_.end(), added);
+    has_ordered_frees_ = true;
+  }
+
+  /// For the frees that came during a capture. False if it has finished none.
+  bool finish_postponed_frees() {
+    if (const std::lock_guard lock{mutex_}; postponed_.empty()) return false;
+    const auto exclusion = captures_.try_exclude();
+    if (!exclusion) return false;
+    const std::shared_lock no_context_ends{ending_};
+    std::unique_lock lock{mutex_};
+    const std::vector<Range> ranges = std::exchange(postponed_, {});
+    lock.unlock();
+    for (const Range range : ranges) finish_free(range);
+    return !ranges.empty();
+  }
+
+  [[nodiscard]] bool has_ordered_frees() const noexcept { return has_ordered_frees_; }
+
+  /// For the frees that their streams have passed. False if there were none.
+  bool finish_ordered_frees() {
+    if (!has_ordered_frees_) return false;
+    const std::shared_lock no_context_ends{ending_};
+    std::vector<Range> passed;
     {
       const std::lock_guard lock{mutex_};
-      if (std::ranges::find(postponed_, address) != postponed_.end()) {
-        throw Failure{CUDA_ERROR_INVALID_VALUE, "it has been freed already"};
-      }
-      postponed_.push_back(address);
+      ordered_.remove_if([&](const OrderedFree& each) {
+        return each.fence.is_passed() && (passed.push_back(each.range), true);
+      });
+      has_ordered_frees_ = !ordered_.empty();
     }
-    free_postponed();
+    for (const Range range : passed) {
+      if (const auto block = give_back(range)) free_without_waiting(block.mapped());
+    }
+    return !passed.empty();
   }
 
-  void free_postponed() {
-    if (contexts_.has_capture()) return;
+  /// For a context that is about to end. It works during a sleep too.
+  void forget(CUcontext context) {
     std::unique_lock lock{mutex_};
-    const std::vector<CUdeviceptr> addresses = std::exchange(postponed_, {});
+    for (const OrderedFree& each : ordered_) {
+      if (each.fence.context() == context) each.fence.wait();
+    }
     lock.unlock();
-    for (const CUdeviceptr address : addresses) free(address, std::nullopt, [] {});
-  }
-
-  /// For the allocations that have ended with their context.
-  void forget_if(const std::function<bool(const Allocation&)>& has_ended) {
-    const std::lock_guard lock{mutex_};
-    std::erase_if(all_, [&](const auto& entry) {
-      if (!has_ended(entry.second)) return false;
-      uncharge(entry.second);
-      std::erase(postponed_, entry.first);
+    finish_ordered_frees();
+    const std::lock_guard no_frees{ending_};
+    lock.lock();
+    std::erase_if(of_driver_, [&](const auto& entry) {
+      if (entry.second.context == context) first_small_bytes_ -= entry.second.first_small_bytes;
+      return entry.second.context == context;
+    });
+    const auto ends = [&](Range range) { return block_of(range).device().context() == context; };
+    std::erase_if(in_blocks_, [&](const auto& entry) { return ends(entry.second.range); });
+    std::erase_if(postponed_, ends);
+    ordered_.remove_if([&](const OrderedFree& each) { return ends(each.range); });
+    std::erase_if(blocks_, [&](const auto& entry) {
+      const Device& device = entry.second.device();
+      if (device.context() != context) return false;
+      unused_parts_.erase(&device);
+      LIBVMM(vmm_deallocate)(device.arena(), pointer_to(entry.first));  // Or the arena's end does.
       return true;
     });
   }
 
-  /// The allocation in an arena that has `address`.
-  [[nodiscard]] std::optional<Allocation> find_in_arena(CUdeviceptr address) const {
+  /// Whether any of the addresses are a block's, in use or not.
+  [[nodiscard]] bool owns(Range range) const {
     const std::lock_guard lock{mutex_};
-    const auto after = all_.upper_bound(address);
-    if (after == all_.begin()) return std::nullopt;
-    const Allocation& found = std::prev(after)->second;
-    const bool is_inside = address - found.address < found.size;
-    return is_inside && found.place != Allocation::Place::driver ? std::optional{found}
-                                                                 : std::nullopt;
+    return find_overlap(blocks_, range) != nullptr;
   }
 
-  /// Keeps an allocation resident from now on, since somebody else is about to use it.
-  void share(const Allocation& allocation) {
-    Device& device = *allocation.device;
-    if (allocation.charged % device.page_size() != 0) {
-      throw Failure{CUDA_ERROR_NOT_SUPPORTED, "only whole pages can be shared"};
+  /// Nothing for an allocation of the driver's.
+  [[nodiscard]] std::optional<Buffer> find(CUdeviceptr address) const {
+    const std::lock_guard lock{mutex_};
+    const InBlock* found = find_around(in_blocks_, address);
+    if (found == nullptr) return std::nullopt;
+    const Block& block = block_of(found->range);
+    return Buffer{.range = found->range,
+                  .id = found->id,
+                  .device = block.device().ordinal(),
+                  .block = block.range,
+                  .block_id = block.id,
+                  .context = block.device().context(),
+                  .synchronizes_copies = found->synchronizes_copies};
+  }
+
+  void set_synchronizes_copies(const Buffer& buffer) {
+    const std::lock_guard lock{mutex_};
+    if (InBlock* found = find_around(in_blocks_, buffer.range.start))
+      found->synchronizes_copies = buffer.synchronizes_copies;
+  }
+
+  /// Keeps the blocks under a range resident from now on, since somebody else may use them.
+  void share(Range range) {
+    const std::lock_guard lock{mutex_};
+    while (Block* block = find_overlap(blocks_, range)) {
+      range = {block->range.end(), excess(range.end(), block->range.end())};
+      if (block->charge.stays()) continue;
+      Device& device = block->device();
+      check(LIBVMM(vmm_move_buffer)(device.arena(), pointer_to(block->range.start), shared_tag));
+      block->charge.mark_staying();
+      device.publish();
     }
-    check(LIBVMM(vmm_move_buffer)(device.arena(), pointer_to(allocation.address), shared_tag));
-    {
-      const std::lock_guard lock{mutex_};
-      Allocation::Place& place = all_.at(allocation.address).place;
-      if (std::exchange(place, Allocation::Place::shared) == Allocation::Place::shared) return;
+  }
+
+  /// Gives each block the rights that peer access says, and takes away those that it no longer
+  /// says. A wake maps blocks with none.
+  void update_peer_access() {
+    const std::lock_guard lock{mutex_};
+    for (auto& [start, block] : blocks_) update_peer_access(block);
+  }
+
+  /// For a sleep.
+  void forget_peer_access(const Device& device) {
+    const std::lock_guard lock{mutex_};
+    for (auto& [start, block] : blocks_) {
+      if (&block.device() == &device && !block.charge.stays()) block.may_lack_rights = true;
     }
-    device.status().unpausable += allocation.charged;
-    device.publish();
   }
 
  private:
-  /// As the driver's. Sizes are rounded to it, so every address in a pool is a multiple of it.
-  static constexpr std::size_t alignment = 512;
-  static constexpr std::size_t small_size = std::size_t{2} << 20U;
-  static constexpr std::size_t most_small_bytes_in_driver = std::size_t{16} << 20U;
+  static constexpr std::size_t most_first_small_bytes = std::size_t{16} << 20U;
 
-  template <class Allocate>
-  CUdeviceptr add(Device& device, std::size_t size, std::size_t unit, Allocation::Place place,
-                  Allocate allocate) {
-    const std::size_t charged = round_up(size, unit);
-    device.limit().charge(charged);
+  struct Block {
+    [[nodiscard]] Device& device() const noexcept { return charge.device(); }
+
+    Range range;
+    Charge charge;
+    std::uint64_t id = new_id();
+    std::set<int> peers = {};  ///< The other devices that have been given access.
+    bool may_lack_rights = false;
+  };
+  using Blocks = std::map<CUdeviceptr, Block>;
+
+  struct InBlock {
+    Range range;
+    std::uint64_t id = new_id();
+    bool synchronizes_copies = false;
+  };
+
+  struct OfDriver {
+    Charge charge;
+    CUcontext context;
+    std::size_t first_small_bytes;
+  };
+
+  struct OrderedFree {
+    explicit OrderedFree(CUstream stream) : fence(stream) {}
+
+    Fence fence;
+    Range range;
+  };
+
+  /// If so, the device's arena is open.
+  bool is_in_primary_context(Device& device) const {
+    CUcontext context = current_context();
+    if (contexts_.is(context, Contexts::Context::Kind::created) || device.open_arena() == nullptr)
+      return false;
+    return context == device.context() || contexts_.is(context, Contexts::Context::Kind::green);
+  }
+
+  CUdeviceptr add_of_driver(Device& device, std::size_t size, const AllocateInDriver& ask_driver,
+                            std::size_t first_small_bytes) {
+    Charge charge{device, round_up(size, allocation_alignment)};
+    CUdeviceptr address = 0;
+    check(ask_driver(address), "cuMemAlloc", device, size);
+    charge.mark_staying();
+    CUcontext context = current_context();
+    if (contexts_.is(context, Contexts::Context::Kind::green)) context = device.active_context();
+    const std::lock_guard lock{mutex_};
+    first_small_bytes_ += first_small_bytes;
+    of_driver_.emplace(address, OfDriver{std::move(charge), context, first_small_bytes});
+    return address;
+  }
+
+  /// It is taken out first, since another thread may be given the address at once.
+  void free_in_driver(CUdeviceptr address, const AskDriver& ask_driver) {
+    std::unique_lock lock{mutex_};
+    auto node = of_driver_.extract(address);
+    lock.unlock();
+    const CUresult result = ask_driver();
+    if (node && result == CUDA_SUCCESS) {
+      first_small_bytes_ -= node.mapped().first_small_bytes;
+    } else if (node) {
+      lock.lock();
+      of_driver_.insert(std::move(node));
+    }
+    check(result, "cuMemFree");
+  }
+
+  CUdeviceptr add_block(Device& device, std::size_t size) {
+    Charge charge{device, size};
     void* data = nullptr;
+    check(LIBVMM(vmm_allocate)(device.arena(), size, pausable_tag, &data), device.ordinal(), size);
+    Block block{{address_of(data), size}, std::move(charge)};
+    const std::lock_guard lock{mutex_};
     try {
-      check(allocate(&data), device.ordinal(), charged);
+      update_peer_access(block);
     } catch (...) {
-      device.limit().uncharge(charged);
+      free_without_waiting(block);
       throw;
     }
-    const bool is_in_driver = place == Allocation::Place::driver;
-    if (is_in_driver) device.status().unpausable += charged;
-    if (is_in_driver && size < small_size) small_bytes_in_driver_ += size;
-    insert({address_of(data), size, charged, &device, place,
-            is_in_driver ? contexts_.current_if_own() : nullptr});
+    blocks_.emplace(address_of(data), std::move(block));
+    device.publish();
     return address_of(data);
   }
 
-  void insert(const Allocation& allocation) {
+  CUdeviceptr take_part_of_page(Device& device, std::size_t size) {
+    const std::size_t page = device.page_size();
+    std::unique_lock lock{mutex_};
+    FreeRanges& unused = unused_parts_.try_emplace(&device, page).first->second;
+    if (const auto address = unused.take(size)) return *address;
+    lock.unlock();
+    const CUdeviceptr address = add_block(device, page);
+    lock.lock();
+    unused.add({address + size, page - size});
+    return address;
+  }
+
+  [[nodiscard]] const Block& block_of(Range range) const {
+    return *find_around(blocks_, range.start);
+  }
+
+  /// Throws for any other address in a block.
+  [[nodiscard]] bool is_start_in_block(CUdeviceptr address) const {
     const std::lock_guard lock{mutex_};
-    all_[allocation.address] = allocation;
+    if (in_blocks_.contains(address)) return true;
+    if (find_around(blocks_, address) == nullptr) return false;
+    throw Failure{CUDA_ERROR_INVALID_VALUE, "no allocation starts there"};
   }
 
-  std::optional<Allocation> take(CUdeviceptr address) {
+  /// Ends an allocation for the program, and returns the addresses that it takes up.
+  Range take(CUdeviceptr address) {
     const std::lock_guard lock{mutex_};
-    auto node = all_.extract(address);
-    return node ? std::optional{node.mapped()} : std::nullopt;
+    const auto node = in_blocks_.extract(address);
+    if (!node) throw Failure{CUDA_ERROR_INVALID_VALUE, "it has been freed already"};
+    const Range range{address, round_up(node.mapped().range.size, allocation_alignment)};
+    const Block& block = block_of(range);
+    return range.size < block.device().page_size() ? range : block.range;
   }
 
-  void free_in_arena(const Allocation& allocation) const {
-    vmm_arena* arena = allocation.device->arena();
-    check(LIBVMM(vmm_deallocate)(arena, pointer_to(allocation.address)));
-    // The driver gives such memory back at once. Stream order is quick only with a cache.
-    if (!uses_stream_order_) check(LIBVMM(vmm_trim)(arena, 0, nullptr));
-    allocation.device->publish();
+  /// For addresses that no work uses. Returns their block, if that is unused now.
+  Blocks::node_type give_back(Range range) {
+    const std::lock_guard lock{mutex_};
+    const Block& block = block_of(range);
+    if (range.size != block.range.size) {
+      FreeRanges& unused = unused_parts_.at(&block.device());
+      unused.add(range);
+      if (!unused.has(block.range)) return {};
+      unused.remove(block.range);
+    }
+    return blocks_.extract(block.range.start);
   }
 
-  void uncharge(const Allocation& allocation) noexcept {
-    if (allocation.place == Allocation::Place::driver && allocation.size < small_size) {
-      small_bytes_in_driver_ -= allocation.size;
+  /// Waits for all work that can use the addresses, so captures must be excluded.
+  void finish_free(Range range) {
+    std::unique_lock lock{mutex_};
+    Device& device = block_of(range).device();
+    const bool is_whole_block = range.size == block_of(range).range.size;
+    lock.unlock();
+    for (const auto& [user, ordinal] : contexts_.users_of(device.context())) synchronize(user);
+    if (!is_whole_block) synchronize(device.context());  // Else the arena waits.
+    if (const auto block = give_back(range)) {
+      check(LIBVMM(vmm_deallocate)(device.arena(), pointer_to(block.key())));
+      device.publish();
     }
-    allocation.device->limit().uncharge(allocation.charged);
-    if (allocation.place != Allocation::Place::pausable) {
-      allocation.device->status().unpausable -= allocation.charged;
+  }
+
+  static void free_without_waiting(const Block& block) {
+    const Device& device = block.device();
+    const ContextScope scope{device.context()};
+    const SideStream stream;
+    check(
+        LIBVMM(vmm_deallocate_async)(device.arena(), pointer_to(block.range.start), stream.get()));
+    stream.wait();
+    check(LIBVMM(vmm_trim)(device.arena(), 0, nullptr));
+    device.publish();
+  }
+
+  void update_peer_access(Block& block) const {
+    std::set<int> wanted;
+    for (const auto& [user, ordinal] : contexts_.users_of(block.device().context())) {
+      if (ordinal != block.device().ordinal()) wanted.insert(ordinal);
     }
+    std::vector<CUmemAccessDesc> changes;
+    for (const int peer : wanted) {
+      if (block.may_lack_rights || !block.peers.contains(peer)) changes.push_back(access_for(peer));
+    }
+    for (const int peer : block.peers) {
+      if (!wanted.contains(peer))
+        changes.push_back(access_for(peer, CU_MEM_ACCESS_FLAGS_PROT_NONE));
+    }
+    if (!changes.empty()) {
+      check(
+          REAL(cuMemSetAccess)(block.range.start, block.range.size, changes.data(), changes.size()),
+          "cuMemSetAccess", block.device(), 0);
+    }
+    block.peers = std::move(wanted);
+    block.may_lack_rights = false;
   }
 
   const Contexts& contexts_;
-  std::atomic<std::size_t> small_bytes_in_driver_ = 0;
-  std::atomic<bool> uses_stream_order_ = false;
+  const Captures& captures_;
+  std::shared_mutex ending_;  // Keeps the end of a context from frees that other calls finish.
   mutable std::mutex mutex_;
-  std::map<CUdeviceptr, Allocation> all_;
-  std::vector<CUdeviceptr> postponed_;
+  Blocks blocks_;
+  std::map<const Device*, FreeRanges> unused_parts_;  // Of the blocks for small allocations.
+  std::map<CUdeviceptr, InBlock> in_blocks_;
+  std::map<CUdeviceptr, OfDriver> of_driver_;
+  std::vector<Range> postponed_;
+  std::list<OrderedFree> ordered_;
+  std::atomic<bool> has_ordered_frees_ = false;
+  std::atomic<std::size_t> first_small_bytes_ = 0;
 };
 
 }  // namespace vmm::run

@@ -1,104 +1,105 @@
 #pragma once
 
+#include <map>
 #include <mutex>
-#include <set>
-#include <thread>
+#include <optional>
 #include <utility>
 #include <vector>
 
-#include "shim/cuda_libraries.hpp"
+#include "shim/model/scopes.hpp"
 
 namespace vmm::run {
 
-/// Makes a device's primary context current for a scope. The shim's own threads have no context,
-/// and a program's thread needs none to map memory.
-class PrimaryContextScope {
- public:
-  explicit PrimaryContextScope(int device) : device_(device) {
-    CUcontext context = nullptr;
-    check(REAL(cuDevicePrimaryCtxRetain)(&context, device), "cuDevicePrimaryCtxRetain");
-    const CUresult result = REAL(cuCtxPushCurrent)(context);
-    if (result != CUDA_SUCCESS) REAL(cuDevicePrimaryCtxRelease)(device);
-    check(result, "cuCtxPushCurrent");
-  }
-  PrimaryContextScope(const PrimaryContextScope&) = delete;
-  PrimaryContextScope& operator=(const PrimaryContextScope&) = delete;
-  ~PrimaryContextScope() {
-    REAL(cuCtxPopCurrent)(nullptr);
-    REAL(cuDevicePrimaryCtxRelease)(device_);
-  }
-
- private:
-  int device_;
-};
-
-/// The contexts that the program has made beside the primary ones, and the captures in progress.
+/// The program's contexts, its references to them, and their access to each other's memory. The
+/// driver's own count of a primary context is no use, since an arena adds to it. It is thread-safe.
 class Contexts {
  public:
-  void add(CUcontext context) {
+  struct Context {
+    enum class Kind {
+      primary,
+      green,    ///< It is part of the primary context, and holds a reference to it.
+      created,  ///< Of `cuCtxCreate`.
+    };
+
+    Kind kind;
+    int device;
+    int references = 1;
+  };
+
+  /// For a new context, or another reference to one.
+  void retain(CUcontext handle, Context::Kind kind, int device) {
     const std::lock_guard lock{mutex_};
-    own_.insert(context);
+    const auto [entry, is_new] = all_.try_emplace(handle, Context{kind, device});
+    if (!is_new) ++entry->second.references;
   }
 
-  void remove(CUcontext context) {
+  void release(CUcontext handle) {
     const std::lock_guard lock{mutex_};
-    own_.erase(context);
+    const auto found = all_.find(handle);
+    if (found != all_.end() && --found->second.references == 0) all_.erase(found);
   }
 
-  /// The current context, or null if that is a primary one.
-  [[nodiscard]] CUcontext current_if_own() const {
-    CUcontext context = nullptr;
-    REAL(cuCtxGetCurrent)(&context);
+  void remove(CUcontext handle) {
     const std::lock_guard lock{mutex_};
-    return own_.contains(context) ? context : nullptr;
+    all_.erase(handle);
   }
 
-  [[nodiscard]] std::vector<CUcontext> own() const {
+  [[nodiscard]] std::optional<Context> find(CUcontext handle) const {
     const std::lock_guard lock{mutex_};
-    return {own_.begin(), own_.end()};
+    const auto found = all_.find(handle);
+    return found != all_.end() ? std::optional{found->second} : std::nullopt;
   }
 
-  /// Their kernels can use an arena's memory too, and a pause waits only for the primary context.
-  void synchronize_own() const {
-    std::unique_lock lock{mutex_};
-    const std::set<CUcontext> contexts = own_;
-    lock.unlock();
-    for (CUcontext context : contexts) {
-      check(REAL(cuCtxPushCurrent)(context), "cuCtxPushCurrent");
-      const CUresult result = REAL(cuCtxSynchronize)();
-      REAL(cuCtxPopCurrent)(nullptr);
-      check(result, "cuCtxSynchronize");
+  [[nodiscard]] bool is(CUcontext handle, Context::Kind kind) const {
+    const std::optional<Context> context = find(handle);
+    return context && context->kind == kind;
+  }
+
+  /// Those of that kind, on one device or on all.
+  [[nodiscard]] std::vector<CUcontext> list(Context::Kind kind, std::optional<int> device) const {
+    const std::lock_guard lock{mutex_};
+    std::vector<CUcontext> handles;
+    for (const auto& [handle, each] : all_) {
+      if (each.kind == kind && each.device == device.value_or(each.device))
+        handles.push_back(handle);
     }
+    return handles;
   }
 
-  [[nodiscard]] static bool is_capturing(CUstream stream) {
-    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    REAL(cuStreamIsCapturing)(stream, &status);
-    return status != CU_STREAM_CAPTURE_STATUS_NONE;
-  }
+  // Peer access: `user` can reach the plain memory of `owner`.
 
-  /// For the stream on which a capture has begun or ended.
-  void set_capturing(CUstream stream, bool captures) {
-    const auto thread =
-        stream == CU_STREAM_PER_THREAD ? std::this_thread::get_id() : std::thread::id{};
+  void add_peer(CUcontext owner, CUcontext user, int device_of_user) {
     const std::lock_guard lock{mutex_};
-    if (captures) {
-      captures_.emplace(stream, thread);
-    } else {
-      captures_.erase({stream, thread});
+    peers_[{owner, user}] = device_of_user;
+  }
+
+  void remove_peer(CUcontext owner, CUcontext user) {
+    const std::lock_guard lock{mutex_};
+    peers_.erase({owner, user});
+  }
+
+  /// For a context that has ended or has been reset.
+  void remove_peers_of(CUcontext context) {
+    const std::lock_guard lock{mutex_};
+    std::erase_if(peers_, [&](const auto& entry) {
+      return entry.first.first == context || entry.first.second == context;
+    });
+  }
+
+  /// With their devices.
+  [[nodiscard]] std::map<CUcontext, int> users_of(CUcontext owner) const {
+    const std::lock_guard lock{mutex_};
+    std::map<CUcontext, int> users;
+    for (const auto& [pair, device] : peers_) {
+      if (pair.first == owner) users.emplace(pair.second, device);
     }
-  }
-
-  /// Waiting for the device would cancel a capture.
-  [[nodiscard]] bool has_capture() const {
-    const std::lock_guard lock{mutex_};
-    return !captures_.empty();
+    return users;
   }
 
  private:
   mutable std::mutex mutex_;
-  std::set<CUcontext> own_;
-  std::set<std::pair<CUstream, std::thread::id>> captures_;
+  std::map<CUcontext, Context> all_;
+  std::map<std::pair<CUcontext, CUcontext>, int> peers_;
 };
 
 }  // namespace vmm::run

@@ -1,195 +1,227 @@
 #pragma once
 
-// The program's own virtual memory management. Behind each of its handles is a buffer of the arena,
-// whose physical memory is mapped a second time where the program asks. A sleep takes those second
-// mappings away, and a wake makes them anew.
-
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <span>
-#include <utility>
 #include <vector>
 
-#include "shim/model/allocations.hpp"
+#include "shim/model/buffer.hpp"
+#include "shim/model/chunk.hpp"
 
 namespace vmm::run {
 
-using Handle = CUmemGenericAllocationHandle;
-
-/// The driver's handle for the mapping at an address.
-class RetainedHandle {
- public:
-  RetainedHandle(int device, CUdeviceptr address) : context_(device) {
-    check(REAL(cuMemGetAddressRange)(nullptr, &size_, address), "cuMemGetAddressRange");
-    check(REAL(cuMemRetainAllocationHandle)(&handle_, pointer_to(address)),
-          "cuMemRetainAllocationHandle");
-  }
-  RetainedHandle(const RetainedHandle&) = delete;
-  RetainedHandle& operator=(const RetainedHandle&) = delete;
-  ~RetainedHandle() { REAL(cuMemRelease)(handle_); }
-
-  [[nodiscard]] Handle get() const noexcept { return handle_; }
-  [[nodiscard]] std::size_t size() const noexcept { return size_; }
-
- private:
-  PrimaryContextScope context_;
-  Handle handle_ = 0;
-  std::size_t size_ = 0;
-};
-
-/// It is thread-safe.
+/// The program's handles of device memory, and their mappings. Memory lasts while it is held or
+/// mapped. The calls that take a handle are for one that it `has`. It is thread-safe.
 class Handles {
  public:
-  /// What one of the program's handles stands for. It lasts while it is held or mapped.
-  struct Memory {
-    Memory(Allocations& owner, CUdeviceptr data, std::size_t bytes,
-           const CUmemAllocationProp& asked)
-        : allocations(owner), buffer(data), size(bytes), properties(asked) {}
-    Memory(const Memory&) = delete;
-    Memory& operator=(const Memory&) = delete;
-    ~Memory() {
-      try {
-        allocations.free_when_possible(buffer);
-      } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): as when the process is exiting.
+  explicit Handles(Chunks& chunks) noexcept : chunks_(chunks) {}
+
+  /// Whether the model gave it out in place of one of the driver's, now or in the past.
+  [[nodiscard]] static bool is_substitute(Handle handle) noexcept {
+    return handle >> mark_shift == mark;
+  }
+
+  [[nodiscard]] bool has(Handle handle) const {
+    const std::lock_guard lock{chunks_.mutex};
+    return is_substitute(handle) || held_.contains(handle);
+  }
+
+  /// The program gets the driver's own handle for memory that stays.
+  Handle create(Device& device, std::size_t size, const CUmemAllocationProp& properties,
+                Chunk::Sleep sleep) {
+    const auto memory = std::make_shared<Memory>(Memory{&device, size, properties});
+    const bool is_split = sleep == Chunk::Sleep::goes && size > most_in_one_chunk;
+    if (is_split) device.check_room_for(size);
+    try {
+      const std::size_t step = is_split ? part_size : size;
+      for (std::size_t offset = 0; offset < size; offset += step) {
+        memory->chunks.push_back(std::make_unique<Chunk>(
+            chunks_, device, std::min(step, size - offset), properties, sleep));
       }
+    } catch (const Shortage&) {
+      throw Shortage{device.ordinal(), size};
     }
+    memory->handle = sleep == Chunk::Sleep::stays ? memory->chunks.front()->share()
+                                                  : (mark << mark_shift) | memory->id;
+    const std::lock_guard lock{chunks_.mutex};
+    held_.emplace(memory->handle, memory);
+    return memory->handle;
+  }
 
-    [[nodiscard]] int device() const noexcept { return properties.location.id; }
+  /// Nothing if the address is in none of its mappings.
+  std::optional<Handle> retain(CUdeviceptr address) {
+    const std::lock_guard lock{chunks_.mutex};
+    const Mapping* mapping = find_around(mappings_, address);
+    if (mapping == nullptr) return std::nullopt;
+    return held_.emplace(mapping->memory->handle, mapping->memory)->first;
+  }
 
-    Allocations& allocations;
-    CUdeviceptr buffer;
+  void release(Handle handle) {
+    const std::lock_guard lock{chunks_.mutex};
+    held_.erase(find_held(handle));
+  }
+
+  [[nodiscard]] CUmemAllocationProp properties(Handle handle) const {
+    const std::lock_guard lock{chunks_.mutex};
+    return find_usable(handle)->properties;
+  }
+
+  void map(Range range, std::size_t offset, Handle handle) {
+    const std::lock_guard lock{chunks_.mutex};
+    const std::shared_ptr<Memory> memory = find_usable(handle);
+    if (memory->chunks.empty()) join_parts(*memory);  // The last attempt found no room.
+    if (memory->chunks.size() == 1) {
+      memory->chunks.front()->map(range, offset);
+    } else if (range.size != memory->size || offset != 0) {
+      throw Failure{CUDA_ERROR_NOT_SUPPORTED, "only whole handles can be mapped"};
+    } else {
+      map_parts(*memory, range.start);
+    }
+    memory->has_been_mapped = true;
+    mappings_.emplace(range.start, Mapping{range, memory});
+  }
+
+  /// It works during a sleep too, when the driver does not have the mappings.
+  void unmap(Range range) {
+    const std::lock_guard lock{chunks_.mutex};
+    for (const CUdeviceptr border : {range.start, range.end()}) {
+      const Mapping* cut = find_around(mappings_, border);
+      if (cut != nullptr && cut->range.start != border)
+        throw Failure{CUDA_ERROR_INVALID_VALUE, "only whole mappings can be unmapped"};
+    }
+    check(REAL(cuMemUnmap)(range.start, range.size), "cuMemUnmap");
+    while (const Mapping* gone = find_overlap(mappings_, range)) {
+      const CUdeviceptr start = gone->range.start;
+      forget_parts(*gone->memory, start);
+      mappings_.erase(start);
+    }
+  }
+
+  [[nodiscard]] bool has_mapping_in(Range range) const {
+    const std::lock_guard lock{chunks_.mutex};
+    return find_overlap(mappings_, range) != nullptr;
+  }
+
+  [[nodiscard]] std::optional<Buffer> find(CUdeviceptr address) const {
+    const std::lock_guard lock{chunks_.mutex};
+    const Mapping* mapping = find_around(mappings_, address);
+    if (mapping == nullptr || !is_substitute(mapping->memory->handle)) return std::nullopt;
+    const Memory& memory = *mapping->memory;
+    return Buffer{.kind = Buffer::Kind::mapped,
+                  .range = mapping->range,
+                  .id = mapping->id,
+                  .device = memory.device->ordinal(),
+                  .block = mapping->range,
+                  .block_id = memory.id,
+                  .handle_types = memory.properties.requestedHandleTypes,
+                  .is_rdma_capable = memory.properties.allocFlags.gpuDirectRDMACapable != 0};
+  }
+
+  /// Keeps the memory resident from now on, and returns the driver's handle for it.
+  Handle share(Handle handle) {
+    const std::lock_guard lock{chunks_.mutex};
+    Memory& memory = *find_usable(handle);
+    if (memory.chunks.size() != 1) join_parts(memory);
+    return memory.chunks.front()->share();
+  }
+
+  /// Keeps all that is mapped there resident.
+  void share(Range range) {
+    const std::lock_guard lock{chunks_.mutex};
+    for (const auto& [start, mapping] : mappings_) {
+      if (mapping.range.overlaps(range)) share_parts(*mapping.memory);
+    }
+  }
+
+  void share_all_that_is_rdma_capable() {
+    const std::lock_guard lock{chunks_.mutex};
+    for (const auto& [start, mapping] : mappings_) {
+      if (mapping.memory->properties.allocFlags.gpuDirectRDMACapable != 0)
+        share_parts(*mapping.memory);
+    }
+  }
+
+ private:
+  /// No address has these upper bits, so no handle of the driver's has.
+  static constexpr Handle mark = 0x766d;
+  static constexpr unsigned mark_shift = 48;
+  /// A sleep gives back whole chunks. A framework that takes most of a GPU in one handle must be
+  /// able to give a part of it.
+  static constexpr std::size_t most_in_one_chunk = std::size_t{8} << 30U;
+  static constexpr std::size_t part_size = std::size_t{256} << 20U;
+
+  struct Memory {
+    Device* device;
     std::size_t size;
     CUmemAllocationProp properties;
+    std::uint64_t id = new_id();
+    Handle handle = 0;
+    std::vector<std::unique_ptr<Chunk>> chunks = {};
+    bool has_been_mapped = false;
   };
 
   struct Mapping {
-    CUdeviceptr address;
+    Range range;
     std::shared_ptr<Memory> memory;
-    std::map<std::pair<int, int>, CUmemAccessDesc> access = {};  ///< By location.
-    bool is_in_place = true;
+    std::uint64_t id = new_id();
   };
 
-  explicit Handles(Allocations& allocations) noexcept : allocations_(allocations) {}
+  using Held = std::multimap<Handle, std::shared_ptr<Memory>>;
 
-  /// The device's arena must be open.
-  Handle create(Device& device, std::size_t size, const CUmemAllocationProp& properties) {
-    const CUdeviceptr buffer = allocations_.allocate_pages(device, size);
-    return retain(std::make_shared<Memory>(allocations_, buffer, size, properties));
-  }
-
-  /// The driver's handles are addresses in the heap too, so the two kinds never meet.
-  Handle retain(std::shared_ptr<Memory> memory) {
-    const auto handle = reinterpret_cast<Handle>(memory.get());
-    const std::lock_guard lock{mutex_};
-    held_.emplace(handle, std::move(memory));
-    return handle;
-  }
-
-  /// False if it is a handle of the driver's.
-  bool release(Handle handle) {
-    decltype(held_)::node_type last;  // Freeing waits for the device, so it follows the unlocking.
-    const std::lock_guard lock{mutex_};
-    last = held_.extract(handle);
-    return !last.empty();
-  }
-
-  /// Null if it is a handle of the driver's.
-  [[nodiscard]] std::shared_ptr<Memory> find(Handle handle) const {
-    const std::lock_guard lock{mutex_};
+  [[nodiscard]] Held::const_iterator find_held(Handle handle) const {
     const auto found = held_.find(handle);
-    return found != held_.end() ? found->second : nullptr;
+    if (found == held_.end()) throw Failure{CUDA_ERROR_INVALID_VALUE, "the handle was released"};
+    return found;
   }
 
-  [[nodiscard]] std::optional<Mapping> find_mapping(CUdeviceptr address) const {
-    const std::lock_guard lock{mutex_};
-    const auto after = mappings_.upper_bound(address);
-    if (after == mappings_.begin()) return std::nullopt;
-    const Mapping& found = std::prev(after)->second;
-    return address - found.address < found.memory->size ? std::optional{found} : std::nullopt;
+  [[nodiscard]] const std::shared_ptr<Memory>& find_usable(Handle handle) const {
+    return find_held(handle)->second;
   }
 
-  void map(CUdeviceptr address, std::shared_ptr<Memory> memory) {
-    Mapping mapping{address, std::move(memory)};
-    const std::lock_guard lock{mutex_};
-    put_in_place(mapping);
-    mappings_.emplace(address, std::move(mapping));
-  }
-
-  /// After the driver has done it.
-  void note_access(CUdeviceptr address, std::size_t size, std::span<const CUmemAccessDesc> rights) {
-    const std::lock_guard lock{mutex_};
-    const auto end = mappings_.lower_bound(address + size);
-    for (auto next = mappings_.lower_bound(address); next != end; ++next) {
-      for (const CUmemAccessDesc& right : rights) {
-        next->second.access[{right.location.type, right.location.id}] = right;
-      }
-    }
-  }
-
-  /// It works during a sleep too.
-  void unmap(CUdeviceptr address, std::size_t size) {
-    decltype(mappings_) gone;  // As in `release`.
-    const std::lock_guard lock{mutex_};
-    check(REAL(cuMemUnmap)(address, size), "cuMemUnmap");
-    for (auto next = mappings_.lower_bound(address);
-         next != mappings_.end() && next->first - address < size;) {
-      gone.insert(mappings_.extract(next++));
-    }
-  }
-
-  /// For a sleep, once the device is idle. Memory goes only when its last mapping has gone.
-  void take_away(const Device& device) {
-    const std::lock_guard lock{mutex_};
-    for (auto& [address, mapping] : mappings_) {
-      const std::optional<Allocation> buffer = allocations_.find_in_arena(mapping.memory->buffer);
-      const bool sleeps =
-          buffer && buffer->device == &device && buffer->place == Allocation::Place::pausable;
-      if (!sleeps || !mapping.is_in_place) continue;
-      check(REAL(cuMemUnmap)(address, mapping.memory->size), "cuMemUnmap");
-      mapping.is_in_place = false;
-    }
-  }
-
-  /// After every arena has been resumed. After a failure it can be tried again.
-  void put_back() {
-    const std::lock_guard lock{mutex_};
-    for (auto& [address, mapping] : mappings_) {
-      if (!mapping.is_in_place) put_in_place(mapping);
-    }
-  }
-
- private:
-  /// A large buffer has several handles.
-  static void put_in_place(Mapping& mapping) {
+  static void map_parts(const Memory& memory, CUdeviceptr start) {
     std::size_t mapped = 0;
-    bool is_whole = false;
-    const AtEnd undo{[&] {
-      if (!is_whole && mapped != 0) REAL(cuMemUnmap)(mapping.address, mapped);
-    }};
     try {
-      while (mapped < mapping.memory->size) {
-        const RetainedHandle chunk{mapping.memory->device(), mapping.memory->buffer + mapped};
-        check(REAL(cuMemMap)(mapping.address + mapped, chunk.size(), 0, chunk.get(), 0),
-              "cuMemMap");
-        mapped += chunk.size();
+      for (const auto& chunk : memory.chunks) {
+        chunk->map({start + mapped, chunk->size()});
+        mapped += chunk->size();
       }
-      for (const auto& [location, right] : mapping.access) {
-        check(REAL(cuMemSetAccess)(mapping.address, mapped, &right, 1), "cuMemSetAccess");
-      }
-    } catch (const Failure& failure) {
-      if (failure.code != CUDA_ERROR_OUT_OF_MEMORY) throw;
-      throw Shortage{mapping.memory->device(), 0};  // For the driver's page tables.
+    } catch (...) {
+      if (mapped != 0) REAL(cuMemUnmap)(start, mapped);
+      for (std::size_t i = 0; i * part_size < mapped; ++i)
+        memory.chunks[i]->forget_mapping(start + i * part_size);
+      throw;
     }
-    is_whole = true;
-    mapping.is_in_place = true;
   }
 
-  Allocations& allocations_;
-  mutable std::mutex mutex_;
-  std::multimap<Handle, std::shared_ptr<Memory>> held_;  // Once for each reference.
+  static void forget_parts(const Memory& memory, CUdeviceptr address) {
+    for (const auto& chunk : memory.chunks) {
+      chunk->forget_mapping(address);
+      address += chunk->size();
+    }
+  }
+
+  static void share_parts(const Memory& memory) {
+    for (const auto& chunk : memory.chunks) chunk->share();
+  }
+
+  /// Memory that has never been mapped has no contents, so it can be made anew.
+  void join_parts(Memory& memory) {
+    if (memory.has_been_mapped) {
+      warn("a handle of more than " + format_size(most_in_one_chunk) +
+           " must be shared before it is mapped");
+      throw Failure{CUDA_ERROR_NOT_SUPPORTED, "the handle has several parts"};
+    }
+    memory.chunks.clear();
+    memory.chunks.push_back(std::make_unique<Chunk>(chunks_, *memory.device, memory.size,
+                                                    memory.properties, Chunk::Sleep::stays));
+  }
+
+  Chunks& chunks_;
+  Held held_;  // Once for each reference.
   std::map<CUdeviceptr, Mapping> mappings_;
 };
 

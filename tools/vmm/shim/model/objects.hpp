@@ -1,89 +1,211 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
+#include <chrono>
+#include <cstddef>
 #include <deque>
+#include <mutex>
 #include <optional>
 #include <stdexcept>
+#include <thread>
 #include <vector>
 
 #include "common/channel.hpp"
+#include "shim/model/allocations.hpp"
 #include "shim/model/handles.hpp"
+#include "shim/model/imports.hpp"
+#include "shim/model/network_cards.hpp"
+#include "shim/model/pools.hpp"
 
 namespace vmm::run {
 
-/// The driver's objects as the program sees them. It is thread-safe.
+/// The driver's objects as the program sees them, each with the owner and the lifetime that cuda.h
+/// gives it. It knows nothing of other programs: a lack of room is a `Shortage`. It is thread-safe.
 class Objects {
+  Chunks chunks_;  // It comes before its users.
+
  public:
   explicit Objects(std::deque<Device>& devices) noexcept : devices_(devices) {}
 
   // What a sleep and a wake need.
 
   /// Waiting for the device would cancel a capture.
-  [[nodiscard]] bool has_capture() const { return contexts.has_capture(); }
+  [[nodiscard]] bool has_capture() const noexcept { return captures.any(); }
 
   /// The driver cannot restore the contexts of a process that has imported memory.
   [[nodiscard]] bool has_imported() const noexcept { return has_imported_; }
 
   /// Every context that can have work. None may end while the result is in use.
   [[nodiscard]] std::vector<CUcontext> live_contexts() const {
-    std::vector<CUcontext> live = contexts.own();
+    std::vector<CUcontext> live = contexts.list(Contexts::Context::Kind::created, std::nullopt);
     for (const Device& each : devices_) {
-      unsigned flags = 0;
-      int is_active = 0;
-      REAL(cuDevicePrimaryCtxGetState)(each.ordinal(), &flags, &is_active);
-      if (is_active == 0) continue;
-      const PrimaryContextScope scope{each.ordinal()};
-      check(REAL(cuCtxGetCurrent)(&live.emplace_back()), "cuCtxGetCurrent");
+      if (CUcontext primary = each.active_context()) live.push_back(primary);
     }
     return live;
   }
 
   /// Waits for all work on the devices, and completes the frees that waited for it.
   void settle() {
-    allocations.free_postponed();
-    contexts.synchronize_own();
-    for (const Device& each : devices_) {
-      if (each.arena() != nullptr) check(LIBVMM(vmm_synchronize)(each.arena()));
-    }
+    for (CUcontext context : live_contexts()) synchronize(context);
+    allocations.finish_postponed_frees();
+    allocations.finish_ordered_frees();
   }
 
   /// After `settle`, and before the device releases its memory.
-  void take_mappings_away(const Device& device) { handles.take_away(device); }
+  void take_mappings_away(const Device& device) {
+    pools.give_back(device);
+    if (std::ranges::none_of(devices_, &Device::is_paused)) keep_what_others_may_use();
+    allocations.forget_peer_access(device);
+    const std::lock_guard lock{chunks_.mutex};
+    for (Chunk* chunk : chunks_.all) {
+      if (&chunk->device() == &device) chunk->take_mappings_away(device_count());
+    }
+  }
 
   /// After every device has resumed. After a failure it can be tried again.
-  void put_mappings_back() { handles.put_back(); }
+  void put_mappings_back() {
+    allocations.update_peer_access();
+    const std::lock_guard lock{chunks_.mutex};
+    for (Chunk* chunk : chunks_.all) chunk->put_mappings_back();
+  }
 
-  /// Answers another process that opens an IPC handle.
+  /// Answers another process that opens an IPC handle. The request's `bytes` is the buffer's id.
   void export_buffer(const Request& request, const Channel& channel) const {
-    const std::optional<Allocation> buffer = allocations.find_in_arena(request.address);
-    if (!buffer || buffer->address != request.address ||
-        buffer->place != Allocation::Place::shared) {
-      throw std::runtime_error{"the memory has been freed"};
-    }
+    const std::optional<Buffer> buffer = allocations.find(request.address);
+    if (!buffer || buffer->id != request.bytes) throw std::runtime_error{"it has been freed"};
     channel.send(Reply{});
-    check(LIBVMM(vmm_export_buffer)(buffer->device->arena(), pointer_to(buffer->address),
+    const Device& device = devices_.at(static_cast<std::size_t>(buffer->device));
+    check(LIBVMM(vmm_export_buffer)(device.arena(), pointer_to(buffer->block.start),
                                     channel.socket()));
   }
 
-  // What the handlers need.
+  // What involves several kinds of object.
+
+  [[nodiscard]] int device_count() const noexcept { return static_cast<int>(devices_.size()); }
 
   void note_import() noexcept { has_imported_ = true; }
 
-  /// For a reset, which frees all that is in the device's primary context.
-  void forget(Device& device) {
-    allocations.forget_if([&](const Allocation& each) {
-      return each.device == &device && each.own_context == nullptr;
-    });
-    device.close_arena();
+  /// For work that a graphics API will run, at a time that no call of CUDA shows.
+  void note_unseen_work() noexcept { has_unseen_work_ = true; }
+
+  /// Nothing for memory that the driver itself can answer for.
+  [[nodiscard]] std::optional<Buffer> find(CUdeviceptr address) const {
+    if (auto buffer = find_allocation(address)) return buffer;
+    return handles.find(address);
   }
 
+  /// The same, but not for the program's own mappings.
+  [[nodiscard]] std::optional<Buffer> find_allocation(CUdeviceptr address) const {
+    if (auto buffer = allocations.find(address)) return buffer;
+    if (auto buffer = pools.find(address)) return buffer;
+    return imports.find(address);
+  }
+
+  /// Whether the shim has mapped any of these addresses itself, in place of an allocation. The
+  /// driver would take them for mappings of the program's.
+  [[nodiscard]] bool owns(Range range) const {
+    return allocations.owns(range) || pools.owns(range) || imports.owns(range);
+  }
+
+  void set_synchronizes_copies(const Buffer& buffer) {
+    allocations.set_synchronizes_copies(buffer);
+    pools.set_synchronizes_copies(buffer);
+    imports.set_synchronizes_copies(buffer);
+  }
+
+  /// Keeps the memory at these addresses resident from now on, since somebody else may use it.
+  void share(Range range) {
+    allocations.share(range);
+    pools.share(range);
+    handles.share(range);
+  }
+
+  /// For the end of each wait for a stream, an event or a context.
+  void note_synchronization() {
+    allocations.finish_ordered_frees();
+    pools.note_synchronization();
+  }
+
+  /// Gives back what the program has freed and still holds.
+  Pools::Given give_back_unused(const Device& device) {
+    Pools::Given given = pools.give_back(device);
+    given.is_any |= allocations.finish_postponed_frees();
+    given.is_any |= allocations.finish_ordered_frees();
+    given.may_be_more |= allocations.has_ordered_frees();
+    return given;
+  }
+
+  /// Calls `allocate`, and again for as long as unused memory can make room for its `bytes`.
+  template <class Allocate>
+  auto with_room(const Device& device, std::size_t bytes, Allocate allocate) {
+    for (std::optional<Time> deadline;;) {
+      try {
+        return allocate();
+      } catch (const Failure& failure) {
+        const bool can_fit = bytes <= std::min(device.total_bytes(), device.limit().bytes());
+        if (failure.code != CUDA_ERROR_OUT_OF_MEMORY || !can_fit) throw;
+        if (!deadline) deadline = now() + patience_for_frees;
+        if (!wait_for_unused(device, *deadline)) throw;
+      }
+    }
+  }
+
+  /// For a context that is about to end, with all that it owns. It works during a sleep too.
+  void forget(CUcontext context) {
+    captures.forget(context);
+    contexts.remove_peers_of(context);
+    pools.forget(context);
+    imports.forget(context);
+    allocations.forget(context);
+  }
+
+  /// After `forget`, and awake: takes what outlives the primary context out of the arena, closes
+  /// that, and has `end_in_driver` end the context.
+  template <class End>
+  CUresult close_arena(Device& device, End end_in_driver) {
+    const std::lock_guard lock{chunks_.mutex};
+    for (Chunk* chunk : chunks_.all) {
+      if (&chunk->device() == &device) chunk->leave_arena();
+    }
+    device.close_arena();
+    return end_in_driver();
+  }
+
+  /// Held while a primary context is retained, released or reset.
+  std::mutex primary_mutex;
   Contexts contexts;
-  Allocations allocations{contexts};
-  Handles handles{allocations};
+  Captures captures;
+  Allocations allocations{contexts, captures};
+  Handles handles{chunks_};
+  Pools pools{chunks_};
+  Imports imports;
 
  private:
+  /// A stream may never reach a free, so an allocation does not wait for that without an end.
+  static constexpr Duration patience_for_frees = std::chrono::seconds{1};
+
+  bool wait_for_unused(const Device& device, Time deadline) {
+    for (; now() < deadline; std::this_thread::sleep_for(std::chrono::microseconds{200})) {
+      const Pools::Given given = give_back_unused(device);
+      if (given.is_any || !given.may_be_more) return given.is_any;
+    }
+    return false;
+  }
+
+  void keep_what_others_may_use() {
+    constexpr Range everything{0, unlimited};
+    if (has_unseen_work_) {
+      share(everything);
+    } else if (may_have_registered_gpu_memory()) {
+      allocations.share(everything);
+      handles.share_all_that_is_rdma_capable();
+    }
+  }
+
   std::deque<Device>& devices_;
   std::atomic<bool> has_imported_ = false;
+  std::atomic<bool> has_unseen_work_ = false;
 };
 
 }  // namespace vmm::run

@@ -1,0 +1,112 @@
+// Questions about an address. The driver answers first, so that it checks the call. What it says of
+// an arena's mapping is then replaced by what it would say of the program's memory.
+
+#include <cstring>
+#include <optional>
+
+#include "shim/handlers/handlers.hpp"
+
+namespace vmm::run {
+namespace {
+
+template <class T>
+void write_to(void* data, T value) {
+  std::memcpy(data, &value, sizeof value);
+}
+
+/// Writes an attribute in which the driver's answer would be wrong.
+void correct(const Buffer& buffer, CUpointer_attribute attribute, void* data) {
+  const bool is_mapped = buffer.kind == Buffer::Kind::mapped;
+  const bool is_plain = buffer.kind == Buffer::Kind::plain;
+  switch (attribute) {
+    case CU_POINTER_ATTRIBUTE_BUFFER_ID: return write_to(data, buffer.id);
+    case CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID: return write_to(data, buffer.block_id);
+    case CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR: return write_to(data, buffer.block.start);
+    case CU_POINTER_ATTRIBUTE_MAPPING_SIZE: return write_to(data, buffer.block.size);
+    case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES: return write_to(data, buffer.handle_types);
+    case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE:
+      if (!is_plain) write_to<unsigned>(data, buffer.is_rdma_capable);
+      return;
+    default: break;
+  }
+  if (is_mapped) return;
+  switch (attribute) {
+    case CU_POINTER_ATTRIBUTE_CONTEXT: return write_to<void*>(data, buffer.context);
+    case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: return write_to<void*>(data, buffer.pool);
+    case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: return write_to(data, buffer.range.start);
+    case CU_POINTER_ATTRIBUTE_RANGE_SIZE: return write_to(data, buffer.range.size);
+    case CU_POINTER_ATTRIBUTE_SYNC_MEMOPS:
+      return write_to<unsigned>(data, buffer.synchronizes_copies);
+    case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: return write_to<unsigned>(data, is_plain);
+    default: return;
+  }
+}
+
+/// Asks the driver about the address in one argument. One that is mapped only because it is beside
+/// an allocation becomes null, which the driver does not know either.
+CUresult ask_about(const Program& program, const DriverCall& call, std::size_t index,
+                   const std::optional<Buffer>& buffer) {
+  const bool is_unused = !buffer && program.objects.owns({call.get<CUdeviceptr>(index), 1});
+  return is_unused ? call.forward_with(index, 0) : call.forward();
+}
+
+/// It is how a program prepares memory for a network card.
+void set_synchronizes_copies(Program& program, Buffer buffer, bool synchronizes) {
+  if (synchronizes) program.objects.share(buffer.range);
+  buffer.synchronizes_copies = synchronizes;
+  program.objects.set_synchronizes_copies(buffer);
+}
+
+CUresult get_attribute(Program& program, const DriverCall& call) {
+  const auto attribute = call.get<CUpointer_attribute>(1);
+  const std::optional<Buffer> buffer = program.objects.find(call.get<CUdeviceptr>(2));
+  if (buffer && buffer->kind == Buffer::Kind::plain &&
+      attribute == CU_POINTER_ATTRIBUTE_P2P_TOKENS) {
+    call.result<CUDA_POINTER_ATTRIBUTE_P2P_TOKENS>(0) = {};  // The kernel's interface ignores them.
+    set_synchronizes_copies(program, *buffer, true);
+    return CUDA_SUCCESS;
+  }
+  const CUresult result = ask_about(program, call, 2, buffer);
+  if (result == CUDA_SUCCESS && buffer) correct(*buffer, attribute, call.get<void*>(0));
+  return result;
+}
+
+CUresult get_attributes(Program& program, const DriverCall& call) {
+  const std::optional<Buffer> buffer = program.objects.find(call.get<CUdeviceptr>(3));
+  const CUresult result = ask_about(program, call, 3, buffer);
+  for (unsigned i = 0; result == CUDA_SUCCESS && buffer && i < call.get<unsigned>(0); ++i) {
+    if (void* data = call.get<void**>(2)[i])
+      correct(*buffer, call.get<const CUpointer_attribute*>(1)[i], data);
+  }
+  return result;
+}
+
+CUresult set_attribute(Program& program, const DriverCall& call) {
+  const auto* value = call.get<const unsigned*>(0);
+  const std::optional<Buffer> buffer = program.objects.find(call.get<CUdeviceptr>(2));
+  if (!buffer || value == nullptr || call.get<int>(1) != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS)
+    return ask_about(program, call, 2, buffer);
+  set_synchronizes_copies(program, *buffer, *value != 0);
+  // Libraries ignore the driver's refusal for a mapping, and register it all the same.
+  return buffer->kind == Buffer::Kind::mapped ? call.forward() : CUDA_SUCCESS;
+}
+
+CUresult get_address_range(Program& program, const DriverCall& call) {
+  const std::optional<Buffer> buffer = program.objects.find(call.get<CUdeviceptr>(2));
+  const CUresult result = ask_about(program, call, 2, buffer);
+  if (result != CUDA_SUCCESS || !buffer) return result;
+  if (auto* start = call.get<CUdeviceptr*>(0)) *start = buffer->range.start;
+  if (auto* size = call.get<std::size_t*>(1)) *size = buffer->range.size;
+  return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+Handlers pointer_handlers() {
+  return {{"cuPointerGetAttribute", get_attribute},
+          {"cuPointerGetAttributes", get_attributes},
+          {"cuPointerSetAttribute", set_attribute},
+          {"cuMemGetAddressRange_v2", get_address_range}};
+}
+
+}  // namespace vmm::run

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <shared_mutex>
+#include <thread>
+#include <utility>
+
+#include "shim/model/scopes.hpp"
+
+namespace vmm::run {
+
+/// A handle can come to mean another stream, and an id cannot.
+struct IdentifiedStream {
+  CUstream handle;
+  std::uint64_t id;
+};
+
+/// The captures in progress. A wait for the whole device would cancel them. It is thread-safe.
+class Captures {
+ public:
+  using Exclusion = std::shared_lock<std::shared_mutex>;
+
+  [[nodiscard]] bool any() const noexcept { return count_ != 0; }
+
+  /// Unless there is a capture, keeps one from beginning for as long as the result lives.
+  [[nodiscard]] std::optional<Exclusion> try_exclude() const {
+    Exclusion exclusion{beginning_};
+    return any() ? std::nullopt : std::optional{std::move(exclusion)};
+  }
+
+  /// Whether work on the stream would be captured, or be refused because of a capture.
+  [[nodiscard]] bool involve(CUstream stream) const {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    return any() && (REAL(cuStreamIsCapturing)(stream, &status) != CUDA_SUCCESS ||
+                     status != CU_STREAM_CAPTURE_STATUS_NONE);
+  }
+
+  /// Nothing if a capture involves it, or if it is no stream.
+  [[nodiscard]] std::optional<IdentifiedStream> identify(CUstream stream) const {
+    unsigned long long id = 0;
+    // In this order: asking a capturing stream for its id cancels the capture.
+    if (involve(stream) || REAL(cuStreamGetId)(stream, &id) != CUDA_SUCCESS) return std::nullopt;
+    return IdentifiedStream{stream, id};
+  }
+
+  /// `cuMemAlloc` and `cuMemFree` fail during some captures, and cancel them. The driver knows
+  /// which, so it is given a real allocation to refuse.
+  void check_unsafe_call() const {
+    if (!any()) return;
+    CUdeviceptr address = 0;
+    const CUresult result = REAL(cuMemAlloc)(&address, 1);
+    if (result == CUDA_SUCCESS) REAL(cuMemFree)(address);
+    if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) check(result, "cuMemAlloc");
+  }
+
+  /// `begin_in_driver` makes the program's call.
+  template <class Begin>
+  CUresult begin(CUstream stream, Begin begin_in_driver) {
+    {
+      const std::lock_guard no_waits{beginning_};
+      ++count_;
+    }
+    const AtEnd uncount{[&] { --count_; }};
+    CUcontext context = nullptr;
+    if (!involve(stream)) REAL(cuStreamGetCtx)(stream, &context);
+    const CUresult result = begin_in_driver();
+    if (result != CUDA_SUCCESS) return result;
+    const std::lock_guard lock{mutex_};
+    if (contexts_.emplace(key_of(stream), context).second) ++count_;
+    return result;
+  }
+
+  /// For a stream that has stopped capturing, or has been destroyed.
+  void end(CUstream stream) {
+    if (!any()) return;
+    const std::lock_guard lock{mutex_};
+    count_ -= contexts_.erase(key_of(stream));
+  }
+
+  void forget(CUcontext context) {
+    const std::lock_guard lock{mutex_};
+    count_ -= std::erase_if(contexts_, [&](const auto& entry) { return entry.second == context; });
+  }
+
+ private:
+  using Key = std::pair<CUstream, std::thread::id>;
+
+  static Key key_of(CUstream stream) {
+    return {stream,
+            stream == CU_STREAM_PER_THREAD ? std::this_thread::get_id() : std::thread::id{}};
+  }
+
+  std::atomic<std::size_t> count_ = 0;  // With those that are about to begin.
+  mutable std::shared_mutex beginning_;
+  std::mutex mutex_;
+  std::map<Key, CUcontext> contexts_;
+};
+
+}  // namespace vmm::run

@@ -1,0 +1,221 @@
+#pragma once
+
+// The physical memory of `cuMemCreate` and of pools, which belongs to no context. It lies in an
+// arena, and is mapped a second time where the program sees it. So it can leave the arena, when
+// that ends with the primary context, and the program's addresses are not touched.
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <vector>
+
+#include "shim/model/charge.hpp"
+#include "shim/model/fence.hpp"
+#include "shim/model/ranges.hpp"
+
+namespace vmm::run {
+
+using Handle = CUmemGenericAllocationHandle;
+
+inline CUmemAccessDesc access_for(int device,
+                                  CUmemAccess_flags flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE) {
+  CUmemAccessDesc right{};
+  right.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  right.location.id = device;
+  right.flags = flags;
+  return right;
+}
+
+class Chunk;
+
+/// All of a process's. The mutex guards each of them too.
+struct Chunks {
+  mutable std::recursive_mutex mutex;
+  std::set<Chunk*> all;
+};
+
+/// One physical allocation of the driver, with its mappings. No call waits for the device, as none
+/// of the driver's does. It is thread-safe.
+class Chunk {
+ public:
+  enum class Sleep { goes, stays };
+
+  /// One that `goes` stays all the same while the device has no arena.
+  Chunk(Chunks& chunks, Device& device, std::size_t size, const CUmemAllocationProp& properties,
+        Sleep sleep)
+      : chunks_(chunks), charge_(device, size), sleep_(sleep) {
+    const std::lock_guard lock{chunks_.mutex};
+    if (sleep == Sleep::goes && device.open_arena() != nullptr) {
+      in_arena_ = allocate_in_arena();
+      device.publish();
+    } else {
+      check(REAL(cuMemCreate)(&handle_, size, &properties, 0), "cuMemCreate", device, size);
+      charge_.mark_staying();
+    }
+    chunks_.all.insert(this);
+  }
+  Chunk(const Chunk&) = delete;
+  Chunk& operator=(const Chunk&) = delete;
+  ~Chunk() {
+    const std::lock_guard lock{chunks_.mutex};
+    chunks_.all.erase(this);
+    for (const auto& [address, view] : views_) {
+      if (view.is_in_place) REAL(cuMemUnmap)(address, view.size);
+    }
+    if (!in_arena_) REAL(cuMemRelease)(handle_);
+    in_arena_.reset();
+    device().publish_quietly();
+  }
+
+  [[nodiscard]] Device& device() const noexcept { return charge_.device(); }
+  [[nodiscard]] std::size_t size() const noexcept { return charge_.bytes(); }
+
+  /// As `cuMemMap`.
+  void map(Range range, std::size_t offset = 0) {
+    const std::lock_guard lock{chunks_.mutex};
+    View view{range.size, offset};
+    put_in_place(range.start, view);
+    views_[range.start] = view;
+  }
+
+  /// After the driver has unmapped it.
+  void forget_mapping(CUdeviceptr address) {
+    const std::lock_guard lock{chunks_.mutex};
+    views_.erase(address);
+  }
+
+  /// Keeps it resident from now on, for somebody else to use. Returns the driver's handle, which
+  /// lasts as long as the chunk.
+  Handle share() {
+    const std::lock_guard lock{chunks_.mutex};
+    leave_arena();
+    sleep_ = Sleep::stays;
+    return handle_;
+  }
+
+  /// The program must be awake.
+  void leave_arena() {
+    if (!in_arena_) return;
+    handle_ = retain_in_arena();
+    in_arena_.reset();
+    charge_.mark_staying();
+    device().publish();
+  }
+
+  /// For a sleep, once the device is idle. Memory goes only when its last mapping has gone.
+  void take_mappings_away(int device_count) {
+    if (!in_arena_ && sleep_ == Sleep::goes) try_to_enter_arena();
+    if (!in_arena_) return;
+    for (auto& [address, view] : views_) {
+      if (!view.is_in_place) continue;
+      view.rights = rights_at(address, device_count);
+      check(REAL(cuMemUnmap)(address, view.size), "cuMemUnmap");
+      view.is_in_place = false;
+    }
+  }
+
+  void put_mappings_back() {
+    for (auto& [address, view] : views_) {
+      if (!view.is_in_place) put_in_place(address, view);
+    }
+  }
+
+ private:
+  struct View {
+    std::size_t size;
+    std::size_t offset;
+    bool is_in_place = false;
+    std::vector<CUmemAccessDesc> rights = {};  ///< As they were when it was taken away.
+  };
+
+  struct Free {
+    std::size_t size;
+
+    // With nothing committed, the destruction does not wait for the device.
+    void operator()(vmm_growable* buffer) const {
+      LIBVMM(vmm_growable_decommit)(buffer, 0, size, VMM_WAIT_NONE);
+      LIBVMM(vmm_growable_destroy)(buffer);
+    }
+  };
+  using InArena = std::unique_ptr<vmm_growable, Free>;
+
+  /// A growable buffer of one page, so that the driver has one handle for it, whatever its size.
+  [[nodiscard]] InArena allocate_in_arena() const {
+    vmm_growable* made = nullptr;
+    check(LIBVMM(vmm_growable_create)(device().arena(), size(), size(), pausable_tag, &made));
+    InArena buffer{made, Free{size()}};
+    check(LIBVMM(vmm_growable_commit)(made, 0, size()), device().ordinal(), size());
+    return buffer;
+  }
+
+  static void* data_of(const InArena& buffer) {
+    vmm_growable_info info{};
+    info.struct_size = sizeof info;
+    check(LIBVMM(vmm_growable_describe)(buffer.get(), &info));
+    return info.data;
+  }
+
+  [[nodiscard]] Handle retain_in_arena() const {
+    const ContextScope scope{device().context()};
+    Handle handle = 0;
+    check(REAL(cuMemRetainAllocationHandle)(&handle, data_of(in_arena_)),
+          "cuMemRetainAllocationHandle");
+    return handle;
+  }
+
+  /// It needs room for a copy. Without that it stays where it is, until a later sleep.
+  void try_to_enter_arena() try {
+    if (device().open_arena() == nullptr || device().is_paused()) return;
+    InArena buffer = allocate_in_arena();
+    CUdeviceptr old = 0;
+    check(REAL(cuMemAddressReserve)(&old, size(), 0, 0, 0), "cuMemAddressReserve");
+    const AtEnd unreserve{[&] { REAL(cuMemAddressFree)(old, size()); }};
+    View whole{size(), 0, false, {access_for(device().ordinal())}};
+    put_in_place(old, whole);
+    const AtEnd unmap{[&] { REAL(cuMemUnmap)(old, size()); }};
+    check(LIBVMM(vmm_copy)(device().arena(), data_of(buffer), pointer_to(old), size()));
+    in_arena_ = std::move(buffer);
+    REAL(cuMemRelease)(handle_);
+    charge_.mark_pausable();
+  } catch (const Failure& failure) {
+    if (failure.code != CUDA_ERROR_OUT_OF_MEMORY) throw;
+  }
+
+  [[nodiscard]] std::vector<CUmemAccessDesc> rights_at(CUdeviceptr address, int count) const {
+    const ContextScope scope{device().context()};
+    std::vector<CUmemAccessDesc> rights;
+    for (int user = 0; user < count; ++user) {
+      const CUmemLocation location = access_for(user).location;
+      unsigned long long flags = 0;
+      const CUresult result = REAL(cuMemGetAccess)(&flags, &location, address);
+      if (user == device().ordinal()) check(result, "cuMemGetAccess");
+      if (flags != 0) rights.push_back(access_for(user, static_cast<CUmemAccess_flags>(flags)));
+    }
+    return rights;
+  }
+
+  /// The driver's page tables take memory too.
+  void put_in_place(CUdeviceptr address, View& view) const {
+    const Handle handle = in_arena_ ? retain_in_arena() : handle_;
+    CUresult result = REAL(cuMemMap)(address, view.size, view.offset, handle, 0);
+    if (in_arena_) REAL(cuMemRelease)(handle);
+    check(result, "cuMemMap", device(), 0);
+    if (!view.rights.empty()) {
+      result = REAL(cuMemSetAccess)(address, view.size, view.rights.data(), view.rights.size());
+      if (result != CUDA_SUCCESS) REAL(cuMemUnmap)(address, view.size);
+      check(result, "cuMemSetAccess", device(), 0);
+    }
+    view.is_in_place = true;
+  }
+
+  Chunks& chunks_;
+  Charge charge_;
+  Sleep sleep_;
+  InArena in_arena_{nullptr, Free{0}};
+  Handle handle_ = 0;  // If it is not in an arena.
+  std::map<CUdeviceptr, View> views_;
+};
+
+}  // namespace vmm::run
