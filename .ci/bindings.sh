@@ -56,8 +56,8 @@ test_installed() {
   test_c_library "$1/vmm"
   check_exports "$1/torch_memory_saver_hook_mode_preload.abi3.so" \
     bindings/torch_memory_saver/exported_symbols.txt
-  PYTHONPATH=$1 PYTHONDONTWRITEBYTECODE=1 "$python" -m pytest --quiet -p no:cacheprovider \
-    "${@:2}"
+  PYTHONPATH=$1 PYTHONDONTWRITEBYTECODE=1 VMM_REAL_DRIVER=$real_driver/cuda-compat \
+    "$python" -m pytest --quiet -p no:cacheprovider "${@:2}"
 }
 
 # The wheels stay, for later stages.

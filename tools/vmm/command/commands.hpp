@@ -21,5 +21,6 @@ int run_program(Arguments arguments);
 int list_programs(Arguments arguments);
 int put_to_sleep(Arguments arguments);
 int wake_up(Arguments arguments);
+int print_cuda_devices();
 
 }  // namespace vmm::run

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "command/commands.hpp"
+#include "common/cuda_devices.hpp"
 
 namespace vmm::run {
 namespace {
@@ -42,6 +43,7 @@ int dispatch(std::string_view command, Arguments arguments) {
   if (command == "ps") return list_programs(arguments);
   if (command == "sleep") return put_to_sleep(arguments);
   if (command == "wake") return wake_up(arguments);
+  if (command == cuda_devices_subcommand) return print_cuda_devices();
   throw UsageError{"there is no command \"" + std::string{command} + '"'};
 }
 

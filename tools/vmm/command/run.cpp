@@ -1,9 +1,7 @@
 // `vmm run` puts the shim in front of the driver, and then becomes the program. So signals, the
 // standard streams and the exit status are the program's own.
 
-#include <dlfcn.h>
-#include <link.h>
-
+#include <algorithm>
 #include <filesystem>
 #include <iostream>
 #include <sstream>
@@ -13,34 +11,13 @@
 #include "command/entry_library_image.hpp"
 #include "command/library_directory.hpp"
 #include "command/options.hpp"
+#include "command/original_libraries.hpp"
 #include "common/registry.hpp"
 
 namespace vmm::run {
 namespace {
 
 using Path = std::filesystem::path;
-
-/// The library that the loader finds under a name; empty if there is none.
-Path find_library(const char* name) {
-  void* library = ::dlopen(name, RTLD_LAZY | RTLD_LOCAL);
-  const link_map* loaded = nullptr;
-  if (library == nullptr || ::dlinfo(library, RTLD_DI_LINKMAP, &loaded) != 0) return {};
-  return std::filesystem::canonical(loaded->l_name);
-}
-
-// Inside another `vmm run`, the usual names lead to its libraries.
-
-Path find_driver() {
-  void* library = ::dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
-  if (library == nullptr) return {};
-  const auto* outer = static_cast<const EntryLibrary*>(::dlsym(library, EntryLibrary::own_symbol));
-  return outer != nullptr ? outer->driver.view() : find_library("libcuda.so.1");
-}
-
-Path find_nvml() {
-  const Path original = find_library(VMM_ORIGINAL_NVML);
-  return !original.empty() ? original : find_library("libnvidia-ml.so.1");
-}
 
 /// `relative` starts at the directory of this executable.
 Path installed(const char* relative) {
@@ -83,10 +60,12 @@ void put_nvml_shim_in_front() {
   const Path nvml = find_nvml();
   if (nvml.empty()) return;
   const Path shim = installed(VMM_PATH_TO_NVML_SHIM);
-  prepend("LD_LIBRARY_PATH", library_directory({.files = {},
-                                                .links = {{"libnvidia-ml.so", shim},
-                                                          {"libnvidia-ml.so.1", shim},
-                                                          {VMM_ORIGINAL_NVML, nvml}}}));
+  prepend("LD_LIBRARY_PATH",
+          library_directory({.files = {},
+                             .links = {{"libnvidia-ml.so", shim},
+                                       {"libnvidia-ml.so.1", shim},
+                                       {VMM_ORIGINAL_NVML, nvml},
+                                       {"vmm", std::filesystem::read_symlink("/proc/self/exe")}}}));
 }
 
 }  // namespace

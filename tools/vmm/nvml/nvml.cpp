@@ -6,11 +6,12 @@
 #include <algorithm>
 #include <array>
 #include <exception>
-#include <optional>
-#include <sstream>
 #include <string>
+#include <string_view>
+#include <utility>
 
 #include "common/group_ledger.hpp"
+#include "nvml/cuda_order.hpp"
 
 namespace vmm::run {
 namespace {
@@ -38,36 +39,37 @@ int call_original(const char* name, Arguments... arguments) {
   return reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);
 }
 
-/// CUDA's ordinal, found without starting CUDA. Empty if the program cannot use the device.
-std::optional<int> ordinal_of(unsigned index, const Uuid& uuid) {
-  const std::string visible = variable("CUDA_VISIBLE_DEVICES");
-  if (visible.empty()) return static_cast<int>(index);
-  std::istringstream items{visible};
-  int ordinal = 0;
-  for (std::string item; std::getline(items, item, ','); ++ordinal) {
-    const bool is_uuid = item.starts_with("GPU-") && uuid.view().starts_with(item);
-    if (is_uuid || item == std::to_string(index)) return ordinal;
+/// `name` is NVML's, and `uuid` the same as the driver has it.
+std::size_t limit_of_device(const Settings& settings, std::string_view name, const Uuid& uuid) {
+  unsigned count = 0;
+  bool has_one_limit = call_original("nvmlDeviceGetCount_v2", &count) == nvml_success;
+  for (int ordinal = 1; std::cmp_less(ordinal, count); ++ordinal) {
+    has_one_limit &= settings.limit_of(ordinal) == settings.limit_of(0);
   }
-  return std::nullopt;
+  if (has_one_limit && name == uuid.view() && !may_hide_devices()) return settings.limit_of(0);
+
+  const CudaOrder order = cuda_order();
+  if (!order) return settings.limit_of(max_devices);  // That has no variable of its own.
+  const auto found = std::ranges::find(*order, uuid.view());
+  if (found == order->end()) return unlimited;
+  return settings.limit_of(static_cast<int>(found - order->begin()));
 }
 
 template <class Info>
 int get_memory_info(const char* name, void* device, Info* info) noexcept try {
   const int result = call_original(name, device, info);
-  unsigned index = 0;
   std::array<char, 96> text{};
   // A deep sleep asks through nvidia-smi, and needs to know what is really free.
   if (result != nvml_success || !variable("VMM_WHOLE_DEVICE").empty() ||
-      call_original("nvmlDeviceGetIndex", device, &index) != nvml_success ||
       call_original("nvmlDeviceGetUUID", device, text.data(), unsigned{text.size()}) !=
           nvml_success) {
     return result;
   }
   const Settings settings = Settings::from_environment();
-  const Uuid uuid{text.data()};
-  const std::optional<int> ordinal = ordinal_of(index, uuid);
-  if (!ordinal || settings.limit_of(*ordinal) >= info->total) return result;
-  info->total = settings.limit_of(*ordinal);
+  const Uuid uuid{std::string{text.data()}.replace(0, 3, "GPU")};  // It may be "MIG".
+  const std::size_t limit = limit_of_device(settings, text.data(), uuid);
+  if (limit >= info->total) return result;
+  info->total = limit;
   info->used = std::min<Bytes>(charged_by_group(Token{settings.group}, uuid), info->total);
   info->free = info->total - info->used;
   if constexpr (requires { info->reserved; }) info->reserved = 0;
