@@ -40,8 +40,8 @@ class EntryLibraryImage {
     bytes_.replace(start(dynstr), strings_.size(), strings_);
     put_symbols();
     put_hash_table();
-    put_entry_points();
-    put(start(rela), Elf64_Rela{start(got), ELF64_R_INFO(1, R_X86_64_GLOB_DAT), 0});
+    put_imports();
+    put_entry_points(exports.names());
     put_dynamic_section(soname, needed);
     put_headers();
   }
@@ -64,8 +64,9 @@ class EntryLibraryImage {
   using DynamicSection = std::array<Elf64_Dyn, 12>;
 
   static constexpr std::size_t page_size = 4096;
-  /// Before it are the null symbol and the shim's function.
-  static constexpr std::uint32_t first_defined = 2;
+  static constexpr std::uint32_t import_count = EntryLibrary::shim_symbols.size();
+  /// Before it are the null symbol and the imports.
+  static constexpr std::uint32_t first_defined = 1 + import_count;
 
   // The loader looks here for every symbol of a program, and the filter turns nearly all away.
   struct HashTable {
@@ -110,7 +111,7 @@ class EntryLibraryImage {
     const auto add = [&](std::string_view name, Section section, std::size_t offset) {
       symbols_.push_back({add_string(name), hash_of(name), section, offset});
     };
-    shim_symbol_ = add_string(EntryLibrary::shim_symbol);
+    for (const char* name : EntryLibrary::shim_symbols) imports_.push_back(add_string(name));
     add(EntryLibrary::own_symbol, rodata, 0);
     const auto first_name = static_cast<Elf64_Word>(strings_.size());
     for (std::size_t i = 0; i < functions.size(); ++i) {
@@ -137,11 +138,12 @@ class EntryLibraryImage {
     describe(dynsym, ".dynsym", SHT_DYNSYM, (first_defined + count) * sizeof(Elf64_Sym), dynstr,
              sizeof(Elf64_Sym));
     describe(dynstr, ".dynstr", SHT_STRTAB, 0);
-    describe(rela, ".rela.dyn", SHT_RELA, sizeof(Elf64_Rela), dynsym, sizeof(Elf64_Rela));
+    describe(rela, ".rela.dyn", SHT_RELA, import_count * sizeof(Elf64_Rela), dynsym,
+             sizeof(Elf64_Rela));
     describe(rodata, ".rodata", SHT_PROGBITS, sizeof(EntryLibrary));
     describe(text, ".text", SHT_PROGBITS, entry_point_count * EntryLibrary::entry_point_size);
     describe(dynamic, ".dynamic", SHT_DYNAMIC, sizeof(DynamicSection), dynstr, sizeof(Elf64_Dyn));
-    describe(got, ".got", SHT_PROGBITS, sizeof(Elf64_Addr));
+    describe(got, ".got", SHT_PROGBITS, import_count * sizeof(Elf64_Addr));
     sections_[dynstr].sh_size = strings_.size();
     sections_[dynsym].sh_info = 1;  // The first symbol that is not local.
     sections_[text].sh_flags |= SHF_EXECINSTR;
@@ -157,17 +159,30 @@ class EntryLibraryImage {
     bytes_.resize(end + sizeof sections_);
   }
 
+  [[nodiscard]] std::size_t slot_of_import(std::size_t index) const {
+    return start(got) + index * sizeof(Elf64_Addr);
+  }
+
+  void put_imports() {
+    for (std::size_t i = 0; i < import_count; ++i) {
+      put(start(dynsym) + (1 + i) * sizeof(Elf64_Sym),
+          Elf64_Sym{imports_[i], ELF64_ST_INFO(STB_GLOBAL, STT_FUNC), STV_DEFAULT, SHN_UNDEF, 0,
+                    0});
+      put(start(rela) + i * sizeof(Elf64_Rela),
+          Elf64_Rela{slot_of_import(i), ELF64_R_INFO(1 + i, R_X86_64_GLOB_DAT), 0});
+    }
+  }
+
   void put_symbols() {
-    std::size_t place = start(dynsym) + sizeof(Elf64_Sym);
-    put(place, Elf64_Sym{shim_symbol_, ELF64_ST_INFO(STB_GLOBAL, STT_FUNC), 0, SHN_UNDEF, 0, 0});
+    std::size_t place = start(dynsym) + first_defined * sizeof(Elf64_Sym);
     for (const auto& [name, hash, section, offset] : symbols_) {
       const bool is_code = section == text;
       const unsigned char kind =
           is_code ? ELF64_ST_INFO(STB_GLOBAL, STT_FUNC) : ELF64_ST_INFO(STB_GLOBAL, STT_OBJECT);
-      place += sizeof(Elf64_Sym);
       put(place, Elf64_Sym{name, kind, STV_DEFAULT, static_cast<Elf64_Section>(section),
                            start(section) + offset,
                            is_code ? EntryLibrary::entry_point_size : size(section)});
+      place += sizeof(Elf64_Sym);
     }
   }
 
@@ -186,17 +201,19 @@ class EntryLibraryImage {
     put(start(gnu_hash), table);
   }
 
-  void put_entry_points() {
+  void put_entry_points(std::span<const std::string> functions) {
     constexpr std::array<std::uint8_t, EntryLibrary::entry_point_size> code{
         0xb8, 0,    0,    0,    0,     // mov $number, %eax
         0x66, 0x0f, 0x6e, 0xd0,        // movd %eax, %xmm2
-        0xff, 0x25, 0,    0,    0, 0,  // jmp *got(%rip)
+        0xff, 0x25, 0,    0,    0, 0,  // jmp *slot(%rip)
         0xcc};                         // int3
     for (std::uint32_t number = 0; number < size(text) / code.size(); ++number) {
       const std::size_t place = start(text) + number * code.size();
+      const bool is_query = number < functions.size() && is_frequent_query(functions[number]);
       put(place, code);
       put(place + 1, number);
-      put(place + 11, static_cast<std::int32_t>(distance(place + 15, start(got))));
+      put(place + 11,
+          static_cast<std::int32_t>(distance(place + 15, slot_of_import(is_query ? 1 : 0))));
     }
   }
 
@@ -246,7 +263,7 @@ class EntryLibraryImage {
 
   std::string strings_{'\0'};  // The names of the sections are here too.
   std::vector<Symbol> symbols_;
-  Elf64_Word shim_symbol_ = 0;
+  std::vector<Elf64_Word> imports_;
   SectionHeaders sections_{};
   std::string bytes_;
 };

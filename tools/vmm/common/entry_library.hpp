@@ -1,8 +1,11 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <climits>
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 
 #include "common/status.hpp"
 
@@ -13,7 +16,8 @@ namespace vmm::run {
 /// jumps to the shim with the entry point's number as the bits of a third floating-point argument.
 struct EntryLibrary {
   static constexpr const char* own_symbol = "vmm_run_entry_library";
-  static constexpr const char* shim_symbol = "vmm_run_enter";
+  /// The shim's functions. The second is for the frequent queries.
+  static constexpr std::array shim_symbols{"vmm_run_enter", "vmm_run_enter_query"};
   static constexpr std::size_t entry_point_size = 16;
   /// These entry points follow those of the exports, for what only `cuGetProcAddress` finds.
   static constexpr std::size_t spare_count = 1024;
@@ -36,5 +40,15 @@ struct EntryLibrary {
   std::int64_t names_offset = 0;            ///< From this object, like the next.
   std::int64_t code_offset = 0;
 };
+
+/// The CUDA runtime makes several of these calls for each kernel. Each has at most three arguments,
+/// so passing them on takes a fraction of the time.
+inline bool is_frequent_query(std::string_view name) {
+  constexpr std::array<std::string_view, 7> names{
+      "cuCtxGetCurrent",           "cuCtxSetCurrent",     "cuCtxGetDevice",
+      "cuCtxGetDevice_v2",         "cuStreamIsCapturing", "cuStreamIsCapturing_ptsz",
+      "cuDevicePrimaryCtxGetState"};
+  return std::ranges::find(names, name) != names.end();
+}
 
 }  // namespace vmm::run

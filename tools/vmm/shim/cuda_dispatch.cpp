@@ -124,10 +124,13 @@ Entries& entries() {
 /// Null before the driver is initialised, and in a forked child, which the driver refuses.
 std::atomic<Program*> running_program = nullptr;
 std::atomic<bool> is_forked_child = false;
+/// It is set before `running_program`, and is quicker to read than `entries()`.
+const Entries* running_entries = nullptr;
 
 void start_program() {
   static auto* const program = new Program;
   static Supervisor* const supervisor = [] {
+    running_entries = &entries();
     auto* const started = new Supervisor{*program};
     ::pthread_atfork(nullptr, nullptr, [] {
       running_program = nullptr;
@@ -198,7 +201,7 @@ CUresult handle(const Entry& entry, const Call& call) {
   return result;
 }
 
-/// Not inlined, so that the copy of the arguments costs `vmm_run_enter` nothing.
+/// Not inlined, so that calls which do not come here do not pay for the copy of the arguments.
 [[gnu::noinline]] int dispatch(VMM_ANY_PARAMETERS, double number, double caller) noexcept try {
   const Call call{{VMM_WORDS()}, f0, f1, std::bit_cast<const void*>(caller)};
   return handle(entries()[std::bit_cast<std::size_t>(number)], call);
@@ -211,23 +214,37 @@ CUresult handle(const Entry& entry, const Call& call) {
   return CUDA_ERROR_UNKNOWN;
 }
 
+/// Most calls need only to pass the gate. False if this one needs more.
+template <class... Arguments>
+bool try_to_forward(int& result, double number, Arguments... arguments) noexcept {
+  Program* program = running_program.load(std::memory_order_acquire);
+  if (program == nullptr || !Gate::knows_this_thread()) return false;
+  const Entry& entry = (*running_entries)[std::bit_cast<std::size_t>(number)];
+  if (!entry.is_only_forwarded()) return false;
+  const Gate::Pass pass{program->gate, entry.need};
+  if (!pass) return false;
+  result = reinterpret_cast<int (*)(Arguments...)>(entry.real)(arguments...);
+  return result != CUDA_ERROR_OUT_OF_MEMORY || !entry.is_retried;
+}
+
 }  // namespace
 
-/// Every entry point jumps here. Most calls need only to pass the gate.
-extern "C" [[gnu::visibility("default")]] int vmm_run_enter(VMM_ANY_PARAMETERS,
-                                                            double number) noexcept {
-  Program* program = running_program.load(std::memory_order_acquire);
-  if (program != nullptr && Gate::knows_this_thread()) {
-    const Entry& entry = entries()[std::bit_cast<std::size_t>(number)];
-    if (entry.is_only_forwarded()) {
-      if (const Gate::Pass pass{program->gate, entry.need}) {
-        const int result = reinterpret_cast<AnyFunction>(entry.real)(VMM_WORDS(), f0, f1);
-        if (result != CUDA_ERROR_OUT_OF_MEMORY || !entry.is_retried) return result;
-      }
-    }
-  }
+// The entry library jumps to these.
+extern "C" {
+
+[[gnu::visibility("default"), gnu::flatten]] int vmm_run_enter(VMM_ANY_PARAMETERS,
+                                                               double number) noexcept {
+  if (int result = 0; try_to_forward(result, number, VMM_WORDS(), f0, f1)) return result;
   // Both travel in registers, so the arguments on the stack can stay where they are.
   return dispatch(VMM_WORDS(), f0, f1, number, std::bit_cast<double>(__builtin_return_address(0)));
+}
+
+[[gnu::visibility("default"), gnu::flatten]] int vmm_run_enter_query(Word w0, Word w1, Word w2,
+                                                                     double /*f0*/, double /*f1*/,
+                                                                     double number) noexcept {
+  if (int result = 0; try_to_forward(result, number, w0, w1, w2)) return result;
+  return dispatch(w0, w1, w2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, number, 0);
+}
 }
 
 }  // namespace vmm::run
