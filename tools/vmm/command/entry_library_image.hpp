@@ -117,7 +117,7 @@ class EntryLibraryImage {
     for (std::size_t i = 0; i < functions.size(); ++i) {
       add(functions[i], text, i * EntryLibrary::entry_point_size);
     }
-    std::ranges::stable_sort(symbols_, {}, bucket_of);
+    std::ranges::sort(symbols_, {}, bucket_of);
     return first_name;
   }
 

@@ -63,7 +63,7 @@ int cuFromTheFuture(long* sum, long a, long b, long c, long d, long e, long f, l
 
 int cuMemFree_v9(void) { return 43; }
 
-static int not_exported(void) { return 44; }
+static int not_exported() { return 44; }
 
 /// It sees the whole device, unless its call comes to the shim.
 int cuOwnTotal(size_t* bytes) { return cuDeviceTotalMem_v2(bytes, 0); }
