@@ -68,8 +68,10 @@ def faults_of_headers(folder: Path, table: dict[str, str]) -> Iterator[str]:
 
 def faults_of_handlers(shim: Path, table: dict[str, str]) -> Iterator[str]:
     code = "".join(code_of(source) for source in sorted(shim.rglob("*.cpp")))
-    lists = re.findall(r"^Handlers \w+\(\) \{.*?^\}", code, re.MULTILINE | re.DOTALL)
-    patterns = {*re.findall(r'"(cu\w+\*?)"', "".join(lists)), *HANDLED_IN_DISPATCH}
+    lists = re.findall(r"^Handlers (\w+\(\)) \{(.*?)^\}", code, re.MULTILINE | re.DOTALL)
+    dispatch = code_of(shim / "cuda_dispatch.cpp")
+    in_use = "".join(handlers for call, handlers in lists if call in dispatch)
+    patterns = {*re.findall(r'"(cu\w+\*?)"', in_use), *HANDLED_IN_DISPATCH}
     for pattern in sorted(patterns):
         if not any(fnmatchcase(name, pattern) for name in table):
             yield f"there is a handler for {pattern}, which is not in the table"

@@ -55,6 +55,16 @@ int cuDeviceTotalMem_v2(size_t* bytes, int ordinal) {
   return ordinal < 0;
 }
 
+int cuDeviceGetAttribute(int* value) {
+  *value = 1;
+  return 0;
+}
+
+int cuMemGetAllocationGranularity(size_t* bytes) {
+  *bytes = (size_t)2 << 20;
+  return 0;
+}
+
 int cuFromTheFuture(long* sum, long a, long b, long c, long d, long e, long f, long g, float h,
                     float i) {
   *sum = a + 2 * b + 3 * c + 4 * d + 5 * e + 6 * f + 7 * g + 8 * (long)h + 9 * (long)i;

@@ -23,6 +23,7 @@ TABLE = "shim/driver_functions.hpp"
         ("cuda.h", "cuGLInit", "", "cuGLInit is in the table, but not in ."),
         (TABLE, "::forwarded, R", "::handled, R", "is listed as handled, but has no handler"),
         (TABLE, "::handled, R", "::forwarded, R", "is listed as forwarded, but has a handler"),
+        ("shim/cuda_dispatch.cpp", r"\w+_handlers\(\)", "", "but has no handler"),
         (TABLE, " cuMemAlloc_v2", "", "a handler for cuMemAlloc_v2, which is not in the table"),
         (TABLE, " cuGLInit", " cuGLInit cuGLInit", "cuGLInit is listed twice"),
         (TABLE, r"\n\n( *//.*\n)+(?= *\{Need)", "\n", "gives no reason"),
