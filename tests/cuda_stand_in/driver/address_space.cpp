@@ -67,12 +67,10 @@ void AddressSpace::require_no_partial_mapping(CUdeviceptr address, std::size_t s
 
 void AddressSpace::set_access(CUdeviceptr address, std::size_t size, int device, Access access) {
   require_no_partial_mapping(address, size);
-  for (CUdeviceptr at = address; at < address + size; at += mappings_.at(at).size) {
-    require(mappings_.contains(at));
-  }
+  require(mappings_.contains(address) && mapping_at(address + size - 1) != nullptr);
   const std::lock_guard lock{in_use_};
-  for (CUdeviceptr at = address; at < address + size; at += mappings_.at(at).size) {
-    Mapping& mapping = mappings_.at(at);
+  for (auto next = mappings_.find(address); next != mappings_.lower_bound(address + size); ++next) {
+    auto& [at, mapping] = *next;
     mapping.access.at(index_of(device)) = access;
     pages_.set_access(pointer_to(at), mapping.size, std::ranges::max(mapping.access));
   }
@@ -91,6 +89,13 @@ void AddressSpace::unmap(CUdeviceptr address, std::size_t size) {
 const AddressSpace::Mappings::value_type* AddressSpace::mapping_at(CUdeviceptr address) const {
   const auto found = find_containing(mappings_, address);
   return found != mappings_.end() ? &*found : nullptr;
+}
+
+const PhysicalMemory* AddressSpace::memory_mapped_with(CUmemGenericAllocationHandle handle) const {
+  for (const auto& [address, mapping] : mappings_) {
+    if (handle != 0 && mapping.handle == handle) return mapping.memory.get();
+  }
+  return nullptr;
 }
 
 AddressRange AddressSpace::reservation_at(CUdeviceptr address) const {

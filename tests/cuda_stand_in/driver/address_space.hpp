@@ -83,6 +83,7 @@ class AddressSpace {
            CUmemGenericAllocationHandle handle);
   /// Also gives the memory's own device access.
   void map_for_driver(CUdeviceptr address, const std::shared_ptr<PhysicalMemory>& memory);
+  /// The range must begin and end with a mapping, and may have gaps.
   void set_access(CUdeviceptr address, std::size_t size, int device, Access access);
   void unmap(CUdeviceptr address, std::size_t size);
 
@@ -90,6 +91,9 @@ class AddressSpace {
 
   /// Null where nothing is mapped.
   [[nodiscard]] const Mappings::value_type* mapping_at(CUdeviceptr address) const;
+
+  /// Null unless a mapping was made with the handle.
+  [[nodiscard]] const PhysicalMemory* memory_mapped_with(CUmemGenericAllocationHandle handle) const;
 
   /// Empty where nothing is reserved.
   [[nodiscard]] AddressRange reservation_at(CUdeviceptr address) const;

@@ -9,9 +9,11 @@
 #include <vector>
 
 #include "cuda_stand_in/driver/address_space.hpp"
+#include "cuda_stand_in/driver/capacity.hpp"
 #include "cuda_stand_in/driver/captures.hpp"
 #include "cuda_stand_in/driver/free_ranges.hpp"
 #include "cuda_stand_in/driver/ipc.hpp"
+#include "cuda_stand_in/driver/pool.hpp"
 #include "cuda_stand_in/driver/streams.hpp"
 
 namespace vmm::cuda_stand_in {
@@ -29,9 +31,20 @@ struct SharedBlock {
 
 auto& shared_blocks() { return immortal<std::map<CUdeviceptr, SharedBlock>>(); }
 
+struct QueuedFree {
+  CUdeviceptr address = 0;
+  std::size_t size = 0;
+  Point done;
+};
+
+auto& queued_frees() { return immortal<std::vector<QueuedFree>>(); }
+
 CUdeviceptr map_new_memory(int device, std::size_t size) {
+  if (size > capacity().free_bytes(device)) release_unused_memory();
+  require(size <= settings().capacity, CUDA_ERROR_OUT_OF_MEMORY);
   const MemoryProperties properties{.rdma = settings().supports_rdma};
-  return map_anywhere(std::make_shared<PhysicalMemory>(device, size, properties));
+  return map_anywhere(
+      std::make_shared<PhysicalMemory>(device, round_up(size, granularity), properties));
 }
 
 CUdeviceptr place_in_shared_block(CUctx_st& context, Allocation::Kind kind, std::size_t size) {
@@ -53,11 +66,10 @@ CUdeviceptr allocate(Allocation::Kind kind, std::size_t size) {
   require_no_fault();
   require_capture_mode_allows();
   require(size != 0);
-  require(size <= settings().capacity, CUDA_ERROR_OUT_OF_MEMORY);
   const CUdeviceptr address =
       size <= largest_shared_allocation
           ? place_in_shared_block(context, kind, round_up(size, allocation_alignment))
-          : map_new_memory(context.device, round_up(size, granularity));
+          : map_new_memory(context.device, size);
   allocations()[address] = {kind, size, context.device, &context};
   return address;
 }
@@ -78,7 +90,7 @@ void free_now(CUdeviceptr address) {
     case Allocation::Kind::registered: break;
     case Allocation::Kind::pinned: ::munmap(pointer_to(address), freed.size); break;
     case Allocation::Kind::opened: close_opened_memory(address); break;
-    default: free_device_memory(address, freed.size);
+    default: withdraw_ipc_handle(freed.buffer_id); free_device_memory(address, freed.size);
   }
 }
 
@@ -116,7 +128,22 @@ void wait_and_free(CUdeviceptr address, DriverLock& lock) {
   free_now(address);
 }
 
+void free_after(CUdeviceptr address, const Point& done) {
+  const Allocation freed = std::move(allocations().extract(address).mapped());
+  withdraw_ipc_handle(freed.buffer_id);
+  queued_frees().push_back({address, freed.size, done});
+}
+
+void finish_frees() {
+  std::erase_if(queued_frees(), [](const QueuedFree& queued) {
+    const bool is_done = queued.done.is_reached();
+    if (is_done) free_device_memory(queued.address, queued.size);
+    return is_done;
+  });
+}
+
 void free_allocations_of(const CUctx_st& context) {
+  finish_frees();
   std::vector<CUdeviceptr> owned;
   for (const auto& [address, allocation] : allocations()) {
     if (allocation.context == &context) owned.push_back(address);
@@ -128,7 +155,7 @@ extern "C" {
 
 CUresult cuMemAlloc(CUdeviceptr* address, std::size_t size) {
   return serve([&] {
-    require(address != nullptr);
+    store(address, 0);
     *address = allocate(Allocation::Kind::plain, size);
   });
 }
@@ -138,7 +165,7 @@ CUresult cuMemAllocPitch(CUdeviceptr* address, std::size_t* pitch, std::size_t w
   return serve([&] {
     require(address != nullptr && pitch != nullptr && width != 0 && height != 0);
     require(element_size == 4 || element_size == 8 || element_size == 16);
-    require(width <= settings().capacity / height, CUDA_ERROR_OUT_OF_MEMORY);
+    require(width <= SIZE_MAX / 2 / height);
     const std::size_t row = round_up(width, allocation_alignment);
     *address = allocate(Allocation::Kind::plain, row * height);
     *pitch = row;

@@ -12,6 +12,7 @@
 #include "cuda_stand_in/driver/call.hpp"
 #include "cuda_stand_in/driver/contexts.hpp"
 #include "cuda_stand_in/driver/physical_memory.hpp"
+#include "cuda_stand_in/driver/streams.hpp"
 
 namespace vmm::cuda_stand_in {
 
@@ -28,7 +29,8 @@ struct Allocation {
   std::shared_ptr<Pool> pool = {};
   unsigned flags = 0;  ///< Those of `cuMemHostAlloc`.
   unsigned long long buffer_id = next_id();
-  bool syncs_memops = false;
+  bool syncs_memops = kind == Kind::managed;
+  bool is_live = true;  ///< A graph's is only from a launch until it is freed.
 
   [[nodiscard]] bool is_host_memory() const {
     return kind == Kind::pinned || kind == Kind::registered;
@@ -53,6 +55,10 @@ void unmap_around(CUdeviceptr address);
 
 /// Frees an allocation that belongs to a context, once all of that context's work is done.
 void wait_and_free(CUdeviceptr address, DriverLock& lock);
+
+/// Ends a plain allocation at once. Its memory stays until `finish_frees` finds `done` reached.
+void free_after(CUdeviceptr address, const Point& done);
+void finish_frees();
 
 void free_allocations_of(const CUctx_st& context);
 

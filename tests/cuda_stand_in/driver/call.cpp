@@ -56,6 +56,7 @@ void count_call() {
 
 CUresult serve(const std::function<void(DriverLock&)>& body) {
   if (!initialized || forked) return CUDA_ERROR_NOT_INITIALIZED;
+  if (this_thread().is_in_host_function) return CUDA_ERROR_NOT_PERMITTED;
   count_call();
   try {
     DriverLock lock{immortal<std::mutex>()};

@@ -16,6 +16,7 @@ namespace vmm::cuda_stand_in {
 struct ThreadState {
   std::vector<CUcontext> contexts;  ///< The last is current.
   CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  bool is_in_host_function = false;            ///< Then its calls are not permitted.
   CUstream default_stream = CU_STREAM_LEGACY;  ///< What a null stream means in the current call.
 };
 

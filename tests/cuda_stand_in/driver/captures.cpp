@@ -1,5 +1,6 @@
 #include "cuda_stand_in/driver/captures.hpp"
 
+#include <algorithm>
 #include <utility>
 
 namespace vmm::cuda_stand_in {
@@ -26,6 +27,32 @@ void begin_capture(Stream& stream, CUstreamCaptureMode mode, CUgraph graph) {
   if (is_new) graph = add_graph(std::make_shared<CUgraph_st>());
   stream.capture =
       std::make_shared<Capture>(Capture{&stream, mode, ++last_id, graph_of(graph), is_new});
+}
+
+/// Whether the stream that began the capture comes after the nodes of all others.
+bool is_joined(Capture& capture) {
+  Capture::Progress origin = capture.progress[capture.origin->id];
+  return std::ranges::all_of(capture.progress, [&](auto& entry) {
+    return origin[entry.first] >= entry.second[entry.first];
+  });
+}
+
+/// It leaves the captures valid.
+void require_no_blocking_capture(const CUctx_st& context) {
+  for (const auto& [handle, stream] : all_streams()) {
+    require(
+        stream->context != &context || stream->kind != Stream::Kind::blocking || !stream->capture,
+        CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+  }
+}
+
+CUresult outcome_of(Capture& capture) {
+  if (capture.mode != CU_STREAM_CAPTURE_MODE_RELAXED &&
+      capture.thread != std::this_thread::get_id()) {
+    return CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD;
+  }
+  if (capture.invalidated) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+  return is_joined(capture) ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
 }
 
 }  // namespace
@@ -70,22 +97,22 @@ CUresult cuStreamBeginCaptureToGraph(CUstream handle, CUgraph graph, const CUgra
   return serve([&] { begin_capture(stream_of(handle), mode, graph_of(graph).get()); });
 }
 
+/// The capture ends even if the wrong thread calls this.
 CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
   return serve([&] {
     if (graph != nullptr) *graph = nullptr;
     const std::shared_ptr<Capture> capture = stream_of(handle).capture;
     require(capture != nullptr, CUDA_ERROR_ILLEGAL_STATE);
-    require(capture->origin == &stream_of(handle), CUDA_ERROR_STREAM_CAPTURE_UNMATCHED);
-    require(capture->mode == CU_STREAM_CAPTURE_MODE_RELAXED ||
-                capture->thread == std::this_thread::get_id(),
-            CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD);
+    if (capture->origin != &stream_of(handle))
+      capture->invalidate(CUDA_ERROR_STREAM_CAPTURE_UNMATCHED);
+    const CUresult outcome = outcome_of(*capture);
     for (const auto& [unused, stream] : all_streams()) {
       if (stream->capture == capture) stream->capture.reset();
     }
-    if (capture->owns_graph && (capture->invalidated || graph == nullptr)) {
+    if (capture->owns_graph && (outcome != CUDA_SUCCESS || graph == nullptr)) {
       remove_graph(capture->graph.get());
     }
-    capture->require_valid();
+    require(outcome == CUDA_SUCCESS, outcome);
     if (graph != nullptr) *graph = capture->graph.get();
   });
 }
@@ -95,7 +122,9 @@ CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, 
                                 CUgraph* graph, const CUgraphNode** /*dependencies*/,
                                 const CUgraphEdgeData** /*edges*/, std::size_t* dependency_count) {
   return serve([&] {
-    const Capture* capture = stream_of(handle).capture.get();
+    const Stream& stream = stream_of(handle);
+    if (stream.kind == Stream::Kind::legacy) require_no_blocking_capture(*stream.context);
+    const Capture* capture = stream.capture.get();
     store(status, CU_STREAM_CAPTURE_STATUS_NONE);
     if (capture == nullptr) return;
     *status = capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED

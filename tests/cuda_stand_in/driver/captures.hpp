@@ -2,6 +2,8 @@
 
 // All of this needs the driver's lock.
 
+#include <cstddef>
+#include <map>
 #include <memory>
 #include <thread>
 #include <vector>
@@ -13,6 +15,9 @@ namespace vmm::cuda_stand_in {
 
 /// A capture in progress, which the streams that take part in it share.
 struct Capture {
+  /// By the ids of streams: how many of their nodes something comes after.
+  using Progress = std::map<unsigned long long, std::size_t>;
+
   const Stream* origin = nullptr;
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
   unsigned long long id = 0;
@@ -20,6 +25,7 @@ struct Capture {
   bool owns_graph = true;  ///< Until it ends well, unless the program gave it the graph.
   std::thread::id thread = std::this_thread::get_id();
   bool invalidated = false;
+  std::map<unsigned long long, Progress> progress = {};  ///< That of each stream.
 
   /// Also refuses the call that did it.
   [[noreturn]] void invalidate(CUresult code = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) {

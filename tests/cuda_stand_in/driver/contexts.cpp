@@ -43,7 +43,7 @@ void activate(CUctx_st& context) {
   context.active = true;
   context.id = ++last_id;
   context.limits = {{CU_LIMIT_STACK_SIZE, 1_KiB},
-                    {CU_LIMIT_PRINTF_FIFO_SIZE, 1_MiB},
+                    {CU_LIMIT_PRINTF_FIFO_SIZE, 8448_KiB},
                     {CU_LIMIT_MALLOC_HEAP_SIZE, 8_MiB}};
 }
 
@@ -74,6 +74,10 @@ CUctx_st& current_context() {
   return *stack.back();
 }
 
+void require_no_destroyed_context() {
+  if (!this_thread().contexts.empty()) current_context();
+}
+
 CUctx_st& context_or_current(CUcontext handle) {
   return handle != nullptr ? context_of(handle) : current_context();
 }
@@ -101,6 +105,17 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
 CUresult cuDevicePrimaryCtxReset(CUdevice device) {
   return serve([&](DriverLock& lock) { deactivate(primary_context(device), lock); });
 }
+
+// The forms from before CUDA 11, whose names cuda.h hides. That release has nothing to refuse.
+CUresult first_primary_release(CUdevice device) __asm__("cuDevicePrimaryCtxRelease");
+CUresult first_primary_reset(CUdevice device) __asm__("cuDevicePrimaryCtxReset");
+
+CUresult first_primary_release(CUdevice device) {
+  const CUresult result = cuDevicePrimaryCtxRelease(device);
+  return result == CUDA_ERROR_INVALID_CONTEXT ? CUDA_SUCCESS : result;
+}
+
+CUresult first_primary_reset(CUdevice device) { return cuDevicePrimaryCtxReset(device); }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
   return serve([&] {
@@ -182,14 +197,22 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
   });
 }
 
+/// A destroyed context still has its device.
 CUresult cuCtxGetDevice_v2(CUdevice* device, CUcontext context) {
-  return serve([&] { store(device, context_or_current(context).device); });
+  return serve([&] {
+    const auto& stack = this_thread().contexts;
+    if (context == nullptr && !stack.empty()) context = stack.back();
+    store(device, known_context(context).device);
+  });
 }
 
 CUresult cuCtxGetDevice(CUdevice* device) { return cuCtxGetDevice_v2(device, nullptr); }
 
 CUresult cuCtxGetFlags(unsigned* flags) {
-  return serve([&] { store(flags, current_context().flags); });
+  return serve([&] {
+    const CUctx_st& context = current_context();
+    store(flags, context.flags | (context.is_primary ? unsigned{CU_CTX_MAP_HOST} : 0U));
+  });
 }
 
 CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
@@ -198,6 +221,7 @@ CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
 
 CUresult cuCtxGetApiVersion(CUcontext context, unsigned* version) {
   return serve([&] {
+    require(context == nullptr || known_context(context).active, CUDA_ERROR_INVALID_CONTEXT);
     context_or_current(context);
     store(version, 3020U);
   });

@@ -6,6 +6,8 @@
 
 #include <cstddef>
 #include <map>
+#include <memory>
+#include <mutex>
 #include <set>
 #include <thread>
 
@@ -20,6 +22,8 @@ struct CUctx_st {
   std::size_t heap_bytes = 0;  ///< The device memory that its heap limit has taken.
   std::map<CUlimit, std::size_t> limits = {};
   std::set<CUcontext> peers = {};  ///< The contexts whose memory it can access.
+  /// Its host functions run one at a time, so one that blocks holds up those of other streams.
+  std::shared_ptr<std::mutex> host_function_turn = std::make_shared<std::mutex>();
   CUstream legacy_stream = nullptr;
   std::map<std::thread::id, CUstream> per_thread_streams = {};
 };
@@ -34,6 +38,9 @@ CUctx_st& current_context();
 
 /// The current context if `handle` is null.
 CUctx_st& context_or_current(CUcontext handle);
+
+/// For the calls that need no context, but are refused in a destroyed one.
+void require_no_destroyed_context();
 
 inline int current_device() { return current_context().device; }
 

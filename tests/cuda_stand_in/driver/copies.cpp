@@ -136,12 +136,15 @@ void fill_row(std::byte* row, const Fill& fill) {
   }
 }
 
-Work work_for(const Fill& fill) {
-  const AddressSpace::Use target = fill.shape.use_of(fill.to, Access::read_write);
+void require_valid(const Fill& fill) {
   require(fill.element_size == 1 || fill.element_size == 2 || fill.element_size == 4);
   require(fill.to.address % fill.element_size == 0 && !is_pageable(fill.to.address));
   require(fill.shape.height == 1 || fill.shape.width <= fill.to.pitch);
-  require_accessible(target);
+  require_accessible(fill.shape.use_of(fill.to, Access::read_write));
+}
+
+Work work_for(const Fill& fill) {
+  const AddressSpace::Use target = fill.shape.use_of(fill.to, Access::read_write);
   return with_multicast_writes({target.address, target.size}, [=] {
     address_space().access({target}, [&] {
       for (std::size_t row = 0; row < fill.shape.height; ++row) {
@@ -200,8 +203,9 @@ CUresult copy_bytes(CUdeviceptr to, CUdeviceptr from, std::size_t size, Sides si
 CUresult copy_between(CUdeviceptr to, CUcontext target, CUdeviceptr from, CUcontext source,
                       std::size_t size, CUstream stream, Timing timing) {
   return serve([&](DriverLock& lock) {
-    context_of(target);
-    context_of(source);
+    context_or_current(target);
+    context_or_current(source);
+    require(size == 0 || (!is_pageable(to) && !is_pageable(from)));
     queue_copy({{to}, {from}, {size}, Copy::Route::between_contexts}, stream, timing, lock);
   });
 }
@@ -251,7 +255,10 @@ CUresult fill_rows(Rows to, Element value, std::size_t count, std::size_t height
     require(count <= SIZE_MAX / sizeof value);
     const Fill fill{to, value, sizeof value, {count * sizeof value, height}};
     if (fill.shape.is_empty()) return;
+    // A capture takes any fill. It is checked when its graph is instantiated.
+    if (!stream.capture) require_valid(fill);
     submit(stream, work_for(fill));
+    if (stream.capture) stream.capture->graph->nodes.back().check = [=] { require_valid(fill); };
     describe_last_node(stream, CU_GRAPH_NODE_TYPE_MEMSET, {to.address});
   });
 }
@@ -389,7 +396,9 @@ CUresult cuGraphAddMemsetNode(CUgraphNode* node, CUgraph graph, const CUgraphNod
     require(node != nullptr && p != nullptr && p->width != 0 && p->height != 0);
     const Fill fill{
         {p->dst, p->pitch}, p->value, p->elementSize, {p->width * p->elementSize, p->height}};
+    require_valid(fill);
     *node = &graph_of(graph)->add(CU_GRAPH_NODE_TYPE_MEMSET, work_for(fill));
+    (*node)->check = [=] { require_valid(fill); };
     (*node)->addresses = {p->dst};
   });
 }

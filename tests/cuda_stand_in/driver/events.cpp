@@ -1,5 +1,6 @@
 #include "cuda_stand_in/driver/events.hpp"
 
+#include <algorithm>
 #include <chrono>
 #include <map>
 #include <memory>
@@ -17,6 +18,7 @@ struct CUevent_st {
   std::shared_ptr<Clock::time_point> time = {};
   bool captured = false;
   std::weak_ptr<vmm::cuda_stand_in::Capture> capture = {};
+  vmm::cuda_stand_in::Capture::Progress progress = {};
 };
 
 namespace vmm::cuda_stand_in {
@@ -73,6 +75,7 @@ CUresult cuEventRecord(CUevent event, CUstream handle) {
       stream.capture->require_valid();
       event->captured = true;
       event->capture = stream.capture;
+      event->progress = stream.capture->progress[stream.id];
       return;
     }
     if ((event->flags & CU_EVENT_DISABLE_TIMING) == 0) {
@@ -110,8 +113,11 @@ CUresult cuEventQuery(CUevent event) {
 
 CUresult cuEventSynchronize(CUevent event) {
   return serve([&](DriverLock& lock) {
-    wait_for({point_for_host(event)}, lock);
-    synchronize_pools();
+    const Point end = point_for_host(event);
+    wait_for({end}, lock);
+    synchronize_pools([&](const Point& point) {
+      return point.queue == end.queue && point.position <= end.position;
+    });
   });
 }
 
@@ -138,6 +144,8 @@ CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned /*flags*/) {
         capture->invalidate(CUDA_ERROR_STREAM_CAPTURE_MERGE);
       }
       stream.capture = capture;
+      Capture::Progress& progress = capture->progress[stream.id];
+      for (const auto& [id, nodes] : event->progress) progress[id] = std::max(progress[id], nodes);
       return;
     }
     require(!event->captured);

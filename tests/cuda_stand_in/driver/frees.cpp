@@ -24,7 +24,7 @@ extern "C" {
 
 CUresult cuMemFree(CUdeviceptr address) {
   return serve([&](DriverLock& lock) {
-    current_context();
+    require_no_destroyed_context();
     require_capture_mode_allows();
     if (address == 0) return;
     const Allocation& allocation = allocation_from(address);
@@ -35,15 +35,17 @@ CUresult cuMemFree(CUdeviceptr address) {
 }
 
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream handle) {
-  return serve([&](DriverLock& lock) {
+  return serve([&] {
     Stream& stream = stream_of(handle);
     if (address == 0) return;
     if (stream.capture) return add_free_node(stream.capture->valid_graph(), address);
+    const Point done = mark(stream);
     require_capture_mode_allows();
     const Allocation& allocation = allocation_from(address);
-    if (allocation.context == nullptr) return free_stream_ordered(address, mark(stream));
-    require(allocation.kind == Allocation::Kind::plain, CUDA_ERROR_NOT_SUPPORTED);
-    wait_and_free(address, lock);
+    if (allocation.context == nullptr) return free_stream_ordered(address, done);
+    require(allocation.kind != Allocation::Kind::managed, CUDA_ERROR_NOT_SUPPORTED);
+    require(allocation.kind == Allocation::Kind::plain);
+    free_after(address, done);
   });
 }
 

@@ -18,6 +18,7 @@ struct CUgraphNode_st {
   explicit CUgraphNode_st(vmm::cuda_stand_in::Work captured) : work(std::move(captured)) {}
 
   vmm::cuda_stand_in::Work work;
+  vmm::cuda_stand_in::Work check = [] {};  ///< Refuses an instantiation.
   CUgraphNodeType type = CU_GRAPH_NODE_TYPE_HOST;
   /// The target and the source of a copy, the target of a fill, or a kernel's parameters.
   std::vector<CUdeviceptr> addresses;

@@ -15,11 +15,12 @@ struct GraphMemory {
   CUdeviceptr address = 0;
   std::size_t size = 0;
   int device = 0;
-  bool is_allocated = false;
   bool is_freed_by_own_graph = false;
   Point last_use = {};
 
-  [[nodiscard]] std::size_t footprint() const { return round_up(size, granularity); }
+  [[nodiscard]] std::size_t footprint() const { return round_up(size, allocation_alignment); }
+  [[nodiscard]] bool is_allocated() const { return allocations().at(address).is_live; }
+  void set_allocated(bool is_live) const { allocations().at(address).is_live = is_live; }
 };
 
 namespace {
@@ -52,7 +53,7 @@ bool allocates(const CUgraph_st& graph, const GraphMemory& memory) {
 std::size_t peak_of_launch(const CUgraph_st& graph, int device) {
   Statistic bytes;
   bytes.set(graph_bytes(device, [&](const GraphMemory& memory) {
-    return memory.is_allocated && !allocates(graph, memory);
+    return memory.is_allocated() && !allocates(graph, memory);
   }));
   for (const CUgraphNode_st& node : graph.nodes) {
     if (node.memory == nullptr || node.memory->device != device) continue;
@@ -67,7 +68,7 @@ std::size_t peak_of_launch(const CUgraph_st& graph, int device) {
 void drop_unreachable_graph_memory() {
   std::erase_if(graph_allocations(), [](const auto& entry) {
     const auto& [address, memory] = entry;
-    if (memory.use_count() > 1 || memory->is_allocated || !memory->last_use.is_reached()) {
+    if (memory.use_count() > 1 || memory->is_allocated() || !memory->last_use.is_reached()) {
       return false;
     }
     allocations().erase(address);
@@ -84,8 +85,9 @@ CUdeviceptr add_allocation_node(CUgraph_st& graph, int device, std::size_t size)
   drop_unreachable_graph_memory();
   const auto memory = std::make_shared<GraphMemory>(GraphMemory{.size = size, .device = device});
   memory->address = map_anywhere(std::make_shared<PhysicalMemory>(
-      device, set_pages_aside(memory->footprint()), PhysicalMemory::Cost::nothing));
-  allocations()[memory->address] = {Allocation::Kind::graph, size, device};
+      device, set_pages_aside(round_up(size, granularity)), PhysicalMemory::Cost::nothing));
+  allocations()[memory->address] = {
+      .kind = Allocation::Kind::graph, .size = size, .device = device, .is_live = false};
   graph.add(CU_GRAPH_NODE_TYPE_MEM_ALLOC).memory = graph_allocations()[memory->address] = memory;
   return memory->address;
 }
@@ -115,14 +117,14 @@ void run_memory_nodes(const CUgraph_st& graph, unsigned long long flags) {
   const bool frees_first = (flags & CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH) != 0;
   for (const CUgraphNode_st& node : graph.nodes) {
     if (node.type == CU_GRAPH_NODE_TYPE_MEM_ALLOC) {
-      require(frees_first || !node.memory->is_allocated);
+      require(frees_first || !node.memory->is_allocated());
     } else if (node.type == CU_GRAPH_NODE_TYPE_MEM_FREE) {
-      require(node.memory->is_freed_by_own_graph || node.memory->is_allocated);
+      require(node.memory->is_freed_by_own_graph || node.memory->is_allocated());
     }
   }
   reserve_graph_memory(graph);
   for (const CUgraphNode_st& node : graph.nodes) {
-    if (node.memory) node.memory->is_allocated = node.type == CU_GRAPH_NODE_TYPE_MEM_ALLOC;
+    if (node.memory) node.memory->set_allocated(node.type == CU_GRAPH_NODE_TYPE_MEM_ALLOC);
   }
 }
 
@@ -134,8 +136,8 @@ void keep_graph_memory_until(const CUgraph_st& graph, const Stream& stream) {
 
 void free_graph_memory(CUdeviceptr address, const Point& done) {
   GraphMemory& memory = *graph_allocations().at(address);
-  require(memory.is_allocated);
-  memory.is_allocated = false;
+  require(memory.is_allocated());
+  memory.set_allocated(false);
   if (done.queue) memory.last_use = done;
 }
 
@@ -186,7 +188,7 @@ CUresult cuDeviceGraphMemTrim(CUdevice device) {
     Statistic& reserved = reserved_for_graphs(device);
     drop_unreachable_graph_memory();
     const std::size_t in_use = graph_bytes(device, [](const GraphMemory& memory) {
-      return memory.is_allocated || !memory.last_use.is_reached();
+      return memory.is_allocated() || !memory.last_use.is_reached();
     });
     const std::size_t kept = std::min(round_up(in_use, pool_chunk_size), reserved.current);
     capacity().give_back(device, reserved.current - kept);

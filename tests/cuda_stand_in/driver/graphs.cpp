@@ -14,6 +14,7 @@ struct CUgraphExec_st {
   std::shared_ptr<const CUgraph_st> graph;
   std::shared_ptr<const vmm::cuda_stand_in::Work> work;  ///< Holds no memory nodes.
   unsigned long long flags = 0;
+  bool has_memory = false;
 };
 
 namespace vmm::cuda_stand_in {
@@ -94,8 +95,10 @@ CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph graph, unsigned lon
     require(executable != nullptr && flags < 2 * CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY);
     require(!has_memory_nodes(*graph_of(graph)) || graph->instance.expired(),
             CUDA_ERROR_NOT_SUPPORTED);
-    auto made = std::make_unique<CUgraphExec_st>(CUgraphExec_st{
-        std::make_shared<CUgraph_st>(*graph), std::make_shared<Work>(work_of(*graph)), flags});
+    for (const CUgraphNode_st& node : graph->nodes) node.check();
+    auto made = std::make_unique<CUgraphExec_st>(
+        CUgraphExec_st{std::make_shared<CUgraph_st>(*graph),
+                       std::make_shared<Work>(work_of(*graph)), flags, has_memory_nodes(*graph)});
     graph->instance = made->graph;
     *executable = made.get();
     all_executables()[*executable] = std::move(made);
@@ -130,12 +133,10 @@ CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream) {
   return serve([&] {
     const CUgraphExec_st& executable = executable_of(handle);
     Stream& target = stream_of(stream);
-    if (has_memory_nodes(*executable.graph)) {
-      if (target.capture) target.capture->invalidate();
-      run_memory_nodes(*executable.graph, executable.flags);
-    }
+    if (target.capture) target.capture->invalidate();
+    if (executable.has_memory) run_memory_nodes(*executable.graph, executable.flags);
     submit(target, [work = executable.work] { (*work)(); });
-    keep_graph_memory_until(*executable.graph, target);
+    if (executable.has_memory) keep_graph_memory_until(*executable.graph, target);
   });
 }
 

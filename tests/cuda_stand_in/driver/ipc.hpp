@@ -27,6 +27,9 @@ SharedAllocation share_allocation(CUdeviceptr address);
 /// Returns the allocation's address in this process. `unmap_around` undoes it.
 CUdeviceptr map_shared_allocation(const SharedAllocation& shared);
 
+/// From now on, the handle of this allocation cannot be opened.
+void withdraw_ipc_handle(unsigned long long buffer_id);
+
 /// Unmaps what `cuIpcOpenMemHandle` has mapped, however often it was opened.
 void close_opened_memory(CUdeviceptr address);
 

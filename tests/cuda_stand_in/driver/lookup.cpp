@@ -86,6 +86,10 @@ constexpr Form forms[] = {
     {"cuMulticastBindMem", 0, ""},
     {"cuMulticastBindAddr", 13010, "_v2"},
     {"cuMulticastBindAddr", 0, ""},
+    {"cuDevicePrimaryCtxRelease", 11000, "_v2"},
+    {"cuDevicePrimaryCtxRelease", 0, ""},
+    {"cuDevicePrimaryCtxReset", 11000, "_v2"},
+    {"cuDevicePrimaryCtxReset", 0, ""},
     {"cuStreamGetCaptureInfo", 12030, "_v3"},
 };
 

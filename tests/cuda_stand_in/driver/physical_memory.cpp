@@ -87,10 +87,12 @@ std::shared_ptr<PhysicalMemory> PhysicalMemory::import(int fd) {
       std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(fd), error).string()};
   std::string file;
   int board = 0;
-  MemoryProperties properties{.shareable = true};
+  MemoryProperties properties;
   struct stat status{};
-  require(words >> file >> board >> properties.rdma && file == "/memfd:cuda_stand_in");
-  require(::fstat(fd, &status) == 0);
+  require(fd != 0);
+  require(words >> file >> board >> properties.rdma && file == "/memfd:cuda_stand_in" &&
+              ::fstat(fd, &status) == 0,
+          CUDA_ERROR_UNKNOWN);
   const int device = board == on_host ? on_host : ordinal_of_board(board);
   return std::make_shared<PhysicalMemory>(
       device, detail::FileDescriptor{detail::HostMemory::duplicate(fd), "import"}, 0,

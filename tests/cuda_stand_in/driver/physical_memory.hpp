@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <memory>
 
+#include "cuda_stand_in/driver/call.hpp"
 #include "vmm/backend/host_memory.hpp"
 #include "vmm/detail/os/file_descriptor.hpp"
 
@@ -35,22 +36,26 @@ class PhysicalMemory {
   PhysicalMemory& operator=(const PhysicalMemory&) = delete;
   virtual ~PhysicalMemory();
 
-  /// The shareable memory that `fd` is a descriptor of.
+  /// The memory that `fd` is a descriptor of. It cannot be exported again.
   static std::shared_ptr<PhysicalMemory> import(int fd);
 
   /// Whether any memory of another owner exists.
   [[nodiscard]] static bool is_any_imported() { return imports != 0; }
 
+  [[nodiscard]] unsigned long long id() const { return id_; }
   [[nodiscard]] int device() const { return device_; }
   [[nodiscard]] std::size_t size() const { return static_cast<std::size_t>(pages_.size); }
   [[nodiscard]] MemoryProperties properties() const { return properties_; }
   [[nodiscard]] detail::HostMemory::Handle pages() const { return pages_; }
+
+  unsigned char compression = CU_MEM_ALLOCATION_COMP_NONE;  ///< Only to be reported.
 
  private:
   static inline std::size_t imports = 0;
 
   void take_capacity();
 
+  unsigned long long id_ = next_id();
   int device_;
   MemoryProperties properties_;
   std::size_t counted_ = 0;

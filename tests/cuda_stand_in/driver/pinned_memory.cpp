@@ -12,13 +12,21 @@ void add_host_memory(void* data, std::size_t size, Allocation::Kind kind, unsign
                                              .size = size,
                                              .device = current_device(),
                                              .context = &current_context(),
-                                             .flags = flags | CU_MEMHOSTALLOC_DEVICEMAP};
+                                             .flags = flags};
 }
 
-const Allocation& host_memory_at(const void* data) {
-  current_context();
+/// The calls for host memory also take a handle's mapping, if the device has access to it.
+const AddressSpace::Mappings::value_type* accessible_mapping_at(const void* data) {
+  const int device = current_device();
+  const auto* mapping = address_space().mapping_at(detail::address_of(data));
+  const bool is_it = mapping != nullptr && mapping->second.handle != 0 &&
+                     mapping->second.access_of(device) != Access::none;
+  return is_it ? mapping : nullptr;
+}
+
+const Allocation& allocation_holding(const void* data) {
   const auto* found = allocation_at(detail::address_of(data));
-  require(found != nullptr && found->second.is_host_memory());
+  require(found != nullptr);
   return found->second;
 }
 
@@ -46,7 +54,7 @@ CUresult cuMemAllocHost(void** data, std::size_t size) { return cuMemHostAlloc(d
 
 CUresult cuMemFreeHost(void* data) {
   return serve([&](DriverLock& lock) {
-    current_context();
+    require_no_destroyed_context();
     require_capture_mode_allows();
     if (data == nullptr) return;
     require(allocation_from(detail::address_of(data)).kind == Allocation::Kind::pinned);
@@ -68,10 +76,11 @@ CUresult cuMemHostRegister(void* data, std::size_t size, unsigned flags) {
 
 CUresult cuMemHostUnregister(void* data) {
   return serve([&](DriverLock& lock) {
-    current_context();
+    require_no_destroyed_context();
     require_capture_mode_allows();
     const CUdeviceptr address = detail::address_of(data);
-    require(data != nullptr);
+    const auto* mapping = address_space().mapping_at(address);
+    require(data != nullptr && (mapping == nullptr || mapping->second.handle == 0));
     require(allocation_at(address) != nullptr, CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
     require(allocation_from(address).kind == Allocation::Kind::registered);
     wait_and_free(address, lock);
@@ -80,14 +89,22 @@ CUresult cuMemHostUnregister(void* data) {
 
 CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* data, unsigned flags) {
   return serve([&] {
-    host_memory_at(data);
     require(flags == 0);
+    if (const auto* mapping = accessible_mapping_at(data)) return store(address, mapping->first);
+    require(allocation_holding(data).is_host_memory());
     store(address, detail::address_of(data));
   });
 }
 
 CUresult cuMemHostGetFlags(unsigned* flags, void* data) {
-  return serve([&] { store(flags, host_memory_at(data).flags); });
+  return serve([&] {
+    if (accessible_mapping_at(data) != nullptr) {
+      return store(flags, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+    }
+    const Allocation& allocation = allocation_holding(data);
+    require(allocation.is_host_memory() || allocation.kind == Allocation::Kind::managed);
+    store(flags, allocation.flags | CU_MEMHOSTALLOC_DEVICEMAP);
+  });
 }
 
 }  // extern "C"

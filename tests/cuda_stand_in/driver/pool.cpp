@@ -11,10 +11,18 @@
 
 namespace vmm::cuda_stand_in {
 
+int device_of_pool(CUmemLocation location, CUmemAllocationType type) {
+  require(type == CU_MEM_ALLOCATION_TYPE_PINNED || type == CU_MEM_ALLOCATION_TYPE_MANAGED);
+  if (type == CU_MEM_ALLOCATION_TYPE_MANAGED && location.type == CU_MEM_LOCATION_TYPE_NONE) {
+    return on_host;
+  }
+  return device_at(location, CUDA_ERROR_INVALID_VALUE);
+}
+
 Pool::Pool(const CUmemPoolProps& properties, Origin origin)
     : properties_(properties),
       origin_(origin),
-      device_(device_at(properties.location, CUDA_ERROR_INVALID_VALUE)),
+      device_(device_of_pool(properties.location, properties.allocType)),
       extent_(round_up(std::min(properties.maxSize != 0 ? properties.maxSize : SIZE_MAX,
                                 2 * settings().capacity),
                        pool_chunk_size)),
@@ -27,26 +35,25 @@ Pool::~Pool() {
 }
 
 CUdeviceptr Pool::allocate(std::size_t size, Stream& stream) {
-  require(size <= extent_, CUDA_ERROR_OUT_OF_MEMORY);
   if (begin_ == 0) {
     begin_ = address_space().reserve(extent_, 0, 0, Owner::driver);
     pages_ = set_pages_aside(extent_);
     free_.add(begin_, extent_);
   }
-  const std::size_t rounded = round_up(size, allocation_alignment);
-  FreeRanges reusable = free_;
-  for (const auto& [address, pending] : pending_) {
-    if (!may_reuse(pending, stream)) reusable.remove(address, pending.size);
+  const std::size_t rounded = round_up(std::min(size, extent_ + 1), allocation_alignment);
+  CUdeviceptr address = find_place(rounded, stream);
+  if (address == 0) {
+    release_unused_memory();
+    address = find_place(rounded, stream);
   }
-  CUdeviceptr address = best_fit(reusable, rounded);
-  if (!has_room_for(address, rounded) && options.adds_dependencies) {
-    address = best_fit(free_, rounded);
-  }
-  require(has_room_for(address, rounded), CUDA_ERROR_OUT_OF_MEMORY);
+  // The driver grows a pool to its maximum before it finds that too small.
+  if (address == 0 && properties_.maxSize != 0) reserved.high = std::max(reserved.high, extent_);
+  require(address != 0, CUDA_ERROR_OUT_OF_MEMORY);
   map_chunks(address, rounded);
   take_over_pending_frees(address, rounded, stream);
   free_.remove(address, rounded);
   used.set(used.current + size);
+  ++allocation_count_;
   return address;
 }
 
@@ -54,7 +61,10 @@ void Pool::free(CUdeviceptr address, std::size_t size, const Point& done) {
   if (origin_ == Origin::imported) return unmap_around(address);
   const std::size_t rounded = round_up(size, allocation_alignment);
   free_.add(address, rounded);
-  if (done.queue) pending_[address] = {rounded, done};
+  --allocation_count_;
+  // Driver 580 goes on counting memory as used after `cuMemFree`.
+  if (!done.queue) return release_above_threshold();
+  pending_[address] = {rounded, done};
   used.set(used.current - size);
 }
 
@@ -70,9 +80,15 @@ void Pool::trim_to(std::size_t keep) {
   }
 }
 
-void Pool::synchronize() {
-  std::erase_if(pending_, [](const auto& entry) { return entry.second.done.is_reached(); });
-  trim_to(options.release_threshold);
+void Pool::release_above_threshold() {
+  trim_to(options.release_threshold / pool_chunk_size * pool_chunk_size);
+}
+
+void Pool::synchronize(const Awaited& awaited) {
+  std::erase_if(pending_, [&](const auto& entry) {
+    return awaited(entry.second.done) && entry.second.done.is_reached();
+  });
+  release_above_threshold();
 }
 
 void Pool::set_access(int device, Access access) {
@@ -122,6 +138,17 @@ bool Pool::has_room_for(CUdeviceptr address, std::size_t size) const {
   if (address == 0) return false;
   const std::size_t missing = missing_bytes(address, size);
   return missing == 0 || device_ == on_host || missing <= capacity().free_bytes(device_);
+}
+
+/// 0 if there is none. Memory that another stream has yet to free is the last choice.
+CUdeviceptr Pool::find_place(std::size_t size, const Stream& stream) const {
+  FreeRanges reusable = free_;
+  for (const auto& [address, pending] : pending_) {
+    if (!may_reuse(pending, stream)) reusable.remove(address, pending.size);
+  }
+  CUdeviceptr address = best_fit(reusable, size);
+  if (!has_room_for(address, size) && options.adds_dependencies) address = best_fit(free_, size);
+  return has_room_for(address, size) ? address : 0;
 }
 
 void Pool::map_chunks(CUdeviceptr address, std::size_t size) {

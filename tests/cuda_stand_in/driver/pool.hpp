@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <functional>
 #include <map>
 #include <set>
 
@@ -28,6 +29,11 @@ struct Statistic {
   }
 };
 
+/// Whether a synchronisation has waited for a point.
+using Awaited = std::function<bool(const Point&)>;
+
+inline bool any_point(const Point& /*point*/) { return true; }
+
 /// A pool of the stream-ordered allocator: a range of addresses in which chunks are mapped as
 /// allocations need them.
 class Pool {
@@ -49,14 +55,15 @@ class Pool {
 
   CUdeviceptr allocate(std::size_t size, Stream& stream);
 
-  /// Work before `done` may still use the memory.
+  /// Work before `done` may still use the memory. It has no queue for `cuMemFree`.
   void free(CUdeviceptr address, std::size_t size, const Point& done);
 
   /// Gives back unused chunks for as long as at least `keep` bytes remain.
   void trim_to(std::size_t keep);
 
-  /// What a synchronisation does: it notices finished frees, and applies the release threshold.
-  void synchronize();
+  /// What a synchronisation does: it notices the finished frees that it has waited for, and applies
+  /// the release threshold.
+  void synchronize(const Awaited& awaited);
 
   void set_access(int device, Access access);
   [[nodiscard]] Access access_of(int device) const;
@@ -65,9 +72,10 @@ class Pool {
   [[nodiscard]] const CUmemPoolProps& properties() const { return properties_; }
   [[nodiscard]] Origin origin() const { return origin_; }
   [[nodiscard]] int device() const { return device_; }
-  [[nodiscard]] bool is_idle() const { return used.current == 0 && pending_.empty(); }
+  [[nodiscard]] bool is_idle() const { return allocation_count_ == 0 && pending_.empty(); }
 
   Options options;
+  bool is_exported = false;
   Statistic reserved;
   Statistic used;
 
@@ -82,6 +90,8 @@ class Pool {
   [[nodiscard]] CUdeviceptr best_fit(const FreeRanges& ranges, std::size_t size) const;
   [[nodiscard]] bool has_room_for(CUdeviceptr address, std::size_t size) const;
   [[nodiscard]] CUdeviceptr chunk_at(CUdeviceptr address) const;
+  [[nodiscard]] CUdeviceptr find_place(std::size_t size, const Stream& stream) const;
+  void release_above_threshold();
   void map_chunks(CUdeviceptr address, std::size_t size);
   void take_over_pending_frees(CUdeviceptr address, std::size_t size, Stream& stream);
 
@@ -89,6 +99,7 @@ class Pool {
   Origin origin_;
   int device_;
   std::size_t extent_;
+  std::size_t allocation_count_ = 0;
   CUdeviceptr begin_ = 0;  ///< Reserved at the first allocation.
   detail::HostMemory::Handle pages_;
   std::set<CUdeviceptr> chunks_;
@@ -98,6 +109,13 @@ class Pool {
 };
 
 /// Lets every pool, destroyed ones too, act on a synchronisation.
-void synchronize_pools();
+void synchronize_pools(const Awaited& awaited);
+
+/// Before an allocation fails, the driver gives back what pools do not use, whatever their
+/// threshold.
+void release_unused_memory();
+
+/// A pool of managed memory need not name a location.
+int device_of_pool(CUmemLocation location, CUmemAllocationType type);
 
 }  // namespace vmm::cuda_stand_in

@@ -7,7 +7,7 @@
 #include <map>
 #include <memory>
 #include <span>
-#include <utility>
+#include <tuple>
 #include <vector>
 
 #include "cuda_stand_in/driver/allocations.hpp"
@@ -31,7 +31,7 @@ struct Place {
 struct Pools {
   std::map<CUmemoryPool, std::shared_ptr<Pool>> by_handle;
   std::vector<std::shared_ptr<Pool>> destroyed;  ///< Those that still have allocations.
-  std::map<std::pair<CUmemLocationType, int>, Place> places;
+  std::map<std::tuple<CUmemAllocationType, CUmemLocationType, int>, Place> places;
 };
 
 Pools& pools() { return immortal<Pools>(); }
@@ -48,15 +48,10 @@ CUmemoryPool add_pool(const CUmemPoolProps& properties, Pool::Origin origin) {
   return pool->handle();
 }
 
-void require_pinned_type(CUmemAllocationType type) {
-  require(type != CU_MEM_ALLOCATION_TYPE_MANAGED, CUDA_ERROR_NOT_SUPPORTED);
-  require(type == CU_MEM_ALLOCATION_TYPE_PINNED);
-}
-
 Place& place_at(const CUmemLocation* location, CUmemAllocationType type) {
   require(location != nullptr);
-  require_pinned_type(type);
-  Place& place = pools().places[{location->type, device_at(*location, CUDA_ERROR_INVALID_VALUE)}];
+  require(location->type != CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT, CUDA_ERROR_NOT_SUPPORTED);
+  Place& place = pools().places[{type, location->type, device_of_pool(*location, type)}];
   if (place.built_in == nullptr) {
     CUmemPoolProps properties{};
     properties.allocType = type;
@@ -87,10 +82,11 @@ CUdeviceptr allocate_from(const std::shared_ptr<Pool>& pool, std::size_t size, S
   require(pool->origin() != Pool::Origin::imported);
   if (size == 0) return 0;
   if (stream.capture) {
+    require(pool->properties().handleTypes == CU_MEM_HANDLE_TYPE_NONE, CUDA_ERROR_NOT_SUPPORTED);
     return add_allocation_node(stream.capture->valid_graph(), pool->device(), size);
   }
-  require_capture_mode_allows();
   mark(stream);
+  require_capture_mode_allows();
   const CUdeviceptr address = pool->allocate(size, stream);
   add_pooled(address, size, pool);
   return address;
@@ -120,9 +116,19 @@ std::size_t bytes_of(const Pool& pool, CUmemPool_attribute attribute) {
 
 }  // namespace
 
-void synchronize_pools() {
-  for (const auto& [handle, pool] : pools().by_handle) pool->synchronize();
-  for (const auto& pool : pools().destroyed) pool->synchronize();
+void release_unused_memory() {
+  finish_frees();
+  for (const auto& [handle, pool] : pools().by_handle) {
+    pool->synchronize(any_point);
+    pool->trim_to(0);
+  }
+  for (const auto& pool : pools().destroyed) pool->synchronize(any_point);
+}
+
+void synchronize_pools(const Awaited& awaited) {
+  finish_frees();
+  for (const auto& [handle, pool] : pools().by_handle) pool->synchronize(awaited);
+  for (const auto& pool : pools().destroyed) pool->synchronize(awaited);
   std::erase_if(pools().destroyed, [](const auto& pool) { return pool->is_idle(); });
 }
 
@@ -131,7 +137,7 @@ extern "C" {
 CUresult cuMemAllocAsync(CUdeviceptr* address, std::size_t size, CUstream handle) {
   return serve([&] {
     Stream& stream = stream_of(handle);
-    require(address != nullptr);
+    store(address, 0);
     *address = allocate_from(pool_of(place_on(stream.context->device).current), size, stream);
   });
 }
@@ -140,18 +146,19 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, std::size_t size, CUmemor
                                  CUstream handle) {
   return serve([&] {
     Stream& stream = stream_of(handle);
-    require(address != nullptr);
+    store(address, 0);
     *address = allocate_from(pool_of(pool), size, stream);
   });
 }
 
 CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
   return serve([&] {
+    require_capture_mode_allows();
     require(pool != nullptr && properties != nullptr);
-    require_pinned_type(properties->allocType);
     if (properties->handleTypes != CU_MEM_HANDLE_TYPE_NONE) {
       require(properties->location.type != CU_MEM_LOCATION_TYPE_HOST);
-      require_descriptor_type(properties->handleTypes);
+      require(properties->handleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR ||
+              properties->handleTypes == CU_MEM_HANDLE_TYPE_FABRIC);
     }
     *pool = add_pool(*properties, Pool::Origin::created);
   });
@@ -159,6 +166,7 @@ CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
 
 CUresult cuMemPoolDestroy(CUmemoryPool handle) {
   return serve([&] {
+    require_capture_mode_allows();
     const std::shared_ptr<Pool> pool = pool_of(handle);
     require(pool->origin() != Pool::Origin::built_in);
     for (auto& [location, place] : pools().places) {
@@ -166,7 +174,7 @@ CUresult cuMemPoolDestroy(CUmemoryPool handle) {
     }
     pools().by_handle.erase(handle);
     pool->options.release_threshold = 0;
-    pool->synchronize();
+    pool->synchronize(any_point);
     if (!pool->is_idle()) pools().destroyed.push_back(pool);
   });
 }
@@ -183,7 +191,10 @@ CUresult cuDeviceGetMemPool(CUmemoryPool* pool, CUdevice device) {
 }
 
 CUresult cuDeviceSetMemPool(CUdevice device, CUmemoryPool pool) {
-  return serve([&] { make_current_pool(place_on(device), pool); });
+  return serve([&] {
+    require_capture_mode_allows();
+    make_current_pool(place_on(device), pool);
+  });
 }
 
 CUresult cuMemGetDefaultMemPool(CUmemoryPool* pool, CUmemLocation* location,
@@ -196,12 +207,17 @@ CUresult cuMemGetMemPool(CUmemoryPool* pool, CUmemLocation* location, CUmemAlloc
 }
 
 CUresult cuMemSetMemPool(CUmemLocation* location, CUmemAllocationType type, CUmemoryPool pool) {
-  return serve([&] { make_current_pool(place_at(location, type), pool); });
+  return serve([&] {
+    require_capture_mode_allows();
+    make_current_pool(place_at(location, type), pool);
+  });
 }
 
 CUresult cuMemPoolGetAttribute(CUmemoryPool handle, CUmemPool_attribute attribute, void* value) {
   return serve([&] {
+    require_capture_mode_allows();
     Pool& pool = *pool_of(handle);
+    require(pool.origin() != Pool::Origin::imported);
     if (const bool* is_on = switch_of(pool, attribute)) {
       return store(static_cast<int*>(value), *is_on ? 1 : 0);
     }
@@ -211,6 +227,7 @@ CUresult cuMemPoolGetAttribute(CUmemoryPool handle, CUmemPool_attribute attribut
 
 CUresult cuMemPoolSetAttribute(CUmemoryPool handle, CUmemPool_attribute attribute, void* value) {
   return serve([&] {
+    require_capture_mode_allows();
     Pool& pool = *pool_of(handle);
     require(value != nullptr);
     if (bool* is_on = switch_of(pool, attribute)) {
@@ -228,16 +245,23 @@ CUresult cuMemPoolSetAttribute(CUmemoryPool handle, CUmemPool_attribute attribut
 }
 
 CUresult cuMemPoolTrimTo(CUmemoryPool pool, std::size_t keep) {
-  return serve([&] { pool_of(pool)->trim_to(keep); });
+  return serve([&] {
+    require_capture_mode_allows();
+    pool_of(pool)->trim_to(keep);
+  });
 }
 
 CUresult cuMemPoolSetAccess(CUmemoryPool handle, const CUmemAccessDesc* rights, std::size_t count) {
   return serve([&] {
+    require_capture_mode_allows();
     Pool& pool = *pool_of(handle);
-    require(rights != nullptr || count == 0);
+    require(rights != nullptr && count != 0);
     for (const CUmemAccessDesc& right : std::span{rights, count}) {
+      const bool is_device = right.location.type == CU_MEM_LOCATION_TYPE_DEVICE;
+      require(is_device || pool.device() == on_host, CUDA_ERROR_NOT_SUPPORTED);
       const int device = device_at(right.location);
       const Access access = access_from(right.flags);
+      require(access != Access::read, CUDA_ERROR_NOT_SUPPORTED);
       require(device == pool.device()
                   ? access == Access::read_write
                   : pool.device() == on_host || are_peers(device, pool.device()),
@@ -250,7 +274,8 @@ CUresult cuMemPoolSetAccess(CUmemoryPool handle, const CUmemAccessDesc* rights, 
 CUresult cuMemPoolGetAccess(CUmemAccess_flags* flags, CUmemoryPool pool, CUmemLocation* location) {
   return serve([&] {
     require(location != nullptr);
-    store(flags, flags_from(pool_of(pool)->access_of(device_at(*location))));
+    store(flags,
+          flags_from(pool_of(pool)->access_of(device_at(*location, CUDA_ERROR_INVALID_VALUE))));
   });
 }
 
@@ -262,6 +287,8 @@ CUresult cuMemPoolExportToShareableHandle(void* descriptor, CUmemoryPool pool,
     const CUmemPoolProps& properties = pool_of(pool)->properties();
     require(descriptor != nullptr && flags == 0 && type != CU_MEM_HANDLE_TYPE_NONE);
     require(type == properties.handleTypes);
+    require_descriptor_type(type);
+    pool_of(pool)->is_exported = true;
     detail::FileDescriptor file{::memfd_create("pool", MFD_CLOEXEC), "memfd_create"};
     require(::write(file.get(), &properties, sizeof properties) == sizeof properties,
             CUDA_ERROR_OPERATING_SYSTEM);
@@ -278,6 +305,7 @@ CUresult cuMemPoolImportFromShareableHandle(CUmemoryPool* pool, void* descriptor
     CUmemPoolProps properties{};
     const auto fd = static_cast<int>(detail::address_of(descriptor));
     require(::pread(fd, &properties, sizeof properties, 0) == sizeof properties);
+    properties.handleTypes = CU_MEM_HANDLE_TYPE_NONE;
     *pool = add_pool(properties, Pool::Origin::imported);
   });
 }
@@ -286,7 +314,7 @@ CUresult cuMemPoolExportPointer(CUmemPoolPtrExportData* data, CUdeviceptr addres
   return serve([&] {
     const auto* found = allocation_at(address);
     require(data != nullptr && found != nullptr && found->second.pool != nullptr);
-    require(found->second.pool->properties().handleTypes != CU_MEM_HANDLE_TYPE_NONE);
+    require(found->second.pool->is_exported);
     const SharedAllocation shared = share_allocation(address);
     *data = {};
     std::memcpy(data, &shared, sizeof shared);

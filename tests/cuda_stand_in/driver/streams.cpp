@@ -50,9 +50,15 @@ void destroy_stream(Stream& stream) {
   stream.queue->close();
 }
 
-Point mark_for_host(CUstream handle) {
+/// Most questions about a stream break its capture.
+Stream& stream_outside_capture(CUstream handle) {
   Stream& stream = stream_of(handle);
   if (stream.capture) stream.capture->invalidate();
+  return stream;
+}
+
+Point mark_for_host(CUstream handle) {
+  Stream& stream = stream_outside_capture(handle);
   require_capture_mode_allows();
   return mark(stream);
 }
@@ -76,6 +82,7 @@ void submit(Stream& stream, Work work) {
   require_no_fault();
   if (stream.capture) {
     stream.capture->valid_graph().add(CU_GRAPH_NODE_TYPE_HOST, std::move(work));
+    ++stream.capture->progress[stream.id][stream.id];
     return;
   }
   order_with_legacy_stream(stream);
@@ -154,7 +161,7 @@ CUresult cuStreamGetPriority(CUstream handle, int* priority) {
 
 CUresult cuStreamGetFlags(CUstream handle, unsigned* flags) {
   return serve([&] {
-    const bool is_blocking = stream_of(handle).kind != Stream::Kind::non_blocking;
+    const bool is_blocking = stream_outside_capture(handle).kind != Stream::Kind::non_blocking;
     store(flags, is_blocking ? CU_STREAM_DEFAULT : CU_STREAM_NON_BLOCKING);
   });
 }
@@ -169,15 +176,11 @@ CUresult cuStreamGetCtx_v2(CUstream handle, CUcontext* context, CUgreenCtx* gree
 }
 
 CUresult cuStreamGetDevice(CUstream handle, CUdevice* device) {
-  return serve([&] { store(device, stream_of(handle).context->device); });
+  return serve([&] { store(device, stream_outside_capture(handle).context->device); });
 }
 
 CUresult cuStreamGetId(CUstream handle, unsigned long long* id) {
-  return serve([&] {
-    const Stream& stream = stream_of(handle);
-    if (stream.capture) stream.capture->invalidate();
-    store(id, stream.id);
-  });
+  return serve([&] { store(id, stream_outside_capture(handle).id); });
 }
 
 CUresult cuStreamQuery(CUstream handle) {
@@ -189,8 +192,12 @@ CUresult cuStreamQuery(CUstream handle) {
 
 CUresult cuStreamSynchronize(CUstream handle) {
   return serve([&](DriverLock& lock) {
-    wait_for({mark_for_host(handle)}, lock);
-    synchronize_pools();
+    const Point end = mark_for_host(handle);
+    const Stream synchronized = stream_of(handle);  // A copy, as it may be destroyed meanwhile.
+    wait_for({end}, lock);
+    synchronize_pools([&](const Point& point) {
+      return point.queue == end.queue || synchronized.follows(point);
+    });
   });
 }
 
@@ -199,7 +206,7 @@ CUresult cuCtxSynchronize_v2(CUcontext handle) {
     const CUctx_st& context = context_or_current(handle);
     require_no_capture_in(context);
     wait_for(ends_of(context), lock);
-    synchronize_pools();
+    synchronize_pools(any_point);
   });
 }
 

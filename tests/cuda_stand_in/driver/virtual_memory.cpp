@@ -12,6 +12,7 @@
 
 #include "cuda_stand_in/controls.hpp"
 #include "cuda_stand_in/driver/address_space.hpp"
+#include "cuda_stand_in/driver/allocations.hpp"
 #include "cuda_stand_in/driver/devices.hpp"
 #include "cuda_stand_in/driver/multicast.hpp"
 
@@ -37,8 +38,13 @@ int device_for(const CUmemAllocationProp* properties) {
 }
 
 void require_reachable(CUdeviceptr address, std::size_t size, int device) {
-  for (CUdeviceptr at = address; at < address + size; at += program_mapping_at(at).size) {
-    const int owner = program_mapping_at(at).memory->device();
+  address_space().require_no_driver_range(address, size);
+  program_mapping_at(address);
+  program_mapping_at(address + size - 1);
+  for (CUdeviceptr at = address; at < address + size;) {
+    const auto* mapping = address_space().mapping_at(at);
+    at += mapping != nullptr ? mapping->second.size : granularity;
+    const int owner = mapping != nullptr ? mapping->second.memory->device() : device;
     if (owner == device || owner == on_host) continue;
     require(device != on_host, CUDA_ERROR_NOT_SUPPORTED);
     require(are_peers(device, owner), CUDA_ERROR_INVALID_DEVICE);
@@ -64,8 +70,7 @@ extern "C" {
 CUresult cuMemGetAllocationGranularity(std::size_t* size, const CUmemAllocationProp* properties,
                                        CUmemAllocationGranularity_flags option) {
   return serve([&] {
-    device_for(properties);
-    require(option <= CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
+    require(properties != nullptr && option <= CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
     store(size, granularity);
   });
 }
@@ -82,6 +87,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t size,
     require(!wanted.rdma || settings().supports_rdma, CUDA_ERROR_INVALID_DEVICE);
     if (wanted.shareable) require_descriptor_type(properties->requestedHandleTypes);
     *handle = add_handle(std::make_shared<PhysicalMemory>(device, size, wanted));
+    memory_of(*handle)->compression = properties->allocFlags.compressionType;
   });
 }
 
@@ -105,7 +111,10 @@ CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void*
 CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp* properties,
                                                 CUmemGenericAllocationHandle handle) {
   return serve([&] {
-    const PhysicalMemory& memory = *memory_of(handle);
+    // This call alone still takes a released handle whose memory is mapped.
+    const PhysicalMemory* mapped =
+        all_handles().contains(handle) ? nullptr : address_space().memory_mapped_with(handle);
+    const PhysicalMemory& memory = mapped != nullptr ? *mapped : *memory_of(handle);
     store(properties, {});
     properties->type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties->location = memory.device() == on_host
@@ -114,6 +123,7 @@ CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp* properties,
     if (memory.properties().shareable) {
       properties->requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     }
+    properties->allocFlags.compressionType = memory.compression;
     properties->allocFlags.gpuDirectRDMACapable = memory.properties().rdma ? 1 : 0;
   });
 }
@@ -121,7 +131,7 @@ CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp* properties,
 CUresult cuMemExportToShareableHandle(void* descriptor, CUmemGenericAllocationHandle handle,
                                       CUmemAllocationHandleType type, unsigned long long flags) {
   return serve([&] {
-    require_descriptor_type(type);
+    require(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
     const PhysicalMemory& memory = *memory_of(handle);
     require(memory.properties().shareable && descriptor != nullptr && flags == 0);
     *static_cast<int*>(descriptor) = detail::HostMemory::duplicate(memory.pages().fd);
@@ -131,6 +141,7 @@ CUresult cuMemExportToShareableHandle(void* descriptor, CUmemGenericAllocationHa
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* descriptor,
                                         CUmemAllocationHandleType type) {
   return serve([&] {
+    require(type != CU_MEM_HANDLE_TYPE_WIN32, CUDA_ERROR_NOT_SUPPORTED);
     require_descriptor_type(type);
     require(handle != nullptr);
     *handle = add_handle(PhysicalMemory::import(static_cast<int>(detail::address_of(descriptor))));
@@ -143,7 +154,7 @@ CUresult cuMemAddressReserve(CUdeviceptr* address, std::size_t size, std::size_t
     require(size != 0 && size % granularity == 0 && std::popcount(alignment) <= 1 && flags == 0);
     // A hint is refused, and not ignored, if the range would end beyond the last address.
     require(hint == 0 || hint + size <= 1ULL << 47U, CUDA_ERROR_OUT_OF_MEMORY);
-    require(address != nullptr);
+    require(address != nullptr && hint % granularity == 0);
     *address = address_space().reserve(size, alignment, hint, Owner::program);
   });
 }
@@ -159,7 +170,7 @@ CUresult cuMemMap(CUdeviceptr address, std::size_t size, std::size_t offset,
                   CUmemGenericAllocationHandle handle, unsigned long long flags) {
   return serve([&](DriverLock& lock) {
     const std::shared_ptr<PhysicalMemory> memory = memory_of(handle);
-    require(size != 0 && size % granularity == 0 && flags == 0);
+    require(size != 0 && flags == 0);
     require(offset == 0 && size == memory->size(), CUDA_ERROR_NOT_SUPPORTED);
     wait_for_multicast_team(*memory, lock);
     address_space().require_no_driver_range(address, size);
@@ -183,7 +194,11 @@ CUresult cuMemGetAccess(unsigned long long* flags, const CUmemLocation* location
                         CUdeviceptr address) {
   return serve([&] {
     require(location != nullptr);
-    store(flags, flags_from(program_mapping_at(address).access_of(device_at(*location))));
+    require(location->type != CU_MEM_LOCATION_TYPE_INVALID, CUDA_ERROR_INVALID_DEVICE);
+    const int device = device_at(*location);
+    // It knows of no access to memory that the driver has mapped.
+    if (allocation_at(address) != nullptr) return store(flags, CU_MEM_ACCESS_FLAGS_PROT_NONE);
+    store(flags, flags_from(program_mapping_at(address).access_of(device)));
   });
 }
 
@@ -191,6 +206,7 @@ CUresult cuMemGetAccess(unsigned long long* flags, const CUmemLocation* location
 CUresult cuMemUnmap(CUdeviceptr address, std::size_t size) {
   return serve([&] {
     address_space().require_no_driver_range(address, size);
+    require(address_space().reservation_at(address).size != 0);
     address_space().unmap(address, size);
   });
 }
@@ -205,7 +221,8 @@ CUresult cuMemGetHandleForAddressRange(void* descriptor, CUdeviceptr address, st
     require(settings().supports_rdma, CUDA_ERROR_NOT_SUPPORTED);
     for (CUdeviceptr at = address; at - address < size;) {
       const auto* mapping = address_space().mapping_at(at);
-      require(mapping != nullptr && mapping->second.memory->properties().rdma);
+      require(mapping != nullptr);
+      require(mapping->second.handle != 0 || mapping->second.memory->properties().rdma);
       at = mapping->first + mapping->second.size;
     }
     const int file = address_space().mapping_at(address)->second.memory->pages().fd;

@@ -5,6 +5,8 @@
 
 #include <atomic>
 #include <cstdint>
+#include <mutex>
+#include <utility>
 #include <vector>
 
 #include "cuda_stand_in/controls.hpp"
@@ -65,6 +67,15 @@ bool has_word_reached(CUdeviceptr address, cuuint32_t value, unsigned condition)
   }
 }
 
+Work as_host_function(const CUctx_st& context, Work function) {
+  return [turn = context.host_function_turn, function = std::move(function)] {
+    const std::lock_guard lock{*turn};
+    this_thread().is_in_host_function = true;
+    function();
+    this_thread().is_in_host_function = false;
+  };
+}
+
 }  // namespace
 
 extern "C" {
@@ -72,7 +83,8 @@ extern "C" {
 CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void* argument) {
   return serve([&] {
     require(function != nullptr);
-    submit(stream_of(handle), [=] { function(argument); });
+    Stream& stream = stream_of(handle);
+    submit(stream, as_host_function(*stream.context, [=] { function(argument); }));
   });
 }
 
@@ -82,7 +94,8 @@ CUresult cuStreamAddCallback(CUstream handle, CUstreamCallback function, void* a
     require(function != nullptr && flags == 0);
     Stream& stream = stream_of(handle);
     if (stream.capture) stream.capture->invalidate();
-    submit(stream, [=] { function(handle, CUDA_SUCCESS, argument); });
+    submit(stream,
+           as_host_function(*stream.context, [=] { function(handle, CUDA_SUCCESS, argument); }));
   });
 }
 
@@ -90,8 +103,9 @@ CUresult cuGraphAddHostNode(CUgraphNode* node, CUgraph graph, const CUgraphNode*
                             std::size_t /*count*/, const CUDA_HOST_NODE_PARAMS* parameters) {
   return serve([&] {
     require(node != nullptr && parameters != nullptr && parameters->fn != nullptr);
-    *node = &graph_of(graph)->add(CU_GRAPH_NODE_TYPE_HOST,
-                                  [call = *parameters] { call.fn(call.userData); });
+    *node = &graph_of(graph)->add(
+        CU_GRAPH_NODE_TYPE_HOST,
+        as_host_function(current_context(), [call = *parameters] { call.fn(call.userData); }));
   });
 }
 
