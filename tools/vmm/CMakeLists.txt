@@ -56,7 +56,7 @@ endfunction()
 vmm_add_shim(vmm_cuda_shim vmm-cuda libvmm-cuda.so shim/cuda_dispatch.cpp
   shim/handlers/allocation_handlers.cpp shim/handlers/context_handlers.cpp
   shim/handlers/copy_handlers.cpp shim/handlers/mapping_handlers.cpp
-  shim/handlers/pointer_handlers.cpp shim/handlers/pool_handlers.cpp shim/handlers/sharing_handlers.cpp)
+  shim/handlers/graph_handlers.cpp shim/handlers/pointer_handlers.cpp shim/handlers/pool_handlers.cpp shim/handlers/sharing_handlers.cpp)
 target_link_libraries(vmm_cuda_shim PRIVATE vmm_cuda)
 target_include_directories(vmm_cuda_shim PRIVATE ${PROJECT_SOURCE_DIR}/bindings/c/include)
 

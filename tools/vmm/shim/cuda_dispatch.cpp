@@ -43,8 +43,8 @@ class Entries {
  public:
   Entries() : entries_(library_.export_count + EntryLibrary::spare_count) {
     for (const Handlers& some :
-         {allocation_handlers(), context_handlers(), copy_handlers(), mapping_handlers(),
-          pointer_handlers(), pool_handlers(), sharing_handlers()}) {
+         {allocation_handlers(), context_handlers(), copy_handlers(), graph_handlers(),
+          mapping_handlers(), pointer_handlers(), pool_handlers(), sharing_handlers()}) {
       handlers_.insert(handlers_.end(), some.begin(), some.end());
     }
     const char* name = library_.first_name();
@@ -161,18 +161,6 @@ CUresult look_up(const DriverCall& call) {
   return result;
 }
 
-/// The driver takes memory of its own for code, stacks and streams, and does not say how much.
-CUresult forward_unhandled(Program& program, const Entry& entry, const Call& call) {
-  constexpr std::size_t step = std::size_t{64} << 20U;
-  const auto result = static_cast<CUresult>(call.forward_to(entry.real));
-  if (result != CUDA_ERROR_OUT_OF_MEMORY || !entry.is_retried) return result;
-  const std::optional<int> ordinal = current_device_if_any();
-  if (!ordinal) return result;
-  if (program.objects.give_back_unused(program.device(*ordinal)).is_any)
-    return forward_unhandled(program, entry, call);
-  throw Shortage{*ordinal, program.device(*ordinal).free_bytes() + step};
-}
-
 void warn_once_of_new_version(const Entry& entry) {
   static std::atomic<bool> has_warned = false;
   if (has_warned.exchange(true)) return;
@@ -193,7 +181,10 @@ CUresult handle(const Entry& entry, const Call& call) {
       watch_for_exit(*running_program);
     }
   } else if (entry.handler == nullptr) {
-    program->run(entry.need, [&] { result = forward_unhandled(*program, entry, call); });
+    program->run(entry.need, [&] {
+      result = entry.is_retried ? forward_with_room(*program, with_function())
+                                : with_function().forward();
+    });
   } else {
     program->run(entry.need, [&] { result = entry.handler(*program, with_function()); });
     watch_for_exit(*program);

@@ -50,6 +50,11 @@ inline constexpr FunctionGroup function_groups[] = {
     cuStreamBeginRecaptureToGraph cuStreamEndCapture cuStreamEndCaptureToCig cuVDPAUCtxCreate
     cuVDPAUCtxCreate_v2)"},
 
+  // The allocations of a graph are the driver's, and may need room from other programs.
+  {Need::memory, Treatment::handled, R"(
+    cuGraphInstantiate cuGraphInstantiateWithFlags cuGraphInstantiateWithParams
+    cuGraphInstantiate_v2 cuGraphLaunch cuGraphUpload)"},
+
   // They choose a current pool, which the shim asks the driver for at each allocation.
   {Need::context, Treatment::forwarded, R"(
     cuDeviceSetMemPool cuMemSetMemPool)"},
@@ -61,7 +66,7 @@ inline constexpr FunctionGroup function_groups[] = {
   // They ask about memory, and the shim corrects the driver's answer.
   {Need::memory, Treatment::handled, R"(
     cuMemGetAccess cuMemGetAddressRange_v2 cuMemGetAllocationPropertiesFromHandle
-    cuPointerGetAttribute cuPointerGetAttributes)"},
+    cuMemHostGetDevicePointer_v2 cuMemHostGetFlags cuPointerGetAttribute cuPointerGetAttributes)"},
 
   // They copy or fill, and the driver does not know where the shim's allocations end.
   {Need::memory, Treatment::handled, R"(
@@ -77,9 +82,9 @@ inline constexpr FunctionGroup function_groups[] = {
   {Need::context, Treatment::handled, R"(
     cuDeviceGetDefaultMemPool cuDeviceGetMemPool cuDevicePrimaryCtxRelease
     cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 cuEventQuery
-    cuMemAddressFree cuMemFreeAsync cuMemFree_v2 cuMemGetDefaultMemPool cuMemGetInfo_v2
-    cuMemGetMemPool cuMemPoolDestroy cuMemPoolGetAttribute cuMemPoolSetAttribute cuMemPoolTrimTo
-    cuMemRelease cuMemUnmap cuStreamDestroy cuStreamDestroy_v2 cuStreamQuery)"},
+    cuGraphExecDestroy cuMemAddressFree cuMemFreeAsync cuMemFree_v2 cuMemGetDefaultMemPool
+    cuMemGetInfo_v2 cuMemGetMemPool cuMemPoolDestroy cuMemPoolGetAttribute cuMemPoolSetAttribute
+    cuMemPoolTrimTo cuMemRelease cuMemUnmap cuStreamDestroy cuStreamDestroy_v2 cuStreamQuery)"},
 
   // It starts the shim.
   {Need::context, Treatment::handled, R"(
@@ -138,20 +143,19 @@ inline constexpr FunctionGroup function_groups[] = {
     cuGraphNodeGetLocalId cuGraphNodeGetParams cuGraphNodeGetToolsId cuGraphNodeGetType
     cuGraphicsResourceGetMappedEglFrame cuGraphicsResourceGetMappedMipmappedArray
     cuGraphicsResourceGetMappedPointer_v2 cuGraphicsSubResourceGetMappedArray
-    cuLogicalEndpointQuery cuMemHostGetDevicePointer_v2 cuMemHostGetFlags cuMemPoolGetAccess
-    cuMipmappedArrayGetMemoryRequirements cuMipmappedArrayGetSparseProperties
-    cuModuleGetLoadingMode cuSurfObjectGetResourceDesc cuSurfRefGetArray
-    cuTexObjectGetResourceDesc cuTexObjectGetResourceViewDesc cuTexObjectGetTextureDesc
-    cuTexRefGetAddressMode cuTexRefGetAddress_v2 cuTexRefGetArray cuTexRefGetBorderColor
-    cuTexRefGetFilterMode cuTexRefGetFlags cuTexRefGetFormat cuTexRefGetMaxAnisotropy
-    cuTexRefGetMipmapFilterMode cuTexRefGetMipmapLevelBias cuTexRefGetMipmapLevelClamp
-    cuTexRefGetMipmappedArray)"},
+    cuLogicalEndpointQuery cuMemPoolGetAccess cuMipmappedArrayGetMemoryRequirements
+    cuMipmappedArrayGetSparseProperties cuModuleGetLoadingMode cuSurfObjectGetResourceDesc
+    cuSurfRefGetArray cuTexObjectGetResourceDesc cuTexObjectGetResourceViewDesc
+    cuTexObjectGetTextureDesc cuTexRefGetAddressMode cuTexRefGetAddress_v2 cuTexRefGetArray
+    cuTexRefGetBorderColor cuTexRefGetFilterMode cuTexRefGetFlags cuTexRefGetFormat
+    cuTexRefGetMaxAnisotropy cuTexRefGetMipmapFilterMode cuTexRefGetMipmapLevelBias
+    cuTexRefGetMipmapLevelClamp cuTexRefGetMipmappedArray)"},
 
   // They destroy an object that holds none of the shim's memory, so a program can end in its sleep.
   {Need::context, Treatment::forwarded, R"(
     cuArrayDestroy cuDestroyExternalMemory cuDestroyExternalSemaphore cuEventDestroy
-    cuEventDestroy_v2 cuGraphDestroy cuGraphExecDestroy cuLibraryUnload cuLinkDestroy
-    cuMemFreeHost cuMemHostUnregister cuMipmappedArrayDestroy cuModuleUnload cuSurfObjectDestroy
+    cuEventDestroy_v2 cuGraphDestroy cuLibraryUnload cuLinkDestroy cuMemFreeHost
+    cuMemHostUnregister cuMipmappedArrayDestroy cuModuleUnload cuSurfObjectDestroy
     cuTexObjectDestroy cuTexRefDestroy cuUserObjectRelease)"},
 
   // They are for logs, core dumps and notifications, which involve no memory.
@@ -191,9 +195,7 @@ inline constexpr FunctionGroup function_groups[] = {
   // They run or prepare work on addresses, which a wake has mapped again. The memory of a graph's
   // own allocations is the driver's.
   {Need::memory, Treatment::retried, R"(
-    cuGraphAddMemAllocNode cuGraphInstantiate cuGraphInstantiateWithFlags
-    cuGraphInstantiateWithParams cuGraphInstantiate_v2 cuGraphLaunch cuGraphUpload
-    cuLaunchCooperativeKernel cuLaunchKernel cuLaunchKernelEx)"},
+    cuGraphAddMemAllocNode cuLaunchCooperativeKernel cuLaunchKernel cuLaunchKernelEx)"},
 
   // They copy, fill or launch on addresses, which a wake has mapped again.
   {Need::memory, Treatment::forwarded, R"(

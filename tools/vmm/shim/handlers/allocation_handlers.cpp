@@ -9,6 +9,8 @@ namespace vmm::run {
 namespace {
 
 CUdeviceptr allocate_plain(Program& program, const DriverCall& call, std::size_t size) {
+  call.result<CUdeviceptr>(0) = 0;
+  program.objects.captures.check_unsafe_call();
   Device& device = program.device(current_device());
   return program.objects.with_room(device, size, [&] {
     return program.objects.allocations.allocate(
@@ -32,7 +34,8 @@ CUresult allocate_pitched(Program& program, const DriverCall& call) {
   const std::size_t row = round_up(call.get<std::size_t>(2), allocation_alignment);
   const bool is_valid = address != nullptr && pitch != nullptr && row != 0 && height != 0 &&
                         (element == 4 || element == 8 || element == 16);
-  if (!is_valid || row > unlimited / height) return call.forward();
+  if (!is_valid || row % allocation_alignment != 0 || row > unlimited / height)
+    return call.forward();
   *address = allocate_plain(program, call, row * height);
   *pitch = row;
   return CUDA_SUCCESS;
@@ -57,6 +60,8 @@ CUresult free_in_driver(const Program& program, const DriverCall& call) {
 
 CUresult free_now(Program& program, const DriverCall& call) {
   const auto address = call.get<CUdeviceptr>(0);
+  // It fails during some captures, and in a context that has ended.
+  check(call.forward_with(0, 0), "cuMemFree");
   if (!program.objects.pools.free(address, std::nullopt, [&] { return call.forward(); }))
     program.objects.allocations.free(address, [&] { return free_in_driver(program, call); });
   return CUDA_SUCCESS;
@@ -68,6 +73,7 @@ CUresult free_in_stream_order(Program& program, const DriverCall& call) {
   // A capture takes only the frees of a graph's own allocations, which the driver has made.
   const std::optional<IdentifiedStream> stream = objects.captures.identify(call.stream(1));
   if (!stream) return call.forward();
+  objects.captures.check_unsafe_call();
   if (!objects.pools.free(address, stream, [&] { return call.forward(); }))
     objects.allocations.free(address, stream->handle,
                              [&] { return free_in_driver(program, call); });

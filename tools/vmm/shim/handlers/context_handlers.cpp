@@ -2,6 +2,7 @@
 
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "shim/handlers/handlers.hpp"
 
@@ -74,14 +75,15 @@ CUresult drop_reference(Program& program, const DriverCall& call, Device& device
   });
 }
 
+/// The first version of the call succeeds without a reference.
+template <CUresult WithoutReference>
 CUresult release_primary_context(Program& program, const DriverCall& call) {
   if (program.sleeper.is_exiting()) return call.forward();
   Contexts& contexts = program.objects.contexts;
   Device& device = program.device(call.get<int>(0));
   const std::lock_guard lock{program.objects.primary_mutex};
   const std::vector<CUcontext> held = contexts.list(ContextKind::primary, device.ordinal());
-  if (held.empty())
-    return device.context() != nullptr ? CUDA_ERROR_INVALID_CONTEXT : call.forward();
+  if (held.empty()) return device.context() != nullptr ? WithoutReference : call.forward();
   check(drop_reference(program, call, device), "cuDevicePrimaryCtxRelease");
   contexts.release(held.front());
   return CUDA_SUCCESS;
@@ -180,10 +182,8 @@ CUresult enable_peer_access(Program& program, const DriverCall& call) {
 CUresult disable_peer_access(Program& program, const DriverCall& call) {
   call.pass_on();
   program.objects.contexts.remove_peer(call.get<CUcontext>(0), current_context());
-  if (const auto exclusion = program.objects.captures.try_exclude()) {
-    synchronize(current_context());
-    program.objects.allocations.update_peer_access();
-  }
+  synchronize_beside_captures(current_context());
+  program.objects.allocations.update_peer_access();
   return CUDA_SUCCESS;
 }
 
@@ -196,7 +196,6 @@ CUresult end_capture(Program& program, const DriverCall& call) {
   const CUresult result = call.forward();
   if (!program.objects.captures.involve(call.stream(0)))
     program.objects.captures.end(call.stream(0));
-  program.objects.allocations.finish_postponed_frees();
   return result;
 }
 
@@ -225,7 +224,8 @@ CUresult poll_for_work(Program& program, const DriverCall& call) {
 
 Handlers context_handlers() {
   return {{"cuDevicePrimaryCtxRetain", retain_primary_context},
-          {"cuDevicePrimaryCtxRelease*", release_primary_context},
+          {"cuDevicePrimaryCtxRelease*", release_primary_context<CUDA_ERROR_INVALID_CONTEXT>},
+          {"cuDevicePrimaryCtxRelease", release_primary_context<CUDA_SUCCESS>},
           {"cuDevicePrimaryCtxReset*", reset_primary_context},
           {"cuGreenCtxCreate", create_green_context},
           {"cuGreenCtxDestroy", destroy_green_context},

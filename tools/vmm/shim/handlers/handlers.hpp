@@ -2,6 +2,7 @@
 
 // The calls of the driver that the shim does more to than let through.
 
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -47,6 +48,20 @@ struct DriverCall : Call {
   }
 };
 
+/// The driver takes memory of its own for code, stacks and streams, and does not say how much.
+inline CUresult forward_with_room(Program& program, const DriverCall& call) {
+  constexpr std::size_t step = std::size_t{64} << 20U;
+  while (true) {
+    const CUresult result = call.forward();
+    if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
+    const std::optional<int> ordinal = current_device_if_any();
+    if (!ordinal) return result;
+    const Device& device = program.device(*ordinal);
+    if (!program.objects.give_back_unused(device).is_any)
+      throw Shortage{*ordinal, device.free_bytes() + step};
+  }
+}
+
 /// It runs inside the gate. It returns the call's result, or throws `Failure`.
 using Handler = CUresult (*)(Program&, const DriverCall&);
 
@@ -60,6 +75,7 @@ using Handlers = std::vector<NamedHandler>;
 Handlers allocation_handlers();
 Handlers context_handlers();
 Handlers copy_handlers();
+Handlers graph_handlers();
 Handlers mapping_handlers();
 Handlers pointer_handlers();
 Handlers pool_handlers();

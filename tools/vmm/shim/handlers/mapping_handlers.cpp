@@ -91,11 +91,6 @@ CUresult set_range_access(Program& program, const DriverCall& call) {
   return call.forward();
 }
 
-CUresult get_access(Program& program, const DriverCall& call) {
-  return program.objects.owns({call.get<CUdeviceptr>(2), 1}) ? CUDA_ERROR_INVALID_VALUE
-                                                             : call.forward();
-}
-
 CUresult get_handle_properties(Program& program, const DriverCall& call) {
   if (!Handles::is_substitute(call.get<Handle>(1))) return call.forward();
   call.result<CUmemAllocationProp>(0) = program.objects.handles.properties(call.get<Handle>(1));
@@ -123,7 +118,6 @@ Handlers mapping_handlers() {
           {"cuMemUnmap", unmap_range},
           {"cuMemAddressFree", free_addresses},
           {"cuMemSetAccess", set_range_access},
-          {"cuMemGetAccess", get_access},
           {"cuMemGetAllocationPropertiesFromHandle", get_handle_properties},
           {"cuMemRetainAllocationHandle", retain_handle}};
 }

@@ -1,6 +1,7 @@
 // Questions about an address. The driver answers first, so that it checks the call. What it says of
 // an arena's mapping is then replaced by what it would say of the program's memory.
 
+#include <cstdint>
 #include <cstring>
 #include <optional>
 
@@ -9,13 +10,18 @@
 namespace vmm::run {
 namespace {
 
+// They are of CUDA 12.8, and the toolkit may be older.
+constexpr int is_hw_decompress_capable = 21;
+constexpr auto decompress_algorithms = static_cast<CUdevice_attribute>(136);
+
 template <class T>
 void write_to(void* data, T value) {
   std::memcpy(data, &value, sizeof value);
 }
 
 /// Writes an attribute in which the driver's answer would be wrong.
-void correct(const Buffer& buffer, CUpointer_attribute attribute, void* data) {
+void correct(const Device& device, const Buffer& buffer, CUpointer_attribute attribute,
+             void* data) {
   const bool is_mapped = buffer.kind == Buffer::Kind::mapped;
   const bool is_plain = buffer.kind == Buffer::Kind::plain;
   switch (attribute) {
@@ -23,14 +29,22 @@ void correct(const Buffer& buffer, CUpointer_attribute attribute, void* data) {
     case CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID: return write_to(data, buffer.block_id);
     case CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR: return write_to(data, buffer.block.start);
     case CU_POINTER_ATTRIBUTE_MAPPING_SIZE: return write_to(data, buffer.block.size);
-    case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES: return write_to(data, buffer.handle_types);
+    case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
+      return write_to<std::uint64_t>(data, buffer.handle_types);
     case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE:
       if (!is_plain) write_to<unsigned>(data, buffer.is_rdma_capable);
       return;
     default: break;
   }
   if (is_mapped) return;
+  // Where the device can decompress, the driver's answer stands: an arena's memory does not serve.
+  if (attribute == is_hw_decompress_capable && !device.has(decompress_algorithms))
+    return write_to<unsigned>(data, is_plain);
   switch (attribute) {
+    case CU_POINTER_ATTRIBUTE_ACCESS_FLAGS:
+      if (current_device_if_any().value_or(buffer.device) == buffer.device)
+        write_to<unsigned>(data, CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE);
+      return;
     case CU_POINTER_ATTRIBUTE_CONTEXT: return write_to<void*>(data, buffer.context);
     case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: return write_to<void*>(data, buffer.pool);
     case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: return write_to(data, buffer.range.start);
@@ -67,16 +81,23 @@ CUresult get_attribute(Program& program, const DriverCall& call) {
     return CUDA_SUCCESS;
   }
   const CUresult result = ask_about(program, call, 2, buffer);
-  if (result == CUDA_SUCCESS && buffer) correct(*buffer, attribute, call.get<void*>(0));
+  if (result == CUDA_SUCCESS && buffer)
+    correct(program.device(buffer->device), *buffer, attribute, call.get<void*>(0));
   return result;
 }
 
 CUresult get_attributes(Program& program, const DriverCall& call) {
   const std::optional<Buffer> buffer = program.objects.find(call.get<CUdeviceptr>(3));
   const CUresult result = ask_about(program, call, 3, buffer);
-  for (unsigned i = 0; result == CUDA_SUCCESS && buffer && i < call.get<unsigned>(0); ++i) {
-    if (void* data = call.get<void**>(2)[i])
-      correct(*buffer, call.get<const CUpointer_attribute*>(1)[i], data);
+  for (unsigned i = 0; result == CUDA_SUCCESS && i < call.get<unsigned>(0); ++i) {
+    const CUpointer_attribute attribute = call.get<const CUpointer_attribute*>(1)[i];
+    void* data = call.get<void**>(2)[i];
+    if (buffer) {
+      correct(program.device(buffer->device), *buffer, attribute, data);
+    } else if (attribute == CU_POINTER_ATTRIBUTE_HOST_POINTER &&
+               program.objects.owns({call.get<CUdeviceptr>(3), 1})) {
+      write_to(data, call.get<CUdeviceptr>(3));  // As for any address that it does not know.
+    }
   }
   return result;
 }
@@ -86,6 +107,7 @@ CUresult set_attribute(Program& program, const DriverCall& call) {
   const std::optional<Buffer> buffer = program.objects.find(call.get<CUdeviceptr>(2));
   if (!buffer || value == nullptr || call.get<int>(1) != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS)
     return ask_about(program, call, 2, buffer);
+  program.objects.captures.check_unsafe_call();
   set_synchronizes_copies(program, *buffer, *value != 0);
   // Libraries ignore the driver's refusal for a mapping, and register it all the same.
   return buffer->kind == Buffer::Kind::mapped ? call.forward() : CUDA_SUCCESS;
@@ -100,12 +122,28 @@ CUresult get_address_range(Program& program, const DriverCall& call) {
   return CUDA_SUCCESS;
 }
 
+/// The driver says that no device has access to an allocation, since that is not how it is given.
+CUresult get_access(Program& program, const DriverCall& call) {
+  const std::optional<Buffer> buffer = program.objects.find_allocation(call.get<CUdeviceptr>(2));
+  const CUresult result = ask_about(program, call, 2, buffer);
+  if (result == CUDA_SUCCESS && buffer) call.result<unsigned long long>(0) = 0;
+  return result;
+}
+
+/// The driver answers these for a mapping of device memory too, but not for an allocation.
+CUresult ask_about_host_memory(Program& program, const DriverCall& call) {
+  return ask_about(program, call, 1, std::nullopt);
+}
+
 }  // namespace
 
 Handlers pointer_handlers() {
   return {{"cuPointerGetAttribute", get_attribute},
           {"cuPointerGetAttributes", get_attributes},
           {"cuPointerSetAttribute", set_attribute},
+          {"cuMemGetAccess", get_access},
+          {"cuMemHostGetDevicePointer_v2", ask_about_host_memory},
+          {"cuMemHostGetFlags", ask_about_host_memory},
           {"cuMemGetAddressRange_v2", get_address_range}};
 }
 

@@ -72,7 +72,12 @@ CUresult destroy_pool(Program& program, const DriverCall& call) {
 std::optional<IdentifiedStream> stream_to_allocate_on(const Program& program,
                                                       const DriverCall& call, std::size_t index) {
   if (call.get<CUdeviceptr*>(0) == nullptr || call.get<std::size_t>(1) == 0) return std::nullopt;
-  return program.objects.captures.identify(call.stream(index));
+  const auto stream = program.objects.captures.identify(call.stream(index));
+  if (stream) {
+    call.result<CUdeviceptr>(0) = 0;
+    program.objects.captures.check_unsafe_call();
+  }
+  return stream;
 }
 
 CUresult allocate_from(Program& program, const DriverCall& call, CUmemoryPool pool,

@@ -13,6 +13,7 @@ CUresult get_ipc_handle(Program& program, const DriverCall& call) {
   const std::optional<Buffer> buffer = program.objects.allocations.find(address);
   if (!buffer) return call.forward();  // The driver refuses all else that the shim has mapped.
   auto& result = call.result<CUipcMemHandle>(0);
+  current_device();  // It throws if the thread has no context.
   program.objects.share(buffer->range);
   result =
       std::bit_cast<CUipcMemHandle>(IpcHandle{.owner = Token{program.registration.id()},
@@ -48,7 +49,7 @@ CUresult open_ipc_handle(Program& program, const DriverCall& call) {
   const auto handle = std::bit_cast<IpcHandle>(given.handle);
   if (handle.mark != IpcHandle::own_mark) return import_from_driver(program, call);
   auto& address = call.result<CUdeviceptr>(0);
-  if (given.flags > CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) return CUDA_ERROR_INVALID_VALUE;
+  if (given.flags != CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) return CUDA_ERROR_INVALID_VALUE;
   if (handle.owner.view() == program.registration.id()) return CUDA_ERROR_INVALID_CONTEXT;
   address =
       program.objects.imports.open(handle, program.device(current_device()), current_context());
@@ -81,6 +82,8 @@ CUresult export_handle(Program& program, const DriverCall& call) {
 /// For a call that shares an address and, in the next argument, a size.
 template <std::size_t Index>
 CUresult share_range(Program& program, const DriverCall& call) {
+  if (program.objects.pools.owns({call.get<CUdeviceptr>(Index), 1}))
+    return CUDA_ERROR_INVALID_VALUE;
   call.pass_on();
   program.objects.share({call.get<CUdeviceptr>(Index), call.get<std::size_t>(Index + 1)});
   return CUDA_SUCCESS;

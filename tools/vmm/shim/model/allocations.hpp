@@ -41,7 +41,6 @@ class Allocations {
     if (size < device.page_size() && first_small_bytes_ + rounded <= most_first_small_bytes) {
       return add_of_driver(device, size, ask_driver, rounded);
     }
-    captures_.check_unsafe_call();
     const CUdeviceptr address = rounded < device.page_size()
                                     ? take_part_of_page(device, rounded)
                                     : add_block(device, round_up(size, device.page_size()));
@@ -59,15 +58,20 @@ class Allocations {
   /// As `cuMemFree`. An address that it does not know goes to the driver.
   void free(CUdeviceptr address, const AskDriver& ask_driver) {
     if (!is_start_in_block(address)) return free_in_driver(address, ask_driver);
-    captures_.check_unsafe_call();
     const Range range = take(address);
-    if (const auto exclusion = captures_.try_exclude()) {
-      finish_free(range);
-    } else {
-      const std::lock_guard lock{mutex_};
-      postponed_.push_back(range);
-    }
-    finish_postponed_frees();  // The capture may have ended meanwhile.
+    std::unique_lock lock{mutex_};
+    const Device& device = block_of(range).device();
+    const bool is_whole_block = range.size == block_of(range).range.size;
+    lock.unlock();
+    const std::optional<Captures::Exclusion> no_captures = captures_.try_exclude();
+    const auto wait_for = no_captures ? synchronize : synchronize_beside_captures;
+    for (const auto& [user, ordinal] : contexts_.users_of(device.context())) wait_for(user);
+    if (!is_whole_block || !no_captures) wait_for(device.context());  // Else the arena waits.
+    const Blocks::node_type block = give_back(range);
+    if (!block) return;
+    if (!no_captures) return free_without_waiting(block.mapped());
+    check(LIBVMM(vmm_deallocate)(device.arena(), pointer_to(block.key())));
+    device.publish();
   }
 
   /// As `cuMemFreeAsync`, on a stream that is not capturing.
@@ -79,19 +83,6 @@ class Allocations {
     const std::lock_guard lock{mutex_};
     ordered_.splice(ordered_.end(), added);
     has_ordered_frees_ = true;
-  }
-
-  /// For the frees that came during a capture. False if it has finished none.
-  bool finish_postponed_frees() {
-    if (const std::lock_guard lock{mutex_}; postponed_.empty()) return false;
-    const auto exclusion = captures_.try_exclude();
-    if (!exclusion) return false;
-    const std::shared_lock no_context_ends{ending_};
-    std::unique_lock lock{mutex_};
-    const std::vector<Range> ranges = std::exchange(postponed_, {});
-    lock.unlock();
-    for (const Range range : ranges) finish_free(range);
-    return !ranges.empty();
   }
 
   [[nodiscard]] bool has_ordered_frees() const noexcept { return has_ordered_frees_; }
@@ -130,7 +121,6 @@ class Allocations {
     });
     const auto ends = [&](Range range) { return block_of(range).device().context() == context; };
     std::erase_if(in_blocks_, [&](const auto& entry) { return ends(entry.second.range); });
-    std::erase_if(postponed_, ends);
     ordered_.remove_if([&](const OrderedFree& each) { return ends(each.range); });
     std::erase_if(blocks_, [&](const auto& entry) {
       const Device& device = entry.second.device();
@@ -330,20 +320,6 @@ class Allocations {
     return blocks_.extract(block.range.start);
   }
 
-  /// Waits for all work that can use the addresses, so captures must be excluded.
-  void finish_free(Range range) {
-    std::unique_lock lock{mutex_};
-    Device& device = block_of(range).device();
-    const bool is_whole_block = range.size == block_of(range).range.size;
-    lock.unlock();
-    for (const auto& [user, ordinal] : contexts_.users_of(device.context())) synchronize(user);
-    if (!is_whole_block) synchronize(device.context());  // Else the arena waits.
-    if (const auto block = give_back(range)) {
-      check(LIBVMM(vmm_deallocate)(device.arena(), pointer_to(block.key())));
-      device.publish();
-    }
-  }
-
   static void free_without_waiting(const Block& block) {
     const Device& device = block.device();
     const ContextScope scope{device.context()};
@@ -385,7 +361,6 @@ class Allocations {
   std::map<const Device*, FreeRanges> unused_parts_;  // Of the blocks for small allocations.
   std::map<CUdeviceptr, InBlock> in_blocks_;
   std::map<CUdeviceptr, OfDriver> of_driver_;
-  std::vector<Range> postponed_;
   std::list<OrderedFree> ordered_;
   std::atomic<bool> has_ordered_frees_ = false;
   std::atomic<std::size_t> first_small_bytes_ = 0;

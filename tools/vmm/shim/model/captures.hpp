@@ -47,14 +47,10 @@ class Captures {
     return IdentifiedStream{stream, id};
   }
 
-  /// `cuMemAlloc` and `cuMemFree` fail during some captures, and cancel them. The driver knows
-  /// which, so it is given a real allocation to refuse.
+  /// Allocations and frees fail during some captures, and cancel them. The driver knows which, and
+  /// treats a free of nothing in the same way.
   void check_unsafe_call() const {
-    if (!any()) return;
-    CUdeviceptr address = 0;
-    const CUresult result = REAL(cuMemAlloc)(&address, 1);
-    if (result == CUDA_SUCCESS) REAL(cuMemFree)(address);
-    if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) check(result, "cuMemAlloc");
+    if (any()) check(REAL(cuMemFree)(0), "cuMemFree");
   }
 
   /// `begin_in_driver` makes the program's call.
@@ -66,7 +62,7 @@ class Captures {
     }
     const AtEnd uncount{[&] { --count_; }};
     CUcontext context = nullptr;
-    if (!involve(stream)) REAL(cuStreamGetCtx)(stream, &context);
+    REAL(cuStreamGetCtx)(stream, &context);
     const CUresult result = begin_in_driver();
     if (result != CUDA_SUCCESS) return result;
     const std::lock_guard lock{mutex_};

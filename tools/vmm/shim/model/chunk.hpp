@@ -158,7 +158,6 @@ class Chunk {
   }
 
   [[nodiscard]] Handle retain_in_arena() const {
-    const ContextScope scope{device().context()};
     Handle handle = 0;
     check(REAL(cuMemRetainAllocationHandle)(&handle, data_of(in_arena_)),
           "cuMemRetainAllocationHandle");

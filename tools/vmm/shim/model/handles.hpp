@@ -65,8 +65,16 @@ class Handles {
     held_.erase(find_held(handle));
   }
 
+  /// The driver answers this after the last release too, while the memory is mapped.
   [[nodiscard]] CUmemAllocationProp properties(Handle handle) const {
     const std::lock_guard lock{chunks_.mutex};
+    const auto has_handle = [&](const auto& entry) {
+      return entry.second.memory->handle == handle;
+    };
+    if (!held_.contains(handle)) {
+      const auto mapped = std::ranges::find_if(mappings_, has_handle);
+      if (mapped != mappings_.end()) return mapped->second.memory->properties;
+    }
     return find_usable(handle)->properties;
   }
 

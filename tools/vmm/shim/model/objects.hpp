@@ -13,6 +13,7 @@
 
 #include "common/channel.hpp"
 #include "shim/model/allocations.hpp"
+#include "shim/model/graphs.hpp"
 #include "shim/model/handles.hpp"
 #include "shim/model/imports.hpp"
 #include "shim/model/network_cards.hpp"
@@ -48,13 +49,12 @@ class Objects {
   /// Waits for all work on the devices, and completes the frees that waited for it.
   void settle() {
     for (CUcontext context : live_contexts()) synchronize(context);
-    allocations.finish_postponed_frees();
     allocations.finish_ordered_frees();
   }
 
   /// After `settle`, and before the device releases its memory.
   void take_mappings_away(const Device& device) {
-    pools.give_back(device);
+    pools.drop_idle_chunks(device);
     if (std::ranges::none_of(devices_, &Device::is_paused)) keep_what_others_may_use();
     allocations.forget_peer_access(device);
     const std::lock_guard lock{chunks_.mutex};
@@ -130,7 +130,6 @@ class Objects {
   /// Gives back what the program has freed and still holds.
   Pools::Given give_back_unused(const Device& device) {
     Pools::Given given = pools.give_back(device);
-    given.is_any |= allocations.finish_postponed_frees();
     given.is_any |= allocations.finish_ordered_frees();
     given.may_be_more |= allocations.has_ordered_frees();
     return given;
@@ -142,11 +141,13 @@ class Objects {
     for (std::optional<Time> deadline;;) {
       try {
         return allocate();
+      } catch (const PoolIsFull&) {
+        throw;
       } catch (const Failure& failure) {
+        if (failure.code != CUDA_ERROR_OUT_OF_MEMORY) throw;
         const bool can_fit = bytes <= std::min(device.total_bytes(), device.limit().bytes());
-        if (failure.code != CUDA_ERROR_OUT_OF_MEMORY || !can_fit) throw;
-        if (!deadline) deadline = now() + patience_for_frees;
-        if (!wait_for_unused(device, *deadline)) throw;
+        if (!deadline) deadline = now() + (can_fit ? patience_for_frees : Duration{});
+        if (!wait_for_unused(device, *deadline) || !can_fit) throw;
       }
     }
   }
@@ -180,17 +181,17 @@ class Objects {
   Handles handles{chunks_};
   Pools pools{chunks_};
   Imports imports;
+  Graphs graphs;
 
  private:
   /// A stream may never reach a free, so an allocation does not wait for that without an end.
   static constexpr Duration patience_for_frees = std::chrono::seconds{1};
 
   bool wait_for_unused(const Device& device, Time deadline) {
-    for (; now() < deadline; std::this_thread::sleep_for(std::chrono::microseconds{200})) {
+    for (;; std::this_thread::sleep_for(std::chrono::microseconds{200})) {
       const Pools::Given given = give_back_unused(device);
-      if (given.is_any || !given.may_be_more) return given.is_any;
+      if (given.is_any || !given.may_be_more || now() >= deadline) return given.is_any;
     }
-    return false;
   }
 
   void keep_what_others_may_use() {

@@ -15,6 +15,11 @@
 
 namespace vmm::run {
 
+/// The pool has its greatest size, so room on the device does not help.
+struct PoolIsFull : Failure {
+  PoolIsFull() : Failure(CUDA_ERROR_OUT_OF_MEMORY, "the pool is full") {}
+};
+
 /// The memory of one pool, which is allocated and freed in stream order. As the driver does, it
 /// reserves and releases in *units*. It takes chunks only for the part of a unit that is needed.
 class PoolHeap {
@@ -98,7 +103,7 @@ class PoolHeap {
     }
   }
 
-  /// Gives back all unused memory, for a sleep or another allocation. The units stay reserved.
+  /// Gives back all unused memory, and keeps the units reserved.
   /// False if there was none.
   bool drop_idle_chunks() {
     poll();
@@ -187,12 +192,13 @@ class PoolHeap {
   }
 
   CUdeviceptr take_run(std::size_t size, Stream stream) {
+    if (size > device_.total_bytes()) device_.check_room_for(size);
     FreeRanges none;
     const auto found = pending_.find(stream.id);
     FreeRanges& own = found != pending_.end() ? found->second.ranges : none;
     std::optional<CUdeviceptr> start = find_run(size, {&own, &idle_});
     if (!start) start = find_run(size, {&own, &idle_, &holes_});
-    if (!start) throw Failure{CUDA_ERROR_OUT_OF_MEMORY, "the pool is at its greatest size"};
+    if (!start) throw PoolIsFull{};
     const Range range{*start, size};
     fill_holes(range);
     own.remove(range);

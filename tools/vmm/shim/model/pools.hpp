@@ -167,14 +167,24 @@ class Pools {
       if (&pool.device != &device) continue;
       if (pool.heap) {
         given.is_any |= pool.heap->drop_idle_chunks();
+        pool.heap->trim(0);
         given.may_be_more |= pool.heap->has_pending_frees();
       } else if (const std::size_t before = pool.in_driver.bytes(); before > pool.used) {
+        const RelaxedCaptureScope relaxed;
         if (!pool.is_destroyed) REAL(cuMemPoolTrimTo)(pool.handle, 0);
         follow_driver(pool);
         given.is_any |= pool.in_driver.bytes() < before;
       }
     }
     return given;
+  }
+
+  /// For a sleep. The program sees no change.
+  void drop_idle_chunks(const Device& device) {
+    const std::lock_guard lock{mutex_};
+    for (Pool& pool : pools_) {
+      if (&pool.device == &device && pool.heap) pool.heap->drop_idle_chunks();
+    }
   }
 
   void forget(CUcontext context) {
@@ -300,6 +310,7 @@ class Pools {
   /// Charges what the driver's pool has reserved. What that has rounded up beyond the limit is not
   /// charged, and nothing more can be allocated until it fits.
   static void follow_driver(Pool& pool) {
+    const RelaxedCaptureScope relaxed;
     cuuint64_t reserved = pool.used;
     if (!pool.is_destroyed)
       REAL(cuMemPoolGetAttribute)(pool.handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved);
@@ -318,7 +329,7 @@ class Pools {
     bool may_release_later = false;
     for (Pool& pool : pools_) {
       if (pool.reserved_bytes() <= pool.threshold) continue;
-      if (pool.heap) pool.heap->trim(pool.threshold);
+      if (pool.heap) pool.heap->trim(pool.threshold - pool.threshold % PoolHeap::unit);
       if (!pool.heap) follow_driver(pool);
       may_release_later |=
           pool.heap ? pool.heap->has_pending_frees() : pool.reserved_bytes() > pool.used;

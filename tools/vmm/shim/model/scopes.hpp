@@ -59,4 +59,16 @@ inline void synchronize(CUcontext context) {
   check(REAL(cuCtxSynchronize)(), "cuCtxSynchronize");
 }
 
+/// Waits for all streams of a context but those that capture. Only the driver's frees can do that
+/// without cancelling the captures.
+inline void synchronize_beside_captures(CUcontext context) {
+  const ContextScope scope{context};
+  const RelaxedCaptureScope relaxed;
+  if (CUdeviceptr address = 0; REAL(cuMemAlloc)(&address, 1) == CUDA_SUCCESS)
+    return check(REAL(cuMemFree)(address), "cuMemFree");
+  void* on_host = nullptr;
+  check(REAL(cuMemHostAlloc)(&on_host, 1, 0), "cuMemHostAlloc");
+  check(REAL(cuMemFreeHost)(on_host), "cuMemFreeHost");
+}
+
 }  // namespace vmm::run
