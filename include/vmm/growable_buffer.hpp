@@ -19,6 +19,8 @@ class VmmAllocator;
 /// Owns a large range of addresses whose pages come and go, with no move and no copy. An arena
 /// pauses it with its tag, and backs up the committed pages only.
 ///
+/// Destroying one that has no pages does not wait for the device.
+///
 /// Each call does all its work or none. `resize` and `commit_ahead` are for one thread at a time;
 /// the other calls are thread-safe.
 template <Backend B>

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <string>
 
+#include "common/cuda_devices.hpp"
 #include "common/registry.hpp"
 #include "shim/cuda_libraries.hpp"
 #include "shim/limit.hpp"
@@ -14,9 +15,11 @@ namespace vmm::run {
 
 /// Each buffer has pages of its own, so that it can be shared later.
 inline constexpr const char* pausable_tag = "pausable";
+/// The same, for memory that was not asked to be capable of RDMA. An importer can tell.
+inline constexpr const char* no_rdma_tag = "pausable without RDMA";
 /// For buffers that another process or a network card may use. It is never paused.
 inline constexpr const char* shared_tag = "shared";
-inline constexpr std::array<const char*, 2> pausable_tags{pausable_tag, nullptr};
+inline constexpr std::array<const char*, 3> pausable_tags{pausable_tag, no_rdma_tag, nullptr};
 
 /// One GPU as this process uses it: its arena, its limit and its counters. It is thread-safe.
 class Device {
@@ -170,13 +173,7 @@ class Device {
   [[nodiscard]] Uuid read_uuid() const {
     CUuuid uuid{};
     check(REAL(cuDeviceGetUuid_v2)(&uuid, ordinal_), "cuDeviceGetUuid");
-    std::string text = "GPU";
-    for (std::size_t i = 0; i < sizeof uuid.bytes; ++i) {
-      if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) text += '-';
-      const auto byte = static_cast<unsigned char>(uuid.bytes[i]);
-      text += {"0123456789abcdef"[byte / 16], "0123456789abcdef"[byte % 16]};
-    }
-    return Uuid{text};
+    return uuid_from(uuid.bytes);
   }
 
   [[nodiscard]] std::size_t read_page_size() const {
@@ -209,6 +206,7 @@ class Device {
     for (const char* tag : {pausable_tag, shared_tag}) {
       check(LIBVMM(vmm_set_properties)(arena, tag, properties));
     }
+    check(LIBVMM(vmm_set_properties)(arena, no_rdma_tag, properties & VMM_PROPERTY_SHAREABLE));
     context_ = active_context();
     return arena;
   }
@@ -223,10 +221,11 @@ class Device {
       options.storage = VMM_STORAGE_SPILL;
       options.directory = settings().spill.c_str();
     }
-    options.detect_changes = options.pack = true;
-    if (LIBVMM(vmm_configure)(arena_, pausable_tag, &options) != VMM_OK) {
+    for (const char* tag : {pausable_tag, no_rdma_tag}) {
+      options.detect_changes = options.pack = true;
+      if (LIBVMM(vmm_configure)(arena_, tag, &options) == VMM_OK) continue;
       options.detect_changes = options.pack = false;  // This build has no kernels for the device.
-      check(LIBVMM(vmm_configure)(arena_, pausable_tag, &options));
+      check(LIBVMM(vmm_configure)(arena_, tag, &options));
     }
     is_configured_ = true;
   }

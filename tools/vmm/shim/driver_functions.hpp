@@ -81,10 +81,11 @@ inline constexpr FunctionGroup function_groups[] = {
   // The shim answers these, or frees, without the memory.
   {Need::context, Treatment::handled, R"(
     cuDeviceGetDefaultMemPool cuDeviceGetMemPool cuDevicePrimaryCtxRelease
-    cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 cuEventQuery
-    cuGraphExecDestroy cuMemAddressFree cuMemFreeAsync cuMemFree_v2 cuMemGetDefaultMemPool
-    cuMemGetInfo_v2 cuMemGetMemPool cuMemPoolDestroy cuMemPoolGetAttribute cuMemPoolSetAttribute
-    cuMemPoolTrimTo cuMemRelease cuMemUnmap cuStreamDestroy cuStreamDestroy_v2 cuStreamQuery)"},
+    cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxRetain cuDeviceTotalMem cuDeviceTotalMem_v2
+    cuEventQuery cuGraphExecDestroy cuMemAddressFree cuMemFreeAsync cuMemFree_v2
+    cuMemGetDefaultMemPool cuMemGetInfo_v2 cuMemGetMemPool cuMemPoolDestroy
+    cuMemPoolGetAttribute cuMemPoolSetAttribute cuMemPoolTrimTo cuMemRelease cuMemUnmap
+    cuStreamDestroy cuStreamDestroy_v2 cuStreamQuery)"},
 
   // It starts the shim.
   {Need::context, Treatment::handled, R"(
@@ -291,13 +292,12 @@ inline constexpr FunctionGroup function_groups[] = {
 
   // Their pointers and sizes have 32 bits, so they cannot name the shim's memory.
   {Need::memory, Treatment::forwarded, R"(
-    cuDeviceTotalMem cuGLMapBufferObject cuGLMapBufferObjectAsync
-    cuGraphicsResourceGetMappedPointer cuMemAlloc cuMemAllocPitch cuMemFree cuMemGetAddressRange
-    cuMemGetInfo cuMemHostGetDevicePointer cuMemcpy2D cuMemcpy2DAsync cuMemcpy2DUnaligned
-    cuMemcpy3D cuMemcpy3DAsync cuMemcpyAtoD cuMemcpyDtoA cuMemcpyDtoD cuMemcpyDtoDAsync
-    cuMemcpyDtoH cuMemcpyDtoHAsync cuMemcpyHtoD cuMemcpyHtoDAsync cuMemsetD16 cuMemsetD2D16
-    cuMemsetD2D32 cuMemsetD2D8 cuMemsetD32 cuMemsetD8 cuModuleGetGlobal cuTexRefGetAddress
-    cuTexRefSetAddress cuTexRefSetAddress2D)"},
+    cuGLMapBufferObject cuGLMapBufferObjectAsync cuGraphicsResourceGetMappedPointer cuMemAlloc
+    cuMemAllocPitch cuMemFree cuMemGetAddressRange cuMemGetInfo cuMemHostGetDevicePointer
+    cuMemcpy2D cuMemcpy2DAsync cuMemcpy2DUnaligned cuMemcpy3D cuMemcpy3DAsync cuMemcpyAtoD
+    cuMemcpyDtoA cuMemcpyDtoD cuMemcpyDtoDAsync cuMemcpyDtoH cuMemcpyDtoHAsync cuMemcpyHtoD
+    cuMemcpyHtoDAsync cuMemsetD16 cuMemsetD2D16 cuMemsetD2D32 cuMemsetD2D8 cuMemsetD32
+    cuMemsetD8 cuModuleGetGlobal cuTexRefGetAddress cuTexRefSetAddress cuTexRefSetAddress2D)"},
 };
 // clang-format on
 

@@ -105,6 +105,97 @@ def allocate_mapped(size, value=1):
     return fill(address, size, value)
 
 
+def status(name, *arguments):
+    try:
+        call(name, *arguments)
+    except DriverError as error:
+        return error.args[0]
+    return 0
+
+
+def attribute(name, address):
+    names = {"context": 1, "tokens": 5, "sync": 6, "id": 7, "ipc": 10, "start": 11, "size": 12}
+    names |= {"handle_types": 14, "rdma": 15, "pool": 17}
+    call("cuPointerGetAttribute", value := (c_uint64 * 2)(), names[name], address)
+    return value[0]
+
+
+def create_pool(device=0, max_size=0, is_exportable=False):
+    return get("cuMemPoolCreate", (c_int * 22)(1, is_exportable, 1, device, 0, 0, max_size))
+
+
+def from_pool(pool, size, stream=0):
+    return get("cuMemAllocFromPoolAsync", size, pool, stream)
+
+
+def keep_in_pool(pool, size=2**64 - 1):
+    call("cuMemPoolSetAttribute", pool, 4, byref(c_uint64(size)))
+    return pool
+
+
+def pool_mib(pool):
+    """What is reserved, the most that was, what is used, and the most that was."""
+    values = [c_uint64() for _ in range(4)]
+    for number, value in enumerate(values, 5):
+        call("cuMemPoolGetAttribute", pool, number, byref(value))
+    return [value.value // MIB for value in values]
+
+
+def synchronize():
+    call("cuCtxSynchronize")
+
+
+class Blockage:
+    """Holds up a stream until it is ended, or for long enough to show that a call has waited."""
+
+    def __init__(self, stream):
+        self.ended, self.has_timed_out = threading.Event(), False
+        self.function = ctypes.CFUNCTYPE(None, c_void_p)(self.wait)
+        call("cuLaunchHostFunc", stream, self.function, 0)
+
+    def wait(self, _):
+        self.has_timed_out = not self.ended.wait(10)
+
+    def end(self):
+        """True unless something has waited for the stream."""
+        self.ended.set()
+        synchronize()
+        return not self.has_timed_out
+
+
+def capture_beside_frees(count):
+    """The statuses that occur while one thread captures again and again, and this one frees."""
+    statuses, is_done = set(), threading.Event()
+
+    def capture():
+        use()
+        stream = get("cuStreamCreate", 1)
+        while not is_done.wait(0.0002):
+            statuses.add(status("cuStreamBeginCapture_v2", stream, 1))
+            time.sleep(0)
+            statuses.add(status("cuStreamEndCapture", stream, byref(graph := c_void_p())))
+            status("cuGraphDestroy", graph)
+
+    (thread := threading.Thread(target=capture)).start()
+    statuses.update(status("cuMemFree_v2", get("cuMemAlloc_v2", 4 * MIB)) for _ in range(count))
+    is_done.set()
+    thread.join()
+    return statuses
+
+
+def copy_rows(to, source, width, height, pitch):
+    device = 2
+    sides = [word for a in (source, to) for word in (0, 0, device, 0, a, 0, pitch)]
+    return status("cuMemcpy2D_v2", (c_uint64 * 16)(*sides, width, height))
+
+
+def graph_that_allocates(size, stream):
+    call("cuStreamBeginCapture_v2", stream, 0)
+    call("cuMemFreeAsync", fill(get("cuMemAllocAsync", size, stream), MIB, 1, stream), stream)
+    call("cuStreamEndCapture", stream, byref(graph := c_void_p()))
+    return get("cuGraphInstantiateWithFlags", graph, 0)
+
+
 def memory_info():
     free, total = c_size_t(), c_size_t()
     call("cuMemGetInfo_v2", byref(free), byref(total))

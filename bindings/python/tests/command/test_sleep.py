@@ -121,7 +121,7 @@ def test_a_sleep_waits_for_a_capture_to_end_and_the_graph_replays():
         assert client(f"read({address}, 4 * MIB)") == [9]
 
 
-def test_a_free_during_a_relaxed_capture_happens_when_that_has_ended():
+def test_a_free_during_a_relaxed_capture_leaves_the_capture_whole():
     with Machine() as machine:
         client = machine.start("a")
         address, stream = client("allocate(4 * MIB), get('cuStreamCreate', 1)")

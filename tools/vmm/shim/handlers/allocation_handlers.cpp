@@ -95,10 +95,13 @@ CUresult get_memory_info(Program& program, const DriverCall& call) {
   return CUDA_SUCCESS;
 }
 
+/// The first version of the call has a size of 32 bits.
+template <class Size>
 CUresult get_total_memory(Program& program, const DriverCall& call) {
   call.pass_on();
-  auto& total = call.result<std::size_t>(0);
-  total = std::min(total, program.device(call.get<int>(1)).limit().bytes());
+  auto& total = call.result<Size>(0);
+  const std::size_t limit = program.device(call.get<int>(1)).limit().bytes();
+  if (limit < total) total = static_cast<Size>(limit);
   return CUDA_SUCCESS;
 }
 
@@ -111,7 +114,8 @@ Handlers allocation_handlers() {
           {"cuMemFree_v2", free_now},
           {"cuMemFreeAsync", free_in_stream_order},
           {"cuMemGetInfo_v2", get_memory_info},
-          {"cuDeviceTotalMem_v2", get_total_memory}};
+          {"cuDeviceTotalMem", get_total_memory<unsigned>},
+          {"cuDeviceTotalMem_v2", get_total_memory<std::size_t>}};
 }
 
 }  // namespace vmm::run

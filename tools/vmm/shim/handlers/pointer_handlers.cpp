@@ -32,7 +32,7 @@ void correct(const Device& device, const Buffer& buffer, CUpointer_attribute att
     case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
       return write_to<std::uint64_t>(data, buffer.handle_types);
     case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE:
-      if (!is_plain) write_to<unsigned>(data, buffer.is_rdma_capable);
+      if (buffer.kind == Buffer::Kind::imported) write_to<unsigned>(data, 0);
       return;
     default: break;
   }

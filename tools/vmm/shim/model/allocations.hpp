@@ -276,7 +276,7 @@ class Allocations {
   CUdeviceptr take_part_of_page(Device& device, std::size_t size) {
     const std::size_t page = device.page_size();
     std::unique_lock lock{mutex_};
-    FreeRanges& unused = unused_parts_.try_emplace(&device, page).first->second;
+    RangeSet& unused = unused_parts_.try_emplace(&device, page).first->second;
     if (const auto address = unused.take(size)) return *address;
     lock.unlock();
     const CUdeviceptr address = add_block(device, page);
@@ -312,7 +312,7 @@ class Allocations {
     const std::lock_guard lock{mutex_};
     const Block& block = block_of(range);
     if (range.size != block.range.size) {
-      FreeRanges& unused = unused_parts_.at(&block.device());
+      RangeSet& unused = unused_parts_.at(&block.device());
       unused.add(range);
       if (!unused.has(block.range)) return {};
       unused.remove(block.range);
@@ -358,7 +358,7 @@ class Allocations {
   std::shared_mutex ending_;  // Keeps the end of a context from frees that other calls finish.
   mutable std::mutex mutex_;
   Blocks blocks_;
-  std::map<const Device*, FreeRanges> unused_parts_;  // Of the blocks for small allocations.
+  std::map<const Device*, RangeSet> unused_parts_;  // Of the blocks for small allocations.
   std::map<CUdeviceptr, InBlock> in_blocks_;
   std::map<CUdeviceptr, OfDriver> of_driver_;
   std::list<OrderedFree> ordered_;

@@ -25,10 +25,7 @@ struct Buffer {
   CUcontext context = nullptr;  ///< Null if it outlives every context.
   CUmemoryPool pool = nullptr;
   bool synchronizes_copies = false;  ///< `CU_POINTER_ATTRIBUTE_SYNC_MEMOPS`.
-
-  // For a mapping: what its handle was created with.
-  CUmemAllocationHandleType handle_types = CU_MEM_HANDLE_TYPE_NONE;
-  bool is_rdma_capable = false;
+  CUmemAllocationHandleType handle_types = CU_MEM_HANDLE_TYPE_NONE;  ///< Of a mapping's handle.
 };
 
 }  // namespace vmm::run

@@ -77,9 +77,17 @@ class Captures {
     count_ -= contexts_.erase(key_of(stream));
   }
 
+  /// Cancels the captures of a context that is about to end, so that its work can be waited for.
   void forget(CUcontext context) {
     const std::lock_guard lock{mutex_};
-    count_ -= std::erase_if(contexts_, [&](const auto& entry) { return entry.second == context; });
+    count_ -= std::erase_if(contexts_, [&](const auto& entry) {
+      if (entry.second != context) return false;
+      const ContextScope scope{context};
+      CUgraph graph = nullptr;
+      if (REAL(cuStreamEndCapture)(entry.first.first, &graph) == CUDA_SUCCESS)
+        REAL(cuGraphDestroy)(graph);
+      return true;
+    });
   }
 
  private:

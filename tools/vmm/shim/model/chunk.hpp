@@ -34,6 +34,7 @@ class Chunk;
 struct Chunks {
   mutable std::recursive_mutex mutex;
   std::set<Chunk*> all;
+  RangeSet in_arenas;  ///< The first mappings, which the program must not touch.
 };
 
 /// One physical allocation of the driver, with its mappings. No call waits for the device, as none
@@ -45,7 +46,10 @@ class Chunk {
   /// One that `goes` stays all the same while the device has no arena.
   Chunk(Chunks& chunks, Device& device, std::size_t size, const CUmemAllocationProp& properties,
         Sleep sleep)
-      : chunks_(chunks), charge_(device, size), sleep_(sleep) {
+      : chunks_(chunks),
+        charge_(device, size),
+        sleep_(sleep),
+        tag_(properties.allocFlags.gpuDirectRDMACapable != 0 ? pausable_tag : no_rdma_tag) {
     const std::lock_guard lock{chunks_.mutex};
     if (sleep == Sleep::goes && device.open_arena() != nullptr) {
       in_arena_ = allocate_in_arena();
@@ -131,11 +135,13 @@ class Chunk {
   };
 
   struct Free {
-    std::size_t size;
+    Chunks* chunks;
+    Range range;
 
     // With nothing committed, the destruction does not wait for the device.
     void operator()(vmm_growable* buffer) const {
-      LIBVMM(vmm_growable_decommit)(buffer, 0, size, VMM_WAIT_NONE);
+      chunks->in_arenas.remove(range);
+      LIBVMM(vmm_growable_decommit)(buffer, 0, range.size, VMM_WAIT_NONE);
       LIBVMM(vmm_growable_destroy)(buffer);
     }
   };
@@ -144,17 +150,19 @@ class Chunk {
   /// A growable buffer of one page, so that the driver has one handle for it, whatever its size.
   [[nodiscard]] InArena allocate_in_arena() const {
     vmm_growable* made = nullptr;
-    check(LIBVMM(vmm_growable_create)(device().arena(), size(), size(), pausable_tag, &made));
-    InArena buffer{made, Free{size()}};
+    check(LIBVMM(vmm_growable_create)(device().arena(), size(), size(), tag_, &made));
+    vmm_growable_info info{};
+    info.struct_size = sizeof info;
+    LIBVMM(vmm_growable_describe)(made, &info);
+    const Range range{address_of(info.data), size()};
+    InArena buffer{made, Free{&chunks_, range}};
+    chunks_.in_arenas.add(range);
     check(LIBVMM(vmm_growable_commit)(made, 0, size()), device().ordinal(), size());
     return buffer;
   }
 
   static void* data_of(const InArena& buffer) {
-    vmm_growable_info info{};
-    info.struct_size = sizeof info;
-    check(LIBVMM(vmm_growable_describe)(buffer.get(), &info));
-    return info.data;
+    return pointer_to(buffer.get_deleter().range.start);
   }
 
   [[nodiscard]] Handle retain_in_arena() const {
@@ -212,7 +220,8 @@ class Chunk {
   Chunks& chunks_;
   Charge charge_;
   Sleep sleep_;
-  InArena in_arena_{nullptr, Free{0}};
+  const char* tag_;
+  InArena in_arena_{nullptr, Free{}};
   Handle handle_ = 0;  // If it is not in an arena.
   std::map<CUdeviceptr, View> views_;
 };

@@ -20,7 +20,7 @@ class Graphs {
   };
 
   void add(CUgraphExec executable, CUgraph graph) {
-    std::map<int, FreeRanges> addresses;
+    std::map<int, RangeSet> addresses;
     collect(graph, addresses);
     std::vector<Demand> demands;
     for (const auto& [device, ranges] : addresses) {
@@ -46,7 +46,7 @@ class Graphs {
 
  private:
   /// Allocations that follow one another have the same addresses, and need their memory once.
-  static void collect(CUgraph graph, std::map<int, FreeRanges>& addresses) {
+  static void collect(CUgraph graph, std::map<int, RangeSet>& addresses) {
     std::size_t count = 0;
     if (REAL(cuGraphGetNodes)(graph, nullptr, &count) != CUDA_SUCCESS || count == 0) return;
     std::vector<CUgraphNode> nodes(count);
@@ -62,7 +62,7 @@ class Graphs {
       if (type != CU_GRAPH_NODE_TYPE_MEM_ALLOC) continue;
       CUDA_MEM_ALLOC_NODE_PARAMS allocation{};
       if (REAL(cuGraphMemAllocNodeGetParams)(node, &allocation) != CUDA_SUCCESS) continue;
-      FreeRanges& ranges = addresses[allocation.poolProps.location.id];
+      RangeSet& ranges = addresses[allocation.poolProps.location.id];
       ranges.remove({allocation.dptr, allocation.bytesize});
       ranges.add(Range{allocation.dptr, allocation.bytesize});
     }

@@ -125,8 +125,7 @@ class Handles {
                   .device = memory.device->ordinal(),
                   .block = mapping->range,
                   .block_id = memory.id,
-                  .handle_types = memory.properties.requestedHandleTypes,
-                  .is_rdma_capable = memory.properties.allocFlags.gpuDirectRDMACapable != 0};
+                  .handle_types = memory.properties.requestedHandleTypes};
   }
 
   /// Keeps the memory resident from now on, and returns the driver's handle for it.

@@ -108,6 +108,13 @@ class Objects {
     return allocations.owns(range) || pools.owns(range) || imports.owns(range);
   }
 
+  /// Whether the program must not map or unmap any of these addresses.
+  [[nodiscard]] bool has_mapped_for_itself(Range range) const {
+    if (owns(range)) return true;
+    const std::lock_guard lock{chunks_.mutex};
+    return chunks_.in_arenas.overlaps(range);
+  }
+
   void set_synchronizes_copies(const Buffer& buffer) {
     allocations.set_synchronizes_copies(buffer);
     pools.set_synchronizes_copies(buffer);

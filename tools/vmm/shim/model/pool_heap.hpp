@@ -93,6 +93,7 @@ class PoolHeap {
   void trim(std::size_t keep) {
     poll();
     std::vector<CUdeviceptr> starts;
+    starts.reserve(units_.size());
     for (const auto& [start, id] : units_) starts.push_back(start);
     for (; !starts.empty() && reserved_bytes() - unit >= keep; starts.pop_back()) {
       const auto first = chunks_.lower_bound(starts.back());
@@ -151,7 +152,7 @@ class PoolHeap {
     explicit Pending(CUstream stream) : fence(stream) {}
 
     Fence fence;
-    FreeRanges ranges;
+    RangeSet ranges;
   };
 
   using ChunkMap = std::map<CUdeviceptr, std::unique_ptr<Chunk>>;
@@ -177,12 +178,10 @@ class PoolHeap {
 
   /// The lowest start of `size` addresses that are each in one of the sets.
   static std::optional<CUdeviceptr> find_run(std::size_t size,
-                                             std::initializer_list<const FreeRanges*> sets) {
+                                             std::initializer_list<const RangeSet*> sets) {
     std::vector<std::pair<CUdeviceptr, std::size_t>> all;
-    for (const FreeRanges* set : sets) {
-      const auto middle = all.insert(all.end(), set->all().begin(), set->all().end());
-      std::inplace_merge(all.begin(), middle, all.end());
-    }
+    for (const RangeSet* set : sets) all.insert(all.end(), set->all().begin(), set->all().end());
+    std::ranges::sort(all);
     Range run;
     for (const auto& [start, length] : all) {
       run = start == run.end() ? Range{run.start, run.size + length} : Range{start, length};
@@ -193,9 +192,9 @@ class PoolHeap {
 
   CUdeviceptr take_run(std::size_t size, Stream stream) {
     if (size > device_.total_bytes()) device_.check_room_for(size);
-    FreeRanges none;
+    RangeSet none;
     const auto found = pending_.find(stream.id);
-    FreeRanges& own = found != pending_.end() ? found->second.ranges : none;
+    RangeSet& own = found != pending_.end() ? found->second.ranges : none;
     std::optional<CUdeviceptr> start = find_run(size, {&own, &idle_});
     if (!start) start = find_run(size, {&own, &idle_, &holes_});
     if (!start) throw PoolIsFull{};
@@ -257,8 +256,8 @@ class PoolHeap {
   Range addresses_;
   std::map<CUdeviceptr, std::uint64_t> units_;  // The ids of those that are reserved.
   ChunkMap chunks_;
-  FreeRanges holes_;                          // They have no chunk.
-  FreeRanges idle_;                           // Any stream can have them.
+  RangeSet holes_;                            // They have no chunk.
+  RangeSet idle_;                             // Any stream can have them.
   std::map<std::uint64_t, Pending> pending_;  // By the ids of the streams.
 };
 

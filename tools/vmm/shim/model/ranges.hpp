@@ -52,12 +52,12 @@ inline std::uint64_t new_id() noexcept {
   return next.fetch_add(1, std::memory_order_relaxed);
 }
 
-/// A set of free addresses.
-class FreeRanges {
+/// A set of addresses, such as the free ones of a pool.
+class RangeSet {
  public:
-  FreeRanges() = default;
+  RangeSet() = default;
   /// No range that it gives out crosses a multiple of `border`.
-  explicit FreeRanges(std::size_t border) : border_(border) {}
+  explicit RangeSet(std::size_t border) : border_(border) {}
 
   /// The sizes by their starts.
   [[nodiscard]] const std::map<CUdeviceptr, std::size_t>& all() const noexcept { return sizes_; }
@@ -77,7 +77,7 @@ class FreeRanges {
     insert(range);
   }
 
-  void add(const FreeRanges& others) {
+  void add(const RangeSet& others) {
     for (const auto& [start, size] : others.sizes_) add(Range{start, size});
   }
 
@@ -105,6 +105,11 @@ class FreeRanges {
   [[nodiscard]] bool has(Range range) const {
     const auto found = first_ending_after(range.start);
     return found != sizes_.end() && Range{found->first, found->second}.has(range);
+  }
+
+  [[nodiscard]] bool overlaps(Range range) const {
+    const auto found = first_ending_after(range.start);
+    return found != sizes_.end() && range.overlaps({found->first, found->second});
   }
 
  private:
