@@ -19,7 +19,7 @@ template <class Function, class... Words>
 CUresult call_per_thread(Function* function, Words... words) {
   CUstream before = std::exchange(this_thread().default_stream, CU_STREAM_PER_THREAD);
   const CUresult result =
-      reinterpret_cast<AnyFunction>(reinterpret_cast<void*>(function))(words...);
+      reinterpret_cast<AnyFunction>(reinterpret_cast<void (*)()>(function))(words...);
   this_thread().default_stream = before;
   return result;
 }
