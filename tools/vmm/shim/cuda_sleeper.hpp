@@ -138,11 +138,13 @@ class Sleeper {
     if (!lock_gate(terms.is_wanted, [](auto wait) { wait(); })) return false;
     const Turn turn{*this};
     if (!terms.is_wanted() || !drain_.attempt(allowed(), terms)) return false;
+    const SpareDescriptors::Loan descriptors;
     change();
     return true;
   }
 
   void wake(Need need, const RoomWait& wait) {
+    const SpareDescriptors::Loan descriptors;
     steps_.restore_contexts_in_turn(wait);
     if (need < Need::memory || steps_.state() == State::awake) return;
     gate_.open(Need::progress);

@@ -7,6 +7,7 @@ import select
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from pathlib import Path
 
@@ -49,6 +50,9 @@ class Client(subprocess.Popen):
     def __call__(self, expression):
         self.send(expression)
         return self.answer()
+
+    def define(self, statements):
+        assert self(f"exec({textwrap.dedent(statements)!r}, globals())") is None
 
 
 class Machine:

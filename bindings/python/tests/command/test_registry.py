@@ -1,0 +1,161 @@
+"""The registry and the limit, when files or descriptors are missing or another release runs."""
+
+import fcntl
+import os
+import shutil
+import signal
+import struct
+
+import pytest
+from programs import MIB, OUT_OF_MEMORY, Machine, needs_command, wait_until
+
+pytestmark = [pytest.mark.gpu, needs_command]
+
+USE_UP_DESCRIPTORS = """
+    import resource
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    def use_up_descriptors():
+        try:
+            while True:
+                os.dup(0)
+        except OSError:
+            pass
+"""
+
+
+def test_the_limit_holds_for_old_and_new_processes_once_the_registry_is_removed():
+    with Machine() as machine:
+        parent = machine.start("a", "--limit=64m")
+        first = parent("(first := start_child('allocate(20 * MIB)')).pid")
+        os.kill(first, signal.SIGSTOP)
+        try:
+            shutil.rmtree(machine.registry)
+            assert parent("allocate(46 * MIB)") == OUT_OF_MEMORY
+            parent("(second := start_child('allocate(20 * MIB), allocate(26 * MIB)')).pid")
+            assert parent("memory_info()[0], nvml_memory_info()[1]") == (24 * MIB, 24 * MIB)
+        finally:
+            os.kill(first, signal.SIGKILL)
+        parent("first.wait()")
+        assert parent("allocate(46 * MIB)") == OUT_OF_MEMORY
+        assert parent("read(allocate(44 * MIB), 1)") == [1]
+
+
+def test_the_commands_find_programs_again_and_their_entries_end_with_them():
+    with Machine() as machine:
+        client = machine.start("a", "--limit=64m")
+        address = client("allocate(4 * MIB)")
+        for paused in (0, 4 * MIB):
+            shutil.rmtree(machine.registry)
+            wait_until(machine.rows)
+            assert machine.row("a")["paused_bytes"] == paused
+            machine.do("sleep", "a")
+        assert client(f"read({address}, 4 * MIB)") == [1]
+        other = machine.start("other", "--limit=64m")
+        for each in (client, other):
+            each.kill()
+            each.wait()
+        assert machine.rows() == []
+        assert list(machine.registry.iterdir()) == []
+
+
+@pytest.mark.stand_in
+def test_programs_take_turns_straight_after_the_registry_is_removed():
+    with Machine(100) as machine:
+        first, second = (machine.start(name, "--minimum-stay=0") for name in "ab")
+        addresses = [each("allocate(60 * MIB)") for each in (first, second)]
+        for each, address in zip((first, second), addresses, strict=True):
+            shutil.rmtree(machine.registry)
+            assert each(f"read({address}, MIB)") == [1]
+            wait_until(lambda: len(machine.rows()) == 2)
+
+
+def test_processes_that_race_for_a_limit_stay_within_it():
+    grab = """
+        def grab():
+            for count in range(100):
+                try:
+                    allocate(2 * MIB)
+                except DriverError:
+                    return count
+    """
+    with Machine() as machine:
+        parent = machine.start("a", "--limit=64m")
+        parent.define(grab)
+        parent("(child := start_child('0')).pid")
+        parent(f"child.stdin.write(b'exec(%a, globals()) or grab()\\n' % {grab.strip()!r})")
+        assert parent("grab() + int(child.stdout.readline()) + grab()") == 32
+
+
+@pytest.mark.stand_in
+def test_free_memory_counts_other_programs_from_their_start_to_their_end():
+    with Machine(100) as machine:
+        watcher = machine.start("watcher")
+        watcher("allocate(20 * MIB)")
+        other = machine.start("other")
+        other("allocate(30 * MIB), time.sleep(0.1)")
+        assert watcher("memory_info()[0]") == 80 * MIB
+        other.kill()
+        other.wait()
+        assert watcher("memory_info()[0]") == 80 * MIB
+
+
+@pytest.mark.stand_in
+def test_a_program_with_no_free_descriptor_sleeps_wakes_and_takes_turns():
+    with Machine(100) as machine:
+        client = machine.start("a", "--limit=80m", "--minimum-stay=0")
+        client.define(USE_UP_DESCRIPTORS)
+        address = client("allocate(60 * MIB, 3)")
+        other = machine.start("other", "--minimum-stay=0")
+        client("use_up_descriptors()")
+        machine.do("sleep", "a")
+        other("allocate(60 * MIB)")
+        client("use_up_descriptors()")
+        assert client(f"read({address}, MIB), memory_info()") == ([3], (20 * MIB, 80 * MIB))
+        assert client("allocate(22 * MIB)") == OUT_OF_MEMORY
+        assert machine.state("other") == "asleep"
+
+
+@pytest.mark.parametrize("is_idle", [False, True])
+def test_a_spill_directory_can_come_late(tmp_path, capfd, is_idle):
+    with Machine() as machine:
+        options = ["--idle=100ms"] if is_idle else []
+        client = machine.start("a", "--max-host=0", f"--spill={tmp_path}", *options)
+        tmp_path.rmdir()
+        expected = client("scramble(address := allocate(8 * MIB), 8 * MIB)")
+        if is_idle:
+            wait_until(lambda: str(tmp_path) in capfd.readouterr().err)
+            tmp_path.mkdir()
+        else:
+            assert str(tmp_path) in machine.vmm("sleep", "a").stderr
+            tmp_path.mkdir()
+            machine.do("sleep", "a")
+        wait_until(lambda: machine.row("a")["disk_bytes"] >= 8 * MIB)
+        assert client("checksum(address, 8 * MIB)") == expected
+
+
+def test_a_process_of_another_format_is_refused_by_name(capfd):
+    message = "process 4321 runs under another release of vmm"
+    with Machine() as machine:
+        client = machine.start("a")
+        with open(machine.registry / "old.new", "wb", buffering=0) as status:
+            status.write(struct.pack("Ii", 1, 4321).ljust(3000, b"\0"))
+            fcntl.flock(status, fcntl.LOCK_EX)
+            os.rename(status.name, machine.registry / "old.status")
+            refused = machine.vmm("run", "true")
+            assert (refused.returncode, message in refused.stderr) == (1, True)
+            assert message in machine.vmm("ps").stderr
+            wait_until(lambda: message in capfd.readouterr().err)
+            assert client("read(allocate(2 * MIB), 1)") == [1]
+        machine.do("run", "true")
+
+
+def test_a_release_that_opens_every_status_file_is_stopped_while_a_program_lives():
+    with Machine() as machine:
+        client = machine.start("a")
+        (refusal,) = machine.registry.glob("* newer vmm*.status")
+        with pytest.raises(NotADirectoryError):
+            refusal.open()
+        client.kill()
+        client.wait()
+        with pytest.raises(FileNotFoundError):
+            refusal.open()
