@@ -65,7 +65,7 @@ class Program {
     }
     // The CUDA runtime inside libvmm makes a few calls through the shim's exports.
     if (Sleeper::is_at_work_on_this_thread()) return call();
-    WaitingCall{gate, sleeper, devices_, registration.id(), need}.make(call, cause);
+    WaitingCall{gate, sleeper, devices_, registration.id(), need}.make(std::ref(call), cause);
   }
 
   /// Call it inside the gate, before a context is destroyed or reset.

@@ -29,8 +29,7 @@ class Sleeper {
   /// or nothing if it was no longer wanted.
   std::optional<std::size_t> sleep(Device* device, std::size_t bytes, const SleepTerms& terms) {
     std::optional<std::size_t> released;
-    once_drained(terms, [&] {
-      if (steps_.state() != State::deep) gate_.open(Need::progress);
+    once_drained(Need::progress, terms, [&] {
       released = steps_.release(device, bytes);
       // The first release loads libvmm's kernels, whose runtime has exit handlers too.
       if (!std::exchange(has_slept_, true)) register_exit_handler();
@@ -40,7 +39,7 @@ class Sleeper {
 
   /// The same, and it gives back the contexts too. False if it was no longer wanted.
   bool sleep_deeply(const SleepTerms& terms) {
-    return once_drained(terms, [&] {
+    return once_drained(Need::nothing, terms, [&] {
       if (steps_.state() == State::deep) return;
       steps_.release(nullptr, unlimited);
       // Another exit handler may call the real driver, which would wait for ever for the contexts.
@@ -124,7 +123,7 @@ class Sleeper {
 
   /// False once `goes_on` is.
   template <class GoesOn, class Wait>
-  bool lock_gate(GoesOn goes_on, Wait wait) {
+  bool lock_gate(const GoesOn& goes_on, const Wait& wait) {
     while (goes_on()) {
       const std::uint32_t seen = gate_.changes().value();
       if (gate_.try_lock()) return true;
@@ -133,11 +132,16 @@ class Sleeper {
     return false;
   }
 
-  bool once_drained(const SleepTerms& given, const std::function<void()>& change) {
+  /// `change` runs while the gate allows no more than `most`.
+  bool once_drained(Need most, const SleepTerms& given, const std::function<void()>& change) {
     const SleepTerms terms{[&] { return !is_exiting() && given.is_wanted(); }, given.give_up_at};
     if (!lock_gate(terms.is_wanted, [](auto wait) { wait(); })) return false;
     const Turn turn{*this};
-    if (!terms.is_wanted() || !drain_.attempt(allowed(), terms)) return false;
+    if (!terms.is_wanted()) return false;
+    if (allowed() > most) {
+      if (!drain_.attempt(allowed(), terms)) return false;
+      gate_.open(most);
+    }
     const SpareDescriptors::Loan descriptors;
     change();
     return true;

@@ -58,7 +58,7 @@ class DeferredSignals {
 
   /// Lets handlers run before and during `wait`. It can throw `ForkedInHandler`.
   template <class Wait>
-  void allow(Wait wait) const {
+  void allow(const Wait& wait) const {
     ::pthread_sigmask(SIG_SETMASK, &before_, nullptr);
     const AtEnd defer{[&] { ::pthread_sigmask(SIG_BLOCK, &handled_, nullptr); }};
     if (::getpid() == pid_) wait();

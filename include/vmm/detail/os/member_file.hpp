@@ -91,7 +91,8 @@ class MemberFile {
       ::unlink(options_.path.c_str());
       return true;
     }
-    if (const int code = allocate_file_space(file.get(), 0, options_.size); code != 0) {
+    if (const int code = allocate_file_space(file.get(), 0, static_cast<off_t>(options_.size));
+        code != 0) {
       if (is_first) ::unlink(options_.path.c_str());
       fail_here(code);
     }
