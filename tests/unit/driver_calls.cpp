@@ -201,6 +201,22 @@ TEST_CASE("peer rights and properties hold for every page that is added later") 
   CHECK(faults.access(kv.data(), 1) == Access::none);
 }
 
+TEST_CASE("a growable buffer that has no pages is destroyed without a wait") {
+  const Faults faults{small_machine};
+  VmmAllocator allocator{Device<Fake>{0}};
+  const Buffer resident = allocator.allocate(page);
+  GrowableBuffer empty = allocator.allocate_growable(4 * page);
+  GrowableBuffer used = allocator.allocate_growable(4 * page);
+  empty.resize(page);
+  empty.resize(0, Wait::none);
+  used.resize(page);
+  const std::size_t waits = faults.calls(Call::synchronize_device);
+  empty = {};
+  CHECK(faults.calls(Call::synchronize_device) == waits);
+  used = {};
+  CHECK(faults.calls(Call::synchronize_device) == waits + 1);
+}
+
 TEST_CASE("what a machine cannot do is refused by name") {
   const Faults faults{{.granularity = page, .devices = 2, .peer_access = false}};
   const Device<Fake> gpu{0};
