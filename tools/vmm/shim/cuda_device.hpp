@@ -169,6 +169,25 @@ class Device {
     check(LIBVMM(vmm_resume)(arena_, pausable_tags.data(), nullptr), ordinal_, bytes);
   }
 
+  /// It loads kernels, so it is left for the first sleep.
+  void configure() {
+    if (arena_ == nullptr || is_configured_) return;
+    vmm_tag_options options{};
+    options.struct_size = sizeof options;
+    options.retain = true;
+    if (!settings().spill.empty()) {
+      options.storage = VMM_STORAGE_SPILL;
+      options.directory = settings().spill.c_str();
+    }
+    for (const char* tag : {pausable_tag, no_rdma_tag}) {
+      options.detect_changes = options.pack = true;
+      if (LIBVMM(vmm_configure)(arena_, tag, &options) == VMM_OK) continue;
+      options.detect_changes = options.pack = false;  // This build has no kernels for the device.
+      check(LIBVMM(vmm_configure)(arena_, tag, &options));
+    }
+    is_configured_ = true;
+  }
+
  private:
   [[nodiscard]] Uuid read_uuid() const {
     CUuuid uuid{};
@@ -209,25 +228,6 @@ class Device {
     check(LIBVMM(vmm_set_properties)(arena, no_rdma_tag, properties & VMM_PROPERTY_SHAREABLE));
     context_ = active_context();
     return arena;
-  }
-
-  /// It loads kernels, so it is left for the first sleep.
-  void configure() {
-    if (is_configured_) return;
-    vmm_tag_options options{};
-    options.struct_size = sizeof options;
-    options.retain = true;
-    if (!settings().spill.empty()) {
-      options.storage = VMM_STORAGE_SPILL;
-      options.directory = settings().spill.c_str();
-    }
-    for (const char* tag : {pausable_tag, no_rdma_tag}) {
-      options.detect_changes = options.pack = true;
-      if (LIBVMM(vmm_configure)(arena_, tag, &options) == VMM_OK) continue;
-      options.detect_changes = options.pack = false;  // This build has no kernels for the device.
-      check(LIBVMM(vmm_configure)(arena_, tag, &options));
-    }
-    is_configured_ = true;
   }
 
   const int ordinal_;

@@ -80,7 +80,7 @@ inline constexpr FunctionGroup function_groups[] = {
 
   // The shim answers these, or frees, without the memory.
   {Need::context, Treatment::handled, R"(
-    cuDeviceGetDefaultMemPool cuDeviceGetMemPool cuDevicePrimaryCtxRelease
+    cuDeviceGetDefaultMemPool cuDeviceGetMemPool cuDeviceGraphMemTrim cuDevicePrimaryCtxRelease
     cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxRetain cuDeviceTotalMem cuDeviceTotalMem_v2
     cuEventQuery cuGraphExecDestroy cuMemAddressFree cuMemFreeAsync cuMemFree_v2
     cuMemGetDefaultMemPool cuMemGetInfo_v2 cuMemGetMemPool cuMemPoolDestroy
@@ -275,7 +275,7 @@ inline constexpr FunctionGroup function_groups[] = {
 
   // They manage an object of the driver's own, and bind none of the shim's memory to it.
   {Need::memory, Treatment::forwarded, R"(
-    cuArrayGetPlane cuDeviceGraphMemTrim cuDeviceSetGraphMemAttribute cuLogicalEndpointAddDevice
+    cuArrayGetPlane cuDeviceSetGraphMemAttribute cuLogicalEndpointAddDevice
     cuLogicalEndpointCreate cuLogicalEndpointDestroy cuLogicalEndpointExport
     cuLogicalEndpointIdRelease cuLogicalEndpointIdReserve cuLogicalEndpointImport
     cuLogicalEndpointUnbind cuMemAddressReserve cuMemPoolExportPointer

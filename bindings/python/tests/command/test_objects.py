@@ -117,6 +117,7 @@ def test_attributes_are_those_of_an_allocation_and_last_through_a_sleep(machine)
         assert client(f"attribute('size', {address + size})") == "error 1"
         assert client(f"fill({address}, {size + 1}, 0)") == "error 1"
         assert client(f"status('cuMemUnmap', {address // (2 * MIB) * 2 * MIB}, 2 * MIB)") == 1
+        assert client(f"status('cuPointerSetAttribute', byref(c_int(1)), 12, {address})") == 1
         assert client(f"status('cuMemFree_v2', {address + 512})") == INVALID_VALUE
     assert len({answer[6] for answer in asked.values()}) == 3
     machine.do("sleep", "a")
@@ -242,6 +243,16 @@ def test_what_a_pool_keeps_counts_against_the_limit_and_gives_way(machine, pool)
     client("call('cuMemFreeAsync', from_pool(pool, 96 * MIB), 0), synchronize()")
     assert client("memory_info()[0]") == 4 * MIB
     assert client("read(allocate(96 * MIB), MIB), pool_mib(pool)[0]") == ([1], 0)
+    assert mib(machine, "resident") == [96]
+
+
+def test_what_graphs_allocate_counts_against_the_limit_and_gives_way(machine):
+    client = machine.start("a", "--limit=100m")
+    client("(stream := get('cuStreamCreate', 1))")
+    launch = "call('cuGraphLaunch', graph_that_allocates({} * MIB, stream), stream)"
+    assert client(launch.format(120)) == OUT_OF_MEMORY
+    assert client(f"{launch.format(60)} or synchronize() or memory_info()[0]") == 36 * MIB
+    assert client("read(allocate(96 * MIB), MIB)") == [1]
     assert mib(machine, "resident") == [96]
 
 

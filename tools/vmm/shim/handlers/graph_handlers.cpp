@@ -1,5 +1,7 @@
 // Graphs, for which the driver takes memory of its own.
 
+#include <vector>
+
 #include "shim/handlers/handlers.hpp"
 
 namespace vmm::run {
@@ -17,17 +19,32 @@ CUresult destroy_executable(Program& program, const DriverCall& call) {
   return call.forward();
 }
 
-/// It asks for all that its allocations lack at once. Graphs use each other's memory again.
-CUresult launch_graph(Program& program, const DriverCall& call) try {
-  return forward_with_room(program, call);
-} catch (const Shortage&) {
-  for (const auto [ordinal, bytes] : program.objects.graphs.demands_of(call.get<CUgraphExec>(0))) {
-    cuuint64_t reserved = 0;
-    REAL(cuDeviceGetGraphMemAttribute)(ordinal, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &reserved);
-    const std::size_t lacking = excess(bytes, reserved);
-    if (lacking > program.device(ordinal).free_bytes()) throw Shortage{ordinal, lacking};
+/// It asks for all that its allocations lack at once.
+CUresult launch_graph(Program& program, const DriverCall& call) {
+  Graphs& graphs = program.objects.graphs;
+  const std::vector<Graphs::Demand> demands = graphs.demands_of(call.get<CUgraphExec>(0));
+  if (demands.empty()) return forward_with_room(program, call);
+  const AtEnd follow{[&] { graphs.follow_driver(); }};
+  for (const Graphs::Demand& demand : demands) {
+    Device& device = program.device(demand.device);
+    program.objects.with_room(device, demand.bytes, [&] { graphs.charge(device, demand.bytes); });
   }
-  throw;
+  try {
+    return forward_with_room(program, call);
+  } catch (const Shortage&) {
+    for (const Graphs::Demand& demand : demands) {
+      Device& device = program.device(demand.device);
+      const std::size_t lacking = graphs.charge(device, demand.bytes);
+      if (lacking > device.free_bytes()) throw Shortage{demand.device, lacking};
+    }
+    throw;
+  }
+}
+
+CUresult trim_graph_memory(Program& program, const DriverCall& call) {
+  call.pass_on();
+  program.objects.graphs.follow_driver();
+  return CUDA_SUCCESS;
 }
 
 }  // namespace
@@ -35,6 +52,7 @@ CUresult launch_graph(Program& program, const DriverCall& call) try {
 Handlers graph_handlers() {
   return {{"cuGraphInstantiate*", instantiate_graph},
           {"cuGraphExecDestroy", destroy_executable},
+          {"cuDeviceGraphMemTrim", trim_graph_memory},
           {"cuGraphLaunch", launch_graph},
           {"cuGraphUpload", launch_graph}};
 }

@@ -106,7 +106,7 @@ CUresult set_attribute(Program& program, const DriverCall& call) {
   const auto* value = call.get<const unsigned*>(0);
   const std::optional<Buffer> buffer = program.objects.find(call.get<CUdeviceptr>(2));
   if (!buffer || value == nullptr || call.get<int>(1) != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS)
-    return ask_about(program, call, 2, buffer);
+    return ask_about(program, call, 2, std::nullopt);
   program.objects.captures.check_unsafe_call();
   set_synchronizes_copies(program, *buffer, *value != 0);
   // Libraries ignore the driver's refusal for a mapping, and register it all the same.

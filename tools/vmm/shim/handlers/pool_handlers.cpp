@@ -80,6 +80,19 @@ std::optional<IdentifiedStream> stream_to_allocate_on(const Program& program,
   return stream;
 }
 
+/// The driver may refuse the node of a graph for lack of room, too.
+CUresult leave_to_driver(Program& program, const DriverCall& call, std::size_t stream_index) {
+  const CUresult result = call.forward();
+  if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  REAL(cuStreamIsCapturing)(call.stream(stream_index), &status);
+  if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return result;
+  const Device& device = program.device(device_of(context_of(call.stream(stream_index))));
+  const auto size = call.get<std::size_t>(1);
+  if (size > device.free_bytes()) throw Shortage{device.ordinal(), size};
+  return result;
+}
+
 CUresult allocate_from(Program& program, const DriverCall& call, CUmemoryPool pool,
                        const Device& device, IdentifiedStream stream) {
   const auto size = call.get<std::size_t>(1);
@@ -95,13 +108,13 @@ CUresult allocate_from_pool(Program& program, const DriverCall& call) {
   const std::optional<IdentifiedStream> stream = stream_to_allocate_on(program, call, 3);
   const Device* device = program.objects.pools.device_of(pool);
   return stream && device != nullptr ? allocate_from(program, call, pool, *device, *stream)
-                                     : call.forward();
+                                     : leave_to_driver(program, call, 3);
 }
 
 /// It takes from the current pool of the stream's device, whatever the thread's is.
 CUresult allocate_in_stream_order(Program& program, const DriverCall& call) {
   const std::optional<IdentifiedStream> stream = stream_to_allocate_on(program, call, 2);
-  if (!stream) return call.forward();
+  if (!stream) return leave_to_driver(program, call, 2);
   Device& device = program.device(
       program.objects.device_count() == 1 ? 0 : device_of(context_of(stream->handle)));
   CUmemoryPool pool = nullptr;

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <exception>
 #include <utility>
 
 #include "shim/cuda_device.hpp"
@@ -25,6 +27,17 @@ class Charge {
     device_->limit().charge(bytes - bytes_);
     if (stays_) device_->status().unpausable += bytes - bytes_;
     bytes_ = bytes;
+  }
+
+  /// For memory that the driver has taken already. What is beyond the limit is not charged, and
+  /// nothing more can be allocated until it fits.
+  void follow(std::size_t bytes) noexcept try {
+    const Limit& limit = device_->limit();
+    const bool may_exceed = bytes > bytes_ && limit.bytes() != unlimited;
+    resize(may_exceed ? std::min(bytes, bytes_ + excess(limit.bytes(), limit.charged_by_group()))
+                      : bytes);
+  } catch (const std::exception&) {
+    // Another process of the group has just taken the rest.
   }
 
   /// Whether a sleep leaves the bytes on the device.

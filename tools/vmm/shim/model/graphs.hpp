@@ -1,11 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <map>
 #include <mutex>
 #include <vector>
 
-#include "shim/cuda_libraries.hpp"
+#include "shim/model/charge.hpp"
 #include "shim/model/ranges.hpp"
 
 namespace vmm::run {
@@ -44,7 +45,47 @@ class Graphs {
     return found != demands_.end() ? found->second : std::vector<Demand>{};
   }
 
+  /// Before an upload or a launch. Throws if the graph cannot fit in the limit. Graphs use each
+  /// other's memory again. Returns what the driver has yet to reserve, at least.
+  std::size_t charge(Device& device, std::size_t bytes) {
+    const std::lock_guard lock{mutex_};
+    const std::size_t reserved = reserved_on(device);
+    const std::size_t needed = std::max(reserved, round_up(bytes, unit));
+    Charge& charged = charges_.try_emplace(device.ordinal(), device, 0).first->second;
+    charged.mark_staying();
+    charged.resize(needed);
+    return needed - reserved;
+  }
+
+  /// Charges what the driver has reserved for graphs now.
+  void follow_driver() {
+    const std::lock_guard lock{mutex_};
+    for (auto& [ordinal, charge] : charges_) charge.follow(reserved_on(charge.device()));
+  }
+
+  /// Gives back what no graph is using. False if there was nothing.
+  bool trim(const Device& device) {
+    const std::lock_guard lock{mutex_};
+    const auto found = charges_.find(device.ordinal());
+    if (found == charges_.end()) return false;
+    const std::size_t before = reserved_on(device);
+    REAL(cuDeviceGraphMemTrim)(device.ordinal());
+    const std::size_t after = reserved_on(device);
+    found->second.follow(after);
+    return after < before;
+  }
+
  private:
+  /// As the driver reserves.
+  static constexpr std::size_t unit = std::size_t{32} << 20U;
+
+  static std::size_t reserved_on(const Device& device) {
+    cuuint64_t bytes = 0;
+    REAL(cuDeviceGetGraphMemAttribute)(device.ordinal(), CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT,
+                                       &bytes);
+    return bytes;
+  }
+
   /// Allocations that follow one another have the same addresses, and need their memory once.
   static void collect(CUgraph graph, std::map<int, RangeSet>& addresses) {
     std::size_t count = 0;
@@ -70,6 +111,7 @@ class Graphs {
 
   mutable std::mutex mutex_;
   std::map<CUgraphExec, std::vector<Demand>> demands_;
+  std::map<int, Charge> charges_;
 };
 
 }  // namespace vmm::run

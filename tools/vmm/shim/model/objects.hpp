@@ -138,6 +138,7 @@ class Objects {
   Pools::Given give_back_unused(const Device& device) {
     Pools::Given given = pools.give_back(device);
     given.is_any |= allocations.finish_ordered_frees();
+    if (!given.is_any) given.is_any = graphs.trim(device);
     given.may_be_more |= allocations.has_ordered_frees();
     return given;
   }

@@ -135,15 +135,18 @@ class PoolHeap {
       if (pending.fence.context() == context) pending.fence.wait();
     }
     poll();
+    spares_.clear();
   }
 
   /// Finds out which frees have been passed.
   void poll() {
-    std::erase_if(pending_, [&](const auto& entry) {
-      const bool is_passed = entry.second.fence.is_passed();
-      if (is_passed) idle_.add(entry.second.ranges);
-      return is_passed;
-    });
+    for (auto next = pending_.begin(); next != pending_.end();) {
+      const auto entry = next++;
+      if (!entry->second.fence.is_passed()) continue;
+      idle_.add(std::exchange(entry->second.ranges, {}));
+      auto node = pending_.extract(entry);
+      if (spares_.size() < most_spares) spares_.push_back(std::move(node));
+    }
   }
 
  private:
@@ -155,9 +158,20 @@ class PoolHeap {
     RangeSet ranges;
   };
 
+  static constexpr std::size_t most_spares = 256;
+
+  using PendingMap = std::map<std::uint64_t, Pending>;
   using ChunkMap = std::map<CUdeviceptr, std::unique_ptr<Chunk>>;
 
   Pending& pending_of(Stream stream) {
+    if (const auto found = pending_.find(stream.id); found != pending_.end()) return found->second;
+    if (!spares_.empty()) {
+      auto node = std::move(spares_.back());
+      spares_.pop_back();
+      node.key() = stream.id;
+      if (node.mapped().fence.context() == context_of(stream.handle))
+        return pending_.insert(std::move(node)).position->second;
+    }
     return pending_.try_emplace(stream.id, stream.handle).first->second;
   }
 
@@ -256,9 +270,10 @@ class PoolHeap {
   Range addresses_;
   std::map<CUdeviceptr, std::uint64_t> units_;  // The ids of those that are reserved.
   ChunkMap chunks_;
-  RangeSet holes_;                            // They have no chunk.
-  RangeSet idle_;                             // Any stream can have them.
-  std::map<std::uint64_t, Pending> pending_;  // By the ids of the streams.
+  RangeSet holes_;                             // They have no chunk.
+  RangeSet idle_;                              // Any stream can have them.
+  PendingMap pending_;                         // By the ids of the streams.
+  std::vector<PendingMap::node_type> spares_;  // So that their events can be used again.
 };
 
 }  // namespace vmm::run

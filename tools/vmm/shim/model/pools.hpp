@@ -307,22 +307,13 @@ class Pools {
     return address;
   }
 
-  /// Charges what the driver's pool has reserved. What that has rounded up beyond the limit is not
-  /// charged, and nothing more can be allocated until it fits.
+  /// Charges what the driver's pool has reserved.
   static void follow_driver(Pool& pool) {
     const RelaxedCaptureScope relaxed;
     cuuint64_t reserved = pool.used;
     if (!pool.is_destroyed)
       REAL(cuMemPoolGetAttribute)(pool.handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved);
-    const Limit& limit = pool.device.limit();
-    try {
-      const std::size_t room = reserved > pool.in_driver.bytes() && limit.bytes() != unlimited
-                                   ? excess(limit.bytes(), limit.charged_by_group())
-                                   : reserved;
-      pool.in_driver.resize(std::min<std::size_t>(reserved, pool.in_driver.bytes() + room));
-    } catch (const Failure&) {
-      // Another process of the group has just taken the rest.
-    }
+    pool.in_driver.follow(reserved);
   }
 
   void release_beyond_thresholds() {
