@@ -416,7 +416,8 @@ class Walk:
         self.replay_stream = torch.cuda.current_stream()
         for tensor in self.tensors:
             is_later = tensor.pool == graph.copy.pool and tensor.number > graph.number
-            if is_later and self.is_awake(tensor.place):
+            is_there = self.is_awake(tensor.place) or not self.front_end.unmaps
+            if is_later and is_there:
                 tensor.use()
                 tensor.expected = None
         graph.source.use()
