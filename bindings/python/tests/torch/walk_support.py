@@ -24,16 +24,26 @@ def recorded_warnings():
             texts += [str(each.message) for each in caught]
 
 
-@contextlib.contextmanager
+class Refusal:
+    """Like `pytest.raises`, but it keeps no traceback, which would keep tensors and graphs alive.
+
+    It is no generator, since Python 3.12 leaves the traceback of one in a reference cycle.
+    """
+
+    def __init__(self, kind, pattern):
+        self.kind, self.pattern = kind, pattern
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, kind, error, traceback):
+        if error is None:
+            raise AssertionError(f"it was not refused with '{self.pattern}'")
+        return isinstance(error, self.kind) and bool(re.search(self.pattern, str(error)))
+
+
 def refused(kind, pattern):
-    """Unlike `pytest.raises`, it keeps no traceback, which would keep tensors alive."""
-    try:
-        yield
-    except kind as error:
-        if not re.search(pattern, str(error)):
-            raise
-    else:
-        raise AssertionError(f"it was not refused with '{pattern}'")
+    return Refusal(kind, pattern)
 
 
 def refused_as(state, tags):
