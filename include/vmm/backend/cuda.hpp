@@ -14,6 +14,7 @@
 #include "vmm/detail/base/arithmetic.hpp"
 #include "vmm/detail/os/system_memory.hpp"
 #include "vmm/error.hpp"
+#include "vmm/size.hpp"
 
 namespace vmm {
 
@@ -220,7 +221,12 @@ struct Cuda {
     call(c, "cuMemHostUnregister", api().unregister_host, data);
   }
 
+  /// Driver 580 can corrupt the heap when it runs out of memory here, so it is not asked then.
   static Stream create_stream(const Context& c) {
+    constexpr std::size_t needed = 8_MiB;
+    if (const std::size_t free = memory_info(c).free; free < needed) {
+      throw OutOfMemory(Resource::device, "cuStreamCreate", needed, free, CUDA_ERROR_OUT_OF_MEMORY);
+    }
     Stream stream = nullptr;
     call(c, "cuStreamCreate", api().create_stream, &stream, CU_STREAM_NON_BLOCKING);
     return stream;
