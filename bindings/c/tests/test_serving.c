@@ -168,22 +168,22 @@ static void a_buffer_is_aligned_and_moved_to_a_tag_that_is_updated(void) {
   vmm_arena_destroy(arena);
 }
 
-typedef struct hook_counts {
+typedef struct HookCounts {
   int calls, releases;
-} hook_counts;
+} HookCounts;
 
 static int count_call_for_kv(vmm_tags tags, void* user) {
   CHECK(strcmp(tags[0], "kv") == 0 && tags[1] == NULL);
-  ++((hook_counts*)user)->calls;
+  ++((HookCounts*)user)->calls;
   return 0;
 }
 
-static void count_release(void* user) { ++((hook_counts*)user)->releases; }
+static void count_release(void* user) { ++((HookCounts*)user)->releases; }
 
 static void an_arena_has_hooks_and_gives_its_options(void) {
   vmm_arena* arena = open_arena(NULL);
   filled(arena, "kv", 1, 0);
-  hook_counts counts = {0, 0};
+  HookCounts counts = {0, 0};
   const vmm_arena_hooks hooks = {.struct_size = sizeof hooks,
                                  .before_unmap = count_call_for_kv,
                                  .after_change = count_call_for_kv,
