@@ -24,7 +24,8 @@
 namespace vmm::detail {
 
 /// The driver's checkpoint of this process, which gives back all its device memory and its
-/// contexts. While it is taken, any other call of the driver waits. It is for one thread at a time.
+/// contexts. While it is taken, calls that would change the GPU's state wait. It is for one thread
+/// at a time.
 ///
 /// A restore that runs out of memory can never be tried again. So this records what each GPU got
 /// back, and asks the driver only when that much is free.
@@ -41,7 +42,10 @@ class CudaCheckpoint {
 
   /// After a failure, call `restore`.
   void take() {
-    for (Gpu& gpu : gpus_) gpu.has_context = has_context(gpu.device);
+    for (Gpu& gpu : gpus_) {
+      gpu.has_context = has_context(gpu.device);
+      if (gpu.has_context) synchronize(gpu.device);
+    }
     run(lock_);
     is_locked_ = true;
     const CudaMemoryUse before{CudaMemoryUse::Of::devices_and_processes};
@@ -182,6 +186,20 @@ class CudaCheckpoint {
     int is_active = 0;
     driver_.check(driver_.context_state(device, &flags, &is_active), "cuDevicePrimaryCtxGetState");
     return is_active != 0;
+  }
+
+  /// The driver lets queries and waits through during a checkpoint. If it has not yet seen that
+  /// some work is done, they read memory that has been unmapped, and crash.
+  void synchronize(CUdevice device) const {
+    CUcontext context = nullptr;
+    driver_.check(driver_.retain_context(&context, device), "cuDevicePrimaryCtxRetain");
+    CUresult result = driver_.push_context(context);
+    if (result == CUDA_SUCCESS) {
+      result = driver_.synchronize_context();
+      driver_.pop_context(nullptr);
+    }
+    driver_.release_context(device);
+    driver_.check(result, "cuCtxSynchronize");
   }
 
   [[nodiscard]] Gpu describe(int ordinal) const {

@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 #include <chrono>
+#include <csignal>
 #include <cstddef>
 #include <cstdio>
 #include <cstdlib>
@@ -168,9 +169,13 @@ class CudaDeepSleep {
     }
   }
 
-  /// Without room for the contexts, the first exit handler that calls the driver waits for ever.
-  /// The process has asked to end, so after a while this ends it, with the status that it gave.
+  /// Without room for the contexts, the first exit handler that calls the driver waits for ever, or
+  /// crashes. The process has asked to end, so this then ends it, with the status that it gave.
   static void limit_exit_time(int status, void* /*unused*/) noexcept {
+    static std::atomic<int> asked_status;
+    asked_status = status;
+    static_cast<void>(std::fflush(nullptr));
+    static_cast<void>(std::signal(SIGSEGV, [](int /*signal*/) { ::_exit(asked_status); }));
     const auto end_process = [status] {
       static_cast<void>(std::fflush(nullptr));
       ::_exit(status);

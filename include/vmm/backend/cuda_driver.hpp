@@ -87,6 +87,7 @@ class CudaDriver {
   VMM_ENTRY(bus_id, cuDeviceGetPCIBusId, 4010);
   VMM_ENTRY(can_access_peer, cuDeviceCanAccessPeer, 4000);
   VMM_ENTRY(retain_context, cuDevicePrimaryCtxRetain, 7000);
+  VMM_ENTRY(release_context, cuDevicePrimaryCtxRelease, 11000);
   VMM_ENTRY(context_state, cuDevicePrimaryCtxGetState, 7000);
   VMM_ENTRY(current_context, cuCtxGetCurrent, 4000);
   VMM_ENTRY(current_device, cuCtxGetDevice, 2000);
