@@ -19,7 +19,7 @@ PyMethodDef* methods_of(PyObject* type) {
 
 template <class To, class From>
 To function_cast(From function) {
-  return reinterpret_cast<To>(reinterpret_cast<void*>(function));
+  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
 }
 
 PyObject* address_callback = nullptr;
