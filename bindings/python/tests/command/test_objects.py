@@ -217,6 +217,17 @@ def test_a_full_pool_reuses_another_streams_memory_only_after_its_free(machine):
     assert client(f"blockage.end(), read({address}, MIB)") == (True, [2])
 
 
+def test_a_free_at_once_leaves_memory_to_the_work_of_its_earlier_user(machine):
+    client = machine.start("a")
+    client("(address := get('cuMemAllocAsync', MIB, stream := get('cuStreamCreate', 1)))")
+    client("bool(blockage := Blockage(stream)), fill(address, MIB, 1, stream)")
+    client("call('cuMemFreeAsync', address, stream)")
+    assert client("call('cuMemFree_v2', a := get('cuMemAllocAsync', MIB, stream)) or a == address")
+    assert mib(machine, "resident") == [2]
+    assert client("blockage.end()") is True
+    assert mib(machine, "resident") == [0]
+
+
 def test_a_destroyed_pool_lasts_until_its_last_free_which_does_not_wake(machine):
     client = machine.start("a")
     client("call('cuDeviceSetMemPool', 0, pool := keep_in_pool(create_pool()))")

@@ -56,11 +56,11 @@ class Captures {
   /// `begin_in_driver` makes the program's call.
   template <class Begin>
   CUresult begin(CUstream stream, Begin begin_in_driver) {
-    {
-      const std::lock_guard no_waits{beginning_};
-      ++count_;
-    }
+    ++count_;
     const AtEnd uncount{[&] { --count_; }};
+    {
+      const std::lock_guard after_earlier_exclusions{beginning_};
+    }
     CUcontext context = nullptr;
     REAL(cuStreamGetCtx)(stream, &context);
     const CUresult result = begin_in_driver();

@@ -67,16 +67,18 @@ class PoolHeap {
   /// Makes the stream wait for all frees on other streams, so that it can have their memory. False
   /// if there are none.
   bool take_over_pending_frees(Stream stream) {
-    if (pending_.size() == pending_.count(stream.id)) return false;
+    const auto is_others = [&](const auto& entry) {
+      return entry.first != stream.id && !entry.second.ranges.all().empty();
+    };
+    if (std::ranges::none_of(pending_, is_others)) return false;
     Pending& own = pending_of(stream);
-    for (const auto& [id, other] : pending_) {
-      if (id != stream.id) other.fence.block(stream.handle);
+    for (const auto& entry : pending_) {
+      if (is_others(entry)) entry.second.fence.block(stream.handle);
     }
     own.fence.move_to_end_of(stream.handle);
-    std::erase_if(pending_, [&](const auto& entry) {
-      if (entry.first != stream.id) own.ranges.add(entry.second.ranges);
-      return entry.first != stream.id;
-    });
+    for (auto& entry : pending_) {
+      if (is_others(entry)) own.ranges.add(std::exchange(entry.second.ranges, {}));
+    }
     return true;
   }
 
@@ -86,8 +88,12 @@ class PoolHeap {
     pending.ranges.add(range);
   }
 
-  /// For memory that no work uses.
-  void free(Range range) { idle_.add(range); }
+  /// For memory that the program has finished with. Its earlier user may not have, on the stream
+  /// that it was allocated on.
+  void free_at_once(Range range, std::uint64_t allocating_stream) {
+    const auto found = pending_.find(allocating_stream);
+    (found != pending_.end() ? found->second.ranges : idle_).add(range);
+  }
 
   /// Releases unused units until that would leave less than `keep`.
   void trim(std::size_t keep) {

@@ -65,7 +65,7 @@ class Pools {
     const CUdeviceptr address = pool->options.is_ordinary
                                     ? allocate_in_heap(*pool, size, stream)
                                     : allocate_in_driver(*pool, size, ask_driver);
-    allocations_.insert_or_assign(address, Allocation{{address, size}, pool, new_id()});
+    allocations_.insert_or_assign(address, Allocation{{address, size}, pool, new_id(), stream.id});
     pool->used += size;
     pool->most_used = std::max(pool->most_used, pool->used);
     return address;
@@ -84,7 +84,7 @@ class Pools {
     } else if (stream) {
       pool.heap->free(rounded, *stream);
     } else {
-      pool.heap->free(rounded);
+      pool.heap->free_at_once(rounded, found->second.stream_id);
     }
     pool.used -= found->second.range.size;
     allocations_.erase(found);
@@ -262,6 +262,7 @@ class Pools {
     Range range;
     Pool* pool;
     std::uint64_t id;
+    std::uint64_t stream_id;
     bool synchronizes_copies = false;
   };
 
