@@ -33,6 +33,14 @@ class SleepSteps {
     status_.disk_bytes = disk;
   }
 
+  /// Does what the first release would begin with. The devices must be idle. False if there is no
+  /// arena yet.
+  bool load_kernels() {
+    if (status_.state != State::awake) return false;
+    for (Device& each : devices_) each.configure();
+    return std::ranges::any_of(devices_, &Device::arena);
+  }
+
   /// The devices must be idle. `only` is null for all. Returns the bytes given back.
   /// If it fails once memory has gone, the program is asleep, and its next call puts all back.
   std::size_t release(Device* only, std::size_t bytes) {

@@ -29,11 +29,7 @@ class Sleeper {
   /// or nothing if it was no longer wanted.
   std::optional<std::size_t> sleep(Device* device, std::size_t bytes, const SleepTerms& terms) {
     std::optional<std::size_t> released;
-    once_drained(Need::progress, terms, [&] {
-      released = steps_.release(device, bytes);
-      // The first release loads libvmm's kernels, whose runtime has exit handlers too.
-      if (!std::exchange(has_slept_, true)) register_exit_handler();
-    });
+    once_drained(Need::progress, terms, [&] { released = release(device, bytes); });
     return released;
   }
 
@@ -41,7 +37,7 @@ class Sleeper {
   bool sleep_deeply(const SleepTerms& terms) {
     return once_drained(Need::nothing, terms, [&] {
       if (steps_.state() == State::deep) return;
-      steps_.release(nullptr, unlimited);
+      release(nullptr, unlimited);
       // Another exit handler may call the real driver, which would wait for ever for the contexts.
       register_exit_handler();
       steps_.give_back_contexts();
@@ -147,6 +143,15 @@ class Sleeper {
     return true;
   }
 
+  std::size_t release(Device* device, std::size_t bytes) {
+    // The runtime that loads libvmm's kernels has exit handlers, which must not run before ours.
+    if (!has_loaded_kernels_ && steps_.load_kernels()) {
+      has_loaded_kernels_ = true;
+      register_exit_handler();
+    }
+    return steps_.release(device, bytes);
+  }
+
   void wake(Need need, const RoomWait& wait) {
     const SpareDescriptors::Loan descriptors;
     steps_.restore_contexts_in_turn(wait);
@@ -192,7 +197,7 @@ class Sleeper {
   Status& status_;
   SleepSteps steps_;
   Drain drain_;
-  bool has_slept_ = false;
+  bool has_loaded_kernels_ = false;
   std::atomic<Time> staying_since_ = now();
   std::atomic<Time> exiting_since_{};
   std::atomic<std::thread::id> exiting_thread_;

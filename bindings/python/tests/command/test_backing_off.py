@@ -16,6 +16,7 @@ BLOCKING = """
     blocked, other = get("cuStreamCreate", 1), get("cuStreamCreate", 1)
     address = allocate(40 * MIB, 3)
     call("cuCtxSynchronize")
+    fill(address, 1, 3, other)  # The driver may load a kernel for it, which waits for the device.
 
     def block():
         call("cuLaunchHostFunc", blocked, libc.sem_wait, semaphore)
