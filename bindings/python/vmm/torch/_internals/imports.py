@@ -8,11 +8,11 @@ def importer() -> str | None:
     """Says what has, if anything has."""
     if _uses_nccl_between_ranks():
         return "NCCL may have imported memory: destroy the process group first"
-    # A received storage has the handle of its block and an offset as its key.
+    # A received storage has the handle of its block and an offset in its key.
     received = (
         reference
         for key, reference in list(reductions.shared_cache.items())
-        if isinstance(key, tuple) and isinstance(key[0], bytes)
+        if isinstance(key, tuple) and any(isinstance(part, bytes) for part in key)
     )
     if not all(reference.expired() for reference in received):
         return "it has tensors of another process: delete those first"
