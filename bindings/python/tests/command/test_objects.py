@@ -54,6 +54,24 @@ def test_only_the_last_release_ends_the_primary_context(machine):
     assert client(f"create(2 * MIB) and ({state})") == 0
 
 
+def test_a_reference_that_went_round_the_shim_keeps_the_primary_context(machine):
+    client = machine.start("a")
+    client("call('cuDevicePrimaryCtxRelease_v2', 0)")
+    retain = "ctypes.CDLL(os.environ['VMM_RUN_DRIVER']).cuDevicePrimaryCtxRetain"
+    assert client(f"{retain}(byref(c_void_p()), 0)") == 0
+    address = client("allocate(4 * MIB, 3)")
+    client("use(), call('cuDevicePrimaryCtxRelease_v2', 0)")
+    assert client(f"read({address}, 4 * MIB)") == [3]
+
+
+@pytest.mark.stand_in
+def test_a_freed_address_does_not_come_to_show_a_handles_memory():
+    with Machine(VMM_CUDA_STAND_IN_REUSE_ADDRESSES="1") as machine:
+        client = machine.start("a")
+        client("call('cuMemFree_v2', freed := allocate(4 * MIB)), create(4 * MIB)")
+        assert client("attribute('size', freed)") == client("fill(freed, 1, 1)") == "error 1"
+
+
 def test_a_released_handle_never_comes_to_mean_other_memory(machine):
     client = machine.start("a")
     client("call('cuMemRelease', old := create(2 * MIB))")

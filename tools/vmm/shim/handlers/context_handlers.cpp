@@ -19,8 +19,26 @@ void make_context(Program& program, const DriverCall& call, int ordinal) {
       device, 0, [&] { check(call.forward(), "the driver", device, Program::context_bytes); });
 }
 
+/// The program's own, and those of its green contexts.
+int references_to_primary(const Contexts& contexts, int device) {
+  auto count = static_cast<int>(contexts.list(ContextKind::green, device).size());
+  for (CUcontext primary : contexts.list(ContextKind::primary, device)) {
+    count += contexts.find(primary).value().references;
+  }
+  return count;
+}
+
+/// A context can be active by a reference that went round the shim, as those of the program's own
+/// libvmm do. It is counted, so that no other release is taken for the last.
+void count_unseen_reference(Program& program, int ordinal) {
+  if (references_to_primary(program.objects.contexts, ordinal) != 0) return;
+  if (CUcontext primary = program.device(ordinal).active_context())
+    program.objects.contexts.retain(primary, ContextKind::primary, ordinal);
+}
+
 CUresult retain_primary_context(Program& program, const DriverCall& call) {
   const std::lock_guard lock{program.objects.primary_mutex};
+  count_unseen_reference(program, call.get<int>(1));
   make_context(program, call, call.get<int>(1));
   program.objects.contexts.retain(call.result<CUcontext>(0), ContextKind::primary,
                                   call.get<int>(1));
@@ -52,15 +70,6 @@ CUresult reset_primary_context(Program& program, const DriverCall& call) {
   const std::lock_guard lock{program.objects.primary_mutex};
   return end_primary_context(program, program.device(call.get<int>(0)),
                              [&] { return call.forward(); });
-}
-
-/// The program's own, and those of its green contexts.
-int references_to_primary(const Contexts& contexts, int device) {
-  auto count = static_cast<int>(contexts.list(ContextKind::green, device).size());
-  for (CUcontext primary : contexts.list(ContextKind::primary, device)) {
-    count += contexts.find(primary).value().references;
-  }
-  return count;
 }
 
 /// Makes a call that drops a reference. The last one ends the context, which the driver does not do
@@ -100,6 +109,7 @@ CUcontext context_of_green(void* green) {
 
 CUresult create_green_context(Program& program, const DriverCall& call) {
   const std::lock_guard lock{program.objects.primary_mutex};
+  count_unseen_reference(program, call.get<int>(2));
   make_context(program, call, call.get<int>(2));
   program.objects.contexts.retain(context_of_green(call.result<void*>(0)), ContextKind::green,
                                   call.get<int>(2));

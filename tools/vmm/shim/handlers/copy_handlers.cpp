@@ -35,28 +35,14 @@ CUstream stream_at(const DriverCall& call, std::size_t index) {
   return call.is_per_thread ? CU_STREAM_PER_THREAD : nullptr;
 }
 
-/// Looks up the sides of one call.
-class Sides {
- public:
-  Sides(const Program& program, const DriverCall& call, std::size_t stream_index)
-      : objects_(program.objects), stream_(stream_at(call, stream_index)) {}
-
-  /// Throws if the bytes start in the shim's memory, and are not all in one allocation. The driver
-  /// does not check that for a capture.
-  [[nodiscard]] Side at(Range range) const {
-    if (range.start == 0 || range.size == 0) return {};
-    const Side side{range.start, objects_.find_allocation(range.start)};
-    const bool is_outside =
-        side.buffer ? !side.buffer->range.has(range) : objects_.owns({range.start, 1});
-    if (is_outside && !objects_.captures.involve(stream_))
-      throw Failure{CUDA_ERROR_INVALID_VALUE, "the bytes are not in one allocation"};
-    return side;
-  }
-
- private:
-  const Objects& objects_;
-  CUstream stream_;
-};
+/// Throws if the bytes start in the shim's memory, and are not all in one allocation.
+Side checked_side(const Objects& objects, Range range) {
+  if (range.start == 0 || range.size == 0) return {};
+  const Side side{range.start, objects.find_allocation(range.start)};
+  if (side.buffer ? !side.buffer->range.has(range) : objects.owns({range.start, 1}))
+    throw Failure{CUDA_ERROR_INVALID_VALUE, "the bytes are not in one allocation"};
+  return side;
+}
 
 /// The device and the context of plain memory, whoever has made it.
 std::optional<std::pair<int, CUcontext>> owner_of(const Side& side) {
@@ -114,10 +100,9 @@ CUresult copy_by_route(Route route, const Side& to, const Side& from, std::size_
 template <std::size_t To, std::size_t From, std::size_t Size, std::size_t Stream = no_argument>
 CUresult copy_bytes(Program& program, const DriverCall& call) {
   const auto size = call.get<std::size_t>(Size);
-  const Sides sides{program, call, Stream};
   const auto side = [&](std::size_t index) {
     if (index == no_argument) return Side{};
-    return sides.at({call.get<CUdeviceptr>(index), size});
+    return checked_side(program.objects, {call.get<CUdeviceptr>(index), size});
   };
   const Side to = side(To);
   const Side from = side(From);
@@ -136,10 +121,9 @@ CUresult copy_batch(Program& program, const DriverCall& call) {
   const auto* sizes = call.get<const std::size_t*>(2);
   const auto count = call.get<std::size_t>(3);
   if (targets == nullptr || sources == nullptr || sizes == nullptr) return call.forward();
-  const Sides sides{program, call, Stream};
   const auto route_of = [&](std::size_t i) {
-    return find_route(program.objects, sides.at({targets[i], sizes[i]}),
-                      sides.at({sources[i], sizes[i]}));
+    return find_route(program.objects, checked_side(program.objects, {targets[i], sizes[i]}),
+                      checked_side(program.objects, {sources[i], sizes[i]}));
   };
   bool has_route = false;
   for (std::size_t i = 0; i < count; ++i) has_route |= route_of(i).has_value();
@@ -190,27 +174,26 @@ struct Layout {
   std::size_t x, y, z, pitch, height;
 };
 
-Side checked_side(const Sides& sides, const CUDA_MEMCPY3D_PEER& copy, const Layout& layout) {
+Side checked_side(const Objects& objects, const CUDA_MEMCPY3D_PEER& copy, const Layout& layout) {
   const bool has_address =
       layout.type == CU_MEMORYTYPE_DEVICE || layout.type == CU_MEMORYTYPE_UNIFIED;
   if (!has_address || copy.WidthInBytes == 0 || copy.Height == 0 || copy.Depth == 0) return {};
   const std::size_t first_row = multiply_add(layout.z, layout.height, layout.y);
   const std::size_t start = multiply_add(first_row, layout.pitch, layout.x);
   const std::size_t later_rows = multiply_add(copy.Depth - 1, layout.height, copy.Height - 1);
-  return sides.at({multiply_add(1, layout.address, start),
-                   multiply_add(later_rows, layout.pitch, copy.WidthInBytes)});
+  return checked_side(objects, {multiply_add(1, layout.address, start),
+                                multiply_add(later_rows, layout.pitch, copy.WidthInBytes)});
 }
 
 template <class Copy, std::size_t Stream = no_argument>
 CUresult copy_rows(Program& program, const DriverCall& call) {
   if (call.get<const Copy*>(0) == nullptr) return call.forward();
-  const Sides sides{program, call, Stream};
   CUDA_MEMCPY3D_PEER c = widen(*call.get<const Copy*>(0));
   const Side to = checked_side(
-      sides, c,
+      program.objects, c,
       {c.dstMemoryType, c.dstDevice, c.dstXInBytes, c.dstY, c.dstZ, c.dstPitch, c.dstHeight});
   const Side from = checked_side(
-      sides, c,
+      program.objects, c,
       {c.srcMemoryType, c.srcDevice, c.srcXInBytes, c.srcY, c.srcZ, c.srcPitch, c.srcHeight});
   const bool is_for_peers = std::is_same_v<Copy, CUDA_MEMCPY3D_PEER>;
   const auto route = is_for_peers ? std::nullopt : find_route(program.objects, to, from);
@@ -221,11 +204,18 @@ CUresult copy_rows(Program& program, const DriverCall& call) {
   return finish(REAL(cuMemcpy3DPeerAsync)(&c, stream_at(call, Stream)), call, Stream, to, from);
 }
 
+/// The driver does not check the size of a fill that it captures.
+CUresult fill(const Objects& objects, const DriverCall& call, std::size_t size,
+              std::size_t stream_index) {
+  if (objects.captures.involve(stream_at(call, stream_index))) return call.forward();
+  const Side to = checked_side(objects, {call.get<CUdeviceptr>(0), size});
+  return finish(call.forward(), call, stream_index, to);
+}
+
 template <std::size_t ElementSize, std::size_t Stream = no_argument>
 CUresult fill_elements(Program& program, const DriverCall& call) {
-  const std::size_t size = multiply_add(call.get<std::size_t>(2), ElementSize, 0);
-  const Side to = Sides{program, call, Stream}.at({call.get<CUdeviceptr>(0), size});
-  return finish(call.forward(), call, Stream, to);
+  return fill(program.objects, call, multiply_add(call.get<std::size_t>(2), ElementSize, 0),
+              Stream);
 }
 
 template <std::size_t ElementSize, std::size_t Stream = no_argument>
@@ -233,9 +223,8 @@ CUresult fill_rows(Program& program, const DriverCall& call) {
   const std::size_t width = multiply_add(call.get<std::size_t>(3), ElementSize, 0);
   const auto height = call.get<std::size_t>(4);
   if (width == 0 || height == 0) return call.forward();
-  const std::size_t size = multiply_add(height - 1, call.get<std::size_t>(1), width);
-  const Side to = Sides{program, call, Stream}.at({call.get<CUdeviceptr>(0), size});
-  return finish(call.forward(), call, Stream, to);
+  return fill(program.objects, call, multiply_add(height - 1, call.get<std::size_t>(1), width),
+              Stream);
 }
 
 }  // namespace

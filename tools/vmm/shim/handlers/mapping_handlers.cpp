@@ -50,8 +50,7 @@ CUresult release_handle(Program& program, const DriverCall& call) {
 /// The addresses in the first two arguments, which the program must have reserved itself.
 Range reserved_range(const Program& program, const DriverCall& call) {
   const Range range{call.get<CUdeviceptr>(0), call.get<std::size_t>(1)};
-  if (program.objects.has_mapped_for_itself(range))
-    throw Failure{CUDA_ERROR_INVALID_VALUE, "it is an allocation"};
+  if (program.objects.owns(range)) throw Failure{CUDA_ERROR_INVALID_VALUE, "it is an allocation"};
   return range;
 }
 

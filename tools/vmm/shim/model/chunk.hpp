@@ -28,13 +28,37 @@ inline CUmemAccessDesc access_for(int device,
   return right;
 }
 
+/// The addresses of chunks in their arenas, where the program must find nothing. It has a mutex of
+/// its own, so that a copy does not wait while a chunk is made.
+class FirstMappings {
+ public:
+  void add(Range range) {
+    const std::lock_guard lock{mutex_};
+    ranges_.add(range);
+  }
+
+  void remove(Range range) {
+    const std::lock_guard lock{mutex_};
+    ranges_.remove(range);
+  }
+
+  [[nodiscard]] bool overlaps(Range range) const {
+    const std::lock_guard lock{mutex_};
+    return ranges_.overlaps(range);
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  RangeSet ranges_;
+};
+
 class Chunk;
 
 /// All of a process's. The mutex guards each of them too.
 struct Chunks {
   mutable std::recursive_mutex mutex;
   std::set<Chunk*> all;
-  RangeSet in_arenas;  ///< The first mappings, which the program must not touch.
+  FirstMappings in_arenas;
 };
 
 /// One physical allocation of the driver, with its mappings. No call waits for the device, as none

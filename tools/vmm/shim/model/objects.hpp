@@ -102,17 +102,11 @@ class Objects {
     return imports.find(address);
   }
 
-  /// Whether the shim has mapped any of these addresses itself, in place of an allocation. The
+  /// Whether the shim has mapped any of these addresses itself. The
   /// driver would take them for mappings of the program's.
   [[nodiscard]] bool owns(Range range) const {
-    return allocations.owns(range) || pools.owns(range) || imports.owns(range);
-  }
-
-  /// Whether the program must not map or unmap any of these addresses.
-  [[nodiscard]] bool has_mapped_for_itself(Range range) const {
-    if (owns(range)) return true;
-    const std::lock_guard lock{chunks_.mutex};
-    return chunks_.in_arenas.overlaps(range);
+    return allocations.owns(range) || pools.owns(range) || imports.owns(range) ||
+           chunks_.in_arenas.overlaps(range);
   }
 
   void set_synchronizes_copies(const Buffer& buffer) {

@@ -15,7 +15,7 @@
 
 namespace vmm::run {
 
-/// The pool has its greatest size, so room on the device does not help.
+/// The pool cannot grow that far, so room on the device does not help.
 struct PoolIsFull : Failure {
   PoolIsFull() : Failure(CUDA_ERROR_OUT_OF_MEMORY, "the pool is full") {}
 };
@@ -211,7 +211,7 @@ class PoolHeap {
   }
 
   CUdeviceptr take_run(std::size_t size, Stream stream) {
-    if (size > device_.total_bytes()) device_.check_room_for(size);
+    if (size > device_.total_bytes()) throw PoolIsFull{};
     RangeSet none;
     const auto found = pending_.find(stream.id);
     RangeSet& own = found != pending_.end() ? found->second.ranges : none;
