@@ -2,8 +2,6 @@
 
 #include <atomic>
 #include <catch2/catch_test_macros.hpp>
-#include <chrono>
-#include <future>
 #include <thread>
 #include <vector>
 
@@ -31,7 +29,8 @@ TEST_CASE("no call is in flight while the gate is closed") {
     for (std::jthread& caller : callers) caller = std::jthread{call_until};
     for (int sleep = 0; sleep < 20; ++sleep) {
       for (const int before = calls; calls == before;) std::this_thread::yield();
-      REQUIRE(gate.close(Need::progress, forever));
+      gate.close();
+      while (!gate.is_empty()) std::this_thread::yield();
       is_resident = false;
       std::this_thread::yield();
       is_resident = true;
@@ -41,15 +40,35 @@ TEST_CASE("no call is in flight while the gate is closed") {
   CHECK(faults == 0);
 }
 
-TEST_CASE("the gate opens again if a call does not end, and a closed one lets queries through") {
+TEST_CASE("a closed gate is not empty until the call in flight has ended") {
   Gate gate;
-  const auto close_soon = [&] { return gate.close(Need::progress, std::chrono::milliseconds{1}); };
   {
     const Gate::Pass in_flight{gate, Need::memory};
-    CHECK_FALSE(std::async(std::launch::async, close_soon).get());
+    gate.close();
+    CHECK_FALSE(gate.is_empty());
   }
+  CHECK(gate.is_empty());
+  CHECK_FALSE(lets_through(gate, Need::context));
+  gate.open(Need::memory);
   CHECK(lets_through(gate, Need::memory));
-  REQUIRE(close_soon());
+}
+
+TEST_CASE("a waiter that is admitted at a closed gate makes one call") {
+  Gate gate;
+  gate.close();
+  const Gate::Waiter waiter{gate, Need::memory};
+  CHECK_FALSE(gate.admit_waiters(Need::progress));
+  CHECK_FALSE(waiter.may_pass());
+  REQUIRE(gate.admit_waiters(Need::memory));
+  CHECK_FALSE(gate.is_empty());
+  CHECK(lets_through(gate, Need::memory));
+  CHECK_FALSE(lets_through(gate, Need::memory));
+  CHECK(gate.is_empty());
+}
+
+TEST_CASE("the gate of a sleeping program lets queries through") {
+  Gate gate;
+  gate.open(Need::progress);
   CHECK_FALSE(lets_through(gate, need_of("cuLaunchKernel")));
   CHECK_FALSE(lets_through(gate, need_of("cuSomethingNew")));
   CHECK(lets_through(gate, need_of("cuEventQuery")));
