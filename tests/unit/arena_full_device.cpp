@@ -88,6 +88,14 @@ TEST_CASE("a release and a swap work on a full device") {
   CHECK(rig.has_saved(other, 3));
 }
 
+TEST_CASE("a first pause packs although no more streams can be made") {
+  SmallRig rig;
+  rig.arena.configure("a", {.pack = true});
+  const Buffer buffer = rig.filled(weight_bytes(SmallRig::window, 1), "a");
+  fill_fake_device(rig, {Call::create_stream});
+  CHECK(rig.arena.pause().saved_bytes < buffer.size());
+}
+
 TEST_CASE("what came from a file is saved if a full device cannot compare it with the file") {
   SmallRig rig;
   const TemporaryFile file{pattern(4 * small::page, 1)};
@@ -117,10 +125,10 @@ TEST_CASE("a pause that is called off on a full device keeps even what it was to
 
 TEST_CASE("a pause on a full device loses nothing whichever other call fails") {
   sweep({small_machine}, [](Trial& trial) {
-    Rig<small::Fake> rig;
-    const Buffer buffer = rig.filled(SmallRig::window + 1000, "a", 1);
     trial.faults.before(Call::create_stream,
                         [] { throw OutOfMemory(Resource::device, "the device is full", 0, 0, 2); });
+    Rig<small::Fake> rig;
+    const Buffer buffer = rig.filled(SmallRig::window + 1000, "a", 1);
     if (!trial.attempt([&] { rig.arena.pause(); })) CHECK_FALSE(rig.arena.is_paused("a"));
     trial.faults.before(Call::create_stream, nullptr);
     rig.arena.resume();

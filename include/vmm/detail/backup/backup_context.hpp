@@ -29,9 +29,16 @@ class BackupContext {
                      ? options.threads
                      : std::clamp(std::thread::hardware_concurrency(), 4U, 16U) - 2),
         host_memory_(device, options) {
-    if (!has_kernels()) return;
-    const AnyBackend::Scope scope{device.context()};
-    kernels_.load();  // Now, because device memory may be full when they are needed.
+    // Both now, because device memory may be full when they are needed.
+    if (has_kernels()) {
+      const AnyBackend::Scope scope{device.context()};
+      kernels_.load();
+    }
+    try {
+      spare_streams_.push_back(std::make_unique<CopyStreams>(device_));
+    } catch (const OutOfMemory& error) {
+      if (error.resource() != Resource::device) throw;  // A pause can do without them.
+    }
   }
 
   [[nodiscard]] const AnyDevice& device() const noexcept { return device_; }
