@@ -13,7 +13,7 @@ namespace vmm {
 /// It needs CUDA, driver 570 or later, and `nvidia-smi` on the search path. All is thread-safe.
 ///
 /// Any call of this library that needs the driver ends the sleep first, and so does exit. Until
-/// then the program's own calls of CUDA wait, and it must not call NVML.
+/// then the program must not call CUDA or NVML: most calls wait, and queries of work crash.
 template <Backend B>
 class DeepSleep {
  public:

@@ -188,8 +188,7 @@ class CudaCheckpoint {
     return is_active != 0;
   }
 
-  /// The driver lets queries and waits through during a checkpoint. If it has not yet seen that
-  /// some work is done, they read memory that has been unmapped, and crash.
+  /// So that whoever guards the program's queries during the sleep can say that all work is done.
   void synchronize(CUdevice device) const {
     CUcontext context = nullptr;
     driver_.check(driver_.retain_context(&context, device), "cuDevicePrimaryCtxRetain");

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <csignal>
 #include <cstdio>
 #include <exception>
 #include <new>
@@ -79,6 +80,10 @@ CUresult serve(const std::function<void(DriverLock&)>& body) {
 
 CUresult serve(const std::function<void()>& body) {
   return serve([&](DriverLock& /*unused*/) { body(); });
+}
+
+void crash_if_checkpointed() {
+  if (!forked && process_state() == CU_PROCESS_STATE_CHECKPOINTED) ::raise(SIGSEGV);
 }
 
 void refuse(CUresult code) { throw Refusal{code}; }

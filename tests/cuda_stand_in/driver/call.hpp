@@ -37,6 +37,10 @@ void count_call();
 CUresult serve(const std::function<void(DriverLock&)>& body);
 CUresult serve(const std::function<void()>& body);
 
+/// For a query of work, or a wait for it. Driver 580 lets those through during a checkpoint, and
+/// they read memory that has been unmapped.
+void crash_if_checkpointed();
+
 /// Ends the entry point with `code`.
 [[noreturn]] void refuse(CUresult code);
 

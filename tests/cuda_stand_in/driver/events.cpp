@@ -105,6 +105,7 @@ CUresult cuCtxRecordEvent(CUcontext handle, CUevent event) {
 }
 
 CUresult cuEventQuery(CUevent event) {
+  crash_if_checkpointed();
   return serve([&] {
     require(point_for_host(event).is_reached(), CUDA_ERROR_NOT_READY);
     require_no_fault();
@@ -112,6 +113,7 @@ CUresult cuEventQuery(CUevent event) {
 }
 
 CUresult cuEventSynchronize(CUevent event) {
+  crash_if_checkpointed();
   return serve([&](DriverLock& lock) {
     const Point end = point_for_host(event);
     wait_for({end}, lock);

@@ -184,6 +184,7 @@ CUresult cuStreamGetId(CUstream handle, unsigned long long* id) {
 }
 
 CUresult cuStreamQuery(CUstream handle) {
+  crash_if_checkpointed();
   return serve([&] {
     require(mark_for_host(handle).is_reached(), CUDA_ERROR_NOT_READY);
     require_no_fault();
@@ -191,6 +192,7 @@ CUresult cuStreamQuery(CUstream handle) {
 }
 
 CUresult cuStreamSynchronize(CUstream handle) {
+  crash_if_checkpointed();
   return serve([&](DriverLock& lock) {
     const Point end = mark_for_host(handle);
     const Stream synchronized = stream_of(handle);  // A copy, as it may be destroyed meanwhile.
@@ -202,6 +204,7 @@ CUresult cuStreamSynchronize(CUstream handle) {
 }
 
 CUresult cuCtxSynchronize_v2(CUcontext handle) {
+  crash_if_checkpointed();
   return serve([&](DriverLock& lock) {
     const CUctx_st& context = context_or_current(handle);
     require_no_capture_in(context);

@@ -12,11 +12,6 @@
 namespace vmm::torch {
 namespace {
 
-PyMethodDef* methods_of(PyObject* type) {
-  return static_cast<PyMethodDef*>(
-      PyType_GetSlot(reinterpret_cast<PyTypeObject*>(type), Py_tp_methods));
-}
-
 template <class To, class From>
 To function_cast(From function) {
   return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
@@ -58,6 +53,11 @@ PyCFunction wrapper_of_write(std::size_t index, int flags,
 }
 
 }  // namespace
+
+PyMethodDef* methods_of(PyObject* type) {
+  return static_cast<PyMethodDef*>(
+      PyType_GetSlot(reinterpret_cast<PyTypeObject*>(type), Py_tp_methods));
+}
 
 PyMethodDef& method_in(PyMethodDef* table, const std::string& name) {
   for (; table != nullptr && table->ml_name != nullptr; ++table) {

@@ -12,6 +12,8 @@
 
 namespace vmm::torch {
 
+[[nodiscard]] PyMethodDef* methods_of(PyObject* type);
+
 /// Throws if the table has no such entry.
 [[nodiscard]] PyMethodDef& method_in(PyMethodDef* table, const std::string& name);
 

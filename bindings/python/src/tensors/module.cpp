@@ -14,6 +14,7 @@
 #include "layout.hpp"
 #include "methods.hpp"
 #include "storage_table.hpp"
+#include "waits.hpp"
 
 namespace vmm::torch {
 namespace {
@@ -135,6 +136,15 @@ Ref check_function_writes(PyObject* arguments) {
   return none();
 }
 
+Ref answer_method(PyObject* arguments) {
+  PyObject* type = nullptr;
+  const char* name = nullptr;
+  PyObject* answer = nullptr;
+  parse(arguments, "O!sO", &PyType_Type, &type, &name, &answer);
+  answer_in_place_of(type, name, answer);
+  return none();
+}
+
 Ref watch_exports(PyObject* arguments) {
   watch_dlpack_exports(only_argument(arguments));
   return none();
@@ -169,6 +179,7 @@ std::array methods{method<set_layout>("set_layout"),
                    method<watch_writes>("watch_writes"),
                    method<watch_range>("watch_range"),
                    method<check_function_writes>("check_function"),
+                   method<answer_method>("answer_in_place_of"),
                    method<watch_exports>("watch_dlpack_exports"),
                    method<list_exports>("dlpack_exports"),
                    method<read_capture>("addresses_in_capture"),

@@ -47,6 +47,46 @@ def test_the_pause_stands_where_the_driver_cannot_checkpoint():
     assert holds(tensor, 1)
 
 
+def test_pytorchs_waits_and_queries_are_answered_in_the_sleep():
+    streams = [torch.cuda.current_stream(), torch.accelerator.current_stream()]
+    events = [torch.cuda.Event(), torch.Event()]
+    synchronize = torch.cuda.synchronize
+    with vmm.torch.region("a"):
+        tensor = filled(MIB, 1)
+    for event in events:
+        event.record()
+    vmm.torch.pause(deep=True)
+    for each in [*streams, *events]:
+        assert (each.synchronize(), each.query()) == (None, True)
+    torch.cuda.synchronize()
+    torch.accelerator.synchronize()
+    assert process_state() == CHECKPOINTED
+    vmm.torch.resume()
+    assert torch.cuda.synchronize is synchronize
+    assert holds(tensor, 1)
+
+
+@pytest.mark.stand_in
+def test_queries_ask_the_driver_again_after_the_sleep():
+    vmm.torch.pause(deep=True)
+    vmm.torch.resume()
+    stream = torch.cuda.Stream()
+    driver().cuda_stand_in_hold_stream(ctypes.c_void_p(stream.cuda_stream))
+    event = stream.record_event()
+    assert (stream.query(), event.query()) == (False, False)
+    driver().cuda_stand_in_release_streams()
+
+
+def test_what_only_the_driver_can_answer_ends_the_sleep():
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    end.record()
+    for call in (lambda: start.elapsed_time(end), torch.cuda.empty_cache):
+        vmm.torch.pause(deep=True)
+        call()
+        assert process_state() == RUNNING
+
+
 def test_a_process_can_exit_in_a_deep_sleep():
     program = """
 import torch, vmm.torch

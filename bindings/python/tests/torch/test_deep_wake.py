@@ -1,13 +1,11 @@
 """The end of a deep sleep: on a full device, and by any call that needs the driver."""
 
-import ctypes
 import os
 import socket
 import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from neighbours import Neighbour, share_device
@@ -148,24 +146,6 @@ def test_a_thread_that_keeps_calling_is_never_left_waiting(arena):
     stop.set()
     thread.join()
     assert not _deep_sleep.is_asleep()
-
-
-@pytest.mark.parametrize("call", ["cuCtxSynchronize", "cuStreamQuery", "cuEventQuery"])
-def test_a_program_can_ask_about_earlier_work_during_the_sleep(arena, call):
-    """The driver lets these calls through, so they must find that all work is known to be done."""
-    buffer, cuda = filled_buffer(arena, MIB, 7), ctypes.CDLL("libcuda.so.1")
-    context, event, address = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p(buffer.data)
-    assert cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
-    with ThreadPoolExecutor(1, initializer=lambda: cuda.cuCtxSetCurrent(context)) as thread:
-        thread.submit(cuda.cuEventCreate, ctypes.byref(event), 0).result()
-        thread.submit(cuda.cuMemsetD8Async, address, 8, ctypes.c_size_t(1), None).result()
-        assert thread.submit(cuda.cuEventRecord, event, None).result() == 0
-        _deep_sleep.begin()
-        status = thread.submit(getattr(cuda, call), event if call == "cuEventQuery" else None)
-        wait([status], timeout=0.1)
-        _deep_sleep.end()
-        assert status.result() == 0
-    assert buffer.read(size=2) == b"\x08\7"
 
 
 def test_a_forked_child_is_not_asleep_and_leaves_its_parent_so(arena):

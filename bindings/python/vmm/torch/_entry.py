@@ -9,16 +9,17 @@ from .._options import TagOptions
 from .._text import text
 from . import _contents
 from ._guards import graphs, tags
-from ._internals import allocator, captures, exports, search
+from ._internals import allocator, captures, exports, search, waits
 from ._internals.scope import Kind, Target
 from ._out_of_memory import as_torch_error
 
 
 def enter(device: torch.types.Device) -> int:
-    """Ends a deep sleep, in which any call of CUDA would wait, and returns the device's ordinal."""
+    """Ends a deep sleep, in which CUDA cannot be used, and returns the device's ordinal."""
     if _deep_sleep.is_asleep():
         with as_torch_error():
             _deep_sleep.end()
+    waits.restore_functions()
     if isinstance(device, int):
         return device
     named = torch.device("cuda" if device is None else device)

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import torch
 
-from .. import _captures, _deep_sleep, _errors
+from .. import _captures, _errors
 from .._arena import Arena
-from ._internals import _allocator, allocator, imports, scope, segments
+from ._internals import _allocator, allocator, imports, scope, segments, waits
 from ._out_of_memory import as_torch_error
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ def sleep_deeply() -> None:
             raise _errors.Unavailable(
                 f"the driver could not restore this process, since {importer}"
             )
-        _deep_sleep.begin()
+        waits.begin_deep_sleep()
     except _errors.Unavailable as error:
         error.args = (f"the tags are paused, but the context stays: {error}",)
         raise

@@ -41,6 +41,9 @@ def explain_refusals(
 ) -> None:
     """See `wrap_address_queries` in methods.hpp, and error_translation.hpp."""
 
+def answer_in_place_of(kind: type, name: str, answer: Callable[[], object], /) -> None:
+    """See waits.hpp."""
+
 def check_writes(
     tensor_type: type, names: list[str], check: Callable[[torch.Tensor], None], /
 ) -> None:

@@ -1,0 +1,88 @@
+"""Keeps PyTorch from asking the driver about work on the device during a deep sleep.
+
+The driver holds back most calls then, but crashes in these. All work was done before the sleep
+began, so the answers are known.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+
+from ... import _deep_sleep
+from . import _tensors, unknown_build
+
+Answer = Callable[[], object]
+"""It returns `NotImplemented` where PyTorch is to answer."""
+
+_beginning = threading.RLock()
+_originals: dict[tuple[ModuleType, str], Callable[..., object]] = {}
+
+
+def begin_deep_sleep() -> None:
+    torch._C._host_emptyCache()  # Or else the next pinned allocation would query its events.
+    with _beginning:
+        _wrap_methods()
+        if not _originals:
+            _wrap_functions()
+        _deep_sleep.begin()
+
+
+def restore_functions() -> None:
+    """After the sleep, since the compiler knows only PyTorch's own functions."""
+    if not _originals:
+        return
+    with _beginning:
+        while _originals and not _deep_sleep.is_asleep():
+            (module, name), original = _originals.popitem()
+            setattr(module, name, original)
+
+
+def _known_answer(value: object) -> Answer:
+    def answer() -> object:
+        with _beginning:
+            return value if _deep_sleep.is_asleep() else NotImplemented
+
+    return answer
+
+
+def _end_sleep() -> object:
+    with _beginning:
+        _deep_sleep.end()
+    return NotImplemented
+
+
+@functools.cache
+def _wrap_methods() -> None:
+    events = torch.Event, torch._C._CudaEventBase
+    try:
+        for kind in (torch.Stream, torch._C._CudaStreamBase, *events):
+            _tensors.answer_in_place_of(kind, "synchronize", _known_answer(None))
+            _tensors.answer_in_place_of(kind, "query", _known_answer(True))
+        for kind in events:
+            _tensors.answer_in_place_of(kind, "elapsed_time", _end_sleep)
+    except RuntimeError as error:
+        raise unknown_build(error) from None
+
+
+def _wrap_functions() -> None:
+    """The private ones are for a program that has imported a public one by its name."""
+    _wrap(torch.cuda, "synchronize", _known_answer(None))
+    _wrap(torch.accelerator, "synchronize", _known_answer(None))
+    _wrap(torch._C, "_cuda_synchronize", _known_answer(None))
+    _wrap(torch._C, "_accelerator_synchronizeDevice", _known_answer(None))
+    _wrap(torch._C, "_cuda_emptyCache", _end_sleep)
+    _wrap(torch._C, "_accelerator_emptyCache", _end_sleep)
+
+
+def _wrap(module: ModuleType, name: str, answer: Answer) -> None:
+    original = _originals[module, name] = getattr(module, name)
+
+    @functools.wraps(original)
+    def answer_or_call(*arguments: object, **keywords: object) -> object:
+        result = answer()
+        return original(*arguments, **keywords) if result is NotImplemented else result
+
+    setattr(module, name, answer_or_call)
