@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <cstddef>
+#include <memory>
 #include <mutex>
 #include <string>
 
@@ -10,6 +11,7 @@
 #include "common/registry.hpp"
 #include "shim/cuda_libraries.hpp"
 #include "shim/limit.hpp"
+#include "shim/model/side_stream.hpp"
 
 namespace vmm::run {
 
@@ -69,6 +71,9 @@ class Device {
   /// The primary context, once an arena has been opened in it. That holds a reference for good.
   [[nodiscard]] CUcontext context() const noexcept { return context_; }
 
+  /// It lasts as long as the arena, since the device is often full when it is needed.
+  [[nodiscard]] const SideStream& side_stream() const noexcept { return *side_stream_; }
+
   /// Null if the primary context is not active, or the device has no virtual memory management.
   vmm_arena* open_arena() {
     if (arena_ != nullptr) return arena_;
@@ -85,6 +90,7 @@ class Device {
   void close_arena() {
     const std::lock_guard lock{mutex_};
     if (arena_ != nullptr) LIBVMM(vmm_arena_destroy)(arena_.exchange(nullptr));
+    side_stream_.reset();
     is_configured_ = false;
     status_.pausable = status_.paused = 0;
   }
@@ -219,15 +225,17 @@ class Device {
       warn(std::string{"memory cannot be paused: "} + LIBVMM(vmm_last_error)()->message);
       return nullptr;
     }
-    check(status);
+    check(status, ordinal_, 0);
+    std::unique_ptr<vmm_arena, void (*)(vmm_arena*)> made{arena, LIBVMM(vmm_arena_destroy)};
+    context_ = active_context();
     unsigned properties = 0;
     check(LIBVMM(vmm_supported_properties)(arena, &properties));
     for (const char* tag : {pausable_tag, shared_tag}) {
       check(LIBVMM(vmm_set_properties)(arena, tag, properties));
     }
     check(LIBVMM(vmm_set_properties)(arena, no_rdma_tag, properties & VMM_PROPERTY_SHAREABLE));
-    context_ = active_context();
-    return arena;
+    side_stream_ = std::make_unique<SideStream>(context_);
+    return made.release();
   }
 
   const int ordinal_;
@@ -238,6 +246,7 @@ class Device {
   mutable std::recursive_mutex mutex_;
   std::atomic<vmm_arena*> arena_ = nullptr;
   std::atomic<CUcontext> context_ = nullptr;
+  std::unique_ptr<SideStream> side_stream_;
   std::atomic<bool> is_configured_ = false;
   bool is_unsupported_ = false;
   bool is_context_away_ = false;

@@ -38,8 +38,8 @@ inline constexpr FunctionGroup function_groups[] = {
     cuImportExternalMemory cuIpcCloseMemHandle cuIpcGetMemHandle cuIpcOpenMemHandle
     cuIpcOpenMemHandle_v2 cuLogicalEndpointBindAddr cuLogicalEndpointBindMem
     cuMemExportToShareableHandle cuMemGetHandleForAddressRange cuMemImportFromShareableHandle
-    cuMemPoolImportPointer cuMulticastBindAddr cuMulticastBindAddr_v2 cuMulticastBindMem
-    cuMulticastBindMem_v2 cuPointerSetAttribute)"},
+    cuMemPoolImportPointer cuMulticastAddDevice cuMulticastBindAddr cuMulticastBindAddr_v2
+    cuMulticastBindMem cuMulticastBindMem_v2 cuMulticastUnbind cuPointerSetAttribute)"},
 
   // They begin or end a context or a capture.
   {Need::memory, Treatment::handled, R"(
@@ -280,7 +280,7 @@ inline constexpr FunctionGroup function_groups[] = {
     cuLogicalEndpointIdRelease cuLogicalEndpointIdReserve cuLogicalEndpointImport
     cuLogicalEndpointUnbind cuMemAddressReserve cuMemPoolExportPointer
     cuMemPoolExportToShareableHandle cuMemPoolImportFromShareableHandle cuMipmappedArrayGetLevel
-    cuMulticastAddDevice cuMulticastCreate cuMulticastUnbind)"},
+    cuMulticastCreate)"},
 
   // They compile code or change a setting, and involve no device memory.
   {Need::memory, Treatment::forwarded, R"(

@@ -339,3 +339,116 @@ def test_a_large_handle_is_bound_to_a_multicast_object_and_stays():
         assert mib(machine, "unpausable", "paused") == [384, 0]
         client("fill(map_anywhere(team, size) + size - MIB, MIB, 9)")
         assert client("read(address + size - MIB, MIB)") == [9]
+
+
+@pytest.mark.stand_in
+def test_a_multicast_object_takes_pool_memory_but_no_plain_memory_and_is_no_memory_handle():
+    with Machine(VMM_CUDA_STAND_IN_DEVICES="2") as machine:
+        client = machine.start("a")
+        client("(team := get('cuMulticastCreate', (c_uint64 * 4)(2, size := 4 * MIB)))")
+        client("[call('cuMulticastAddDevice', team, device) for device in (0, 1)]")
+        client("(plain := allocate(size)), (pooled := allocate_async(size)), (h := create(size))")
+        for wrong in (
+            "'cuMulticastBindAddr', team, 0, plain, size, 0",
+            "'cuMulticastBindAddr', h, 0, pooled, size, 0",
+            "'cuMulticastBindMem', h, 0, team, 0, size, 0",
+            "'cuMulticastAddDevice', h, 0",
+            "'cuMulticastUnbind', h, 0, 0, size",
+        ):
+            assert client(f"status({wrong})") == INVALID_VALUE
+        assert client("status('cuMulticastBindAddr', team, 0, pooled, size, 0)") == 0
+        machine.do("sleep", "a")
+        assert mib(machine, "unpausable", "paused") == [4, 8]
+        assert client("fill(map_anywhere(team, size), size, 9) and read(pooled, size)") == [9]
+
+
+def test_a_pool_reuses_what_a_stream_has_freed_that_is_never_idle(machine):
+    client = machine.start("a")
+    client.define("""
+        pool, blockages = keep_in_pool(create_pool()), []
+        producer, consumer = get('cuStreamCreate', 1), get('cuStreamCreate', 1)
+        passed = get('cuEventCreate', 2)
+        for _ in range(12):
+            address = from_pool(pool, 32 * MIB, producer)
+            call('cuEventRecord', passed, consumer)
+            blockages.append(Blockage(consumer))
+            call('cuMemFreeAsync', address, consumer)
+            for earlier in blockages[:-1]:
+                earlier.ended.set()
+            call('cuEventSynchronize', passed)
+        """)
+    assert client("pool_mib(pool)[1]") <= 3 * 32
+    assert client("blockages[-1].end()") is True
+
+
+@pytest.mark.stand_in
+def test_a_released_handle_of_memory_that_stays_is_refused_while_that_is_mapped(machine):
+    client = machine.start("a")
+    client("(handle := get('cuMemCreate', 2 * MIB, (c_int * 8)(1, 0, 1, 0, 0, 0, 1), 0))")
+    client("fill(address := map_anywhere(handle, 2 * MIB), MIB, 3), call('cuMemRelease', handle)")
+    assert client("status('cuMemRelease', handle)") == INVALID_VALUE
+    assert client("read(address, MIB)") == [3]
+    assert client("get('cuMemRetainAllocationHandle', address) == handle")
+
+
+def share_with_reader(machine):
+    """The reader has an owner's 4 MiB of threes at `opened`."""
+    owner, reader = machine.start("owner"), machine.start("a")
+    handle = owner("(address := allocate(4 * MIB, 3)) and synchronize() or get_ipc_handle(address)")
+    reader(f"(opened := open_ipc_handle(handle := {handle}))")
+    return reader
+
+
+def test_a_program_that_has_opened_an_ipc_handle_keeps_its_context(machine):
+    reader = share_with_reader(machine)
+    assert "has imported memory" in machine.vmm("sleep", "--deep", "a").stderr
+    assert reader("read(opened, 4 * MIB)") == [3]
+
+
+def test_closing_an_ipc_handle_cancels_no_capture_that_allows_it(machine):
+    reader = share_with_reader(machine)
+    reader("call('cuStreamBeginCapture_v2', stream := get('cuStreamCreate', 1), 2)")
+    assert reader("[status('cuIpcCloseMemHandle', opened) for _ in range(2)]") == [0, INVALID_VALUE]
+    assert reader("attribute('size', opened)") == "error 1"
+    assert reader("status('cuStreamEndCapture', stream, byref(c_void_p()))") == 0
+    assert reader("read(open_ipc_handle(handle), 4 * MIB)") == [3]
+
+
+@pytest.mark.stand_in
+def test_another_device_can_copy_opened_memory_and_a_peer_can_use_it():
+    with Machine(VMM_CUDA_STAND_IN_DEVICES="2") as machine:
+        reader = share_with_reader(machine)
+        reader("(first := use(0)), use(1), (target := allocate(4 * MIB, 0))")
+        assert reader("status('cuMemcpyAsync', target, opened, 4 * MIB, 0)") == 0
+        assert reader("read(target, 4 * MIB)") == [3]
+        reader("call('cuCtxEnablePeerAccess', first, 0)")
+        use_it = "call('cuda_stand_in_launch', (c_uint64 * 12)(opened, MIB), 0) or synchronize()"
+        assert reader(use_it) is None
+        reader("use(0), call('cuIpcCloseMemHandle', opened), (opened := open_ipc_handle(handle))")
+        assert reader(f"use(1) and ({use_it})") is None
+
+
+@pytest.mark.stand_in
+def test_an_ordered_free_makes_room_on_a_full_device():
+    with Machine(mib=64) as machine:
+        client = machine.start("a")
+        client("call('cuMemFreeAsync', allocate(64 * MIB), 0)")
+        assert client("status('cuCtxSynchronize'), read(allocate(64 * MIB), MIB)") == (0, [1])
+
+
+def test_a_first_handle_can_be_made_in_a_global_capture(machine):
+    client = machine.start("a")
+    client("call('cuStreamBeginCapture_v2', stream := get('cuStreamCreate', 1), 0)")
+    client("map_anywhere(create(2 * MIB), 2 * MIB)")
+    assert client("status('cuStreamEndCapture', stream, byref(c_void_p()))") == 0
+
+
+@pytest.mark.stand_in
+def test_a_thread_captures_on_its_own_streams_of_two_devices():
+    with Machine(VMM_CUDA_STAND_IN_DEVICES="2") as machine:
+        client = machine.start("a")
+        client("[use(n) and call('cuStreamBeginCapture_v2', own := 2, 2) for n in (0, 1)]")
+        end = "status('cuStreamEndCapture', own, byref(c_void_p()))"
+        assert client(end) == 0
+        assert client("use(0) and status('cuMemAllocAsync', byref(c_uint64()), MIB, own)") == 0
+        assert client(end) == 0

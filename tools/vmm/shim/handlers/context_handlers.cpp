@@ -60,7 +60,7 @@ CUresult end_primary_context(Program& program, Device& device, End end_in_driver
   CUresult result = CUDA_SUCCESS;
   program.run(Need::memory, [&] {
     if (CUcontext primary = device.active_context()) program.before_context_ends(primary);
-    program.objects.allocations.update_peer_access();
+    program.objects.update_peer_access();
     result = program.objects.close_arena(device, end_in_driver);
   });
   return result;
@@ -149,7 +149,7 @@ CUresult destroy_context(Program& program, const DriverCall& call) {
   if (program.objects.contexts.is(context, ContextKind::created)) {
     forget_context(program, context);
     program.objects.contexts.remove(context);
-    program.objects.allocations.update_peer_access();
+    program.objects.update_peer_access();
   }
   return call.forward();
 }
@@ -173,14 +173,12 @@ CUresult detach_context(Program& program, const DriverCall& call) {
   return CUDA_SUCCESS;
 }
 
-// The driver's peer access does not cover an arena's memory, which has rights of its own.
-
 CUresult enable_peer_access(Program& program, const DriverCall& call) {
   call.pass_on();
   auto* const owner = call.get<CUcontext>(0);
   program.objects.contexts.add_peer(owner, current_context(), current_device());
   try {
-    program.objects.allocations.update_peer_access();
+    program.objects.update_peer_access();
   } catch (const Failure&) {
     program.objects.contexts.remove_peer(owner, current_context());
     REAL(cuCtxDisablePeerAccess)(owner);
@@ -192,8 +190,8 @@ CUresult enable_peer_access(Program& program, const DriverCall& call) {
 CUresult disable_peer_access(Program& program, const DriverCall& call) {
   call.pass_on();
   program.objects.contexts.remove_peer(call.get<CUcontext>(0), current_context());
-  synchronize_beside_captures(current_context());
-  program.objects.allocations.update_peer_access();
+  program.objects.captures.wait_for(current_context());
+  program.objects.update_peer_access();
   return CUDA_SUCCESS;
 }
 

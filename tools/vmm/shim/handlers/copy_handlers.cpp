@@ -44,10 +44,10 @@ Side checked_side(const Objects& objects, Range range) {
   return side;
 }
 
-/// The device and the context of plain memory, whoever has made it.
+/// The device and the context of plain or imported memory, whoever has made it.
 std::optional<std::pair<int, CUcontext>> owner_of(const Side& side) {
   if (side.buffer) {
-    if (side.buffer->kind != Buffer::Kind::plain) return std::nullopt;
+    if (side.buffer->kind == Buffer::Kind::pooled) return std::nullopt;
     return std::pair{side.buffer->device, side.buffer->context};
   }
   unsigned is_plain = 0;
@@ -106,7 +106,7 @@ CUresult copy_bytes(Program& program, const DriverCall& call) {
   };
   const Side to = side(To);
   const Side from = side(From);
-  const bool is_for_peers = To == 0 && From == 2;
+  const bool is_for_peers = To == 0 && From == 2;  // A context follows each address.
   const auto route = is_for_peers ? std::nullopt : find_route(program.objects, to, from);
   const CUresult result =
       route ? copy_by_route(*route, to, from, size, stream_at(call, Stream)) : call.forward();

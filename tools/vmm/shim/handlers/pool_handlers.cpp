@@ -17,6 +17,7 @@ struct PoolProperties {
   void* security_attributes;
   std::size_t max_size;
   unsigned short usage;
+  unsigned char is_for_rdma;
 };
 static_assert(sizeof(PoolProperties) <= sizeof(CUmemPoolProps));
 
@@ -41,8 +42,8 @@ CUresult create_pool(Program& program, const DriverCall& call) {
   call.pass_on();
   PoolProperties properties{};
   std::memcpy(&properties, call.get<const void*>(1), sizeof properties);
-  const bool is_ordinary =
-      properties.handle_types == CU_MEM_HANDLE_TYPE_NONE && properties.usage == 0;
+  const bool is_ordinary = properties.handle_types == CU_MEM_HANDLE_TYPE_NONE &&
+                           properties.usage == 0 && properties.is_for_rdma == 0;
   add_pool(program, call.result<CUmemoryPool>(0), properties.location, properties.type,
            {is_ordinary, properties.max_size});
   return CUDA_SUCCESS;

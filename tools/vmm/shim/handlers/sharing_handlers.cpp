@@ -79,14 +79,26 @@ CUresult export_handle(Program& program, const DriverCall& call) {
   return is_valid ? share_handle<1>(program, call) : CUDA_ERROR_INVALID_VALUE;
 }
 
-/// For a call that shares an address and, in the next argument, a size.
-template <std::size_t Index>
+/// For a call that shares an address and, in the next argument, a size. The driver refuses one kind
+/// of allocation, but takes all of the shim's for mappings.
+template <std::size_t Index, Buffer::Kind Refused>
 CUresult share_range(Program& program, const DriverCall& call) {
-  if (program.objects.pools.owns({call.get<CUdeviceptr>(Index), 1}))
+  const Range range{call.get<CUdeviceptr>(Index), call.get<std::size_t>(Index + 1)};
+  const std::optional<Buffer> buffer = program.objects.find_allocation(range.start);
+  if (buffer ? buffer->kind == Refused : program.objects.owns({range.start, 1}))
     return CUDA_ERROR_INVALID_VALUE;
   call.pass_on();
-  program.objects.share({call.get<CUdeviceptr>(Index), call.get<std::size_t>(Index + 1)});
+  program.objects.share(range);
   return CUDA_SUCCESS;
+}
+
+CUresult only_forward(Program& /*program*/, const DriverCall& call) { return call.forward(); }
+
+/// For a call whose first argument is a multicast object. A substitute there crashes the driver.
+template <Handler Next = only_forward>
+CUresult use_multicast(Program& program, const DriverCall& call) {
+  return Handles::is_substitute(call.get<Handle>(0)) ? CUDA_ERROR_INVALID_VALUE
+                                                     : Next(program, call);
 }
 
 }  // namespace
@@ -99,13 +111,15 @@ Handlers sharing_handlers() {
           {"cuMemImportFromShareableHandle", import_from_driver},
           {"cuMemPoolImportPointer", import_from_driver},
           {"cuMemExportToShareableHandle", export_handle},
-          {"cuMulticastBindMem", share_handle<2>},
-          {"cuMulticastBindMem_v2", share_handle<3>},
-          {"cuMulticastBindAddr", share_range<2>},
-          {"cuMulticastBindAddr_v2", share_range<3>},
+          {"cuMulticastAddDevice", use_multicast<>},
+          {"cuMulticastUnbind", use_multicast<>},
+          {"cuMulticastBindMem", use_multicast<share_handle<2>>},
+          {"cuMulticastBindMem_v2", use_multicast<share_handle<3>>},
+          {"cuMulticastBindAddr", use_multicast<share_range<2, Buffer::Kind::plain>>},
+          {"cuMulticastBindAddr_v2", use_multicast<share_range<3, Buffer::Kind::plain>>},
           {"cuLogicalEndpointBindMem", share_handle<3>},
-          {"cuLogicalEndpointBindAddr", share_range<3>},
-          {"cuMemGetHandleForAddressRange", share_range<1>}};
+          {"cuLogicalEndpointBindAddr", share_range<3, Buffer::Kind::plain>},
+          {"cuMemGetHandleForAddressRange", share_range<1, Buffer::Kind::pooled>}};
 }
 
 }  // namespace vmm::run

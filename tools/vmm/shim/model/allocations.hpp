@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -9,7 +8,6 @@
 #include <map>
 #include <mutex>
 #include <optional>
-#include <set>
 #include <shared_mutex>
 #include <utility>
 #include <vector>
@@ -18,6 +16,7 @@
 #include "shim/model/captures.hpp"
 #include "shim/model/chunk.hpp"
 #include "shim/model/contexts.hpp"
+#include "shim/model/peer_rights.hpp"
 
 namespace vmm::run {
 
@@ -63,10 +62,14 @@ class Allocations {
     const Device& device = block_of(range).device();
     const bool is_whole_block = range.size == block_of(range).range.size;
     lock.unlock();
+    for (const auto& [user, ordinal] : contexts_.users_of(device.context()))
+      captures_.wait_for(user);
     const std::optional<Captures::Exclusion> no_captures = captures_.try_exclude();
-    const auto wait_for = no_captures ? synchronize : synchronize_beside_captures;
-    for (const auto& [user, ordinal] : contexts_.users_of(device.context())) wait_for(user);
-    if (!is_whole_block || !no_captures) wait_for(device.context());  // Else the arena waits.
+    if (!no_captures) {
+      synchronize_beside_captures(device.context());
+    } else if (!is_whole_block) {  // For a whole one, `vmm_deallocate` waits.
+      synchronize(device.context());
+    }
     const Blocks::node_type block = give_back(range);
     if (!block) return;
     if (!no_captures) return free_without_waiting(block.mapped());
@@ -171,8 +174,7 @@ class Allocations {
     }
   }
 
-  /// Gives each block the rights that peer access says, and takes away those that it no longer
-  /// says. A wake maps blocks with none.
+  /// After a change of peer access, and after a wake.
   void update_peer_access() {
     const std::lock_guard lock{mutex_};
     for (auto& [start, block] : blocks_) update_peer_access(block);
@@ -182,7 +184,7 @@ class Allocations {
   void forget_peer_access(const Device& device) {
     const std::lock_guard lock{mutex_};
     for (auto& [start, block] : blocks_) {
-      if (&block.device() == &device && !block.charge.stays()) block.may_lack_rights = true;
+      if (&block.device() == &device && !block.charge.stays()) block.peer_rights.mark_lost();
     }
   }
 
@@ -195,8 +197,7 @@ class Allocations {
     Range range;
     Charge charge;
     std::uint64_t id = new_id();
-    std::set<int> peers = {};  ///< The other devices that have been given access.
-    bool may_lack_rights = false;
+    PeerRights peer_rights = {};
   };
   using Blocks = std::map<CUdeviceptr, Block>;
 
@@ -323,7 +324,7 @@ class Allocations {
   static void free_without_waiting(const Block& block) {
     const Device& device = block.device();
     const ContextScope scope{device.context()};
-    const SideStream stream;
+    const SideStream& stream = device.side_stream();
     check(
         LIBVMM(vmm_deallocate_async)(device.arena(), pointer_to(block.range.start), stream.get()));
     stream.wait();
@@ -332,25 +333,7 @@ class Allocations {
   }
 
   void update_peer_access(Block& block) const {
-    std::set<int> wanted;
-    for (const auto& [user, ordinal] : contexts_.users_of(block.device().context())) {
-      if (ordinal != block.device().ordinal()) wanted.insert(ordinal);
-    }
-    std::vector<CUmemAccessDesc> changes;
-    for (const int peer : wanted) {
-      if (block.may_lack_rights || !block.peers.contains(peer)) changes.push_back(access_for(peer));
-    }
-    for (const int peer : block.peers) {
-      if (!wanted.contains(peer))
-        changes.push_back(access_for(peer, CU_MEM_ACCESS_FLAGS_PROT_NONE));
-    }
-    if (!changes.empty()) {
-      check(
-          REAL(cuMemSetAccess)(block.range.start, block.range.size, changes.data(), changes.size()),
-          "cuMemSetAccess", block.device(), 0);
-    }
-    block.peers = std::move(wanted);
-    block.may_lack_rights = false;
+    block.peer_rights.update(block.range, block.device(), block.device().context(), contexts_);
   }
 
   const Contexts& contexts_;

@@ -7,6 +7,7 @@
 #include <optional>
 #include <shared_mutex>
 #include <thread>
+#include <tuple>
 #include <utility>
 
 #include "shim/model/scopes.hpp"
@@ -30,6 +31,12 @@ class Captures {
   [[nodiscard]] std::optional<Exclusion> try_exclude() const {
     Exclusion exclusion{beginning_};
     return any() ? std::nullopt : std::optional{std::move(exclusion)};
+  }
+
+  /// Waits for the work of a context, and cancels no capture.
+  void wait_for(CUcontext context) const {
+    const std::optional<Exclusion> no_captures = try_exclude();
+    no_captures ? synchronize(context) : synchronize_beside_captures(context);
   }
 
   /// Whether work on the stream would be captured, or be refused because of a capture.
@@ -84,18 +91,19 @@ class Captures {
       if (entry.second != context) return false;
       const ContextScope scope{context};
       CUgraph graph = nullptr;
-      if (REAL(cuStreamEndCapture)(entry.first.first, &graph) == CUDA_SUCCESS)
+      if (REAL(cuStreamEndCapture)(std::get<CUstream>(entry.first), &graph) == CUDA_SUCCESS)
         REAL(cuGraphDestroy)(graph);
       return true;
     });
   }
 
  private:
-  using Key = std::pair<CUstream, std::thread::id>;
+  using Key = std::tuple<CUstream, std::thread::id, CUcontext>;
 
+  /// One handle stands for a stream of each thread in each context.
   static Key key_of(CUstream stream) {
-    return {stream,
-            stream == CU_STREAM_PER_THREAD ? std::this_thread::get_id() : std::thread::id{}};
+    if (stream != CU_STREAM_PER_THREAD) return {stream, {}, nullptr};
+    return {stream, std::this_thread::get_id(), current_context()};
   }
 
   std::atomic<std::size_t> count_ = 0;  // With those that are about to begin.

@@ -43,23 +43,4 @@ class Fence {
   CUevent event_ = nullptr;
 };
 
-/// A stream of the shim's own, in the current context. It does not wait for any other.
-class SideStream {
- public:
-  SideStream() { check(REAL(cuStreamCreate)(&stream_, CU_STREAM_NON_BLOCKING), "cuStreamCreate"); }
-  SideStream(const SideStream&) = delete;
-  SideStream& operator=(const SideStream&) = delete;
-  ~SideStream() { REAL(cuStreamDestroy)(stream_); }
-
-  [[nodiscard]] CUstream get() const noexcept { return stream_; }
-
-  void wait() const {
-    const RelaxedCaptureScope relaxed;
-    check(REAL(cuStreamSynchronize)(stream_), "cuStreamSynchronize");
-  }
-
- private:
-  CUstream stream_ = nullptr;
-};
-
 }  // namespace vmm::run

@@ -25,9 +25,10 @@ class Handles {
     return handle >> mark_shift == mark;
   }
 
+  /// Also after the last release, for as long as the driver would take it for a live one.
   [[nodiscard]] bool has(Handle handle) const {
     const std::lock_guard lock{chunks_.mutex};
-    return is_substitute(handle) || held_.contains(handle);
+    return is_substitute(handle) || held_.contains(handle) || find_mapped(handle) != nullptr;
   }
 
   /// The program gets the driver's own handle for memory that stays.
@@ -68,14 +69,8 @@ class Handles {
   /// The driver answers this after the last release too, while the memory is mapped.
   [[nodiscard]] CUmemAllocationProp properties(Handle handle) const {
     const std::lock_guard lock{chunks_.mutex};
-    const auto has_handle = [&](const auto& entry) {
-      return entry.second.memory->handle == handle;
-    };
-    if (!held_.contains(handle)) {
-      const auto mapped = std::ranges::find_if(mappings_, has_handle);
-      if (mapped != mappings_.end()) return mapped->second.memory->properties;
-    }
-    return find_usable(handle)->properties;
+    const Memory* mapped = held_.contains(handle) ? nullptr : find_mapped(handle);
+    return (mapped != nullptr ? *mapped : *find_usable(handle)).properties;
   }
 
   void map(Range range, std::size_t offset, Handle handle) {
@@ -187,6 +182,12 @@ class Handles {
 
   [[nodiscard]] const std::shared_ptr<Memory>& find_usable(Handle handle) const {
     return find_held(handle)->second;
+  }
+
+  [[nodiscard]] const Memory* find_mapped(Handle handle) const {
+    const auto found = std::ranges::find_if(
+        mappings_, [&](const auto& entry) { return entry.second.memory->handle == handle; });
+    return found != mappings_.end() ? found->second.memory.get() : nullptr;
   }
 
   static void map_parts(const Memory& memory, CUdeviceptr start) {

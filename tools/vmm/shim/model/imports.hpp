@@ -8,10 +8,14 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "common/channel.hpp"
 #include "shim/cuda_device.hpp"
 #include "shim/model/buffer.hpp"
+#include "shim/model/captures.hpp"
+#include "shim/model/peer_rights.hpp"
 
 namespace vmm::run {
 
@@ -31,13 +35,16 @@ static_assert(sizeof(IpcHandle) == sizeof(CUipcMemHandle));
 /// is thread-safe.
 class Imports {
  public:
+  Imports(const Contexts& contexts, const Captures& captures) noexcept
+      : contexts_(contexts), captures_(captures) {}
+
   /// As with the driver, opening a handle again gives the same address, and needs its own close.
   CUdeviceptr open(const IpcHandle& handle, Device& device, CUcontext context) {
     const std::lock_guard one_at_a_time{opening_};
     std::unique_lock lock{mutex_};
     for (auto& [address, known] : imports_) {
       const bool is_same = known.handle.owner == handle.owner && known.handle.id == handle.id;
-      if (!is_same || known.context != context) continue;
+      if (!is_same || known.context != context || known.uses == 0) continue;
       ++known.uses;
       return known.visible.start;
     }
@@ -48,21 +55,45 @@ class Imports {
     const Range range{block.start + handle.offset, handle.range.size};
     if (!block.has(range)) throw Failure{CUDA_ERROR_INVALID_HANDLE, "the handle is damaged"};
     lock.lock();
-    imports_.emplace(block.start,
-                     Import{block, range, handle, device.ordinal(), context, std::move(mapping)});
+    Import opened{block, range, handle, &device, context, std::move(mapping)};
+    update_peer_access(imports_.emplace(block.start, std::move(opened)).first->second);
     return range.start;
   }
 
-  /// False if it is no such memory.
+  /// False if it is no such memory. The last close waits for the work that may use it.
   bool close(CUdeviceptr address) {
-    decltype(imports_)::node_type last;  // Unmapping waits, so it follows the unlocking.
-    const std::lock_guard lock{mutex_};
-    Import* found = find_around(imports_, address);
-    if (found == nullptr) return false;
-    if (found->visible.start != address)
-      throw Failure{CUDA_ERROR_INVALID_VALUE, "no import starts there"};
-    if (--found->uses == 0) last = imports_.extract(found->range.start);
+    if (!owns({address, 1})) return false;
+    captures_.check_unsafe_call();
+    std::unique_lock lock{mutex_};
+    if (opened_at(address).uses == 1) {
+      CUcontext context = opened_at(address).context;
+      lock.unlock();
+      for (const auto& [user, ordinal] : contexts_.users_of(context)) captures_.wait_for(user);
+      captures_.wait_for(context);
+      lock.lock();
+    }
+    const bool was_last = --opened_at(address).uses == 0;
+    lock.unlock();
+    if (was_last) unmap_closed();
     return true;
+  }
+
+  /// Unmapping waits for the whole device. So during a capture it is left for a later call.
+  void unmap_closed() {
+    const std::optional<Captures::Exclusion> no_captures = captures_.try_exclude();
+    if (!no_captures) return;
+    std::vector<ImportMap::node_type> closed;  // They are unmapped after the unlocking.
+    const std::lock_guard lock{mutex_};
+    for (auto next = imports_.begin(); next != imports_.end();) {
+      if (const auto entry = next++; entry->second.uses == 0)
+        closed.push_back(imports_.extract(entry));
+    }
+  }
+
+  /// After a change of peer access.
+  void update_peer_access() {
+    const std::lock_guard lock{mutex_};
+    for (auto& [address, known] : imports_) update_peer_access(known);
   }
 
   void forget(CUcontext context) {
@@ -78,11 +109,11 @@ class Imports {
   [[nodiscard]] std::optional<Buffer> find(CUdeviceptr address) const {
     const std::lock_guard lock{mutex_};
     const Import* found = find_around(imports_, address);
-    if (found == nullptr || !found->visible.has(address)) return std::nullopt;
+    if (found == nullptr || found->uses == 0 || !found->visible.has(address)) return std::nullopt;
     return Buffer{.kind = Buffer::Kind::imported,
                   .range = found->visible,
                   .id = found->id,
-                  .device = found->device,
+                  .device = found->device->ordinal(),
                   .block = found->range,
                   .block_id = found->id,
                   .context = found->context,
@@ -105,13 +136,29 @@ class Imports {
     Range range;  ///< The owner's whole block.
     Range visible;
     IpcHandle handle;
-    int device;
+    const Device* device;
     CUcontext context;
     Mapping mapping;
     std::uint64_t id = new_id();
-    int uses = 1;
+    int uses = 1;  ///< Zero once it is closed.
     bool synchronizes_copies = false;
+    PeerRights peer_rights = {};
   };
+  using ImportMap = std::map<CUdeviceptr, Import>;
+
+  Import& opened_at(CUdeviceptr address) {
+    Import* found = find_around(imports_, address);
+    if (found == nullptr || found->visible.start != address || found->uses == 0)
+      throw Failure{CUDA_ERROR_INVALID_VALUE, "no import starts there"};
+    return *found;
+  }
+
+  void update_peer_access(Import& known) const try {
+    known.peer_rights.update(known.range, *known.device, known.context, contexts_);
+  } catch (const Failure& failure) {
+    // The memory may be on a third device, which the peer cannot reach.
+    warn(std::string{"a peer cannot use the memory of an IPC handle: "} + failure.what());
+  }
 
   static Mapping fetch(const IpcHandle& handle, Device& device) {
     const Time deadline = now() + settings().timeout;
@@ -131,9 +178,11 @@ class Imports {
     return Mapping{imported};
   }
 
+  const Contexts& contexts_;
+  const Captures& captures_;
   std::mutex opening_;
   mutable std::mutex mutex_;
-  std::map<CUdeviceptr, Import> imports_;
+  ImportMap imports_;
 };
 
 }  // namespace vmm::run

@@ -50,6 +50,7 @@ class Objects {
   void settle() {
     for (CUcontext context : live_contexts()) synchronize(context);
     allocations.finish_ordered_frees();
+    imports.unmap_closed();
   }
 
   /// After `settle`, and before the device releases its memory.
@@ -102,8 +103,8 @@ class Objects {
     return imports.find(address);
   }
 
-  /// Whether the shim has mapped any of these addresses itself. The
-  /// driver would take them for mappings of the program's.
+  /// Whether the shim has mapped any of these addresses itself. The driver would take them for
+  /// mappings of the program's.
   [[nodiscard]] bool owns(Range range) const {
     return allocations.owns(range) || pools.owns(range) || imports.owns(range) ||
            chunks_.in_arenas.overlaps(range);
@@ -113,6 +114,12 @@ class Objects {
     allocations.set_synchronizes_copies(buffer);
     pools.set_synchronizes_copies(buffer);
     imports.set_synchronizes_copies(buffer);
+  }
+
+  /// The program must be awake.
+  void update_peer_access() {
+    allocations.update_peer_access();
+    imports.update_peer_access();
   }
 
   /// Keeps the memory at these addresses resident from now on, since somebody else may use it.
@@ -182,7 +189,7 @@ class Objects {
   Allocations allocations{contexts, captures};
   Handles handles{chunks_};
   Pools pools{chunks_};
-  Imports imports;
+  Imports imports{contexts, captures};
   Graphs graphs;
 
  private:

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <initializer_list>
+#include <iterator>
 #include <map>
 #include <memory>
 #include <optional>
@@ -55,7 +55,7 @@ class PoolHeap {
 
   /// Takes memory that is idle, or that the stream itself has freed, or else new memory.
   CUdeviceptr allocate(std::size_t size, Stream stream) {
-    if (const auto own = pending_.find(stream.id); own != pending_.end()) {
+    for (auto [own, end] = pending_.equal_range(stream.id); own != end; ++own) {
       if (const auto address = own->second.ranges.take(size)) return *address;
     }
     if (const auto address = idle_.take(size)) return *address;
@@ -91,8 +91,8 @@ class PoolHeap {
   /// For memory that the program has finished with. Its earlier user may not have, on the stream
   /// that it was allocated on.
   void free_at_once(Range range, std::uint64_t allocating_stream) {
-    const auto found = pending_.find(allocating_stream);
-    (found != pending_.end() ? found->second.ranges : idle_).add(range);
+    Pending* latest = latest_of(allocating_stream);
+    (latest != nullptr ? latest->ranges : idle_).add(range);
   }
 
   /// Releases unused units until that would leave less than `keep`.
@@ -148,7 +148,10 @@ class PoolHeap {
   void poll() {
     for (auto next = pending_.begin(); next != pending_.end();) {
       const auto entry = next++;
-      if (!entry->second.fence.is_passed()) continue;
+      if (!entry->second.fence.is_passed()) {
+        if (pending_.count(entry->first) == 1) entry->second.is_closed = true;
+        continue;
+      }
       idle_.add(std::exchange(entry->second.ranges, {}));
       auto node = pending_.extract(entry);
       if (spares_.size() < most_spares) spares_.push_back(std::move(node));
@@ -156,29 +159,39 @@ class PoolHeap {
   }
 
  private:
-  /// What one stream has freed. The fence comes after the last of it.
+  /// Frees on one stream. The fence comes after the last of them. A stream that keeps freeing and
+  /// is never idle would never pass it, so each has up to two of these, and the earlier is closed.
   struct Pending {
     explicit Pending(CUstream stream) : fence(stream) {}
 
     Fence fence;
     RangeSet ranges;
+    bool is_closed = false;  ///< It takes no more frees, so its fence stays where it is.
   };
 
   static constexpr std::size_t most_spares = 256;
 
-  using PendingMap = std::map<std::uint64_t, Pending>;
+  using PendingMap = std::multimap<std::uint64_t, Pending>;
   using ChunkMap = std::map<CUdeviceptr, std::unique_ptr<Chunk>>;
 
+  Pending* latest_of(std::uint64_t stream_id) {
+    const auto [first, end] = pending_.equal_range(stream_id);
+    return first != end ? &std::prev(end)->second : nullptr;
+  }
+
+  /// The one that takes the stream's next free.
   Pending& pending_of(Stream stream) {
-    if (const auto found = pending_.find(stream.id); found != pending_.end()) return found->second;
+    if (Pending* latest = latest_of(stream.id); latest != nullptr && !latest->is_closed)
+      return *latest;
     if (!spares_.empty()) {
       auto node = std::move(spares_.back());
       spares_.pop_back();
       node.key() = stream.id;
+      node.mapped().is_closed = false;
       if (node.mapped().fence.context() == context_of(stream.handle))
-        return pending_.insert(std::move(node)).position->second;
+        return pending_.insert(std::move(node))->second;
     }
-    return pending_.try_emplace(stream.id, stream.handle).first->second;
+    return pending_.emplace(stream.id, stream.handle)->second;
   }
 
   [[nodiscard]] CUdeviceptr unit_start(CUdeviceptr address) const noexcept {
@@ -197,8 +210,7 @@ class PoolHeap {
   }
 
   /// The lowest start of `size` addresses that are each in one of the sets.
-  static std::optional<CUdeviceptr> find_run(std::size_t size,
-                                             std::initializer_list<const RangeSet*> sets) {
+  static std::optional<CUdeviceptr> find_run(std::size_t size, const std::vector<RangeSet*>& sets) {
     std::vector<std::pair<CUdeviceptr, std::size_t>> all;
     for (const RangeSet* set : sets) all.insert(all.end(), set->all().begin(), set->all().end());
     std::ranges::sort(all);
@@ -212,16 +224,16 @@ class PoolHeap {
 
   CUdeviceptr take_run(std::size_t size, Stream stream) {
     if (size > device_.total_bytes()) throw PoolIsFull{};
-    RangeSet none;
-    const auto found = pending_.find(stream.id);
-    RangeSet& own = found != pending_.end() ? found->second.ranges : none;
-    std::optional<CUdeviceptr> start = find_run(size, {&own, &idle_});
-    if (!start) start = find_run(size, {&own, &idle_, &holes_});
+    std::vector<RangeSet*> sets{&idle_};
+    for (auto [own, end] = pending_.equal_range(stream.id); own != end; ++own)
+      sets.push_back(&own->second.ranges);
+    std::optional<CUdeviceptr> start = find_run(size, sets);
+    sets.push_back(&holes_);
+    if (!start) start = find_run(size, sets);
     if (!start) throw PoolIsFull{};
     const Range range{*start, size};
     fill_holes(range);
-    own.remove(range);
-    idle_.remove(range);
+    for (RangeSet* set : sets) set->remove(range);
     return *start;
   }
 
@@ -278,7 +290,7 @@ class PoolHeap {
   ChunkMap chunks_;
   RangeSet holes_;                             // They have no chunk.
   RangeSet idle_;                              // Any stream can have them.
-  PendingMap pending_;                         // By the ids of the streams.
+  PendingMap pending_;                         // By the ids of the streams, the earlier first.
   std::vector<PendingMap::node_type> spares_;  // So that their events can be used again.
 };
 

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+
+#include "shim/model/scopes.hpp"
+
+namespace vmm::run {
+
+/// A stream of the shim's own, which does not wait for any other. It must be destroyed before its
+/// context.
+class SideStream {
+ public:
+  /// Throws `Shortage` on a device that is nearly full, since driver 580 can corrupt the heap when
+  /// it runs out of memory for a stream.
+  explicit SideStream(CUcontext context) {
+    constexpr std::size_t needed = std::size_t{8} << 20U;
+    const ContextScope scope{context};
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(REAL(cuMemGetInfo)(&free, &total), "cuMemGetInfo");
+    if (free < needed) throw Shortage{current_device(), needed};
+    check(REAL(cuStreamCreate)(&stream_, CU_STREAM_NON_BLOCKING), "cuStreamCreate");
+  }
+  SideStream(const SideStream&) = delete;
+  SideStream& operator=(const SideStream&) = delete;
+  ~SideStream() { REAL(cuStreamDestroy)(stream_); }
+
+  [[nodiscard]] CUstream get() const noexcept { return stream_; }
+
+  void wait() const {
+    const RelaxedCaptureScope relaxed;
+    check(REAL(cuStreamSynchronize)(stream_), "cuStreamSynchronize");
+  }
+
+ private:
+  CUstream stream_ = nullptr;
+};
+
+}  // namespace vmm::run
