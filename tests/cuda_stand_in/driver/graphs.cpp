@@ -91,6 +91,7 @@ CUresult cuGraphAddChildGraphNode(CUgraphNode* node, CUgraph graph, const CUgrap
 
 CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph graph, unsigned long long flags) {
   return serve([&] {
+    require_capture_mode_allows();
     current_context();
     require(executable != nullptr && flags < 2 * CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY);
     require(!has_memory_nodes(*graph_of(graph)) || graph->instance.expired(),

@@ -42,7 +42,7 @@ CUdeviceptr Pool::allocate(std::size_t size, Stream& stream) {
   }
   const std::size_t rounded = round_up(std::min(size, extent_ + 1), allocation_alignment);
   CUdeviceptr address = find_place(rounded, stream);
-  if (address == 0) {
+  if (address == 0 && size <= extent_) {
     release_unused_memory();
     address = find_place(rounded, stream);
   }

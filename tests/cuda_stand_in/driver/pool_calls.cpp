@@ -82,6 +82,7 @@ CUdeviceptr allocate_from(const std::shared_ptr<Pool>& pool, std::size_t size, S
   require(pool->origin() != Pool::Origin::imported);
   if (size == 0) return 0;
   if (stream.capture) {
+    require(pool->device() != on_host, CUDA_ERROR_NOT_SUPPORTED);
     require(pool->properties().handleTypes == CU_MEM_HANDLE_TYPE_NONE, CUDA_ERROR_NOT_SUPPORTED);
     return add_allocation_node(stream.capture->valid_graph(), pool->device(), size);
   }
@@ -273,6 +274,7 @@ CUresult cuMemPoolSetAccess(CUmemoryPool handle, const CUmemAccessDesc* rights, 
 
 CUresult cuMemPoolGetAccess(CUmemAccess_flags* flags, CUmemoryPool pool, CUmemLocation* location) {
   return serve([&] {
+    require_capture_mode_allows();
     require(location != nullptr);
     store(flags,
           flags_from(pool_of(pool)->access_of(device_at(*location, CUDA_ERROR_INVALID_VALUE))));
@@ -312,6 +314,7 @@ CUresult cuMemPoolImportFromShareableHandle(CUmemoryPool* pool, void* descriptor
 
 CUresult cuMemPoolExportPointer(CUmemPoolPtrExportData* data, CUdeviceptr address) {
   return serve([&] {
+    require_capture_mode_allows();
     const auto* found = allocation_at(address);
     require(data != nullptr && found != nullptr && found->second.pool != nullptr);
     require(found->second.pool->is_exported);

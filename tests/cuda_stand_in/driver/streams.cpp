@@ -1,5 +1,6 @@
 #include "cuda_stand_in/driver/streams.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <exception>
 #include <thread>
@@ -55,6 +56,16 @@ Stream& stream_outside_capture(CUstream handle) {
   Stream& stream = stream_of(handle);
   if (stream.capture) stream.capture->invalidate();
   return stream;
+}
+
+/// Whether a wait for the stream has also waited for the point, once that is reached.
+bool covers(const Stream& stream, const Point& point) {
+  if (point.queue == stream.queue || stream.follows(point)) return true;
+  return stream.kind == Stream::Kind::legacy &&
+         std::ranges::any_of(all_streams(), [&](const auto& entry) {
+           return entry.second->queue == point.queue &&
+                  entry.second->kind == Stream::Kind::blocking;
+         });
 }
 
 Point mark_for_host(CUstream handle) {
@@ -197,9 +208,7 @@ CUresult cuStreamSynchronize(CUstream handle) {
     const Point end = mark_for_host(handle);
     const Stream synchronized = stream_of(handle);  // A copy, as it may be destroyed meanwhile.
     wait_for({end}, lock);
-    synchronize_pools([&](const Point& point) {
-      return point.queue == end.queue || synchronized.follows(point);
-    });
+    synchronize_pools([&](const Point& point) { return covers(synchronized, point); });
   });
 }
 

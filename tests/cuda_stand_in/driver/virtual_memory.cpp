@@ -13,8 +13,10 @@
 #include "cuda_stand_in/controls.hpp"
 #include "cuda_stand_in/driver/address_space.hpp"
 #include "cuda_stand_in/driver/allocations.hpp"
+#include "cuda_stand_in/driver/capacity.hpp"
 #include "cuda_stand_in/driver/devices.hpp"
 #include "cuda_stand_in/driver/multicast.hpp"
+#include "cuda_stand_in/driver/pool.hpp"
 
 namespace vmm::cuda_stand_in {
 namespace {
@@ -86,6 +88,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t size,
     require(handle != nullptr && size != 0 && size % granularity == 0 && flags == 0);
     require(!wanted.rdma || settings().supports_rdma, CUDA_ERROR_INVALID_DEVICE);
     if (wanted.shareable) require_descriptor_type(properties->requestedHandleTypes);
+    if (device != on_host && size > capacity().free_bytes(device)) release_unused_memory();
     *handle = add_handle(std::make_shared<PhysicalMemory>(device, size, wanted));
     memory_of(*handle)->compression = properties->allocFlags.compressionType;
   });
@@ -197,7 +200,9 @@ CUresult cuMemGetAccess(unsigned long long* flags, const CUmemLocation* location
     require(location->type != CU_MEM_LOCATION_TYPE_INVALID, CUDA_ERROR_INVALID_DEVICE);
     const int device = device_at(*location);
     // It knows of no access to memory that the driver has mapped.
-    if (allocation_at(address) != nullptr) return store(flags, CU_MEM_ACCESS_FLAGS_PROT_NONE);
+    const auto* allocation = allocation_at(address);
+    if (allocation != nullptr && allocation->second.is_live)
+      return store(flags, CU_MEM_ACCESS_FLAGS_PROT_NONE);
     store(flags, flags_from(program_mapping_at(address).access_of(device)));
   });
 }
