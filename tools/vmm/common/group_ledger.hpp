@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <stdexcept>
 #include <string>
@@ -16,7 +17,7 @@
 
 namespace vmm::run {
 
-/// What the processes that share a limit have charged to it, on each device. It is a file in the
+/// What the processes of a group have charged to their limit, on each device. It is a file in the
 /// registry with a row of counters for each member, and outlives its removal. Nobody waits for a
 /// lock to change a counter, so a member can be killed or stopped at any instant. It is
 /// thread-safe.
@@ -65,11 +66,13 @@ class GroupLedger {
     throw std::runtime_error{"the processes that share the limit see more than 64 devices"};
   }
 
-  /// Members add first and look afterwards, so together they never go over. It makes no system call
-  /// unless the bytes seem not to fit.
+  /// Members look after they have added, so together they never go over. They look before too, so
+  /// that bytes which cannot fit do not make another's charge fail. It makes no system call unless
+  /// the bytes seem not to fit.
   [[nodiscard]] bool try_charge(std::size_t column, std::uint64_t bytes, std::uint64_t limit) {
+    if (bytes > limit || !is_within(column, limit - bytes)) return false;
     own_[column] += bytes;
-    if (sum(column) <= limit || charged(column) <= limit) return true;
+    if (is_within(column, limit)) return true;
     uncharge(column, bytes);
     return false;
   }
@@ -109,6 +112,10 @@ class GroupLedger {
 
   static void clear(Row& row) noexcept {
     for (std::atomic<std::uint64_t>& counter : row) counter = 0;
+  }
+
+  [[nodiscard]] bool is_within(std::size_t column, std::uint64_t most) {
+    return sum(column) <= most || charged(column) <= most;
   }
 
   /// With what dead members have left.

@@ -20,12 +20,12 @@ class Registration {
     const std::string path = registry_directory() / (id_ + unpublished_ending);
     const int flags = O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC;
     const Descriptor file{checked(::open(path.c_str(), flags, S_IRUSR | S_IWUSR), path)};
-    errno = ::posix_fallocate(file.get(), 0, sizeof(Status));
-    if (errno != 0) checked(-1, path);
-    status_ = new (map_status(file, PROT_READ | PROT_WRITE)) Status;
     // Opened again, since a forked child inherits the mapping, which would keep the lock.
     lock_ = Descriptor{checked(::open(path.c_str(), O_RDONLY | O_CLOEXEC), path)};
     checked(::flock(lock_.get(), LOCK_EX), path);
+    errno = ::posix_fallocate(file.get(), 0, sizeof(Status));
+    if (errno != 0) checked(-1, path);
+    status_ = new (map_status(file, PROT_READ | PROT_WRITE)) Status;
   }
 
   [[nodiscard]] const std::string& id() const noexcept { return id_; }
@@ -68,8 +68,6 @@ class Registration {
   }
 
  private:
-  static constexpr const char* unpublished_ending = ".new";
-
   [[nodiscard]] std::string path_of(const char* ending) const {
     return registry_path() / (id_ + ending);
   }

@@ -29,6 +29,8 @@ namespace vmm::run {
 
 // A process's entries are named by its id and one of these.
 inline constexpr const char* status_ending = ".status";
+/// The status file while the process fills it in. It is empty until it is locked.
+inline constexpr const char* unpublished_ending = ".new";
 inline constexpr const char* socket_ending = ".socket";
 /// Format 1 passes over other formats in silence. But it fails at a status file that it cannot
 /// open, and prints that file's name.
@@ -55,9 +57,8 @@ inline const std::filesystem::path& registry_path() {
   return *path;
 }
 
-/// Makes it if need be.
-inline std::filesystem::path registry_directory() {
-  const std::string path = registry_path();
+/// Throws if it exists and is not private.
+inline void make_private_directory(const std::string& path) {
   if (::mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) checked(-1, "cannot make " + path);
   struct stat found{};
   checked(::lstat(path.c_str(), &found), path);
@@ -65,7 +66,12 @@ inline std::filesystem::path registry_directory() {
   if (!S_ISDIR(found.st_mode) || !is_private) {
     throw std::runtime_error{path + " must be a directory of your own that nobody else can enter"};
   }
-  return path;
+}
+
+/// Makes it if need be.
+inline std::filesystem::path registry_directory() {
+  make_private_directory(registry_path());
+  return registry_path();
 }
 
 inline std::filesystem::path socket_of(const std::string& id) {
@@ -99,6 +105,20 @@ inline void* map_status(const Descriptor& file, int protection) {
   void* address = ::mmap(nullptr, sizeof(Status), protection, MAP_SHARED, file.get(), 0);
   if (address == MAP_FAILED) checked(-1, "cannot map a status file");
   return address;
+}
+
+inline void remove_entries(const std::string& id) {
+  for (const char* ending : {refusal_ending, socket_ending, status_ending, unpublished_ending}) {
+    ::unlink((registry_path() / (id + ending)).c_str());
+  }
+}
+
+/// Whether the process failed or was killed before it had published its status.
+inline bool has_ended_unpublished(const std::string& id) {
+  const Descriptor file = open_to_read(registry_path() / (id + unpublished_ending));
+  struct stat found{};
+  return ::fstat(file.get(), &found) == 0 && found.st_size != 0 &&
+         ::flock(file.get(), LOCK_SH | LOCK_NB) == 0;
 }
 
 /// A process that was alive when it was listed.
@@ -135,12 +155,7 @@ struct Listing {
     const Descriptor file = open_to_read(path + status_ending);
     if (!file && errno != ENOENT) checked(-1, path + status_ending);
     if (!file && !was_there) return;
-    if (!file || ::flock(file.get(), LOCK_SH | LOCK_NB) == 0) {
-      for (const char* ending : {refusal_ending, socket_ending, status_ending}) {
-        ::unlink((path + ending).c_str());
-      }
-      return;
-    }
+    if (!file || ::flock(file.get(), LOCK_SH | LOCK_NB) == 0) return remove_entries(id);
     struct stat found{};
     StatusHeader header;
     checked(::fstat(file.get(), &found), path + status_ending);
@@ -166,6 +181,7 @@ inline Listing list_processes(std::span<const Process> known = {}) {
     const std::string id = name.substr(0, name.find_first_of(". "));
     if (std::ranges::find(listing.processes, id, &Process::id) != listing.processes.end()) continue;
     if (name == id + status_ending) listing.add(id);
+    if (name == id + unpublished_ending && has_ended_unpublished(id)) remove_entries(id);
     if (name == id + refusal_ending && !has_entry(id + status_ending)) {
       ::unlink((registry_path() / name).c_str());
     }

@@ -8,41 +8,35 @@
 
 namespace vmm::run {
 
-/// The most that the processes of a group may allocate on one device. It is thread-safe.
+/// The most that the processes of a group may allocate on one device. What a member with no limit
+/// allocates counts against the limits of the others. It is thread-safe.
 class Limit {
  public:
-  Limit(std::size_t bytes, DeviceStatus& status)
-      : bytes_(bytes),
-        status_(status),
-        ledger_(bytes != unlimited ? &GroupLedger::of(Token{settings().group}) : nullptr) {}
+  Limit(std::size_t bytes, DeviceStatus& status) : bytes_(bytes), status_(status) {}
 
   /// It may be `unlimited`.
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
 
   /// Counts bytes against the limit, or throws.
   void charge(std::size_t bytes) {
-    if (bytes > bytes_ || bytes > unlimited / 2) throw exceeded_by(bytes);
-    if (ledger_ != nullptr && !ledger_->try_charge(column(), bytes, bytes_))
+    if (bytes > unlimited / 2 || !ledger_.try_charge(column(), bytes, bytes_))
       throw exceeded_by(bytes);
     status_.charged += bytes;
   }
 
   void uncharge(std::size_t bytes) noexcept {
-    if (ledger_ != nullptr && bytes != 0) ledger_->uncharge(column_, bytes);
+    if (bytes != 0) ledger_.uncharge(column_, bytes);
     status_.charged -= bytes;
   }
 
-  /// Without a limit, it is only this process's.
-  [[nodiscard]] std::size_t charged_by_group() const {
-    return ledger_ != nullptr ? ledger_->charged(column()) : status_.charged.load();
-  }
+  [[nodiscard]] std::size_t charged_by_group() const { return ledger_.charged(column()); }
 
  private:
   static constexpr std::size_t unknown = unlimited;
 
   /// The status does not have the device's UUID yet when the limit is made.
   [[nodiscard]] std::size_t column() const {
-    if (column_ == unknown) column_ = ledger_->column_of(status_.uuid);
+    if (column_ == unknown) column_ = ledger_.column_of(status_.uuid);
     return column_;
   }
 
@@ -52,7 +46,7 @@ class Limit {
 
   const std::size_t bytes_;
   DeviceStatus& status_;
-  GroupLedger* const ledger_;  // Null if there is no limit.
+  GroupLedger& ledger_ = GroupLedger::of(Token{settings().group});
   mutable std::atomic<std::size_t> column_ = unknown;
 };
 

@@ -5,9 +5,10 @@ import os
 import shutil
 import signal
 import struct
+import sys
 
 import pytest
-from programs import MIB, OUT_OF_MEMORY, Machine, needs_command, wait_until
+from programs import CLIENT, MIB, OUT_OF_MEMORY, Machine, needs_command, wait_until
 
 pytestmark = [pytest.mark.gpu, needs_command]
 
@@ -86,6 +87,37 @@ def test_processes_that_race_for_a_limit_stay_within_it():
         assert parent("grab() + int(child.stdout.readline()) + grab()") == 32
 
 
+def test_a_member_with_no_limit_counts_against_the_limit_of_another():
+    with Machine(CUDA_DEVICE_MEMORY_LIMIT="64m") as machine:
+        parent = machine.start("a")
+        parent("os.environ.pop('CUDA_DEVICE_MEMORY_LIMIT')")
+        parent("(child := start_child('allocate(40 * MIB)')).pid")
+        assert parent("memory_info()[0]") == 24 * MIB
+        assert parent("allocate(26 * MIB)") == OUT_OF_MEMORY
+
+
+def test_allocations_that_exceed_the_limit_make_no_others_fail():
+    with Machine() as machine:
+        parent = machine.start("a", "--limit=64m")
+        parent("allocate(8 * MIB)")
+        parent("(child := start_child('0')).pid")
+        exceed = "all(status('cuMemAlloc_v2', byref(c_uint64()), 62 * MIB) for _ in iter(int, 1))"
+        parent(f"child.stdin.write({exceed.encode()} + b'\\n')")
+        fit = "{status('cuMemFree_v2', get('cuMemAlloc_v2', 4 * MIB)) for _ in range(100)}"
+        try:
+            assert parent(fit) == {0}
+        finally:
+            parent("child.kill()")
+
+
+def test_a_process_that_fails_to_register_leaves_no_file():
+    with Machine() as machine:
+        program = ["env", "CUDA_DEVICE_MEMORY_LIMIT=much", sys.executable, "-S", CLIENT]
+        assert "CUDA_DEVICE_MEMORY_LIMIT: " in machine.vmm("run", *program, input="").stderr
+        assert machine.rows() == []
+        assert list(machine.registry.iterdir()) == []
+
+
 @pytest.mark.stand_in
 def test_free_memory_counts_other_programs_from_their_start_to_their_end():
     with Machine(100) as machine:
@@ -138,8 +170,8 @@ def test_a_process_of_another_format_is_refused_by_name(capfd):
     with Machine() as machine:
         client = machine.start("a")
         with open(machine.registry / "old.new", "wb", buffering=0) as status:
-            status.write(struct.pack("Ii", 1, 4321).ljust(3000, b"\0"))
             fcntl.flock(status, fcntl.LOCK_EX)
+            status.write(struct.pack("Ii", 1, 4321).ljust(3000, b"\0"))
             os.rename(status.name, machine.registry / "old.status")
             refused = machine.vmm("run", "true")
             assert (refused.returncode, message in refused.stderr) == (1, True)
