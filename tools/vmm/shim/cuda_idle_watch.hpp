@@ -51,7 +51,15 @@ class IdleWatch {
   static constexpr Duration longest_retry_delay = std::chrono::minutes{10};
 
   [[nodiscard]] bool is_due() const {
-    return program_.status().state == State::awake && is_idle_for(program_, settings().idle);
+    const Status& status = program_.status();
+    // One that has given room is asleep with the rest of its memory, which it keeps while it waits
+    // to wake.
+    const bool has_rest =
+        status.state == State::asleep &&
+        std::ranges::any_of(status.devices,
+                            [](const DeviceStatus& each) { return each.pausable != 0; }) &&
+        std::ranges::none_of(status.devices, &DeviceStatus::is_waiting);
+    return (status.state == State::awake || has_rest) && is_idle_for(program_, settings().idle);
   }
 
   void say(const std::string& kind, const std::exception& reason) {

@@ -76,7 +76,7 @@ class Program {
   Registration registration;
   Gate gate;
   Objects objects{devices_};
-  Sleeper sleeper{gate, devices_, objects, status()};
+  Sleeper sleeper{gate, devices_, objects, registration};
 };
 
 }  // namespace vmm::run

@@ -40,6 +40,12 @@ class Neighbours {
     }
   }
 
+  [[nodiscard]] std::set<std::string> ids() const {
+    std::set<std::string> ids;
+    for (const Neighbour& each : all_) ids.insert(each.process->id);
+    return ids;
+  }
+
   /// What they could give, once they are idle.
   [[nodiscard]] std::size_t pausable_bytes(const std::set<std::string>& left_out_ids = {}) const {
     std::size_t bytes = 0;
@@ -137,8 +143,11 @@ class RoomWait {
   }
 
   /// Whether other programs have enough that waiting for them can help.
-  [[nodiscard]] bool can_help(const Device& device, std::size_t bytes) const {
+  [[nodiscard]] bool can_help(const Device& device, std::size_t bytes) {
     const Neighbours neighbours{device, own_id_};
+    const std::set<std::string> earlier_ids = std::exchange(neighbour_ids_, neighbours.ids());
+    if (!std::ranges::includes(neighbour_ids_, earlier_ids)) freed_by_ = now() + time_to_free;
+    if (now() < freed_by_) return true;
     const std::size_t pausable = neighbours.pausable_bytes(failed_ids_);
     // Without any, a failure has another cause, such as the driver's own tables.
     return pausable != 0 && bytes <= pausable + device.free_bytes();
@@ -183,6 +192,8 @@ class RoomWait {
  private:
   static constexpr std::size_t most_headroom = std::size_t{2} << 30U;
   static constexpr Duration time_to_answer = std::chrono::milliseconds{100};
+  /// A process that ends can leave the registry before the driver has taken back its memory.
+  static constexpr Duration time_to_free = std::chrono::seconds{3};
 
   void note(const Process& process, const Reply& reply) {
     if (reply.released_bytes != 0) delays_.erase(process.id);
@@ -227,6 +238,8 @@ class RoomWait {
   std::set<std::string> failed_ids_;           ///< Of the processes that have failed to give room.
   std::map<std::string, std::string> delays_;  ///< What to say of those that were held up, by id.
   std::set<std::string> reported_ids_;
+  std::set<std::string> neighbour_ids_;
+  Time freed_by_{};  ///< When the memory of the neighbours that have ended should be free.
   mutable Time looked_at_ = now();
   mutable Duration waited_{};
 };

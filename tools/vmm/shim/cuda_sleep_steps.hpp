@@ -119,6 +119,20 @@ class SleepSteps {
     restore_contexts();
   }
 
+  /// It takes what other programs give at once, and does not wait for a busy one.
+  void restore_contexts_by(Time deadline, RoomWait& wait) {
+    const auto is_in_time = [&] { return now() < deadline; };
+    while (true) {
+      try {
+        return restore_contexts();
+      } catch (const Shortage& shortage) {
+        const Device& device = devices_.at(static_cast<std::size_t>(shortage.device));
+        if (!is_in_time() || !wait.ask_once(device, shortage.bytes, is_in_time)) throw;
+      }
+    }
+  }
+
+ private:
   void restore_contexts() {
     if (status_.state != State::deep) return;
     const vmm_status result = LIBVMM(vmm_deep_sleep_end)();
@@ -131,7 +145,6 @@ class SleepSteps {
     status_.state = State::asleep;
   }
 
- private:
   void stay_awake_if_whole() {
     const auto is_whole = [](const Device& each) { return each.statistics().paused_bytes == 0; };
     if (!std::ranges::all_of(devices_, is_whole)) return;

@@ -7,11 +7,14 @@
 #include <cstdint>
 #include <cstdlib>
 #include <deque>
+#include <exception>
 #include <functional>
 #include <optional>
+#include <string>
 #include <thread>
 #include <utility>
 
+#include "common/registration.hpp"
 #include "shim/cuda_drain.hpp"
 #include "shim/cuda_sleep_steps.hpp"
 #include "shim/gate.hpp"
@@ -22,8 +25,13 @@ namespace vmm::run {
 /// Runs a process's sleeps, its wakes and its exit, one at a time. It is thread-safe.
 class Sleeper {
  public:
-  Sleeper(Gate& gate, std::deque<Device>& devices, Objects& objects, Status& status) noexcept
-      : gate_(gate), status_(status), steps_(devices, objects, status), drain_(gate, objects) {}
+  Sleeper(Gate& gate, std::deque<Device>& devices, Objects& objects,
+          const Registration& registration) noexcept
+      : gate_(gate),
+        registration_(registration),
+        status_(registration.status()),
+        steps_(devices, objects, status_),
+        drain_(gate, objects) {}
 
   /// One attempt, which can throw `HeldUp`. `device` is null for all. Returns the bytes given back,
   /// or nothing if it was no longer wanted.
@@ -38,9 +46,10 @@ class Sleeper {
     return once_drained(Need::nothing, terms, [&] {
       if (steps_.state() == State::deep) return;
       release(nullptr, unlimited);
-      // Another exit handler may call the real driver, which would wait for ever for the contexts.
-      register_exit_handler();
       steps_.give_back_contexts();
+      // So it runs before libvmm's, which cannot ask for room, and without room cuts the exit
+      // short.
+      register_exit_handler();
     });
   }
 
@@ -153,6 +162,9 @@ class Sleeper {
   }
 
   void wake(Need need, const RoomWait& wait) {
+    // A wait would keep the later exit handlers from running in the time that libvmm leaves them.
+    if (has_prepared_exit_ && steps_.state() == State::deep)
+      throw Failure{CUDA_ERROR_DEINITIALIZED, "the program is exiting without its contexts"};
     const SpareDescriptors::Loan descriptors;
     steps_.restore_contexts_in_turn(wait);
     if (need < Need::memory || steps_.state() == State::awake) return;
@@ -171,7 +183,7 @@ class Sleeper {
   }
 
   /// Waits for a sleep or a wake to end. Nothing sleeps after this, and the contexts are there for
-  /// the libraries that unload.
+  /// the libraries that unload, if room can be had for them.
   void begin_exit() noexcept try {
     if (has_prepared_exit_) return;
     const DeferredSignals signals;
@@ -185,15 +197,18 @@ class Sleeper {
     if (!has_lock) return;
     const Turn turn{*this};
     exiting_since_ = now();
-    steps_.restore_contexts();
-  } catch (const Failure& failure) {
-    warn(failure.what());
+    const SpareDescriptors::Loan descriptors;
+    RoomWait wait{registration_.id()};
+    steps_.restore_contexts_by(now() + exit_patience, wait);
+  } catch (const std::exception& error) {
+    warn(std::string{"the contexts cannot be restored for the exit: "} + error.what());
   } catch (const ForkedInHandler&) {  // NOLINT(bugprone-empty-catch): the child has nothing to do.
   }
 
   static inline thread_local bool has_turn = false;
 
   Gate& gate_;
+  const Registration& registration_;
   Status& status_;
   SleepSteps steps_;
   Drain drain_;

@@ -39,7 +39,8 @@ inline bool has_handler(const struct sigaction& action) noexcept {
 struct ForkedInHandler {};
 
 /// Keeps the program's signal handlers from running on this thread, except inside `allow`. Signals
-/// that end or stop the process are not delayed.
+/// that end or stop the process are not delayed. It also defers `pthread_cancel`, which cannot
+/// unwind through the shim.
 class DeferredSignals {
  public:
   DeferredSignals() noexcept {
@@ -51,10 +52,14 @@ class DeferredSignals {
       if (is_handled && std::ranges::count(faults, signal) == 0) ::sigaddset(&handled_, signal);
     }
     ::pthread_sigmask(SIG_BLOCK, &handled_, &before_);
+    ::pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state_);
   }
   DeferredSignals(const DeferredSignals&) = delete;
   DeferredSignals& operator=(const DeferredSignals&) = delete;
-  ~DeferredSignals() { ::pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+  ~DeferredSignals() {
+    ::pthread_setcancelstate(cancel_state_, nullptr);
+    ::pthread_sigmask(SIG_SETMASK, &before_, nullptr);
+  }
 
   /// Lets handlers run before and during `wait`. It can throw `ForkedInHandler`.
   template <class Wait>
@@ -69,6 +74,7 @@ class DeferredSignals {
   const pid_t pid_ = ::getpid();
   sigset_t handled_{};
   sigset_t before_{};
+  int cancel_state_ = PTHREAD_CANCEL_ENABLE;
 };
 
 /// Waits for `work` with the signal handlers allowed, and throws what that throws. If no thread can

@@ -2,10 +2,11 @@
 
 import random
 import signal
+import sys
 import time
 
 import pytest
-from programs import COMMAND, MIB, OUT_OF_MEMORY, Machine, needs_command, wait_until
+from programs import CLIENT, COMMAND, MIB, OUT_OF_MEMORY, Machine, needs_command, wait_until
 
 pytestmark = [pytest.mark.stand_in, needs_command]
 
@@ -172,3 +173,68 @@ def test_a_deep_sleeper_that_gets_no_room_can_wake_later_and_can_exit():
         assert stays(CHECK) is True
         sleeper.stdin.close()
         assert sleeper.wait() == 0
+
+
+@pytest.mark.parametrize("gets_room", [False, True])
+def test_a_deep_sleeper_runs_all_its_exit_handlers_on_a_full_device(tmp_path, gets_room):
+    """The first calls the driver, and the second removes a file. Without room, a call that goes
+    round the shim would crash."""
+    (witness := tmp_path / "witness").touch()
+    library = "ctypes.CDLL(os.environ['VMM_RUN_DRIVER'])" if gets_room else "driver"
+    with Machine(200, VMM_CUDA_STAND_IN_CONTEXT_MIB="60") as machine:
+        sleeper = start(machine, "sleeper", 1)
+        sleeper.define(f"""
+            libc = ctypes.CDLL(None)
+            libc.strdup.restype = c_void_p
+            libc.__cxa_atexit(libc.unlink, c_void_p(libc.strdup({bytes(witness)})), None)
+            libc.__cxa_atexit({library}.cuCtxSynchronize, None, None)
+        """)
+        machine.do("sleep", "--deep", "sleeper")
+        start(machine, "other", 6, "--priority=-1" if gets_room else "--minimum-stay=1h")
+        sleeper.send("libc.exit(7)")
+        assert (sleeper.wait(), witness.exists()) == (7, False)
+        assert machine.state("other") == ("asleep" if gets_room else "awake")
+
+
+def test_a_program_that_has_given_some_room_gives_back_the_rest_once_it_is_idle():
+    with Machine(200) as machine:
+        asker = start(machine, "asker", 0, "--priority=1")
+        giver = start(machine, "giver", 8, "--idle=1s")
+        asker("allocate(42 * MIB)")
+        wait_until(lambda: machine.row("giver")["resident_bytes"] == 0)
+        asker.kill()
+        assert giver(CHECK)
+
+
+def test_a_call_waits_for_the_memory_of_a_program_that_has_just_ended():
+    """The driver may take it back late. Here a program that is not under vmm holds it that long."""
+    with Machine(100) as machine:
+        ending, waiter = start(machine, "ending", 4, "--minimum-stay=1h"), machine.start("waiter")
+        outsider = machine.spawn(sys.executable, "-S", CLIENT)
+        waiter.send("read(allocate(40 * MIB), MIB)")
+        wait_until(lambda: machine.state("waiter") == "waiting")
+        waiter.send_signal(signal.SIGSTOP)
+        wait_until(lambda: machine.state("waiter") == "stopped")
+        ending.kill()
+        ending.wait()
+        assert outsider("read(allocate(80 * MIB), MIB)") == [1]
+        waiter.send_signal(signal.SIGCONT)
+        time.sleep(0.2)
+        outsider.kill()
+        assert waiter.answer() == [1]
+
+
+def test_a_thread_that_is_cancelled_while_it_waits_for_room_finishes_its_call():
+    with Machine(100) as machine:
+        client = start(machine, "client", 2)
+        machine.do("sleep", "client")
+        other = start(machine, "other", 4, "--minimum-stay=1h")
+        client.define("""
+            libc, thread = ctypes.CDLL(None), c_void_p()
+            libc.pthread_create(byref(thread), None, driver.cuCtxDisablePeerAccess, None)
+        """)
+        wait_until(lambda: machine.state("client") == "waiting")
+        assert client("libc.pthread_cancel(thread), time.sleep(0.05)") == (0, None)
+        other.kill()
+        assert client("libc.pthread_join(thread, None)") == 0
+        assert client(CHECK)
