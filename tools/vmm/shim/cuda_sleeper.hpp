@@ -18,6 +18,7 @@
 #include "shim/cuda_drain.hpp"
 #include "shim/cuda_sleep_steps.hpp"
 #include "shim/gate.hpp"
+#include "shim/loader_watch.hpp"
 #include "shim/signals.hpp"
 
 namespace vmm::run {
@@ -57,7 +58,8 @@ class Sleeper {
   ///
   /// The work is done by a thread of the shim's own. So a signal handler can run on this one and
   /// wait for the wake in `exit`, and a profiler does not take the work for part of the program's
-  /// call.
+  /// call. But a call from a library's constructor does the work itself, since its thread has the
+  /// loader's lock.
   bool try_to_wake(Need need, const RoomWait& wait, const DeferredSignals& signals) {
     if (!gate_.try_lock()) return false;
     if (must_let_exit_end()) {
@@ -65,10 +67,18 @@ class Sleeper {
       signals.allow([] { std::this_thread::sleep_for(std::chrono::milliseconds{10}); });
       return false;
     }
-    run_on_own_thread(signals, [&] {
+    const auto work = [&] {
       const Turn turn{*this};
       wake(need, wait);
-    });
+    };
+    if (loader_.is_free()) {
+      run_on_own_thread(signals, work);
+      return true;
+    }
+    gate_.unlock();
+    wait_for_loader();
+    if (!gate_.try_lock()) return false;
+    work();
     return true;
   }
 
@@ -143,6 +153,10 @@ class Sleeper {
     if (!lock_gate(terms.is_wanted, [](auto wait) { wait(); })) return false;
     const Turn turn{*this};
     if (!terms.is_wanted()) return false;
+    if (!loader_.is_free()) throw HeldUp{"the loading of a library has not ended"};
+    // The driver would hold back the calls of this sleep, or crash in them.
+    if (steps_.state() != State::deep && LIBVMM(vmm_deep_sleep_is_asleep)())
+      throw HeldUp{"the program's own deep sleep has not ended"};
     if (allowed() > most) {
       if (!drain_.attempt(allowed(), terms)) return false;
       gate_.open(most);
@@ -196,7 +210,7 @@ class Sleeper {
     has_prepared_exit_ = true;
     if (!has_lock) return;
     const Turn turn{*this};
-    exiting_since_ = now();
+    const AtEnd hold_back_wakes{[&] { exiting_since_ = now(); }};
     const SpareDescriptors::Loan descriptors;
     RoomWait wait{registration_.id()};
     steps_.restore_contexts_by(now() + exit_patience, wait);
@@ -212,6 +226,7 @@ class Sleeper {
   Status& status_;
   SleepSteps steps_;
   Drain drain_;
+  LoaderWatch loader_;
   bool has_loaded_kernels_ = false;
   std::atomic<Time> staying_since_ = now();
   std::atomic<Time> exiting_since_{};

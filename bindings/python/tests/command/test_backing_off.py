@@ -142,3 +142,14 @@ def test_the_asker_is_told_why_and_turns_to_another_program(capfd):
         machine.start("idle", "--minimum-stay=0")("allocate(40 * MIB)")
         assert machine.start("asker")("read(allocate(24 * MIB), MIB)") == [1]
         assert (machine.state("a"), machine.row("idle")["paused_bytes"]) == ("awake", 40 * MIB)
+
+
+def test_a_program_that_is_in_a_deep_sleep_of_its_own_is_left_alone():
+    with Machine() as machine:
+        client = start(machine, "--timeout=100ms")
+        client.define(f"libvmm = ctypes.CDLL({str(COMMAND.parents[1] / 'libvmm.so')!r})")
+        assert client("libvmm.vmm_deep_sleep_begin()") == 0
+        assert "own deep sleep has not ended in time" in machine.vmm("sleep", "a").stderr
+        assert client("libvmm.vmm_deep_sleep_end()") == 0
+        machine.do("sleep", "a")
+        assert client("read(address, MIB)") == [3]
