@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 #include <link.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
@@ -14,23 +15,19 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "common/entry_library.hpp"
 #include "common/settings.hpp"
 #include "vmm.h"
 
-// Each looks its function up once. The driver's names are expanded, so `cuMemFree` is version 2.
+// The driver's names are expanded, so `cuMemFree` is version 2.
 #define VMM_QUOTED(name) #name
-#define VMM_FUNCTION_IN(library, name, missing)                                    \
-  ([] {                                                                            \
-    static void* const function = ::vmm::run::function_in(library, name, missing); \
-    return function;                                                               \
-  }())
 #define REAL(name)                     \
   reinterpret_cast<decltype(&(name))>( \
-      VMM_FUNCTION_IN(::vmm::run::driver(), VMM_QUOTED(name), ::vmm::run::not_supported))
+      ::vmm::run::Function<::vmm::run::in_driver, VMM_QUOTED(name)>::get())
 #define LIBVMM(name) \
-  reinterpret_cast<decltype(&(name))>(VMM_FUNCTION_IN(::vmm::run::libvmm(), #name, nullptr))
+  reinterpret_cast<decltype(&(name))>(::vmm::run::Function<::vmm::run::in_libvmm, #name>::get())
 
 // The library that has loaded the shim defines it.
 extern "C"
@@ -113,6 +110,43 @@ inline void* function_in(void* library, const char* name, CUresult (*missing)())
   if (missing == nullptr) throw std::runtime_error{std::string{"libvmm has no "} + name};
   return reinterpret_cast<void*>(missing);
 }
+
+inline void* in_driver(const char* name) { return function_in(driver(), name, not_supported); }
+inline void* in_libvmm(const char* name) { return function_in(libvmm(), name, nullptr); }
+
+/// The list of all functions that the shim uses of the two libraries.
+struct UsedFunction {
+  /// `dlsym` waits while another thread is in `dlopen`, and that thread may be waiting at the gate.
+  /// So none is left for a sleep or a wake to look up.
+  static void look_up_all() {
+    for (const UsedFunction* each = last; each != nullptr; each = each->previous) each->get();
+  }
+
+  static inline const UsedFunction* last = nullptr;
+
+  void* (*get)();
+  const UsedFunction* previous = std::exchange(last, this);
+};
+
+template <std::size_t Size>
+struct FunctionName {
+  // NOLINTNEXTLINE(*-avoid-c-arrays, *-explicit-*): a string literal becomes a template's argument.
+  constexpr FunctionName(const char (&name)[Size]) : text(std::to_array(name)) {}
+
+  std::array<char, Size> text;
+};
+
+/// It is looked up once.
+template <void* (*Find)(const char*), FunctionName Name>
+struct Function {
+  static void* get() {
+    static_cast<void>(&listed);  // Only a member that is used exists.
+    static void* const function = Find(Name.text.data());
+    return function;
+  }
+
+  static inline const UsedFunction listed{get};
+};
 
 inline void check(CUresult result, const char* call) {
   if (result == CUDA_SUCCESS) return;

@@ -24,6 +24,7 @@ class Program {
 
   /// The driver must have been initialised.
   Program() {
+    UsedFunction::look_up_all();
     Status& own = status();
     own.pid = ::getpid();
     own.priority = settings().priority;

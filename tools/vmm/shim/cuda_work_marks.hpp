@@ -51,8 +51,8 @@ class WorkMark {
   /// False for a driver before 555, or if there is no room for an event.
   bool record_event() {
     // Toolkits before 12.5 do not declare it.
-    static const auto record = reinterpret_cast<CUresult (*)(CUcontext, CUevent)>(
-        function_in(driver(), "cuCtxRecordEvent", not_supported));
+    const auto record = reinterpret_cast<CUresult (*)(CUcontext, CUevent)>(
+        Function<in_driver, "cuCtxRecordEvent">::get());
     CUevent event = nullptr;
     in_context([&] {
       if (const CUresult result = REAL(cuEventCreate)(&event, CU_EVENT_DISABLE_TIMING))

@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from programs import Machine, needs_command
+from programs import COMMAND, Machine, needs_command, wait_until
 
 pytestmark = [pytest.mark.gpu, needs_command]
 
@@ -52,3 +52,18 @@ def test_a_sleep_waits_until_a_library_has_been_loaded(library):
         assert "loading of a library has not ended in time" in machine.vmm("sleep", "a").stderr
         assert client("go on") == [3]
         machine.do("sleep", "a")
+
+
+@pytest.mark.stand_in
+def test_a_constructor_can_call_the_driver_once_a_sleep_has_begun(library):
+    with Machine() as machine:
+        client = machine.start("a")
+        client.define(PROGRAM)
+        address = client("allocate(4 * MIB, 3)")
+        client.define("stand_in = ctypes.CDLL(os.environ['VMM_RUN_DRIVER'])")
+        client("stand_in.cuda_stand_in_hold_call(1)")
+        sleep = machine.spawn(COMMAND, "sleep", "a")
+        wait_until(lambda: client("stand_in.cuda_stand_in_is_call_held()"))
+        body = f"(stand_in.cuda_stand_in_release_call(), read({address}, MIB))[1]"
+        assert client(f"in_constructor({library!r}, lambda: {body})") == [3]
+        assert sleep.wait() == 0
