@@ -28,13 +28,7 @@ inline void prepare_for_libraries(const std::string& path) {
   if (path.find_first_of(" :;$") != std::string::npos) {
     throw std::runtime_error{path + " must not have a space or any of : ; $"};
   }
-  if (::mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) checked(-1, "cannot make " + path);
-  struct stat found{};
-  checked(::lstat(path.c_str(), &found), path);
-  const bool is_private = found.st_uid == ::geteuid() && (found.st_mode & (S_IRWXG | S_IRWXO)) == 0;
-  if (!S_ISDIR(found.st_mode) || !is_private) {
-    throw std::runtime_error{path + " must be a directory of your own that nobody else can enter"};
-  }
+  make_private_directory(path);
   struct statvfs mount{};
   checked(::statvfs(path.c_str(), &mount), path);
   if ((mount.f_flag & ST_NOEXEC) != 0) throw std::runtime_error{path + " is mounted noexec"};
