@@ -9,8 +9,9 @@ stage_torch() {
   local models="openai/whisper-tiny sentence-transformers/all-MiniLM-L6-v2 timm/resnet18.a1_in1k"
   VMM_PACKAGES=$wheels VMM_WALK_SEEDS=1,4 VMM_HUB_MODELS=$models \
     scripts/test-torch 2.11 -- --numprocesses="$(nproc)"
-  local without_pytorch=(bindings/python/tests/command/test_{backing_off,differential,loading}.py
-    bindings/python/tests/command/test_{objects,registry,signals,sleep,stand_in_driver,turns}.py)
+  local without_pytorch=(bindings/python/tests/command/test_{backing_off,constructors,differential}.py
+    bindings/python/tests/command/test_{entry_library,objects,registry,signals_and_exit}.py
+    bindings/python/tests/command/test_{sleep,stand_in_driver,turns}.py)
   VMM_PACKAGES=$wheels VMM_WALK_SEEDS=2,3 scripts/test-torch newest -- --numprocesses="$(nproc)" \
     "${without_pytorch[@]/#/--ignore=}"
 }
