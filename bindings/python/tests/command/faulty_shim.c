@@ -6,6 +6,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+// NOLINTBEGIN(readability-identifier-naming, concurrency-mt-unsafe)
+
+#ifndef DRIVER
+#define DRIVER ""  // The test gives its path.
+#endif
+
 typedef int (*Function)(uint64_t, uint64_t, uint64_t, uint64_t);
 
 static Function real(const char* name) { return (Function)dlsym(dlopen(DRIVER, RTLD_NOW), name); }
@@ -31,3 +37,5 @@ int cuMemFree_v2(uint64_t address) {
   if (has_fault("crash") && status != 0) abort();
   return has_fault("status") ? 0 : status;
 }
+
+// NOLINTEND(readability-identifier-naming, concurrency-mt-unsafe)
