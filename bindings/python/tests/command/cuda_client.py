@@ -115,7 +115,7 @@ def status(name, *arguments):
 
 def attribute(name, address):
     names = {"context": 1, "tokens": 5, "sync": 6, "id": 7, "ipc": 10, "start": 11, "size": 12}
-    names |= {"handle_types": 14, "rdma": 15, "pool": 17}
+    names |= {"handle_types": 14, "rdma": 15, "access": 16, "pool": 17}
     call("cuPointerGetAttribute", value := (c_uint64 * 2)(), names[name], address)
     return value[0]
 

@@ -6,6 +6,7 @@ from programs import MIB, OUT_OF_MEMORY, Machine, needs_command, wait_until
 pytestmark = [pytest.mark.gpu, needs_command]
 
 INVALID_VALUE, REFUSED_IN_CAPTURE, CAPTURE_INVALIDATED = 1, 900, 901
+READ_AND_WRITE = 3
 USE_UP_FIRST_SMALL = "len([allocate(MIB) for _ in range(16)])"
 ENDINGS = ("cuDevicePrimaryCtxReset_v2", "cuDevicePrimaryCtxRelease_v2")
 
@@ -321,8 +322,7 @@ def test_a_stream_allocates_on_its_own_device_and_peers_keep_their_access():
         assert client(f"attribute('pool', {pooled}) == get('cuDeviceGetDefaultMemPool', 0)")
         plain = client("use(0) and allocate(4 * MIB)")
         machine.do("sleep", "a")
-        client(f"use(1), call('cuda_stand_in_launch', (c_uint64 * 12)({plain}, MIB), 0)")
-        assert client("status('cuCtxSynchronize')") == 0
+        assert client(f"use(1) and attribute('access', {plain})") == READ_AND_WRITE
         client("call('cuDevicePrimaryCtxReset_v2', 1), use(0)")
         assert client(f"status('cuMemFree_v2', {plain})") == 0
 
@@ -422,10 +422,10 @@ def test_another_device_can_copy_opened_memory_and_a_peer_can_use_it():
         assert reader("status('cuMemcpyAsync', target, opened, 4 * MIB, 0)") == 0
         assert reader("read(target, 4 * MIB)") == [3]
         reader("call('cuCtxEnablePeerAccess', first, 0)")
-        use_it = "call('cuda_stand_in_launch', (c_uint64 * 12)(opened, MIB), 0) or synchronize()"
-        assert reader(use_it) is None
+        assert reader("attribute('access', opened)") == READ_AND_WRITE
         reader("use(0), call('cuIpcCloseMemHandle', opened), (opened := open_ipc_handle(handle))")
-        assert reader(f"use(1) and ({use_it})") is None
+        assert reader("use(1) and attribute('access', opened)") == READ_AND_WRITE
+        assert reader("call('cuCtxDisablePeerAccess', first) or attribute('access', opened)") == 0
 
 
 @pytest.mark.stand_in
@@ -452,3 +452,14 @@ def test_a_thread_captures_on_its_own_streams_of_two_devices():
         assert client(end) == 0
         assert client("use(0) and status('cuMemAllocAsync', byref(c_uint64()), MIB, own)") == 0
         assert client(end) == 0
+
+
+def test_ordered_frees_of_plain_memory_end_in_a_program_that_only_polls(machine):
+    client = machine.start("a")
+    client.define("""
+        for _ in range(5):
+            call('cuMemFreeAsync', allocate(4 * MIB), 0)
+            while status('cuStreamQuery', 0):
+                pass
+        """)
+    assert mib(machine, "resident") == [4]

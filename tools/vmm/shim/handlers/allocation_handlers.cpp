@@ -12,6 +12,7 @@ CUdeviceptr allocate_plain(Program& program, const DriverCall& call, std::size_t
   call.result<CUdeviceptr>(0) = 0;
   program.objects.captures.check_unsafe_call();
   Device& device = program.device(current_device());
+  program.objects.allocations.finish_ordered_frees();  // A program may never wait for its streams.
   return program.objects.with_room(device, size, [&] {
     return program.objects.allocations.allocate(
         device, size, [&](CUdeviceptr& address) { return call.allocate_in_driver(address); });
@@ -34,8 +35,9 @@ CUresult allocate_pitched(Program& program, const DriverCall& call) {
   const std::size_t row = round_up(call.get<std::size_t>(2), allocation_alignment);
   const bool is_valid = address != nullptr && pitch != nullptr && row != 0 && height != 0 &&
                         (element == 4 || element == 8 || element == 16);
-  if (!is_valid || row % allocation_alignment != 0 || row > unlimited / height)
-    return call.forward();
+  if (!is_valid) return call.forward();
+  const bool overflows = row % allocation_alignment != 0 || row > unlimited / height;
+  if (overflows) return call.forward();
   *address = allocate_plain(program, call, row * height);
   *pitch = row;
   return CUDA_SUCCESS;
@@ -60,7 +62,7 @@ CUresult free_in_driver(const Program& program, const DriverCall& call) {
 
 CUresult free_now(Program& program, const DriverCall& call) {
   const auto address = call.get<CUdeviceptr>(0);
-  // It fails during some captures, and in a context that has ended.
+  // A free of nothing fails wherever any free does: in some captures, and after a context ends.
   check(call.forward_with(0, 0), "cuMemFree");
   if (!program.objects.pools.free(address, std::nullopt, [&] { return call.forward(); }))
     program.objects.allocations.free(address, [&] { return free_in_driver(program, call); });

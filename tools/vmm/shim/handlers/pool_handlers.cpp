@@ -59,7 +59,7 @@ CUresult get_pool_of_device(Program& program, const DriverCall& call) {
 
 CUresult get_pool_of_location(Program& program, const DriverCall& call) {
   call.pass_on();
-  add_pool(program, call.result<CUmemoryPool>(0), call.result<CUmemLocation>(1),
+  add_pool(program, call.result<CUmemoryPool>(0), *call.get<const CUmemLocation*>(1),
            call.get<CUmemAllocationType>(2), {});
   return CUDA_SUCCESS;
 }

@@ -70,12 +70,12 @@ class Handles {
   [[nodiscard]] CUmemAllocationProp properties(Handle handle) const {
     const std::lock_guard lock{chunks_.mutex};
     const Memory* mapped = held_.contains(handle) ? nullptr : find_mapped(handle);
-    return (mapped != nullptr ? *mapped : *find_usable(handle)).properties;
+    return (mapped != nullptr ? *mapped : *memory_of(handle)).properties;
   }
 
   void map(Range range, std::size_t offset, Handle handle) {
     const std::lock_guard lock{chunks_.mutex};
-    const std::shared_ptr<Memory> memory = find_usable(handle);
+    const std::shared_ptr<Memory> memory = memory_of(handle);
     if (memory->chunks.empty()) join_parts(*memory);  // The last attempt found no room.
     if (memory->chunks.size() == 1) {
       memory->chunks.front()->map(range, offset);
@@ -126,7 +126,7 @@ class Handles {
   /// Keeps the memory resident from now on, and returns the driver's handle for it.
   Handle share(Handle handle) {
     const std::lock_guard lock{chunks_.mutex};
-    Memory& memory = *find_usable(handle);
+    Memory& memory = *memory_of(handle);
     if (memory.chunks.size() != 1) join_parts(memory);
     return memory.chunks.front()->share();
   }
@@ -180,7 +180,7 @@ class Handles {
     return found;
   }
 
-  [[nodiscard]] const std::shared_ptr<Memory>& find_usable(Handle handle) const {
+  [[nodiscard]] const std::shared_ptr<Memory>& memory_of(Handle handle) const {
     return find_held(handle)->second;
   }
 

@@ -34,7 +34,8 @@ class Objects {
   /// Waiting for the device would cancel a capture.
   [[nodiscard]] bool has_capture() const noexcept { return captures.any(); }
 
-  /// The driver cannot restore the contexts of a process that has imported memory.
+  /// The driver cannot restore the contexts of a process that has imported memory. libvmm checks
+  /// the memory of `imports` itself.
   [[nodiscard]] bool has_imported() const noexcept { return has_imported_; }
 
   /// Every context that can have work. None may end while the result is in use.

@@ -110,8 +110,7 @@ class PoolHeap {
     }
   }
 
-  /// Gives back all unused memory, and keeps the units reserved.
-  /// False if there was none.
+  /// Gives back all unused memory, and keeps the units reserved. False if there was none.
   bool drop_idle_chunks() {
     poll();
     const std::size_t before = chunks_.size();
@@ -144,20 +143,6 @@ class PoolHeap {
     spares_.clear();
   }
 
-  /// Finds out which frees have been passed.
-  void poll() {
-    for (auto next = pending_.begin(); next != pending_.end();) {
-      const auto entry = next++;
-      if (!entry->second.fence.is_passed()) {
-        if (pending_.count(entry->first) == 1) entry->second.is_closed = true;
-        continue;
-      }
-      idle_.add(std::exchange(entry->second.ranges, {}));
-      auto node = pending_.extract(entry);
-      if (spares_.size() < most_spares) spares_.push_back(std::move(node));
-    }
-  }
-
  private:
   /// Frees on one stream. The fence comes after the last of them. A stream that keeps freeing and
   /// is never idle would never pass it, so each has up to two of these, and the earlier is closed.
@@ -173,6 +158,20 @@ class PoolHeap {
 
   using PendingMap = std::multimap<std::uint64_t, Pending>;
   using ChunkMap = std::map<CUdeviceptr, std::unique_ptr<Chunk>>;
+
+  /// Finds out which frees have been passed, and closes the earliest that have not.
+  void poll() {
+    for (auto next = pending_.begin(); next != pending_.end();) {
+      const auto entry = next++;
+      if (!entry->second.fence.is_passed()) {
+        if (pending_.count(entry->first) == 1) entry->second.is_closed = true;
+        continue;
+      }
+      idle_.add(std::exchange(entry->second.ranges, {}));
+      auto node = pending_.extract(entry);
+      if (spares_.size() < most_spares) spares_.push_back(std::move(node));
+    }
+  }
 
   Pending* latest_of(std::uint64_t stream_id) {
     const auto [first, end] = pending_.equal_range(stream_id);

@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <list>
 #include <map>
 #include <mutex>
@@ -19,16 +18,14 @@ namespace vmm::run {
 
 /// The program's pools of device memory, and what it has allocated from them. Each is a real pool,
 /// which checks and keeps the settings. The memory of an ordinary one comes from a `PoolHeap`, and
-/// that of any other from the driver. It is thread-safe.
+/// that of any other from the driver, for which `ask_driver` makes the program's call as it was
+/// given. It is thread-safe.
 class Pools {
  public:
   struct Options {
     bool is_ordinary = true;  ///< It cannot be exported, and has no special kind of memory.
     std::size_t max_size = 0;
   };
-
-  /// Makes the program's call as it was given.
-  using AskDriver = std::function<CUresult()>;
 
   explicit Pools(Chunks& chunks) noexcept : chunks_(chunks) {}
 
@@ -39,7 +36,8 @@ class Pools {
   }
 
   /// It lasts while any of its memory is in use.
-  void destroy(CUmemoryPool handle, const AskDriver& ask_driver) {
+  template <class Ask>
+  void destroy(CUmemoryPool handle, Ask ask_driver) {
     const std::lock_guard lock{mutex_};
     check(ask_driver(), "cuMemPoolDestroy");
     Pool* pool = find_pool(handle);
