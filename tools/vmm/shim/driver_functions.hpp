@@ -83,7 +83,7 @@ inline constexpr FunctionGroup function_groups[] = {
     cuDeviceGetDefaultMemPool cuDeviceGetMemPool cuDeviceGraphMemTrim cuDevicePrimaryCtxRelease
     cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxRetain cuDeviceTotalMem cuDeviceTotalMem_v2
     cuEventQuery cuGraphExecDestroy cuMemAddressFree cuMemFreeAsync cuMemFree_v2
-    cuMemGetDefaultMemPool cuMemGetInfo_v2 cuMemGetMemPool cuMemPoolDestroy
+    cuMemGetDefaultMemPool cuMemGetInfo_v2 cuMemGetMemPool cuMemHostUnregister cuMemPoolDestroy
     cuMemPoolGetAttribute cuMemPoolSetAttribute cuMemPoolTrimTo cuMemRelease cuMemUnmap
     cuStreamDestroy cuStreamDestroy_v2 cuStreamQuery)"},
 
@@ -156,8 +156,8 @@ inline constexpr FunctionGroup function_groups[] = {
   {Need::context, Treatment::forwarded, R"(
     cuArrayDestroy cuDestroyExternalMemory cuDestroyExternalSemaphore cuEventDestroy
     cuEventDestroy_v2 cuGraphDestroy cuLibraryUnload cuLinkDestroy cuMemFreeHost
-    cuMemHostUnregister cuMipmappedArrayDestroy cuModuleUnload cuSurfObjectDestroy
-    cuTexObjectDestroy cuTexRefDestroy cuUserObjectRelease)"},
+    cuMipmappedArrayDestroy cuModuleUnload cuSurfObjectDestroy cuTexObjectDestroy cuTexRefDestroy
+    cuUserObjectRelease)"},
 
   // They are for logs, core dumps and notifications, which involve no memory.
   {Need::context, Treatment::forwarded, R"(

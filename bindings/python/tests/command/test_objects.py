@@ -463,3 +463,12 @@ def test_ordered_frees_of_plain_memory_end_in_a_program_that_only_polls(machine)
                 pass
         """)
     assert mib(machine, "resident") == [4]
+
+
+@pytest.mark.parametrize("function", ["allocate", "allocate_async", "allocate_mapped"])
+def test_device_memory_is_not_taken_for_host_memory_during_a_sleep(machine, function):
+    client = machine.start("a")
+    address = client(f"{function}(2 * MIB)")
+    machine.do("sleep", "a")
+    assert client(f"status('cuMemHostUnregister', {address})") == INVALID_VALUE
+    assert machine.state("a") == "asleep"

@@ -135,6 +135,15 @@ CUresult ask_about_host_memory(Program& program, const DriverCall& call) {
   return ask_about(program, call, 1, std::nullopt);
 }
 
+/// The driver would go by what is mapped, which in a sleep is nothing.
+CUresult unregister_host_memory(Program& program, const DriverCall& call) {
+  const auto address = call.get<CUdeviceptr>(0);
+  const bool is_in_use = program.objects.find(address).has_value();
+  if (!is_in_use && !program.objects.owns({address, 1})) return call.forward();
+  program.objects.captures.check_unsafe_call();
+  return is_in_use ? CUDA_ERROR_INVALID_VALUE : CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
+}
+
 }  // namespace
 
 Handlers pointer_handlers() {
@@ -144,6 +153,7 @@ Handlers pointer_handlers() {
           {"cuMemGetAccess", get_access},
           {"cuMemHostGetDevicePointer_v2", ask_about_host_memory},
           {"cuMemHostGetFlags", ask_about_host_memory},
+          {"cuMemHostUnregister", unregister_host_memory},
           {"cuMemGetAddressRange_v2", get_address_range}};
 }
 
