@@ -16,7 +16,10 @@ typedef int (*Function)(uint64_t, uint64_t, uint64_t, uint64_t);
 
 static Function real(const char* name) { return (Function)dlsym(dlopen(DRIVER, RTLD_NOW), name); }
 
-static int has_fault(const char* name) { return strcmp(getenv("FAULT"), name) == 0; }
+static int has_fault(const char* name) {
+  const char* fault = getenv("FAULT");
+  return fault != NULL && strcmp(fault, name) == 0;
+}
 
 int cuMemcpyAsync(uint64_t target, uint64_t source, uint64_t size, uint64_t stream) {
   const int status = real("cuMemcpyAsync")(target, source, size, stream);
