@@ -221,7 +221,7 @@ struct Cuda {
     call(c, "cuMemHostUnregister", api().unregister_host, data);
   }
 
-  /// Driver 580 can corrupt the heap when it runs out of memory here, so it is not asked then.
+  /// Making streams until driver 580 had no memory left ended in a corrupt heap, so it stops short.
   static Stream create_stream(const Context& c) {
     constexpr std::size_t needed = 8_MiB;
     if (const std::size_t free = memory_info(c).free; free < needed) {
