@@ -13,7 +13,7 @@ HEADERS = Path(__file__).resolve().parent.parent / "include" / "vmm"
 LAYERS = {
     "base": ("", "detail/base/* error.hpp eviction_rank.hpp parse_size.hpp size.hpp"),
     "os": ("base", "detail/os/*"),
-    "backend": ("os", "backend/* default_backend.hpp"),
+    "backend": ("os", "backend/* detail/backend/* default_backend.hpp"),
     "driver": (
         "backend",
         "detail/driver/* capture_gate.hpp deep_sleep.hpp device.hpp event.hpp "

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "hip_stand_in/runtime.hpp"
-#include "vmm/backend/host_memory.hpp"
+#include "vmm/detail/backend/host_memory.hpp"
 #include "vmm/detail/os/file_descriptor.hpp"
 
 namespace vmm::stand_in {

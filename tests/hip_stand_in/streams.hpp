@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "hip_stand_in/runtime.hpp"
-#include "vmm/backend/host_queue.hpp"
+#include "vmm/detail/backend/host_queue.hpp"
 
 namespace vmm::stand_in {
 

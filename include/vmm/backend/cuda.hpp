@@ -9,8 +9,8 @@
 #include <string>
 
 #include "vmm/backend/backend.hpp"
-#include "vmm/backend/cuda_deep_sleep.hpp"
-#include "vmm/backend/cuda_driver.hpp"
+#include "vmm/detail/backend/cuda_deep_sleep.hpp"
+#include "vmm/detail/backend/cuda_driver.hpp"
 #include "vmm/detail/base/arithmetic.hpp"
 #include "vmm/detail/os/system_memory.hpp"
 #include "vmm/error.hpp"

@@ -12,8 +12,8 @@
 #include <string>
 
 #include "vmm/backend/backend.hpp"
-#include "vmm/backend/driver_error.hpp"
-#include "vmm/backend/hip_access.hpp"
+#include "vmm/detail/backend/driver_error.hpp"
+#include "vmm/detail/backend/hip_access.hpp"
 #include "vmm/detail/base/arithmetic.hpp"
 #include "vmm/detail/base/process.hpp"
 #include "vmm/detail/os/file_descriptor.hpp"

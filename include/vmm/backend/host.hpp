@@ -14,8 +14,8 @@
 #include <vector>
 
 #include "vmm/backend/backend.hpp"
-#include "vmm/backend/host_memory.hpp"
-#include "vmm/backend/host_queue.hpp"
+#include "vmm/detail/backend/host_memory.hpp"
+#include "vmm/detail/backend/host_queue.hpp"
 #include "vmm/detail/base/process.hpp"
 #include "vmm/detail/os/host_memory_limits.hpp"
 #include "vmm/detail/os/shared_libraries.hpp"

@@ -13,7 +13,7 @@
 #include "cuda_stand_in/driver/call.hpp"
 #include "cuda_stand_in/driver/physical_memory.hpp"
 #include "cuda_stand_in/driver/settings.hpp"
-#include "vmm/backend/host_memory.hpp"
+#include "vmm/detail/backend/host_memory.hpp"
 
 namespace vmm::cuda_stand_in {
 

@@ -7,7 +7,7 @@
 
 #include <cstddef>
 
-#include "vmm/backend/host_memory.hpp"
+#include "vmm/detail/backend/host_memory.hpp"
 
 namespace vmm::cuda_stand_in {
 

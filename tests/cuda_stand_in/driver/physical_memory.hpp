@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "cuda_stand_in/driver/call.hpp"
-#include "vmm/backend/host_memory.hpp"
+#include "vmm/detail/backend/host_memory.hpp"
 #include "vmm/detail/os/file_descriptor.hpp"
 
 namespace vmm::cuda_stand_in {

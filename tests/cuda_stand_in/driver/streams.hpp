@@ -10,7 +10,7 @@
 
 #include "cuda_stand_in/driver/call.hpp"
 #include "cuda_stand_in/driver/contexts.hpp"
-#include "vmm/backend/host_queue.hpp"
+#include "vmm/detail/backend/host_queue.hpp"
 
 namespace vmm::cuda_stand_in {
 

@@ -14,8 +14,8 @@
 #include <string>
 #include <vector>
 
-#include "vmm/backend/cuda_driver.hpp"
-#include "vmm/backend/cuda_memory_use.hpp"
+#include "vmm/detail/backend/cuda_driver.hpp"
+#include "vmm/detail/backend/cuda_memory_use.hpp"
 #include "vmm/detail/base/process.hpp"
 #include "vmm/detail/os/file_descriptor.hpp"
 #include "vmm/error.hpp"

@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <string>
 
-#include "vmm/backend/driver_error.hpp"
+#include "vmm/detail/backend/driver_error.hpp"
 #include "vmm/detail/base/process.hpp"
 #include "vmm/error.hpp"
 

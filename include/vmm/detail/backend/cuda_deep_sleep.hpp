@@ -15,7 +15,7 @@
 #include <set>
 #include <thread>
 
-#include "vmm/backend/cuda_checkpoint.hpp"
+#include "vmm/detail/backend/cuda_checkpoint.hpp"
 #include "vmm/detail/base/process.hpp"
 #include "vmm/error.hpp"
 
