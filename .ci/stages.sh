@@ -160,11 +160,11 @@ stage_tidy() {
   xargs --max-procs="$(nproc)" --max-lines=1 env "$huge_pages" \
     "clang-tidy-$llvm" --quiet --config-file=.clang-tidy <<EOF
 $({ sources cuda include tests && sources nvcc include tests && sources nvcc benchmarks examples; } |
-    grep -v ^tests/cuda_stand_in/ | combine cuda.cu) $cuda
+    grep -v ^tests/stand_ins/cuda/ | combine cuda.cu) $cuda
 $({ sources host include tests && sources host examples; } | combine host.cpp) $host
 $(sources host tests/packaging) --checks=-*,clang-analyzer-*,-clang-analyzer-optin.* $host
 $(sources hip include tests | combine hip.cpp) $hip
-$(all_sources tests/cuda_stand_in | combine cuda_stand_in.cpp) $stand_in
+$(all_sources tests/stand_ins/cuda | combine cuda_stand_in.cpp) $stand_in
 $(all_sources tools | combine command.cpp) $command
 EOF
 }

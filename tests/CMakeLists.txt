@@ -42,7 +42,7 @@ endforeach()
 
 if("hip" IN_LIST vmm_backends)
   include(support/hip/device_jobs.cmake)
-  add_subdirectory(hip_stand_in)
+  add_subdirectory(stand_ins/hip)
 endif()
 
 add_subdirectory(compatibility)

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "hip_stand_in/controls.hpp"
+#include "stand_ins/hip/controls.hpp"
 
 namespace vmm::test {
 
