@@ -104,10 +104,11 @@ bindings_lint() {
 
   local headers extension
   headers=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
-  for extension in bindings/python/src/*; do
+  for extension in bindings/python/src/{native,tensors,torch}; do
     "${tidy[@]}" --header-filter=bindings/ \
       "$(find "$extension" -name '*.cpp' | sort | combine "python_${extension##*/}.cpp")" -- \
-      "${strict_flags[@]}" -Ibindings/c/include -isystem "$headers" -DPy_LIMITED_API=0x030A0000
+      "${strict_flags[@]}" -Ibindings/c/include -Ibindings/python/src -isystem "$headers" \
+      -DPy_LIMITED_API=0x030A0000
   done
 }
 

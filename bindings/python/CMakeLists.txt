@@ -13,6 +13,7 @@ function(vmm_add_extension name folder)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
 
   add_library(${target} MODULE ${sources})
+  target_include_directories(${target} PRIVATE src)
   target_compile_features(${target} PRIVATE cxx_std_20)
   target_compile_definitions(${target} PRIVATE Py_LIMITED_API=0x030A0000)
   target_link_libraries(${target} PRIVATE vmm::c Python::Module Threads::Threads ${CMAKE_DL_LIBS})

@@ -86,19 +86,13 @@ Ref to_json(const Held<Arena>& arena) {
 }  // namespace
 
 void define_arena(PyObject* module) {
-  static PyMethodDef functions[] = {
-      bind<open_arena<vmm_arena_create>>("create_arena"),
-      bind<process_arena>("process_arena"),
-      bind<set_bytes<vmm_set_margin>>("set_margin"),
-      bind<set_bytes<vmm_set_max_cached_bytes>>("set_max_cached_bytes"),
-      bind<set_bytes<vmm_set_max_host_bytes>>("set_max_host_bytes"),
-      bind<trim>("trim"),
-      bind<host_bytes>("host_bytes"),
-      bind<stats>("stats"),
-      bind<to_json>("to_json"),
-      {}};
   Object<Arena>::define(module, "vmm._native.Arena", {});
-  add_functions(module, functions);
+  add_functions(
+      module, {bind<open_arena<vmm_arena_create>>("create_arena"),
+               bind<process_arena>("process_arena"), bind<set_bytes<vmm_set_margin>>("set_margin"),
+               bind<set_bytes<vmm_set_max_cached_bytes>>("set_max_cached_bytes"),
+               bind<set_bytes<vmm_set_max_host_bytes>>("set_max_host_bytes"), bind<trim>("trim"),
+               bind<host_bytes>("host_bytes"), bind<stats>("stats"), bind<to_json>("to_json")});
 }
 
 }  // namespace vmm::python

@@ -1,9 +1,10 @@
 #pragma once
 
 #include "callbacks.hpp"
+#include "common/object.hpp"
 #include "copy_guard.hpp"
 #include "handle.hpp"
-#include "object.hpp"
+#include "structs.hpp"
 #include "vmm.h"
 
 namespace vmm::python {

@@ -154,16 +154,12 @@ Ref to_dlpack(const Held<Buffer>& buffer, bool versioned) {
 }  // namespace
 
 void define_buffer(PyObject* module) {
-  static PyMethodDef functions[] = {bind<allocate>("allocate"),
-                                    bind<record_use>("record_use"),
-                                    bind<find_buffer>("find"),
-                                    bind<move_buffer>("move_buffer"),
-                                    {}};
   Object<Buffer>::define(
       module, "vmm._native.Buffer",
       {bind<buffer_data>("data"), bind<free_buffer>("free"), bind<write_buffer>("write"),
        bind<read_buffer>("read"), bind<fill_buffer>("fill"), bind<to_dlpack>("to_dlpack")});
-  add_functions(module, functions);
+  add_functions(module, {bind<allocate>("allocate"), bind<record_use>("record_use"),
+                         bind<find_buffer>("find"), bind<move_buffer>("move_buffer")});
 }
 
 }  // namespace vmm::python

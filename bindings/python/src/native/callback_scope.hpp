@@ -5,7 +5,7 @@
 #include <string>
 #include <thread>
 
-#include "python.hpp"
+#include "common/python.hpp"
 
 namespace vmm::python {
 

@@ -5,8 +5,9 @@
 #include <utility>
 
 #include "callback_scope.hpp"
-#include "convert.hpp"
+#include "errors.hpp"
 #include "signals.hpp"
+#include "structs.hpp"
 
 namespace vmm::python {
 namespace {
@@ -46,10 +47,9 @@ int Callbacks::run_hook(void* user) noexcept {
 template <Ref Callbacks::ArenaHooks::* Hook>
 int Callbacks::run_arena_hook(vmm_tags tags, void* user) noexcept try {
   const ArenaHooks& hooks = ***static_cast<HooksToken*>(user);
-  std::vector<std::string> names;
-  for (vmm_tags tag = tags; *tag != nullptr; ++tag) names.emplace_back(*tag);
+  const std::vector<std::string> names = names_in(tags);
   return hooks.owner.call_back(names, [&] {
-    const Ref exception = call_uninterrupted(hooks.*Hook, list_of(tags));
+    const Ref exception = call_uninterrupted(hooks.*Hook, to_python(names));
     if (exception) throw_exception(exception);
   });
 } catch (const std::bad_alloc&) {

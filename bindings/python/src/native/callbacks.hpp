@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "python.hpp"
+#include "common/python.hpp"
 #include "tracer.hpp"
 #include "vmm.h"
 

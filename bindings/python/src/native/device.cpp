@@ -54,14 +54,10 @@ void unregister(const Held<Registration>& registration) {
 }  // namespace
 
 void define_device(PyObject* module) {
-  static PyMethodDef functions[] = {bind<device_info>("device_info"),
-                                    bind<memory_info>("memory_info"),
-                                    bind<synchronize>("synchronize"),
-                                    bind<register_host>("register_host"),
-                                    {}};
   Object<Registration>::define(module, "vmm._native.Registration",
                                {bind<device_data>("device_data"), bind<unregister>("unregister")});
-  add_functions(module, functions);
+  add_functions(module, {bind<device_info>("device_info"), bind<memory_info>("memory_info"),
+                         bind<synchronize>("synchronize"), bind<register_host>("register_host")});
 }
 
 }  // namespace vmm::python

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "callback_scope.hpp"
-#include "convert.hpp"
+#include "common/convert.hpp"
 #include "file_callback.hpp"
 
 namespace vmm::python {

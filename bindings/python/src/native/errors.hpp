@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "python.hpp"
+#include "common/python.hpp"
 #include "vmm.h"
 
 namespace vmm::python {

@@ -6,7 +6,8 @@
 #include <utility>
 
 #include "callback_scope.hpp"
-#include "convert.hpp"
+#include "common/convert.hpp"
+#include "errors.hpp"
 #include "host_memory.hpp"
 
 namespace vmm::python {

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "python.hpp"
+#include "common/python.hpp"
 #include "vmm.h"
 
 namespace vmm::python {

@@ -2,7 +2,7 @@
 
 // For objects whose end waits for one of libvmm's threads, which may need Python.
 
-#include "python.hpp"
+#include "common/python.hpp"
 
 namespace vmm::python {
 

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "arena.hpp"
-#include "report.hpp"
 #include "tags.hpp"
 
 namespace vmm::python {
@@ -87,11 +86,10 @@ Ref swap_group(const Held<Group>& group, const Tags& out, const Tags& in,
 }  // namespace
 
 void define_group(PyObject* module) {
-  static PyMethodDef functions[] = {bind<create_group>("create_group"), {}};
   Object<Group>::define(
       module, "vmm._native.Group",
       {bind<pause_group>("pause"), bind<resume_group>("resume"), bind<swap_group>("swap")});
-  add_functions(module, functions);
+  add_functions(module, {bind<create_group>("create_group")});
 }
 
 }  // namespace vmm::python

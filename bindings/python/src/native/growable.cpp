@@ -36,10 +36,9 @@ void resize_growable(const Held<Growable>& buffer, std::size_t size) {
 }  // namespace
 
 void define_growable(PyObject* module) {
-  static PyMethodDef functions[] = {bind<allocate_growable>("allocate_growable"), {}};
   Object<Growable>::define(module, "vmm._native.Growable",
                            {bind<describe_growable>("describe"), bind<resize_growable>("resize")});
-  add_functions(module, functions);
+  add_functions(module, {bind<allocate_growable>("allocate_growable")});
 }
 
 }  // namespace vmm::python

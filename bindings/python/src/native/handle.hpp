@@ -2,8 +2,8 @@
 
 #include <memory>
 
+#include "common/python.hpp"
 #include "errors.hpp"
-#include "python.hpp"
 #include "warnings.hpp"
 
 namespace vmm::python {

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "python.hpp"
+#include "common/python.hpp"
 
 // `Py_buffer` joined the stable ABI only in 3.11. These two stay in that ABI, but the headers call
 // them deprecated, and from 3.13 on leave them out.

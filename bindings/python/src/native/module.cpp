@@ -13,40 +13,24 @@
 namespace vmm::python {
 namespace {
 
-const char* built_backend() { return vmm_built_backend(); }
-
 int gpu_count() { return ask<int>(vmm_gpu_count); }
 
 std::size_t parse_size(const std::string& text) {
   return ask<std::size_t>(vmm_parse_size, text.c_str());
 }
 
-Ref make_module() {
-  static PyMethodDef functions[] = {bind<built_backend>("built_backend"),
-                                    bind<gpu_count>("gpu_count"),
-                                    bind<parse_size>("parse_size"),
-                                    bind<check>("check"),
-                                    {}};
-  static PyModuleDef definition{PyModuleDef_HEAD_INIT,
-                                "vmm._native",
-                                nullptr,
-                                -1,
-                                functions,
-                                nullptr,
-                                nullptr,
-                                nullptr,
-                                nullptr};
+void define_native(PyObject* module) {
   load_error_classes();
   load_signal_functions();
   load_thread_starter();
   collect_failures();
-  Ref module = checked(PyModule_Create(&definition));
+  add_functions(module, {bind<vmm_built_backend>("built_backend"), bind<gpu_count>("gpu_count"),
+                         bind<parse_size>("parse_size"), bind<check>("check")});
   for (const auto define : {define_quota, define_arena, define_device, define_buffer,
                             define_growable, define_sharing, define_tags, define_pausing,
                             define_group, define_residency, define_transfer, define_process}) {
-    define(module.get());
+    define(module);
   }
-  return module;
 }
 
 }  // namespace
@@ -54,7 +38,5 @@ Ref make_module() {
 
 // NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming)
 PyMODINIT_FUNC PyInit__native() {
-  vmm::python::Ref module;
-  vmm::python::attempt([&] { module = vmm::python::make_module(); });
-  return module.release();
+  return vmm::python::create_module("vmm._native", vmm::python::define_native);
 }

@@ -7,7 +7,6 @@
 #include "arena.hpp"
 #include "file_callback.hpp"
 #include "host_memory.hpp"
-#include "report.hpp"
 #include "tags.hpp"
 #include "transfer.hpp"
 
@@ -100,19 +99,12 @@ void read_backup(const Held<Arena>& arena, const void* data, const Ref& target) 
 }  // namespace
 
 void define_pausing(PyObject* module) {
-  static PyMethodDef functions[] = {bind<save_early<vmm_prepare_with>>("prepare"),
-                                    bind<save_early<vmm_save_ahead>>("save_ahead"),
-                                    bind<load>("load"),
-                                    bind<move_backups>("move_backups"),
-                                    bind<release_tags>("release"),
-                                    bind<resume_tags>("resume"),
-                                    bind<swap_tags>("swap"),
-                                    bind<pause_async>("pause_async"),
-                                    bind<resume_async>("resume_async"),
-                                    bind<swap_async>("swap_async"),
-                                    bind<read_backup>("read_backup"),
-                                    {}};
-  add_functions(module, functions);
+  add_functions(module, {bind<save_early<vmm_prepare_with>>("prepare"),
+                         bind<save_early<vmm_save_ahead>>("save_ahead"), bind<load>("load"),
+                         bind<move_backups>("move_backups"), bind<release_tags>("release"),
+                         bind<resume_tags>("resume"), bind<swap_tags>("swap"),
+                         bind<pause_async>("pause_async"), bind<resume_async>("resume_async"),
+                         bind<swap_async>("swap_async"), bind<read_backup>("read_backup")});
 }
 
 }  // namespace vmm::python

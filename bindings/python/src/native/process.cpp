@@ -41,16 +41,12 @@ void keep_for_good(Ref object) { object.release(); }
 }  // namespace
 
 void define_process(PyObject* module) {
-  static PyMethodDef functions[] = {bind<Capture::begin>("begin_capture"),
-                                    bind<Exclusion::begin>("exclude_captures"),
-                                    bind<begin_deep_sleep>("begin_deep_sleep"),
-                                    bind<end_deep_sleep>("end_deep_sleep"),
-                                    bind<is_in_deep_sleep>("is_in_deep_sleep"),
-                                    bind<keep_for_good>("keep_for_good"),
-                                    {}};
   Object<Capture>::define(module, "vmm._native.Capture", {bind<Capture::end>("end")});
   Object<Exclusion>::define(module, "vmm._native.Exclusion", {bind<Exclusion::end>("end")});
-  add_functions(module, functions);
+  add_functions(module,
+                {bind<Capture::begin>("begin_capture"), bind<Exclusion::begin>("exclude_captures"),
+                 bind<begin_deep_sleep>("begin_deep_sleep"), bind<end_deep_sleep>("end_deep_sleep"),
+                 bind<is_in_deep_sleep>("is_in_deep_sleep"), bind<keep_for_good>("keep_for_good")});
 }
 
 }  // namespace vmm::python

@@ -34,13 +34,11 @@ void set_quota_limit(const Held<Quota>& quota, std::size_t bytes) {
 }  // namespace
 
 void define_quota(PyObject* module) {
-  static PyMethodDef functions[] = {
-      bind<create_quota>("create_quota"), bind<named_quota>("named_quota"), {}};
   Object<Quota>::define(
       module, "vmm._native.Quota",
       {bind<quota_bytes<vmm_quota_limit>>("limit"), bind<quota_bytes<vmm_quota_used>>("used"),
        bind<quota_bytes<vmm_quota_available>>("available"), bind<set_quota_limit>("set_limit")});
-  add_functions(module, functions);
+  add_functions(module, {bind<create_quota>("create_quota"), bind<named_quota>("named_quota")});
 }
 
 }  // namespace vmm::python

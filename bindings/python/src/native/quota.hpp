@@ -1,7 +1,7 @@
 #pragma once
 
+#include "common/object.hpp"
 #include "handle.hpp"
-#include "object.hpp"
 #include "vmm.h"
 
 namespace vmm::python {

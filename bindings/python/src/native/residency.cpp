@@ -136,7 +136,7 @@ Ref list_models(const Held<Residency>& residency) {
   const auto open = residency->open();
   Handle<char*, vmm_names_destroy> names;
   acquire(names, vmm_list_models, open->get());
-  return list_of(names.get());
+  return to_python(names_in(names.get()));
 }
 
 Ref model_stats(const Held<Residency>& residency, const std::string& model) {
@@ -177,7 +177,6 @@ Ref acquire_model(const Held<Residency>& residency, const std::string& model, bo
 }  // namespace
 
 void define_residency(PyObject* module) {
-  static PyMethodDef functions[] = {bind<create_residency>("create_residency"), {}};
   Object<Residency>::define(
       module, "vmm._native.Residency",
       {bind<add_model>("add"), bind<configure_model>("configure"), bind<remove_model>("remove"),
@@ -186,7 +185,7 @@ void define_residency(PyObject* module) {
        bind<change_models<vmm_models_sleep>>("sleep"), bind<make_room>("make_room"),
        bind<close_residency>("finish")});
   define_lease(module);
-  add_functions(module, functions);
+  add_functions(module, {bind<create_residency>("create_residency")});
   static PyMethodDef handler = bind<close_all>("close_residencies");
   run_at_exit(module, handler);
 }

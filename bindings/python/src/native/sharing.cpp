@@ -43,12 +43,11 @@ void remap_import(const Held<Import>& imported, int socket) {
 }  // namespace
 
 void define_sharing(PyObject* module) {
-  static PyMethodDef functions[] = {
-      bind<export_buffer>("export_buffer"), bind<import_buffer>("import_buffer"), {}};
   Object<Import>::define(module, "vmm._native.Import",
                          {bind<import_data>("data"), bind<import_size>("size"),
                           bind<unmap_import>("unmap"), bind<remap_import>("remap")});
-  add_functions(module, functions);
+  add_functions(module,
+                {bind<export_buffer>("export_buffer"), bind<import_buffer>("import_buffer")});
 }
 
 }  // namespace vmm::python

@@ -3,7 +3,7 @@
 // Python raises a signal handler's exception in whatever code the main thread runs next. That must
 // not be a callback which has to run, such as the `after_remap` that undoes a `before_unmap`.
 
-#include "python.hpp"
+#include "common/python.hpp"
 
 namespace vmm::python {
 

@@ -47,7 +47,7 @@ void set_hooks(const Held<Arena>& arena, const Ref& before_unmap, const Ref& aft
 Ref list_tags(const Held<Arena>& arena) {
   Handle<char*, vmm_names_destroy> names;
   acquire(names, vmm_list_tags, arena->get());
-  return list_of(names.get());
+  return to_python(names_in(names.get()));
 }
 
 void remove_tag(const Held<Arena>& arena, const std::string& tag) {
@@ -92,26 +92,19 @@ T ask_tag(const Held<Arena>& arena, const std::string& tag) {
 }  // namespace
 
 void define_tags(PyObject* module) {
-  static PyMethodDef functions[] = {
-      bind<configure>("configure"),
-      bind<get_options>("get_options"),
-      bind<set_hooks>("set_hooks"),
-      bind<list_tags>("list_tags"),
-      bind<remove_tag>("remove_tag"),
-      bind<tag_contents>("tag_contents"),
-      bind<mark>("mark"),
-      bind<freeze>("freeze"),
-      bind<set_properties>("set_properties"),
-      bind<&change_tag<vmm_unfreeze>>("unfreeze"),
-      bind<&change_tag<vmm_set_limit, std::size_t>>("set_limit"),
-      bind<&change_tag<vmm_set_access, int, vmm_access>>("set_access"),
-      bind<change_tags<vmm_release_held>>("release_held"),
-      bind<change_tags<vmm_drop_backups>>("drop_backups"),
-      bind<ask_tag<vmm_is_paused, bool>>("is_paused"),
-      bind<ask_tag<vmm_is_frozen, bool>>("is_frozen"),
-      bind<ask_tag<vmm_generation, std::uint64_t>>("generation"),
-      {}};
-  add_functions(module, functions);
+  add_functions(
+      module,
+      {bind<configure>("configure"), bind<get_options>("get_options"), bind<set_hooks>("set_hooks"),
+       bind<list_tags>("list_tags"), bind<remove_tag>("remove_tag"),
+       bind<tag_contents>("tag_contents"), bind<mark>("mark"), bind<freeze>("freeze"),
+       bind<set_properties>("set_properties"), bind<&change_tag<vmm_unfreeze>>("unfreeze"),
+       bind<&change_tag<vmm_set_limit, std::size_t>>("set_limit"),
+       bind<&change_tag<vmm_set_access, int, vmm_access>>("set_access"),
+       bind<change_tags<vmm_release_held>>("release_held"),
+       bind<change_tags<vmm_drop_backups>>("drop_backups"),
+       bind<ask_tag<vmm_is_paused, bool>>("is_paused"),
+       bind<ask_tag<vmm_is_frozen, bool>>("is_frozen"),
+       bind<ask_tag<vmm_generation, std::uint64_t>>("generation")});
 }
 
 }  // namespace vmm::python

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "python.hpp"
+#include "common/python.hpp"
 #include "vmm.h"
 
 namespace vmm::python {

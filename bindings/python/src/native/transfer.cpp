@@ -10,7 +10,6 @@
 #include "callback_scope.hpp"
 #include "file_callback.hpp"
 #include "finishing.hpp"
-#include "report.hpp"
 
 namespace vmm::python {
 namespace {

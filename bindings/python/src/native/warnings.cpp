@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "python.hpp"
+#include "common/python.hpp"
 #include "vmm.h"
 
 namespace vmm::python {

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "../native/python.hpp"
+#include "common/python.hpp"
 
 namespace vmm::torch {
 

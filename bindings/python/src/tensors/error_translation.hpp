@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "../native/python.hpp"
+#include "common/python.hpp"
 
 namespace vmm::torch {
 

@@ -6,7 +6,7 @@
 
 #include <cstddef>
 
-#include "../native/python.hpp"
+#include "common/python.hpp"
 
 namespace vmm::torch {
 

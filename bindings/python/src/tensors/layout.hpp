@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <cstring>
 
-#include "../native/python.hpp"
 #include "../torch/torch_library.hpp"
+#include "common/python.hpp"
 
 namespace vmm::torch {
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "../native/python.hpp"
+#include "common/python.hpp"
 
 namespace vmm::torch {
 

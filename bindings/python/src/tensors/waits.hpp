@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "../native/python.hpp"
+#include "common/python.hpp"
 
 namespace vmm::torch {
 

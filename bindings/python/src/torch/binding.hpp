@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "../native/python.hpp"
+#include "common/python.hpp"
 #include "torch_library.hpp"
 
 namespace vmm::torch {

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <vector>
 
-#include "../native/python.hpp"
+#include "common/python.hpp"
 
 namespace vmm::torch {
 

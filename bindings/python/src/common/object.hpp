@@ -1,16 +1,13 @@
 #pragma once
 
-// C++ classes and functions as Python's.
+// C++ classes as Python's.
 
 #include <array>
-#include <cstddef>
 #include <memory>
-#include <tuple>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
-#include "convert.hpp"
+#include "module.hpp"
 #include "python.hpp"
 
 namespace vmm::python {
@@ -25,12 +22,10 @@ template <class T>
 class Object {
  public:
   static void define(PyObject* module, const char* name, std::vector<PyMethodDef> methods) {
-    auto* table = new std::vector<PyMethodDef>{std::move(methods)};  // The type lasts for good.
-    table->push_back({"__reduce__", refuse_to_copy, METH_NOARGS, nullptr});
-    table->emplace_back();
+    methods.push_back({"__reduce__", refuse_to_copy, METH_NOARGS, nullptr});
     std::array<PyType_Slot, 5> slots{{{Py_tp_dealloc, reinterpret_cast<void*>(&destroy)},
                                       {Py_tp_traverse, reinterpret_cast<void*>(&traverse)},
-                                      {Py_tp_methods, table->data()}}};
+                                      {Py_tp_methods, table_of(std::move(methods))}}};
     if constexpr (requires { &T::collected; }) {
       slots[3] = {Py_tp_finalize, reinterpret_cast<void*>(&finalize)};
     }
@@ -92,6 +87,7 @@ template <class T>
 class Held {
  public:
   explicit Held(PyObject* object) : value_(&Object<T>::of(object)), object_(Ref::share(object)) {}
+  static Held from_python(PyObject* object) { return Held{object}; }
 
   T& operator*() const { return *value_; }
   T* operator->() const { return value_; }
@@ -101,53 +97,5 @@ class Held {
   T* value_;
   Ref object_;
 };
-
-template <class T>
-T parameter_from(PyObject* object) {
-  if constexpr (requires(T held) { held.object(); }) {
-    return T{object};
-  } else {
-    return from_python<T>(object);
-  }
-}
-
-template <class Result, class... Parameters>
-Ref call_with(Result (*function)(Parameters...), const std::vector<PyObject*>& arguments) {
-  if (arguments.size() != sizeof...(Parameters)) {
-    PyErr_SetString(PyExc_TypeError, "wrong number of arguments");
-    throw PythonError{};
-  }
-  [[maybe_unused]] auto next = arguments.begin();
-  std::tuple<std::decay_t<Parameters>...> values{
-      parameter_from<std::decay_t<Parameters>>(*next++)...};
-  if constexpr (std::is_void_v<Result>) {
-    std::apply(function, std::move(values));
-    return Ref::share(Py_None);
-  } else {
-    return to_python(std::apply(function, std::move(values)));
-  }
-}
-
-template <auto Function>
-PyObject* entry_point(PyObject* self, PyObject* const* given, Py_ssize_t count) {
-  Ref result;
-  attempt([&] {
-    std::vector<PyObject*> arguments(given, given + count);
-    if (PyModule_Check(self) == 0) arguments.insert(arguments.begin(), self);
-    result = call_with(Function, arguments);
-  });
-  return result.release();
-}
-
-/// A function of the module, or a method whose first parameter is a `Held`.
-template <auto Function>
-PyMethodDef bind(const char* name) {
-  auto* any_function = reinterpret_cast<void (*)()>(&entry_point<Function>);
-  return {name, reinterpret_cast<PyCFunction>(any_function), METH_FASTCALL, nullptr};
-}
-
-inline void add_functions(PyObject* module, PyMethodDef* functions) {
-  if (PyModule_AddFunctions(module, functions) != 0) throw PythonError{};
-}
 
 }  // namespace vmm::python
