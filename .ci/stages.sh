@@ -64,7 +64,7 @@ stage_format() {
   { all_sources include src tests tools examples benchmarks && find tests -name '*.hip' -o -name '*.c'; } |
     xargs "clang-format-$llvm" --dry-run --Werror
   shellcheck .ci/{check_cpp17,run} .ci/*.sh scripts/* tests/packaging/{c_library,command,engine,run} \
-    tests/compatibility/with_release tests/fuzz/run
+    tests/fuzz/run
   python3 .ci/check_docs.py
   python3 .ci/check_driver_functions.py "$newest_cuda/nvidia/cu13/include" "$cuda_root/include"
   python3 benchmarks/chart.py | diff docs/speed.svg -

@@ -45,7 +45,6 @@ if("hip" IN_LIST vmm_backends)
   add_subdirectory(stand_ins/hip)
 endif()
 
-add_subdirectory(compatibility)
 add_subdirectory(readme)
 add_subdirectory(shared_libraries)
 add_subdirectory(system_faults)

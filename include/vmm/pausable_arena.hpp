@@ -47,12 +47,14 @@ class PausableArena : public VmmAllocator<B> {
   /// small buffers and then large ones as they were allocated.
   using Order = std::vector<const void*>;
 
-  explicit PausableArena(const Device<B>& device, const ArenaOptions& options = {});
+  explicit PausableArena(const Device<B>& device, const ArenaOptions& options = {})
+      : VmmAllocator<B>(device, {options.quota, options.margin, options.max_cached_bytes}),
+        impl_(this->allocator_impl(), options, detail::built_in_kernels<B>()) {}
 
   /// Replaces a tag's options, at any time. What is paused already comes back as it was saved,
   /// and the next pause stores it as the new options say. `Contents` other than `frozen` unfreeze
   /// the tag, as `unfreeze` does. Throws if backups may go to a `directory` that cannot take them.
-  void configure(TagName tag, TagOptions options);
+  void configure(TagName tag, TagOptions options) { impl().configure(tag, std::move(options)); }
 
   /// As `configure`, with the options that `change` makes of the present ones. No other call can
   /// change them in between.
@@ -90,7 +92,9 @@ class PausableArena : public VmmAllocator<B> {
   /// Gets the backup memory now, so that the next pause runs at link speed. The device can work
   /// meanwhile. With `pack`, call it once the buffers hold their data.
   Report prepare(const Tags& tags = Tags::all()) { return prepare_with(tags, {}); }
-  Report prepare_with(const Tags& tags, const PauseOptions& options);
+  Report prepare_with(const Tags& tags, const PauseOptions& options) {
+    return impl_for(tags, "prepare").prepare(tags, options);
+  }
 
   /// Saves now, while the device works, so that the next pause copies only what has changed since.
   /// That is exact even if kernels write during this call. Unless a tag is frozen, what it saves is
@@ -245,37 +249,14 @@ class PausableArena : public VmmAllocator<B> {
     return ranges;
   }
 
-  Report run(const Tags* out, const Tags* in, const PauseOptions& options);
-  Transfer<B> start(const Tags* out, const Tags* in, const ResumeOptions& options);
+  Report run(const Tags* out, const Tags* in, const PauseOptions& options) {
+    return impl_for(out, in).run(out, in, options);
+  }
+  Transfer<B> start(const Tags* out, const Tags* in, const ResumeOptions& options) {
+    return Transfer<B>{impl_for(out, in).start(out, in, options)};
+  }
 
   detail::ArenaImpl impl_;
 };
-
-// Compilers instantiate inline members in spite of `extern template`, so these are not inline.
-
-template <Backend B>
-PausableArena<B>::PausableArena(const Device<B>& device, const ArenaOptions& options)
-    : VmmAllocator<B>(device, {options.quota, options.margin, options.max_cached_bytes}),
-      impl_(this->allocator_impl(), options, detail::built_in_kernels<B>()) {}
-
-template <Backend B>
-void PausableArena<B>::configure(TagName tag, TagOptions options) {
-  impl().configure(tag, std::move(options));
-}
-
-template <Backend B>
-Report PausableArena<B>::prepare_with(const Tags& tags, const PauseOptions& options) {
-  return impl_for(tags, "prepare").prepare(tags, options);
-}
-
-template <Backend B>
-Report PausableArena<B>::run(const Tags* out, const Tags* in, const PauseOptions& options) {
-  return impl_for(out, in).run(out, in, options);
-}
-
-template <Backend B>
-Transfer<B> PausableArena<B>::start(const Tags* out, const Tags* in, const ResumeOptions& options) {
-  return Transfer<B>{impl_for(out, in).start(out, in, options)};
-}
 
 }  // namespace vmm

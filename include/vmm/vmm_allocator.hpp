@@ -28,7 +28,9 @@ namespace vmm {
 template <Backend B>
 class VmmAllocator {
  public:
-  explicit VmmAllocator(const Device<B>& device, const AllocatorOptions& options = {});
+  explicit VmmAllocator(const Device<B>& device, const AllocatorOptions& options = {})
+      : device_(std::make_unique<const Device<B>>(device)),
+        impl_(detail::AllocatorImpl::create(detail::erase_backend(device), options)) {}
   VmmAllocator(VmmAllocator&&) noexcept = default;
   VmmAllocator& operator=(VmmAllocator&&) noexcept = default;
   ~VmmAllocator() = default;
@@ -39,7 +41,9 @@ class VmmAllocator {
   }
 
   /// The memory can be used at once, on any stream.
-  [[nodiscard]] Buffer allocate(std::size_t size, TagName tag = default_tag);
+  [[nodiscard]] Buffer allocate(std::size_t size, TagName tag = default_tag) {
+    return own(allocator_impl()->allocate(size, tag, std::nullopt), size);
+  }
 
   /// The same at a multiple of `alignment`: a power of two, and at most the device's granularity.
   [[nodiscard]] Buffer allocate_aligned(std::size_t size, std::size_t alignment,
@@ -166,17 +170,5 @@ class VmmAllocator {
   std::unique_ptr<const Device<B>> device_;  // On the heap, so that `device()` outlasts a move.
   std::shared_ptr<detail::AllocatorImpl> impl_;
 };
-
-// Compilers instantiate inline members in spite of `extern template`, so these are not inline.
-
-template <Backend B>
-VmmAllocator<B>::VmmAllocator(const Device<B>& device, const AllocatorOptions& options)
-    : device_(std::make_unique<const Device<B>>(device)),
-      impl_(detail::AllocatorImpl::create(detail::erase_backend(device), options)) {}
-
-template <Backend B>
-Buffer VmmAllocator<B>::allocate(std::size_t size, TagName tag) {
-  return own(allocator_impl()->allocate(size, tag, std::nullopt), size);
-}
 
 }  // namespace vmm
