@@ -123,6 +123,16 @@ TEST_CASE("a pause that is called off on a full device keeps even what it was to
   CHECK(holds(rig.gpu, buffer, 1));
 }
 
+TEST_CASE("a shareable buffer is allocated and cleared when the device has no room for a stream") {
+  SmallRig rig;
+  rig.faults.before(Call::create_stream,
+                    [] { throw OutOfMemory(Resource::device, "the device is full", 0, 0, 2); });
+  rig.arena.set_properties("a", {.shareable = true});
+  const Buffer buffer = rig.arena.allocate(rig.page, "a");
+  CHECK(rig.faults.calls(Call::fill) == 1);
+  CHECK(rig.has(buffer, Bytes(rig.page)));
+}
+
 TEST_CASE("a pause on a full device loses nothing whichever other call fails") {
   sweep({small_machine}, [](Trial& trial) {
     trial.faults.before(Call::create_stream,

@@ -308,7 +308,7 @@ struct Cuda {
   /// With a hint just below the driver's own code it chooses high ones, even if that one is taken.
   static CUdeviceptr high_hint(std::size_t size) {
     const std::size_t below = detail::excess(reinterpret_cast<std::size_t>(api().reserve), size);
-    return below & ~CUdeviceptr{(2U << 20U) - 1};
+    return detail::round_down(below, 2_MiB);
   }
 
   template <class Function, class... Args>

@@ -30,11 +30,14 @@ class Cache {
   /// It needs no lock.
   [[nodiscard]] FenceTracker& fences() noexcept { return fences_; }
 
-  /// For filling new memory without waiting for the user's streams. It needs no lock.
-  [[nodiscard]] const AnyStream& fill_stream() {
+  /// For filling new memory without waiting for the user's streams. Null if the device is too full
+  /// to make a stream. It needs no lock.
+  [[nodiscard]] const AnyStream* fill_stream() try {
     const std::lock_guard lock{making_stream_};
     if (!fill_stream_) fill_stream_.emplace(registry_.device());
-    return *fill_stream_;
+    return &*fill_stream_;
+  } catch (const OutOfMemory&) {
+    return nullptr;
   }
 
   void set_max_bytes(std::size_t bytes) noexcept { max_bytes_ = bytes; }

@@ -126,12 +126,14 @@ class Placement {
       const bool shareable = tag_.properties.shareable;
       {
         const Unlocked unlocked{lock_};
-        const AnyStream* filler = shareable ? &cache_.fill_stream() : nullptr;
+        const AnyStream* filler = shareable ? cache_.fill_stream() : nullptr;
         segment.region.commit(segment.region.whole());
         // An export shows every byte, so none may be left over from another user.
         if (filler != nullptr) {
           filler->fill(segment.data, std::byte{0}, segment.region.size());
           filler->synchronize();
+        } else if (shareable) {
+          registry_.device().fill(segment.data, std::byte{0}, segment.region.size());
         }
       }
       registry_.reserve_buffer();
