@@ -16,7 +16,7 @@ LAYERS = {
     "backend": ("os", "backend/* detail/backend/* default_backend.hpp"),
     "driver": (
         "backend",
-        "detail/driver/* capture_gate.hpp deep_sleep.hpp device.hpp event.hpp "
+        "detail/driver/* any_backend.hpp capture_gate.hpp deep_sleep.hpp device.hpp event.hpp "
         "host_registration.hpp mapping.hpp raw_allocation.hpp reservation.hpp stream.hpp",
     ),
     "quota": ("os", "detail/quota/* quota.hpp"),

@@ -8,7 +8,6 @@
 #include "vmm/detail/allocator/growable_impl-inl.hpp"
 #include "vmm/detail/arena/arena_impl-inl.hpp"
 #include "vmm/detail/arena/transfer_impl-inl.hpp"
-#include "vmm/detail/codec/cpu_kernels-inl.hpp"
 #include "vmm/detail/group/group_impl-inl.hpp"
 #include "vmm/detail/quota/quota_impl-inl.hpp"
 #include "vmm/detail/region/region_impl-inl.hpp"

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <exception>
 #include <memory>
 #include <new>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "vmm/backend/backend.hpp"
@@ -22,6 +24,8 @@ struct DeviceOptions {
   CaptureGate captures = {};
 };
 
+struct AnyBackend;
+
 namespace detail {
 struct DeviceEraser;
 }
@@ -33,7 +37,7 @@ class Device {
  public:
   /// Throws if there is no driver, no such device, or no virtual memory management on it.
   explicit Device(int ordinal = 0, DeviceOptions options = {}) {
-    const int present = B::device_count();
+    const int present = device_count();
     if (ordinal < 0 || ordinal >= present) {
       detail::fail(Cause::unavailable, std::string("there is no ") + B::name + " device " +
                                            std::to_string(ordinal) + ": the machine has " +
@@ -41,7 +45,7 @@ class Device {
     }
     const typename B::Context context = B::open(ordinal);
     if (detail::queue_of(options.captures).is_inherited()) options.captures = {};
-    state_ = std::make_shared<const State>(State{ordinal, context, B::granularity(context),
+    state_ = std::make_shared<const State>(State{B::name, ordinal, context, B::granularity(context),
                                                  B::capabilities(context),
                                                  std::move(options.on_error), options.captures});
   }
@@ -54,13 +58,15 @@ class Device {
   /// How many devices there are; 0 if there is no driver.
   [[nodiscard]] static int count() {
     try {
-      return B::device_count();
+      return device_count();
     } catch (const Error& error) {
       if (error.cause() != Cause::unavailable) throw;
       return 0;
     }
   }
 
+  /// `B::name`; for `AnyBackend`, that of the backend behind it.
+  [[nodiscard]] std::string_view backend_name() const noexcept { return state_->backend_name; }
   [[nodiscard]] int ordinal() const noexcept { return state_->ordinal; }
   /// The page size: physical memory and addresses come in multiples of it.
   [[nodiscard]] std::size_t granularity() const noexcept { return state_->granularity; }
@@ -123,13 +129,14 @@ class Device {
   }
 
   friend bool operator==(const Device& a, const Device& b) noexcept {
-    return a.ordinal() == b.ordinal();
+    return a.ordinal() == b.ordinal() && a.backend_name() == b.backend_name();
   }
 
  private:
   friend struct detail::DeviceEraser;
 
   struct State {
+    std::string_view backend_name;
     int ordinal;
     typename B::Context context;
     std::size_t granularity;
@@ -141,6 +148,12 @@ class Device {
 
   Device(std::in_place_t /*unused*/, State state)
       : state_(std::make_shared<const State>(std::move(state))) {}
+
+  static int device_count() {
+    static_assert(!std::same_as<B, AnyBackend>,
+                  "open a device of a real backend, and pass it to vmm::erase_backend");
+    return B::device_count();
+  }
 
   [[nodiscard]] bool is_usable() const noexcept {
     return detail::Process::is(state_->generation) && !detail::Process::exiting();

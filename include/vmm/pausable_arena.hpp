@@ -10,7 +10,6 @@
 #include "vmm/arena_hooks.hpp"
 #include "vmm/arena_options.hpp"
 #include "vmm/detail/arena/arena_impl.hpp"
-#include "vmm/detail/codec/cpu_kernels.hpp"
 #include "vmm/file_range.hpp"
 #include "vmm/mark.hpp"
 #include "vmm/pause_options.hpp"
@@ -49,7 +48,7 @@ class PausableArena : public VmmAllocator<B> {
 
   explicit PausableArena(const Device<B>& device, const ArenaOptions& options = {})
       : VmmAllocator<B>(device, {options.quota, options.margin, options.max_cached_bytes}),
-        impl_(this->allocator_impl(), options, detail::built_in_kernels<B>()) {}
+        impl_(this->allocator_impl(), options, detail::built_in_kernels(device)) {}
 
   /// Replaces a tag's options, at any time. What is paused already comes back as it was saved,
   /// and the next pause stores it as the new options say. `Contents` other than `frozen` unfreeze

@@ -30,7 +30,7 @@ class Region {
  public:
   /// Reserves at least `size` bytes and commits none.
   Region(const Device<B>& device, std::size_t size, const RegionOptions& options = {})
-      : device_(detail::erase_backend(device)) {
+      : device_(erase_backend(device)) {
     size = detail::checked_round_up(size, device.granularity(), "reserve");
     detail::checked_round_up(options.chunk_size, 1, "chunk_size");
     detail::check_aligned(options.chunk_size, device.granularity(), "chunk_size");
@@ -89,7 +89,7 @@ class Region {
   /// may be queued on the region meanwhile, not even work that only reads.
   void set_access(const Device<B>& device, Access access) {
     if (committed_bytes() != 0) impl().access().synchronize();
-    impl().set_access(detail::erase_backend(device), access);
+    impl().set_access(erase_backend(device), access);
   }
 
  private:

@@ -43,6 +43,9 @@ class Reservation {
     if (!range_ || memory.size() == 0) {
       detail::fail(Cause::invalid_argument, "map: the reservation or the allocation is empty");
     }
+    if (memory.state_->device.backend_name() != range_->device().backend_name()) {
+      detail::fail(Cause::invalid_argument, "map: the allocation is of another backend");
+    }
     range_->map(offset, memory.size(), memory.native(), memory.state_);
     Mapping<B> mapping{range_, offset, memory.size()};
     try {

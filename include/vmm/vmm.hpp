@@ -2,6 +2,7 @@
 
 // Every layer, and `vmm::DefaultBackend`. The GPU kernels and interop/ are included apart.
 
+#include "vmm/any_backend.hpp"
 #include "vmm/arena_group.hpp"
 #include "vmm/capture_gate.hpp"
 #include "vmm/deep_sleep.hpp"

@@ -30,7 +30,7 @@ class VmmAllocator {
  public:
   explicit VmmAllocator(const Device<B>& device, const AllocatorOptions& options = {})
       : device_(std::make_unique<const Device<B>>(device)),
-        impl_(detail::AllocatorImpl::create(detail::erase_backend(device), options)) {}
+        impl_(detail::AllocatorImpl::create(erase_backend(device), options)) {}
   VmmAllocator(VmmAllocator&&) noexcept = default;
   VmmAllocator& operator=(VmmAllocator&&) noexcept = default;
   ~VmmAllocator() = default;
@@ -102,6 +102,17 @@ class VmmAllocator {
     allocator_impl()->release_held(tags);
   }
 
+  /// As `Device::copy` and `Device::fill`, but safe beside pauses. For a pointer into one of this
+  /// allocator's buffers, they throw if the bytes leave the buffer or are not committed, if its tag
+  /// is paused, or if they would write to a frozen tag. Like an allocation, they wait for a call
+  /// that is changing the tag; one that comes later waits for them.
+  void copy(void* to, const void* from, std::size_t size) const {
+    allocator_impl()->copy(to, from, size);
+  }
+  void fill(void* to, std::byte value, std::size_t size) const {
+    allocator_impl()->fill(to, value, size);
+  }
+
   /// Gives back cached pages that streams are done with, until at most `keep` bytes are cached. It
   /// returns the bytes given back. It waits for the device only to finish a free that could not.
   std::size_t trim(std::size_t keep = 0) { return allocator_impl()->trim(keep); }
@@ -136,7 +147,7 @@ class VmmAllocator {
   /// Waits for the device, then sets a peer's rights on a tag's present and future memory. No work
   /// may be queued on the tag meanwhile, not even work that only reads.
   void set_access(TagName tag, const Device<B>& peer, Access access) {
-    allocator_impl()->set_access(tag, detail::erase_backend(peer), access);
+    allocator_impl()->set_access(tag, erase_backend(peer), access);
   }
 
   /// Forgets a tag that has no live or held buffers, with its limit, properties and peers. If it

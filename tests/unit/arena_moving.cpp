@@ -150,9 +150,9 @@ TEST_CASE("a tier that leaves a required request unanswered fails the call") {
   };
   const SmallRig rig;
   detail::BackupUsage usage;
-  detail::Backup backup{std::make_shared<detail::BackupContext>(detail::erase_backend(rig.gpu),
-                                                                ArenaOptions{}, Kernels{}),
-                        usage};
+  detail::Backup backup{
+      std::make_shared<detail::BackupContext>(erase_backend(rig.gpu), ArenaOptions{}, Kernels{}),
+      usage};
   backup.plan({{0, 100}});
   detail::BackupBlock& block = *backup.block_at(0);
   block.lay_out(detail::CodecId::plain);

@@ -17,10 +17,10 @@ namespace {
 
 /// The usual kernels, but each piece is unpacked late.
 Kernels slow_to_unpack() {
-  Kernels kernels = detail::built_in_kernels<Host>();
+  Kernels kernels = detail::host_kernels();
   kernels.unpack = [](detail::Frame* frames, std::size_t count, void* stream) {
     delay(static_cast<NativeStream>(stream), std::chrono::milliseconds{20});
-    detail::built_in_kernels<Host>().unpack(frames, count, stream);
+    detail::host_kernels().unpack(frames, count, stream);
   };
   return kernels;
 }

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "vmm/detail/allocator/allocator_impl.hpp"
+#include "vmm/detail/allocator/buffer_access.hpp"
 #include "vmm/detail/allocator/cache.hpp"
 #include "vmm/detail/allocator/held_blocks-inl.hpp"
 #include "vmm/detail/allocator/json_dump.hpp"
@@ -231,6 +232,22 @@ VMM_INLINE void AllocatorImpl::record_use(const void* data, StreamHandle stream)
   if (!block.uses) block.uses = std::make_unique<StreamUses>();
   block.uses->fences.add(fence);
   if (!fence.is_pending()) block.uses->in_graph = true;
+}
+
+VMM_INLINE void AllocatorImpl::copy(void* to, const void* from, std::size_t size) const {
+  if (size == 0) return;
+  Lock lock = registry_->lock();
+  const BufferAccess access{*registry_, lock, to, from, size, "copy"};
+  const Unlocked unlocked{lock};
+  device_.copy(to, from, size);
+}
+
+VMM_INLINE void AllocatorImpl::fill(void* to, std::byte value, std::size_t size) const {
+  if (size == 0) return;
+  Lock lock = registry_->lock();
+  const BufferAccess access{*registry_, lock, to, nullptr, size, "fill"};
+  const Unlocked unlocked{lock};
+  device_.fill(to, value, size);
 }
 
 VMM_INLINE std::size_t AllocatorImpl::trim(std::size_t keep) {

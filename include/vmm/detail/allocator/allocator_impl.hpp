@@ -11,10 +11,10 @@
 #include <vector>
 
 #include "vmm/allocator_options.hpp"
+#include "vmm/any_backend.hpp"
 #include "vmm/buffer.hpp"
 #include "vmm/detail/base/mutex.hpp"
 #include "vmm/detail/base/range.hpp"
-#include "vmm/detail/driver/any_backend.hpp"
 #include "vmm/detail/region/access_list.hpp"
 #include "vmm/exported_buffer.hpp"
 #include "vmm/stats.hpp"
@@ -72,6 +72,8 @@ class AllocatorImpl final : public BufferSource,
   void free_async(BufferId id, StreamHandle stream);
   void record_use(const void* data, StreamHandle stream);
   void release_held(const Tags& tags);
+  void copy(void* to, const void* from, std::size_t size) const;
+  void fill(void* to, std::byte value, std::size_t size) const;
   std::size_t trim(std::size_t keep);
   [[nodiscard]] std::optional<BufferInfo> find(const void* pointer) const;
   [[nodiscard]] Stats stats(const Tags& tags) const;

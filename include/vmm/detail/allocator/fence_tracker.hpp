@@ -10,9 +10,9 @@
 #include <optional>
 #include <vector>
 
+#include "vmm/any_backend.hpp"
 #include "vmm/detail/allocator/fence.hpp"
 #include "vmm/detail/base/mutex.hpp"
-#include "vmm/detail/driver/any_backend.hpp"
 
 namespace vmm::detail {
 

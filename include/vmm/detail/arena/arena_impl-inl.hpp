@@ -20,9 +20,10 @@
 #include "vmm/detail/arena/saved_buffer.hpp"
 #include "vmm/detail/arena/tag_change.hpp"
 #include "vmm/detail/arena/transfer_impl-inl.hpp"
+#include "vmm/detail/backend/host_queue.hpp"
 #include "vmm/detail/backup/backup_mover.hpp"
 #include "vmm/detail/base/inline.hpp"
-#include "vmm/detail/codec/cpu_kernels-inl.hpp"
+#include "vmm/detail/codec/cpu_kernels.hpp"
 
 namespace vmm::detail {
 
@@ -65,6 +66,12 @@ void replace_options(ArenaState& arena, std::string_view name, Make make) {
     arena.set_options(tag, std::move(options));
   });
 }
+
+inline void launch_on_host_stream(void* stream, std::function<void()> task) {
+  static_cast<HostQueue*>(stream)->push(std::move(task));
+}
+
+VMM_INLINE Kernels host_kernels() { return cpu_kernels<launch_on_host_stream>(); }
 
 VMM_INLINE ArenaImpl::ArenaImpl(const std::shared_ptr<AllocatorImpl>& allocator,
                                 const ArenaOptions& options, const Kernels& built_in)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -7,6 +8,7 @@
 #include <span>
 #include <string_view>
 
+#include "vmm/any_backend.hpp"
 #include "vmm/arena_hooks.hpp"
 #include "vmm/arena_options.hpp"
 #include "vmm/detail/arena/transfer_impl.hpp"
@@ -22,6 +24,20 @@ namespace vmm::detail {
 
 class AllocatorImpl;  // NOLINT(cppcoreguidelines-virtual-class-destructor): it is final.
 class ArenaState;
+
+Kernels host_kernels();
+
+/// The kernels that come with a backend. A program that has only a GPU's compiles none.
+template <Backend B>
+Kernels built_in_kernels([[maybe_unused]] const Device<B>& device) {
+  if constexpr (std::same_as<B, AnyBackend>) {
+    return traits_of(device).has_host_streams ? host_kernels() : Kernels{};
+  } else if constexpr (has_host_streams<B>) {
+    return host_kernels();
+  } else {
+    return {};
+  }
+}
 
 /// What a `PausableArena` forwards to: see there.
 class ArenaImpl {

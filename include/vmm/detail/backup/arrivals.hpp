@@ -9,8 +9,8 @@
 #include <span>
 #include <utility>
 
+#include "vmm/any_backend.hpp"
 #include "vmm/detail/base/range.hpp"
-#include "vmm/detail/driver/any_backend.hpp"
 
 namespace vmm::detail {
 

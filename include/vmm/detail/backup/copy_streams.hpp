@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
+#include "vmm/any_backend.hpp"
 #include "vmm/detail/backup/pinned_buffer.hpp"
-#include "vmm/detail/driver/any_backend.hpp"
 
 namespace vmm::detail {
 

@@ -5,8 +5,8 @@
 #include <optional>
 #include <utility>
 
+#include "vmm/any_backend.hpp"
 #include "vmm/detail/base/range.hpp"
-#include "vmm/detail/driver/any_backend.hpp"
 #include "vmm/detail/os/host_pages.hpp"
 #include "vmm/detail/quota/account.hpp"
 #include "vmm/detail/quota/host_memory_budget.hpp"

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string_view>
 
 #include "vmm/backend/backend.hpp"
 
@@ -13,12 +15,19 @@ using StreamHandle = void*;
 using EventHandle = void*;
 using MemoryHandle = std::shared_ptr<void>;
 
+class HostQueue;
+
+/// Whether the streams of `B` are those of `Host`, which run kernels on the CPU.
+template <Backend B>
+inline constexpr bool has_host_streams = std::same_as<typename B::Stream, HostQueue*>;
+
 /// A backend's constants: see `Backend`.
 struct BackendTraits {
-  const char* name;
+  std::string_view name;
   bool needs_equal_chunks;
   bool tracks_streams;
   bool may_hoard_reserved;
+  bool has_host_streams;  ///< See `has_host_streams<B>`.
 };
 
 /// One device of some backend, as virtual functions. Each does what the function of that name in
@@ -42,6 +51,7 @@ class Driver {
   [[nodiscard]] virtual MemoryHandle create(std::size_t size, MemoryProperties wanted) const = 0;
   virtual void release(const MemoryHandle& memory) const = 0;
   [[nodiscard]] virtual int export_handle(const MemoryHandle& memory) const = 0;
+  [[nodiscard]] virtual MemoryHandle import_handle(int fd, std::size_t size) const = 0;
 
   [[nodiscard]] virtual std::byte* reserve(std::size_t size, std::byte* hint) const = 0;
   virtual void unreserve(std::byte* address, std::size_t size) const = 0;

@@ -23,7 +23,8 @@ template <Backend B>
 class DriverFor final : public Driver {
  public:
   explicit DriverFor(typename B::Context context)
-      : Driver({B::name, B::needs_equal_chunks, B::tracks_streams, B::may_hoard_reserved}),
+      : Driver({B::name, B::needs_equal_chunks, B::tracks_streams, B::may_hoard_reserved,
+                has_host_streams<B>}),
         context_(std::move(context)) {}
 
   std::shared_ptr<void> make_scope() const override {
@@ -45,6 +46,11 @@ class DriverFor final : public Driver {
   }
   int export_handle(const MemoryHandle& memory) const override {
     return B::export_handle(context_, as_handle(memory));
+  }
+  MemoryHandle import_handle(int fd, std::size_t size) const override {
+    auto memory = std::make_shared<typename B::Handle>();
+    *memory = B::import_handle(context_, fd, size);
+    return memory;
   }
 
   std::byte* reserve(std::size_t size, std::byte* hint) const override {

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "vmm/detail/driver/any_backend.hpp"
+#include "vmm/any_backend.hpp"
 #include "vmm/mapping.hpp"
 
 namespace vmm::detail {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "vmm/any_backend.hpp"
 #include "vmm/detail/base/arithmetic.hpp"
-#include "vmm/detail/driver/any_backend.hpp"
 
 namespace vmm::detail {
 

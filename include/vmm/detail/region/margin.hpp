@@ -5,8 +5,8 @@
 #include <memory>
 #include <mutex>
 
+#include "vmm/any_backend.hpp"
 #include "vmm/detail/base/arithmetic.hpp"
-#include "vmm/detail/driver/any_backend.hpp"
 #include "vmm/detail/quota/account.hpp"
 #include "vmm/raw_allocation.hpp"
 

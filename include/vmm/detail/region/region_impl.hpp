@@ -6,9 +6,9 @@
 #include <span>
 #include <vector>
 
+#include "vmm/any_backend.hpp"
 #include "vmm/detail/base/mutex.hpp"
 #include "vmm/detail/base/range.hpp"
-#include "vmm/detail/driver/any_backend.hpp"
 #include "vmm/detail/os/file_descriptor.hpp"
 #include "vmm/detail/region/access_list.hpp"
 #include "vmm/detail/region/accounts.hpp"

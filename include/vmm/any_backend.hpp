@@ -14,15 +14,18 @@
 #include "vmm/event.hpp"
 #include "vmm/stream.hpp"
 
-namespace vmm::detail {
+namespace vmm {
 
-/// The backend that forwards each call to a `Driver`. It lets regions, the allocator and the arena
-/// use `Device`, `Reservation`, `Stream` and the other owners without being templates themselves.
+/// A backend that is chosen at run time. Open a device of a real backend and pass it to
+/// `erase_backend`; all that is made from the result has one type, whichever backend is behind it.
+/// A stream is that backend's own, as a `void*`. `DeepSleep` needs the real backend.
+///
+/// The library uses it too, so that regions, the allocator and the arena are compiled once.
 struct AnyBackend {
-  using Context = std::shared_ptr<const Driver>;
-  using Handle = MemoryHandle;
-  using Stream = StreamHandle;
-  using Event = EventHandle;
+  using Context = std::shared_ptr<const detail::Driver>;
+  using Handle = detail::MemoryHandle;
+  using Stream = detail::StreamHandle;
+  using Event = detail::EventHandle;
 
   class Scope {
    public:
@@ -43,10 +46,11 @@ struct AnyBackend {
   static Context open(int ordinal);
   static std::size_t granularity(const Context& c);
   static Capabilities capabilities(const Context& c);
-  static Handle import_handle(const Context& c, int fd, std::size_t size);
 
   static MemoryInfo memory_info(const Context& c) { return c->memory_info(); }
-  static bool can_access(const Context& c, const Context& owner) { return c->can_access(*owner); }
+  static bool can_access(const Context& c, const Context& owner) {
+    return c->traits().name == owner->traits().name && c->can_access(*owner);
+  }
   static void synchronize_device(const Context& c) { c->synchronize_device(); }
 
   static Handle create(const Context& c, std::size_t size, MemoryProperties wanted) {
@@ -55,6 +59,9 @@ struct AnyBackend {
   static void release(const Context& c, const Handle& memory) { c->release(memory); }
   static int export_handle(const Context& c, const Handle& memory) {
     return c->export_handle(memory);
+  }
+  static Handle import_handle(const Context& c, int fd, std::size_t size) {
+    return c->import_handle(fd, size);
   }
 
   static std::byte* reserve(const Context& c, std::size_t size, std::byte* hint) {
@@ -75,11 +82,11 @@ struct AnyBackend {
   }
 
   static std::byte* register_host(const Context& c, std::byte* data, std::size_t size) {
-    const PinningCall call;
+    const detail::PinningCall call;
     return c->register_host(data, size);
   }
   static void unregister_host(const Context& c, std::byte* data) {
-    const PinningCall call;
+    const detail::PinningCall call;
     c->unregister_host(data);
   }
 
@@ -109,6 +116,8 @@ struct AnyBackend {
 
 static_assert(Backend<AnyBackend>);
 
+namespace detail {
+
 using AnyDevice = Device<AnyBackend>;
 using AnyStream = Stream<AnyBackend>;
 using AnyEvent = Event<AnyBackend>;
@@ -121,16 +130,11 @@ struct DeviceEraser {
     if (state->on_error)
       on_error = [state](const std::exception& error) { state->on_error(error); };
     return {std::in_place,
-            {state->ordinal, std::make_shared<DriverFor<B>>(state->context), state->granularity,
-             state->capabilities, std::move(on_error), state->captures, state->generation}};
+            {B::name, state->ordinal, std::make_shared<DriverFor<B>>(state->context),
+             state->granularity, state->capabilities, std::move(on_error), state->captures,
+             state->generation}};
   }
 };
-
-/// The same device, with the same error handler. This is the only way to get an `AnyDevice`.
-template <Backend B>
-AnyDevice erase_backend(const Device<B>& device) {
-  return DeviceEraser::erase(device);
-}
 
 /// Throws in a forked child and at exit, where a lock may be held by a thread that is gone.
 inline void check_usable(const AnyDevice& device) { static_cast<void>(device.context()); }
@@ -144,4 +148,15 @@ inline const BackendTraits& traits_of(const AnyDevice& device) {
   return device.context()->traits();
 }
 
-}  // namespace vmm::detail
+}  // namespace detail
+
+/// The same device, with the same error handler and capture gate.
+template <Backend B>
+[[nodiscard]] Device<AnyBackend> erase_backend(const Device<B>& device) {
+  return detail::DeviceEraser::erase(device);
+}
+[[nodiscard]] inline Device<AnyBackend> erase_backend(const Device<AnyBackend>& device) {
+  return device;
+}
+
+}  // namespace vmm
