@@ -3,8 +3,7 @@ project(vmm_torch_memory_saver LANGUAGES C)
 
 # It links only the C library, because every process that inherits LD_PRELOAD loads it.
 find_package(Threads REQUIRED)
-add_library(preload MODULE src/environment.c src/expandable.c src/interpose.c src/libraries.c
-            src/parts.c src/paths.c src/pausing.c src/settings.c src/substitutes.c)
+add_library(preload MODULE src/preload.c)
 target_include_directories(preload PRIVATE ../c/include)
 target_compile_definitions(preload PRIVATE _GNU_SOURCE)
 target_compile_options(preload PRIVATE -Wall -Wextra -Wconversion)

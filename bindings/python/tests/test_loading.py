@@ -24,7 +24,7 @@ WAYS = {
     "python": "vmm.built_backend()",
     "file": f"ctypes.CDLL({str(FOLDER / 'libvmm.so')!r}).vmm_version()",
     "soname": f"ctypes.CDLL({str(FOLDER / 'libvmm.so.0')!r}).vmm_version()",
-    "drop_in": "assert ctypes.CDLL(sys.argv[1]).library()",
+    "drop_in": "assert ctypes.CDLL(sys.argv[1]).load()",
 }
 
 
@@ -33,7 +33,9 @@ def finder(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """The drop-in's code that finds libvmm, on its own, since the whole of it needs a GPU first."""
     folder = tmp_path_factory.mktemp("site")
     (folder / "vmm").symlink_to(FOLDER)
-    source = BINDINGS / "torch_memory_saver/src/libraries.c"
+    source = folder / "finder.c"
+    header = BINDINGS / "torch_memory_saver/src/libraries.h"
+    source.write_text(f'#include "{header}"\nint load(void) {{ return load_libvmm(); }}\n')
     flags = ["-shared", "-fPIC", "-D_GNU_SOURCE", f"-I{BINDINGS}/c/include", "-ldl"]
     subprocess.run(["cc", source, *flags, "-o", folder / "finder.so"], check=True)
     return folder / "finder.so"

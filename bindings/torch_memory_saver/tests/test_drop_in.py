@@ -209,6 +209,21 @@ def test_the_c_settings_hold_inside_a_region(mode):
     assert cdll.tms_get_current_tag() == b"default"
 
 
+@pytest.mark.parametrize("given", ["backups", "~/backups"])
+def test_the_directory_is_resolved_when_it_is_set(tmp_path, monkeypatch, given):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    saver.set_disk_backup_dir(given)
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    with saver.region(enable_disk_backup=True):
+        tensor = filled(2 * MIB, 1)
+    saver.pause()
+    assert ((tmp_path / "backups").is_dir(), os.listdir()) == (True, [])
+    saver.resume()
+    assert holds(tensor, 1)
+
+
 def test_a_forked_child_reads_a_zero_copy_backup():
     with saver.region(enable_cpu_backup=True):
         tensors = [filled(512, 1), filled(70 * MIB, 2)]

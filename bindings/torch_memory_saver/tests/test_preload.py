@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import subprocess
 import threading
 from importlib import metadata
@@ -13,7 +14,6 @@ import pytest
 import vmm
 from torch_memory_saver import _requirement, configure_subprocess, torch_memory_saver, utils
 from torch_memory_saver._binary import BinaryWrapper
-from torch_memory_saver._directory import make_backup_directory
 
 MIB = 1 << 20
 INVALID_VALUE, OUT_OF_MEMORY, ILLEGAL_STATE = 1, 2, 401
@@ -71,6 +71,10 @@ def test_the_library_loads_into_any_program(variant):
     done = subprocess.run(["/bin/true"], env=environment, capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
     assert b"TMS_INIT_ENABLE_DISK_BACKUP" in path.read_bytes()
+    needed = re.findall(rb"NEEDED.*\[(.*?)\.so", subprocess.check_output(["readelf", "-d", path]))
+    assert {name for name in needed if not name.startswith(b"ld-")} - {b"libdl", b"libpthread"} == {
+        b"libc"
+    }
 
 
 @pytest.mark.parametrize("before", [None, "other.so"])
@@ -182,8 +186,10 @@ def test_renewing_addresses_accepts_an_arena_that_is_open(tmp_path):
     assert p.arena.stats().live_bytes == 2 * MIB
 
 
-@pytest.mark.isolated(TMS_INIT_ENABLE="maybe")
-def test_a_flag_that_means_nothing_raises():
+@pytest.mark.isolated
+@pytest.mark.parametrize("value", ["maybe", "1 0", "falsehood"])
+def test_a_flag_that_means_nothing_raises(monkeypatch, value):
+    monkeypatch.setenv("TMS_INIT_ENABLE", value)
     with pytest.raises(ValueError, match="TMS_INIT_ENABLE"):
         BinaryWrapper()
 
@@ -198,22 +204,31 @@ def test_a_flag_that_means_nothing_refuses_memory_rather_than_discard_it(tmp_pat
 
 @pytest.mark.preload
 @pytest.mark.parametrize("given", ["backups", "~/backups"])
-@pytest.mark.parametrize("by", ["variable", "C", "Python"])
+@pytest.mark.parametrize("by", ["variable", "C"])
 def test_the_directory_is_resolved_when_it_is_given(tmp_path, monkeypatch, given, by):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("TMS_DISK_BACKUP_DIR", given if by == "variable" else "")
     p = start(tmp_path)
-    if by != "variable":
-        p.cdll.tms_set_disk_backup_dir(
-            (given if by == "C" else make_backup_directory(given)).encode()
-        )
+    if by == "C":
+        p.cdll.tms_set_disk_backup_dir(given.encode())
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     with p.region(enable_disk_backup=True):
         p.malloc(2 * MIB)
     assert p.cdll.tms_pause(None) == 0
     assert ((tmp_path / "backups").is_dir(), os.listdir()) == (True, [])
+
+
+@pytest.mark.preload
+def test_a_directory_that_is_given_after_the_allocation_is_made_by_the_pause(tmp_path):
+    p = start(tmp_path)
+    p.cdll.tms_set_disk_backup_dir(bytes(tmp_path / "first"))
+    with p.region(enable_disk_backup=True):
+        data = p.malloc(2 * MIB, 1)
+    p.cdll.tms_set_disk_backup_dir(bytes(tmp_path / "second"))
+    assert p.cdll.tms_pause(None) == p.cdll.tms_resume(None) == 0
+    assert ((tmp_path / "second").is_dir(), ctypes.string_at(data, 1)) == (True, b"\1")
 
 
 @pytest.mark.preload

@@ -1,12 +1,10 @@
 """The preload library, which holds the tags and each thread's settings."""
 
 import ctypes
-import warnings
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint8, c_uint64, c_void_p
 from typing import Any
 
-from vmm._errors import InvalidArgument, check
-from vmm._text import text
+import vmm
 
 from .utils import PRELOAD_STEM, get_binary_path_from_package
 
@@ -51,7 +49,7 @@ class BinaryWrapper:
         for name, (result, *parameters) in _FUNCTIONS.items():
             getattr(cdll, name).restype, getattr(cdll, name).argtypes = result, parameters
         if problem := cdll.tms_vmm_environment_problem():
-            raise InvalidArgument(problem.decode(errors="replace"))
+            raise vmm.InvalidArgument(problem.decode(errors="replace"))
 
     def settings(
         self,
@@ -62,18 +60,9 @@ class BinaryWrapper:
     ) -> bytes:
         """A thread's settings inside a region. With no tag, this thread's outside its region."""
         made = ctypes.create_string_buffer(self.cdll.tms_vmm_settings_size())
-        c_tag, c_backend = (None if each is None else text(each) for each in (tag, backend))
+        c_tag, c_backend = (None if each is None else each.encode() for each in (tag, backend))
         self.cdll.tms_vmm_make_settings(made, c_tag, bool(cpu), bool(disk), c_backend)
         return made.raw
-
-    def open_part(self, settings: bytes, device: int) -> str:
-        """The arena's tag for these settings."""
-        name = c_char_p()
-        check(self.cdll.tms_vmm_open_part(settings, device, ctypes.byref(name)))
-        if self.cdll.tms_vmm_missed_renewal(device):
-            reason = "the program opened the device's arena before its first region"
-            warnings.warn(f"VMM_RENEW_ADDRESSES has no effect: {reason}", RuntimeWarning, 1)
-        return (name.value or b"").decode()
 
     def address_of(self, function: str) -> int:
         return ctypes.cast(getattr(self.cdll, function), c_void_p).value or 0

@@ -4,7 +4,7 @@ from importlib import metadata
 
 
 def check_for_vmm() -> None:
-    wanted = metadata.version("vmm-torch-memory-saver")  # Exactly: it uses vmm's private modules.
+    wanted = metadata.version("vmm-torch-memory-saver")  # Exactly: it uses vmm.torch.integration.
     try:
         found = metadata.version("gpu-vmm")
     except metadata.PackageNotFoundError:

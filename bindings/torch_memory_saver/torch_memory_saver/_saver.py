@@ -9,13 +9,10 @@ from typing import Any
 import torch
 
 import vmm
-from vmm._errors import check
-from vmm._text import text
 from vmm.torch import integration
-from vmm.torch.integration import Kind, Target
+from vmm.torch.integration import Kind, Target, Threads, check, text
 
 from ._binary import BinaryWrapper
-from ._directory import make_backup_directory
 from ._expandable import ExpandableSegments, has_unpausable_segment
 
 
@@ -51,8 +48,8 @@ class Saver:
             if enable_disk_backup and (directory := self._cdll.tms_vmm_disk_backup_dir()):
                 make_backup_directory(os.fsdecode(directory))
             backup = enable_cpu_backup, enable_disk_backup, cpu_backup_backend
-            target = self._target(Kind.REGION, torch.cuda.current_device(), tag, *backup)
-            return target._replace(threads=integration.Threads.of(all_threads))
+            threads = Threads.of(all_threads)
+            return self._target(Kind.REGION, torch.cuda.current_device(), tag, *backup, threads)
 
         return integration.Scope(find_target)
 
@@ -114,8 +111,7 @@ class Saver:
         owner = arena.find(address)
         if not (owner and owner.tag.endswith("/cpu")):
             return None
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        size = (1 + sum((count - 1) * step for count, step in steps)) * tensor.element_size()
+        size = integration.bytes_spanned(tensor)
         find = (
             self._cdll.tms_get_cpu_backup_pointer if zero_copy else self._cdll.tms_vmm_view_backup
         )
@@ -131,13 +127,25 @@ class Saver:
         return flat.as_strided(tensor.shape, tensor.stride())
 
     def _target(
-        self, kind: Kind, device: int, tag: str, cpu: bool, disk: bool, backend: str | None
+        self,
+        kind: Kind,
+        device: int,
+        tag: str,
+        cpu: bool,
+        disk: bool,
+        backend: str | None,
+        threads: Threads = Threads.OWN,
     ) -> Target:
         text(tag)  # Refuses None, which would mean no region below.
         integration.install()
         values = self._binary_wrapper.settings(tag, cpu, disk, backend)
-        part = self._binary_wrapper.open_part(values, device)
-        return Target(kind, device, part, settings=self._thread_settings(values))
+        name = ctypes.c_char_p()
+        check(self._cdll.tms_vmm_open_part(values, device, ctypes.byref(name)))
+        if self._cdll.tms_vmm_missed_renewal(device):
+            reason = "the program opened the device's arena before its first region"
+            warnings.warn(f"VMM_RENEW_ADDRESSES has no effect: {reason}", RuntimeWarning, 1)
+        part = (name.value or b"").decode()
+        return Target(kind, device, part, threads, settings=self._thread_settings(values))
 
     def _thread_settings(self, values: bytes) -> integration.ThreadSettings:
         functions = "tms_vmm_exchange_settings", "tms_vmm_current_part"
@@ -149,6 +157,12 @@ class Saver:
     def _devices(self) -> list[int]:
         count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
         return list(filter(self._cdll.tms_vmm_uses_device, range(count)))
+
+
+def make_backup_directory(path: str | os.PathLike[str]) -> str:
+    """Returns its absolute path. It raises now what would otherwise fail a pause."""
+    os.makedirs(os.path.expanduser(path), exist_ok=True)
+    return integration.backup_directory(path)
 
 
 def _parts_of(tag: str | None) -> list[str] | None:

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 import vmm
 
-from ._directory import make_backup_directory
-
 if TYPE_CHECKING:
     import torch
 
@@ -94,6 +92,8 @@ class TorchMemorySaver:
         return self._saver.get_cpu_backup(x, zero_copy=zero_copy)
 
     def set_disk_backup_dir(self, path: str | os.PathLike[str]) -> None:
+        from ._saver import make_backup_directory  # It imports torch, as any use does.
+
         self._cdll.tms_set_disk_backup_dir(os.fsencode(make_backup_directory(path)))
 
     @property

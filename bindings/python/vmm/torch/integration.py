@@ -1,17 +1,22 @@
-"""All that the drop-in for `torch_memory_saver` and the plugin for vLLM use of `vmm.torch`.
+"""All that the drop-in for `torch_memory_saver` and the plugin for vLLM use besides the public API.
 
 They are released with vmm, so this module can change in any release.
 """
 
+from .._errors import check
+from .._options import Contents, backup_directory, names
+from .._text import text
 from ._guards import tags
 from ._internals import _allocator, captures, segments
 from ._internals.allocator import install, try_install
 from ._internals.graph_pools import capture
 from ._internals.scope import Kind, Scope, Target, Threads, ThreadSettings, is_capturing
 from ._internals.settings import exchange_expandable_segments
+from ._internals.tensors import bytes_spanned
 from ._pausing import around_pause, around_resume, with_room
 
 __all__ = [
+    "Contents",
     "Kind",
     "Scope",
     "Target",
@@ -20,14 +25,19 @@ __all__ = [
     "around_pause",
     "around_resume",
     "avoid_blocks",
+    "backup_directory",
+    "bytes_spanned",
     "capture",
+    "check",
     "empty_cache",
     "exchange_expandable_segments",
     "has_untagged_expandable_segment",
     "install",
     "is_capturing",
     "leave_unguarded",
+    "names",
     "set_default_pool_pausable",
+    "text",
     "try_install",
     "with_room",
 ]

@@ -2,7 +2,7 @@
 
 import os
 
-from .._errors import InvalidArgument
+from vmm import InvalidArgument
 
 __all__ = ["register"]
 

@@ -5,8 +5,8 @@ import inspect
 import logging
 from typing import Any
 
-from .._device import built_backend
-from .._errors import InvalidState, Unavailable
+from vmm import InvalidState, Unavailable, built_backend
+
 from ._sleep_allocator import SleepAllocator, unknown_interface
 
 _CALLED_BY_EVERY_RELEASE = ("use_memory_pool", "sleep", "wake_up", "get_current_usage")

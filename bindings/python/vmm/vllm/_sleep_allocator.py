@@ -8,10 +8,9 @@ from typing import NoReturn
 import torch
 
 import vmm.torch
+from vmm import InvalidArgument, Unavailable
 from vmm.torch import integration
-
-from .._errors import InvalidArgument, Unavailable
-from .._options import Contents, names
+from vmm.torch.integration import Contents, names
 
 _PREFIX = "vllm/"  # A trainer in the same process may have a tag "weights" too.
 _DEFAULT_TAG = "default"

@@ -53,8 +53,7 @@ class ReadableStateDict:
 def from_backup(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.numel() == 0:
         return torch.empty_like(tensor, device="cpu")
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    size = (1 + sum((count - 1) * step for count, step in steps)) * tensor.element_size()
+    size = tensors.bytes_spanned(tensor)
     saved = Arena.of_process(tensor.device.index).read_backup(tensor.data_ptr(), size)
     return torch.frombuffer(saved, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())
 

@@ -61,3 +61,9 @@ def empty_tensor(dtype: torch.dtype | None, device: int) -> torch.Tensor:
     """One that `set_` can change both inside and outside inference mode."""
     with torch.inference_mode(False):
         return torch.empty(0, dtype=dtype, device=torch.device("cuda", device))
+
+
+def bytes_spanned(tensor: torch.Tensor) -> int:
+    """From the start of its first element to the end of its last. It must have one."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return int((1 + sum((count - 1) * step for count, step in steps)) * tensor.element_size())

@@ -1,46 +1,41 @@
-/* Lasting texts, and the directory for backups. */
+#pragma once
+
+/* Tags and paths that last as long as the process, and the directory for backups. */
 
 #include <limits.h>
 #include <pthread.h>
+#include <search.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "preload.h"
+static int compare_texts(const void* left, const void* right) { return strcmp(left, right); }
 
-const char* intern(const char* text, const char* otherwise) {
+/* A lasting copy, which equal texts share. `otherwise` for null, and if there is no memory. */
+static const char* intern(const char* text, const char* otherwise) {
   static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-  static struct Text {
-    struct Text* next;
-    char text[];
-  }* texts;
-  if (text == NULL) return otherwise;
+  static void* texts;
+  char* copy = text != NULL ? strdup(text) : NULL;
+  if (copy == NULL) return otherwise;
   pthread_mutex_lock(&mutex);
-  struct Text* known = texts;
-  while (known != NULL && strcmp(known->text, text) != 0) known = known->next;
-  if (known == NULL) {
-    const size_t size = strlen(text) + 1;
-    known = malloc(sizeof *known + size);
-    if (known != NULL) {
-      memcpy(known->text, text, size);
-      known->next = texts;
-      texts = known;
-    }
-  }
+  const char* const* node = tsearch(copy, &texts, compare_texts);
+  const char* lasting = node != NULL ? *node : otherwise;
   pthread_mutex_unlock(&mutex);
-  return known != NULL ? known->text : otherwise;
+  if (lasting != copy) free(copy);
+  return lasting;
 }
 
-const char* absolute_path(const char* path) {
+/* Expands a leading `~`, and puts the working directory before a relative path. */
+static const char* absolute_path(const char* path) {
   if (path == NULL || *path == '\0') return NULL;
-  char folder[PATH_MAX];
   const char* home = getenv("HOME"); /* NOLINT(concurrency-mt-unsafe) */
-  const bool in_home = home != NULL && path[0] == '~' && (path[1] == '/' || path[1] == '\0');
+  char folder[PATH_MAX];
   char* joined = NULL;
   int length = -1;
-  if (in_home) {
+  if (home != NULL && path[0] == '~' && (path[1] == '/' || path[1] == '\0')) {
     length = asprintf(&joined, "%s%s", home, path + 1);
   } else if (path[0] != '/' && getcwd(folder, sizeof folder) != NULL) {
     length = asprintf(&joined, "%s/%s", folder, path);
@@ -51,7 +46,8 @@ const char* absolute_path(const char* path) {
   return lasting;
 }
 
-bool make_directories(const char* path) {
+/* Returns whether it is a directory that can be written to, afterwards. */
+static bool make_directories(const char* path) {
   char prefix[PATH_MAX];
   for (size_t end = 1; end <= strlen(path); ++end) {
     if (path[end] != '/' && path[end] != '\0') continue;
