@@ -30,13 +30,7 @@ test_c_library() {
     cc -std=c99 "bindings/c/tests/$program.c" "${flags[@]}" -o "$folder/$program"
     "$folder/$program"
   done
-  cc -std=c11 bindings/c/tests/compatibility.c "${flags[@]}" -o "$folder/compatibility"
-  "$folder/compatibility"
-  readelf --dynamic "$folder/compatibility" | grep --fixed-strings '[libvmm.so.0]' >/dev/null
-
-  # A program that was linked before the library had a versioned soname asks for libvmm.so.
-  "$tools/patchelf" --replace-needed libvmm.so.0 libvmm.so "$folder/compatibility"
-  "$folder/compatibility"
+  readelf --dynamic "$folder/test_vmm" | grep --fixed-strings '[libvmm.so.0]' >/dev/null
 }
 
 # Fails unless a wheel has the manylinux tag that its contents allow, and bundles no library.
@@ -100,7 +94,7 @@ bindings_lint() {
     -std=c11 -D_GNU_SOURCE -Ibindings/c/include
   "${tidy[@]}" --header-filter=bindings/ \
     "$(sources host bindings/c | combine bindings.cpp)" -- \
-    "${strict_flags[@]}" "${host_flags[@]}" -Ibindings/c/include '-DVMM_VERSION=""'
+    "${strict_flags[@]}" "${host_flags[@]}" -Ibindings/c/include -DVMM_VERSION=VMM_HEADER_VERSION
 
   local headers extension
   headers=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')

@@ -11,7 +11,7 @@ HEADERS = Path(__file__).resolve().parent.parent / "include" / "vmm"
 
 # Each layer: the layers that it is built on, and its files. It may use whatever those may use.
 LAYERS = {
-    "base": ("", "detail/base/* error.hpp eviction_rank.hpp parse_size.hpp size.hpp"),
+    "base": ("", "detail/base/* error.hpp eviction_rank.hpp parse_*.hpp size.hpp"),
     "os": ("base", "detail/os/*"),
     "backend": ("os", "backend/* detail/backend/* default_backend.hpp"),
     "driver": (

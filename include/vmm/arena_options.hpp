@@ -11,8 +11,8 @@ namespace vmm {
 
 /// Opens and closes a profiler's nested ranges: see <vmm/interop/nvtx.hpp>. Neither may throw.
 struct Tracer {
-  void (*begin)(const char* name) = nullptr;
-  void (*end)() = nullptr;
+  std::function<void(const char* name)> begin = {};
+  std::function<void()> end = {};
 };
 
 struct ArenaOptions {

@@ -12,6 +12,7 @@
 #include "vmm/eviction_rank.hpp"
 #include "vmm/host_registration.hpp"
 #include "vmm/imported_buffer.hpp"
+#include "vmm/parse_duration.hpp"
 #include "vmm/parse_size.hpp"
 #include "vmm/pausable_arena.hpp"
 #include "vmm/raw_allocation.hpp"

@@ -104,8 +104,9 @@ class VmmAllocator {
 
   /// As `Device::copy` and `Device::fill`, but safe beside pauses. For a pointer into one of this
   /// allocator's buffers, they throw if the bytes leave the buffer or are not committed, if its tag
-  /// is paused, or if they would write to a frozen tag. Like an allocation, they wait for a call
-  /// that is changing the tag; one that comes later waits for them.
+  /// is paused or in a model with no lease, or if they would write to a frozen tag. Like an
+  /// allocation, they wait for a call that is changing the tag; one that comes later waits for
+  /// them.
   void copy(void* to, const void* from, std::size_t size) const {
     allocator_impl()->copy(to, from, size);
   }

@@ -18,6 +18,23 @@ namespace {
 static_assert(!std::is_copy_constructible_v<Lease<Host>>);
 static_assert(std::is_nothrow_move_assignable_v<Lease<Host>>);
 
+TEST_CASE("a copy in a model needs a lease, except in a hook") {
+  SmallModels models{8};
+  auto& arena = models.arena;
+  const Buffer buffer = models.rig.filled(100, "kv", 1);
+  models.residency.add("a", "kv");
+  std::byte value{};
+  CHECK_REFUSED(arena.copy(&value, buffer.data(), 1), Cause::invalid_state, "has no lease");
+  CHECK_REFUSED(arena.copy(buffer.data(), &value, 1), Cause::invalid_state, "has no lease");
+  CHECK_REFUSED(arena.fill(buffer.data(), value, 1), Cause::invalid_state, "has no lease");
+
+  arena.configure("kv", {.before_unmap = [&] { arena.fill(buffer.data(), std::byte{7}, 1); }});
+  models.residency.sleep("a");
+  const Lease lease = models.residency.acquire("a");
+  arena.copy(&value, buffer.data(), 1);
+  CHECK(value == std::byte{7});
+}
+
 TEST_CASE("nothing pauses, freezes or removes a leased model") {
   SmallModels models{8};
   models.add("a", 2);

@@ -1,7 +1,8 @@
 /* vmm for C. Names follow the C++ headers, whose contracts hold here too.
+ * A type that has the name of a function has no typedef, as in `struct vmm_stats`.
  *
  * Every call is thread-safe, and one that fails has changed nothing unless it says so.
- * Set `struct_size` in each struct, so that a program goes on working with a later library.
+ * Set `struct_size` in each struct to its size. Rebuild the program for each release of vmm.
  * A `stream` is the backend's own handle; null is the default stream, and the only one on the host.
  * A null `tag` is "default". `tags` is a null-terminated array of names, or null for all tags.
  * Pausing, resuming, freezing and the like refuse a name that `vmm_list_tags` would not give. */
@@ -18,6 +19,8 @@
 extern "C" {
 #endif
 #pragma GCC visibility push(default)
+
+#define VMM_HEADER_VERSION "0.2.0"
 
 #define VMM_UNLIMITED SIZE_MAX
 #define VMM_ALL_TAGS NULL
@@ -74,17 +77,22 @@ typedef struct vmm_error {
 /* This thread's latest failure. Never null; the next failure overwrites it. */
 const vmm_error* vmm_last_error(void);
 /* Stands in for `on_error` in every arena that has none. Null, as at first, drops the failures. */
-void vmm_set_default_error_handler(void (*handler)(const char* message));
+void vmm_set_default_error_handler(void (*handler)(const char* message, void* user), void* user);
 
 /* The library */
 
-/* Such as "0.1.0". */
+/* The library's own VMM_HEADER_VERSION. */
 const char* vmm_version(void);
+/* VMM_UNAVAILABLE unless the library is of that release. Opening an arena checks it. */
+vmm_status vmm_check_version(const char* header_version);
 /* "cuda" or "hip"; "host" in a build for no GPU. */
 const char* vmm_built_backend(void);
 /* 0 without a driver. */
 vmm_status vmm_gpu_count(int* count);
 vmm_status vmm_parse_size(const char* text, size_t* bytes);
+vmm_status vmm_parse_duration(const char* text, double* seconds);
+/* Gives text for `vmm_text_destroy`. */
+vmm_status vmm_format_size(size_t bytes, char** text);
 
 /* Quotas. Arenas and child quotas keep the account alive after its handle is destroyed. */
 
@@ -119,9 +127,9 @@ typedef struct vmm_arena_options {
   /* For failures that no call can return. It may run in the middle of a call, so it can read
    * counters, but must not allocate, free, pause or resume. */
   void (*on_error)(const char* message, void* user);
-  void* user;
-  void (*trace_begin)(const char* name);
-  void (*trace_end)(void);
+  void* user; /* For all four callbacks. */
+  void (*trace_begin)(const char* name, void* user);
+  void (*trace_end)(void* user);
 } vmm_arena_options;
 
 #define VMM_ARENA_OPTIONS_INIT \
@@ -157,7 +165,8 @@ typedef struct vmm_device_info {
 vmm_status vmm_device(const vmm_arena* arena, vmm_device_info* info);
 /* As the driver sees it, so other processes change it. */
 vmm_status vmm_memory_info(const vmm_arena* arena, size_t* free_bytes, size_t* total_bytes);
-/* These three block. */
+/* These three block. The first two refuse memory of the arena that is paused, frozen or in a model
+ * with no lease, and wait for a call that is changing it. */
 vmm_status vmm_copy(const vmm_arena* arena, void* to, const void* from, size_t size);
 vmm_status vmm_fill(const vmm_arena* arena, void* to, uint8_t value, size_t size);
 vmm_status vmm_synchronize(const vmm_arena* arena);
@@ -182,6 +191,8 @@ vmm_status vmm_allocate_async(vmm_arena* arena, size_t size, void* stream, const
                               void** data);
 /* Waits for the device. During an announced capture it returns at once, and frees afterwards. */
 vmm_status vmm_deallocate(vmm_arena* arena, void* data);
+/* Frees as a destructor does: a failure goes to `on_error`, and a later call finishes the free. */
+void vmm_deallocate_quietly(vmm_arena* arena, void* data);
 vmm_status vmm_deallocate_async(vmm_arena* arena, void* data, void* stream);
 vmm_status vmm_record_use(vmm_arena* arena, const void* data, void* stream);
 vmm_status vmm_release_held(vmm_arena* arena, vmm_tags tags);
@@ -229,6 +240,8 @@ typedef struct vmm_growable_info {
 } vmm_growable_info;
 
 vmm_status vmm_growable_describe(const vmm_growable* buffer, vmm_growable_info* info);
+vmm_status vmm_growable_is_committed(const vmm_growable* buffer, size_t offset, size_t size,
+                                     bool* committed);
 /* These two are for one thread at a time. */
 vmm_status vmm_growable_resize(vmm_growable* buffer, size_t size, vmm_wait wait);
 vmm_status vmm_growable_commit_ahead(vmm_growable* buffer, size_t size);
@@ -247,7 +260,7 @@ typedef enum vmm_contents {
   VMM_CONTENTS_POISON
 } vmm_contents;
 typedef enum vmm_storage { VMM_STORAGE_HOST, VMM_STORAGE_DISK, VMM_STORAGE_SPILL } vmm_storage;
-typedef enum vmm_marking { VMM_MARK_INHERIT, VMM_MARK_KEEP, VMM_MARK_SKIP } vmm_marking;
+enum vmm_mark { VMM_MARK_INHERIT, VMM_MARK_KEEP, VMM_MARK_SKIP };
 typedef enum vmm_access { VMM_ACCESS_NONE, VMM_ACCESS_READ, VMM_ACCESS_READ_WRITE } vmm_access;
 typedef enum vmm_property { VMM_PROPERTY_SHAREABLE = 1, VMM_PROPERTY_RDMA = 2 } vmm_property;
 
@@ -292,7 +305,7 @@ void vmm_names_destroy(char** names);
 vmm_status vmm_move_buffer(vmm_arena* arena, const void* data, const char* tag);
 /* Forgets a tag that has no buffers. */
 vmm_status vmm_remove_tag(vmm_arena* arena, const char* tag);
-vmm_status vmm_mark(vmm_arena* arena, const void* data, size_t size, vmm_marking mark);
+vmm_status vmm_mark(vmm_arena* arena, const void* data, size_t size, enum vmm_mark mark);
 vmm_status vmm_freeze(vmm_arena* arena, const char* tag);
 vmm_status vmm_unfreeze(vmm_arena* arena, const char* tag);
 vmm_status vmm_set_limit(vmm_arena* arena, const char* tag, size_t bytes);
@@ -317,6 +330,7 @@ vmm_status vmm_import_buffer(const vmm_arena* arena, int socket, vmm_access acce
                              vmm_import** imported);
 void* vmm_import_data(const vmm_import* imported);
 size_t vmm_import_size(const vmm_import* imported);
+bool vmm_import_is_mapped(const vmm_import* imported);
 /* These two are for one thread at a time. The first lets go of the memory and keeps the addresses,
  * and the second maps what was sent next at them. */
 vmm_status vmm_import_unmap(vmm_import* imported);
@@ -339,7 +353,7 @@ vmm_status vmm_swap(vmm_arena* arena, vmm_tags out, vmm_tags in, vmm_report* rep
 
 typedef struct vmm_range {
   const void* data;
-  size_t size;
+  size_t size; /* In an order, and for blocking a stream, VMM_UNLIMITED means the whole buffer. */
 } vmm_range;
 
 /* For one call. Zero is the default for each member. */
@@ -359,6 +373,8 @@ typedef struct vmm_resume_options {
   size_t struct_size;
   int (*confirm)(void* user); /* Called once the contents are back, before any backup is dropped. */
   void* user;
+  const vmm_range* order; /* The bytes that are to arrive first. */
+  size_t order_count;
 } vmm_resume_options;
 
 /* For a framework that has to follow all of an arena's tags, whoever changes them. Zero is the
@@ -399,11 +415,11 @@ vmm_status vmm_resume_async(vmm_arena* arena, vmm_tags tags, const void* const* 
                             vmm_transfer** transfer);
 vmm_status vmm_swap_async(vmm_arena* arena, vmm_tags out, vmm_tags in, const void* const* order,
                           vmm_transfer** transfer);
-/* The same with `count` ranges. Here and below, a size of VMM_UNLIMITED means the whole buffer. */
-vmm_status vmm_resume_async_with(vmm_arena* arena, vmm_tags tags, const vmm_range* order,
-                                 size_t count, vmm_transfer** transfer);
-vmm_status vmm_swap_async_with(vmm_arena* arena, vmm_tags out, vmm_tags in, const vmm_range* order,
-                               size_t count, vmm_transfer** transfer);
+/* The `user` of the options must last until the transfer has ended. */
+vmm_status vmm_resume_async_with(vmm_arena* arena, vmm_tags tags, const vmm_resume_options* options,
+                                 vmm_transfer** transfer);
+vmm_status vmm_swap_async_with(vmm_arena* arena, vmm_tags out, vmm_tags in,
+                               const vmm_resume_options* options, vmm_transfer** transfer);
 /* Holds back later work on `stream` until the buffer around `data` has arrived. */
 vmm_status vmm_transfer_block(vmm_transfer* transfer, void* stream, const void* data);
 vmm_status vmm_transfer_block_range(vmm_transfer* transfer, void* stream, const void* data,
@@ -477,18 +493,20 @@ typedef struct vmm_model_options {
   double idle_timeout;
 } vmm_model_options;
 
-typedef struct vmm_model_statistics {
+struct vmm_model_stats {
   size_t struct_size;
   bool is_awake;
   size_t leases, waiters;
   uint64_t hits, misses, wakes, failed_wakes, evictions, timeouts, loaded_bytes, saved_bytes;
   double wait_seconds;
-} vmm_model_statistics;
+};
 
 vmm_status vmm_model_add(vmm_residency* residency, const char* model, vmm_tags tags,
                          const vmm_model_options* options);
 vmm_status vmm_model_configure(vmm_residency* residency, const char* model,
                                const vmm_model_options* options);
+vmm_status vmm_model_get_options(const vmm_residency* residency, const char* model,
+                                 vmm_model_options* options);
 vmm_status vmm_model_remove(vmm_residency* residency, const char* model);
 vmm_status vmm_model_prefetch(vmm_residency* residency, const char* model);
 vmm_status vmm_model_sleep(vmm_residency* residency, const char* model);
@@ -500,7 +518,7 @@ vmm_status vmm_models_sleep(vmm_residency* residency, vmm_tags models);
 vmm_status vmm_residency_make_room(vmm_residency* residency, size_t bytes,
                                    size_t* released_or_null);
 vmm_status vmm_model_stats(const vmm_residency* residency, const char* model,
-                           vmm_model_statistics* stats);
+                           struct vmm_model_stats* stats);
 /* As `vmm_list_tags`. */
 vmm_status vmm_list_models(const vmm_residency* residency, char*** names);
 
@@ -553,13 +571,13 @@ vmm_status vmm_deep_sleep_free_bytes(int device, size_t* bytes);
 
 /* Statistics */
 
-typedef struct vmm_statistics {
+struct vmm_stats {
   size_t struct_size;
   size_t live_buffers, live_bytes, resident_bytes, paused_bytes, cached_bytes, pending_bytes;
   size_t held_bytes, reserved_bytes, backup_bytes, disk_bytes;
-} vmm_statistics;
+};
 
-vmm_status vmm_stats(const vmm_arena* arena, vmm_tags tags, vmm_statistics* stats);
+vmm_status vmm_stats(const vmm_arena* arena, vmm_tags tags, struct vmm_stats* stats);
 vmm_status vmm_host_bytes(const vmm_arena* arena, size_t* bytes);
 vmm_status vmm_to_json(const vmm_arena* arena, char** text);
 void vmm_text_destroy(char* text);
@@ -589,6 +607,16 @@ void vmm_throw_last_error(void);
 /* For cupy.cuda.CFunctionAllocator. `tag` is a string, or null for the thread's. */
 void* vmm_cupy_malloc(void* tag, size_t size, int device);
 void vmm_cupy_free(void* tag, void* data, int device);
+
+/* The two calls that open an arena first check that the library is of this header's release. */
+static inline vmm_status vmm_check_version_and_open(
+    vmm_status (*open_arena)(int, const vmm_arena_options*, vmm_arena**), int device,
+    const vmm_arena_options* options, vmm_arena** arena) {
+  const vmm_status status = vmm_check_version(VMM_HEADER_VERSION);
+  return status != VMM_OK ? status : open_arena(device, options, arena);
+}
+#define vmm_arena_create(...) vmm_check_version_and_open(vmm_arena_create, __VA_ARGS__)
+#define vmm_process_arena(...) vmm_check_version_and_open(vmm_process_arena, __VA_ARGS__)
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -9,7 +9,7 @@ namespace {
 template <class Allocate>
 vmm_status make_buffer(vmm_arena* arena, vmm_buffer** buffer, Allocate allocate) {
   return ask(arena, buffer, [&](auto& a) {
-    return new vmm_buffer{std::make_shared<vmm::Buffer>(allocate(a)), arena->backend,
+    return new vmm_buffer{std::make_shared<vmm::Buffer>(allocate(a)), a.device().backend_name(),
                           a.device().ordinal()};
   });
 }
@@ -29,7 +29,7 @@ vmm_status vmm_allocate_aligned(vmm_arena* arena, size_t size, size_t alignment,
 vmm_status vmm_allocate_async(vmm_arena* arena, size_t size, void* stream, const char* tag,
                               void** data) {
   return ask(arena, data, [&](auto& a) {
-    return a.allocate_async(size, stream_for(a, stream), tag_of(tag)).release();
+    return a.allocate_async(size, stream_for(*arena, stream), tag_of(tag)).release();
   });
 }
 
@@ -37,12 +37,16 @@ vmm_status vmm_deallocate(vmm_arena* arena, void* data) {
   return run(arena, [&](auto& a) { a.deallocate(data); });
 }
 
+void vmm_deallocate_quietly(vmm_arena* arena, void* data) {
+  run(arena, [&](auto& a) { a.deallocate_quietly(data); });
+}
+
 vmm_status vmm_deallocate_async(vmm_arena* arena, void* data, void* stream) {
-  return run(arena, [&](auto& a) { a.deallocate_async(data, stream_for(a, stream)); });
+  return run(arena, [&](auto& a) { a.deallocate_async(data, stream_for(*arena, stream)); });
 }
 
 vmm_status vmm_record_use(vmm_arena* arena, const void* data, void* stream) {
-  return run(arena, [&](auto& a) { a.record_use(data, stream_for(a, stream)); });
+  return run(arena, [&](auto& a) { a.record_use(data, stream_for(*arena, stream)); });
 }
 
 vmm_status vmm_release_held(vmm_arena* arena, vmm_tags tags) {
@@ -77,7 +81,7 @@ vmm_status vmm_buffer_create_aligned(vmm_arena* arena, size_t size, size_t align
 vmm_status vmm_buffer_create_async(vmm_arena* arena, size_t size, void* stream, const char* tag,
                                    vmm_buffer** buffer) {
   return make_buffer(arena, buffer, [&](auto& a) {
-    return a.allocate_async(size, stream_for(a, stream), tag_of(tag));
+    return a.allocate_async(size, stream_for(*arena, stream), tag_of(tag));
   });
 }
 
@@ -90,7 +94,7 @@ void vmm_buffer_destroy(vmm_buffer* buffer) { delete buffer; }
 vmm_status vmm_buffer_destroy_async(vmm_arena* arena, vmm_buffer* buffer, void* stream) {
   return run(arena, [&](auto& a) {
     if (buffer != nullptr && buffer->memory.use_count() == 1) {
-      a.deallocate_async(std::move(*buffer->memory), stream_for(a, stream));
+      a.deallocate_async(std::move(*buffer->memory), stream_for(*arena, stream));
     }
     delete buffer;
   });

@@ -8,68 +8,99 @@ namespace {
 
 int gpu_count() { return built_for_gpu ? vmm::Device<vmm::DefaultBackend>::count() : 0; }
 
-template <class B>
-std::unique_ptr<vmm_arena> open_arena(int ordinal, const vmm_arena_options& given) {
-  vmm::ErrorHandler on_error = report_to_default_handler;
-  if (given.on_error != nullptr) {
-    on_error = [given](const std::exception& e) { given.on_error(e.what(), given.user); };
-  }
-  const vmm::Device<B> device = open_device<B>(ordinal, std::move(on_error));
+/// For `vmm_text_destroy`.
+char* text_of(const std::string& text) {
+  char* copy = new char[text.size() + 1];
+  std::memcpy(copy, text.c_str(), text.size() + 1);
+  return copy;
+}
 
+vmm::ArenaOptions arena_options_of(const vmm_arena_options& given) {
   vmm::ArenaOptions options{.margin = given.margin,
                             .max_cached_bytes = given.max_cached_bytes,
                             .max_host_bytes = given.max_host_bytes,
                             .threads = given.threads,
                             .huge_pages = given.huge_pages,
-                            .renew_addresses = given.renew_addresses,
-                            .tracer = {given.trace_begin, given.trace_end}};
+                            .renew_addresses = given.renew_addresses};
   if (given.quota != nullptr) options.quota = given.quota->object;
   if (given.on_progress != nullptr) {
     options.on_progress = [given](std::size_t done, std::size_t total) {
       check_callback(given.on_progress(done, total, given.user), "on_progress");
     };
   }
+  if (given.trace_begin != nullptr) {
+    options.tracer.begin = [given](const char* name) { given.trace_begin(name, given.user); };
+  }
+  if (given.trace_end != nullptr) options.tracer.end = [given] { given.trace_end(given.user); };
+  return options;
+}
+
+std::unique_ptr<vmm_arena> open_arena(vmm_backend backend, int ordinal,
+                                      const vmm_arena_options& given) {
+  vmm::ErrorHandler on_error = report_to_default_handler;
+  if (given.on_error != nullptr) {
+    on_error = [given](const std::exception& e) { given.on_error(e.what(), given.user); };
+  }
+  const auto device = open_device(backend, ordinal, std::move(on_error));
+  vmm::ArenaOptions options = arena_options_of(given);
   const auto open = [&](std::string why_no_kernels) {
-    return std::make_unique<vmm_arena>(
-        vmm_arena{vmm::PausableArena<B>{device, options}, B::name, std::move(why_no_kernels)});
+    return std::make_unique<vmm_arena>(vmm_arena{vmm::PausableArena{device, options},
+                                                 backend == VMM_HOST, std::move(why_no_kernels)});
   };
 
-  if constexpr (std::is_same_v<B, vmm::Host>) {
-    return open("");
-  } else {
+  if (backend == VMM_HOST) return open("");
 #ifdef VMM_HAS_KERNELS
-    try {
-      options.kernels = built_in_kernels();
-      return open("");
-    } catch (const vmm::Error& error) {
-      // A driver or a GPU that is too old for the kernels can still do all the rest.
-      if (error.cause() != vmm::Cause::driver) throw;
-      options.kernels = {};
-      return open(error.what());
-    }
-#else
-    return open("the library was built without a GPU compiler");
-#endif
+  try {
+    options.kernels = built_in_kernels();
+    return open("");
+  } catch (const vmm::Error& error) {
+    // A driver or a GPU that is too old for the kernels can still do all the rest.
+    if (error.cause() != vmm::Cause::driver) throw;
+    options.kernels = {};
+    return open(error.what());
   }
+#else
+  return open("the library was built without a GPU compiler");
+#endif
 }
 
 }  // namespace
+
+vmm::Device<vmm::AnyBackend> vmm::c::open_device(vmm_backend backend, int ordinal,
+                                                 ErrorHandler on_error) {
+  // An arena on the host has nothing to do with a GPU's captures.
+  if (backend == VMM_HOST) return erase_backend(Device<Host>{ordinal, {std::move(on_error)}});
+  if (!built_for_gpu) {
+    throw Refusal{VMM_UNAVAILABLE, "this build of vmm is for the host: it found no CUDA or ROCm"};
+  }
+  const bool may_exist = static_cast<std::size_t>(ordinal) < most_devices;
+  const CaptureGate captures = may_exist ? capture_gate_of(ordinal) : CaptureGate{};
+  return erase_backend(Device<DefaultBackend>{ordinal, {std::move(on_error), captures}});
+}
 
 std::unique_ptr<vmm_arena> vmm::c::make_arena(int device, const vmm_arena_options* given,
                                               vmm_backend automatic) {
   const auto options = read_struct<vmm_arena_options>(given, VMM_ARENA_OPTIONS_INIT);
   vmm_backend backend = enum_of(options.backend, VMM_HOST, "backend");
   if (backend == VMM_AUTO) backend = automatic;
-  if (backend == VMM_HOST || (backend == VMM_AUTO && gpu_count() == 0)) {
-    return open_arena<Host>(device, options);
-  }
-  if (!built_for_gpu) {
-    throw Refusal{VMM_UNAVAILABLE, "this build of vmm is for the host: it found no CUDA or ROCm"};
-  }
-  return open_arena<DefaultBackend>(device, options);
+  if (backend == VMM_AUTO) backend = gpu_count() != 0 ? VMM_GPU : VMM_HOST;
+  return open_arena(backend, device, options);
 }
 
+static_assert(std::string_view{VMM_VERSION} == VMM_HEADER_VERSION,
+              "vmm.h must have the version that CMakeLists.txt has");
+
 const char* vmm_version() { return VMM_VERSION; }
+
+vmm_status vmm_check_version(const char* header_version) {
+  return guarded([&] {
+    const std::string wanted = &required(header_version, "the version");
+    if (wanted == VMM_VERSION) return;
+    throw Refusal{VMM_UNAVAILABLE, "the program was built with vmm.h of release " + wanted +
+                                       ", but has loaded libvmm " VMM_VERSION
+                                       ": rebuild it, or load the library of that release"};
+  });
+}
 
 const char* vmm_built_backend() { return vmm::DefaultBackend::name; }
 
@@ -77,6 +108,14 @@ vmm_status vmm_gpu_count(int* count) { return produce(count, gpu_count); }
 
 vmm_status vmm_parse_size(const char* text, size_t* bytes) {
   return produce(bytes, [&] { return vmm::parse_size(&required(text, "text")); });
+}
+
+vmm_status vmm_parse_duration(const char* text, double* seconds) {
+  return produce(seconds, [&] { return vmm::parse_duration(&required(text, "text")).count(); });
+}
+
+vmm_status vmm_format_size(size_t bytes, char** text) {
+  return produce(text, [&] { return text_of(vmm::format_size(bytes)); });
 }
 
 vmm_status vmm_quota_create(size_t limit, const vmm_quota* parent, vmm_quota** quota) {
@@ -93,19 +132,19 @@ vmm_status vmm_quota_named(const char* name, size_t limit, vmm_quota** quota) {
 void vmm_quota_destroy(vmm_quota* quota) { delete quota; }
 
 vmm_status vmm_quota_set_limit(vmm_quota* quota, size_t bytes) {
-  return guarded([&] { required(quota, "quota").object.set_limit(bytes); });
+  return run(quota, [&](auto& q) { q.set_limit(bytes); });
 }
 
 vmm_status vmm_quota_limit(const vmm_quota* quota, size_t* bytes) {
-  return produce(bytes, [&] { return required(quota, "quota").object.limit(); });
+  return ask(quota, bytes, [](auto& q) { return q.limit(); });
 }
 
 vmm_status vmm_quota_used(const vmm_quota* quota, size_t* bytes) {
-  return produce(bytes, [&] { return required(quota, "quota").object.used(); });
+  return ask(quota, bytes, [](auto& q) { return q.used(); });
 }
 
 vmm_status vmm_quota_available(const vmm_quota* quota, size_t* bytes) {
-  return produce(bytes, [&] { return required(quota, "quota").object.available(); });
+  return ask(quota, bytes, [](auto& q) { return q.available(); });
 }
 
 vmm_status vmm_arena_create(int device, const vmm_arena_options* options, vmm_arena** arena) {
@@ -119,8 +158,8 @@ void vmm_arena_destroy(vmm_arena* arena) {
 vmm_status vmm_device(const vmm_arena* arena, vmm_device_info* info) {
   return produce_struct(info, [&] {
     return with(arena, [&](auto& a) {
-      return vmm_device_info{0, arena->backend, a.device().ordinal(), arena->why_no_kernels.empty(),
-                             a.device().granularity()};
+      return vmm_device_info{0, intern(a.device().backend_name()), a.device().ordinal(),
+                             arena->why_no_kernels.empty(), a.device().granularity()};
     });
   });
 }
@@ -136,14 +175,14 @@ vmm_status vmm_memory_info(const vmm_arena* arena, size_t* free_bytes, size_t* t
 vmm_status vmm_copy(const vmm_arena* arena, void* to, const void* from, size_t size) {
   return run(arena, [&](auto& a) {
     if (size == 0) return;
-    a.device().copy(&required(static_cast<char*>(to), "to"),
-                    &required(static_cast<const char*>(from), "from"), size);
+    a.copy(&required(static_cast<char*>(to), "to"),
+           &required(static_cast<const char*>(from), "from"), size);
   });
 }
 
 vmm_status vmm_fill(const vmm_arena* arena, void* to, uint8_t value, size_t size) {
   return run(arena, [&](auto& a) {
-    if (size != 0) a.device().fill(&required(static_cast<char*>(to), "to"), std::byte{value}, size);
+    if (size != 0) a.fill(&required(static_cast<char*>(to), "to"), std::byte{value}, size);
   });
 }
 
@@ -178,20 +217,21 @@ vmm_status vmm_set_max_host_bytes(vmm_arena* arena, size_t bytes) {
   return run(arena, [&](auto& a) { a.set_max_host_bytes(bytes); });
 }
 
-vmm_status vmm_stats(const vmm_arena* arena, vmm_tags tags, vmm_statistics* stats) {
+vmm_status vmm_stats(const vmm_arena* arena, vmm_tags tags, struct vmm_stats* stats) {
   return produce_struct(stats, [&] {
     const vmm::Stats s = with(arena, [&](auto& a) { return a.stats(tags_of(tags)); });
-    return vmm_statistics{0,
-                          s.live_buffers,
-                          s.live_bytes,
-                          s.resident_bytes,
-                          s.paused_bytes,
-                          s.cached_bytes,
-                          s.pending_bytes,
-                          s.held_bytes,
-                          s.reserved_bytes,
-                          s.backup_bytes,
-                          s.disk_bytes};
+    const struct vmm_stats converted{0,
+                                     s.live_buffers,
+                                     s.live_bytes,
+                                     s.resident_bytes,
+                                     s.paused_bytes,
+                                     s.cached_bytes,
+                                     s.pending_bytes,
+                                     s.held_bytes,
+                                     s.reserved_bytes,
+                                     s.backup_bytes,
+                                     s.disk_bytes};
+    return converted;
   });
 }
 
@@ -200,12 +240,7 @@ vmm_status vmm_host_bytes(const vmm_arena* arena, size_t* bytes) {
 }
 
 vmm_status vmm_to_json(const vmm_arena* arena, char** text) {
-  return ask(arena, text, [](auto& a) {
-    const std::string json = a.to_json();
-    char* copy = new char[json.size() + 1];
-    std::memcpy(copy, json.c_str(), json.size() + 1);
-    return copy;
-  });
+  return ask(arena, text, [](auto& a) { return text_of(a.to_json()); });
 }
 
 void vmm_text_destroy(char* text) { delete[] text; }

@@ -2,9 +2,9 @@
 
 // What every entry point needs: checked arguments on the way in, and a status on the way out.
 
-#include <algorithm>
 #include <cstddef>
 #include <cstring>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,6 +12,10 @@
 #include "vmm.h"
 #include "vmm/error.hpp"
 #include "vmm/tags.hpp"
+
+// Here the two are defined, and their version needs no check.
+#undef vmm_arena_create
+#undef vmm_process_arena
 
 namespace vmm::c {
 
@@ -73,43 +77,37 @@ Enum enum_of(const CEnum& value, Enum last, const char* name) {
 }
 
 template <class Struct>
-std::size_t size_of(const Struct* given) {
-  constexpr std::size_t implausible = 4096;
-  const std::size_t size = required(given, "the struct").struct_size;
-  if (size < sizeof size || size > implausible || size % alignof(Struct) != 0) {
-    throw Refusal{VMM_INVALID_ARGUMENT, "struct_size is not set to the size of the struct"};
-  }
-  return size;
+void check_size(const Struct& given) {
+  if (given.struct_size == sizeof given) return;
+  throw Refusal{
+      VMM_INVALID_ARGUMENT,
+      "struct_size is " + std::to_string(given.struct_size) + " and not " +
+          std::to_string(sizeof given) +
+          ": set it, and build the program with the vmm.h of release " VMM_HEADER_VERSION};
 }
 
-/// Members that an older caller lacks keep their `defaults`. Those of a newer one must be zero.
 template <class Struct>
-Struct read_struct(const Struct* given, Struct defaults) {
+Struct read_struct(const Struct* given, Struct defaults = {}) {
   if (given == nullptr) return defaults;
-  const std::size_t size = size_of(given);
-  const std::size_t known = std::min(size, sizeof(Struct));
-  const auto* bytes = reinterpret_cast<const char*>(given);
-  if (std::any_of(bytes + known, bytes + size, [](char byte) { return byte != 0; })) {
-    throw Refusal{VMM_UNAVAILABLE, "an option is set that this version of vmm does not have"};
-  }
-  std::memcpy(&defaults, given, known);
-  return defaults;
+  check_size(*given);
+  return *given;
 }
 
-/// Fills in as much as the caller has room for, and zeroes what only the caller knows.
-template <class Struct>
-void write_struct(Struct* result, std::size_t size, Struct value) noexcept {
-  value.struct_size = size;
-  std::memset(result, 0, size);
-  std::memcpy(result, &value, std::min(size, sizeof value));
-}
-
+/// `make` need not set `struct_size`.
 template <class Struct, class Make>
 vmm_status produce_struct(Struct* result, Make make) noexcept {
   return guarded([&] {
-    const std::size_t size = size_of(result);
-    write_struct<Struct>(result, size, make());
+    check_size(required(result, "the struct"));
+    *result = make();
+    result->struct_size = sizeof *result;
   });
+}
+
+/// Its last copy calls `release`, unless that is null.
+inline std::shared_ptr<void> share_user(void* user, void (*release)(void*)) {
+  return {user, [release](void* pointer) {
+            if (release != nullptr) release(pointer);
+          }};
 }
 
 inline std::string_view tag_of(const char* tag) { return tag != nullptr ? tag : default_tag; }

@@ -1,5 +1,7 @@
 // Several arenas that change as one.
 
+#include <algorithm>
+
 #include "handles.hpp"
 #include "pausing.hpp"
 
@@ -7,29 +9,13 @@ using namespace vmm::c;
 
 namespace {
 
-template <class B>
-vmm_group* make_group(std::span<vmm_arena* const> handles) {
-  std::vector<vmm::PausableArena<B>*> arenas;
-  for (vmm_arena* handle : handles) {
-    arenas.push_back(std::get_if<vmm::PausableArena<B>>(&required(handle, "an arena").object));
-    if (arenas.back() == nullptr) {
-      throw Refusal{VMM_INVALID_ARGUMENT, "the arenas of a group must have one backend"};
-    }
-  }
-  return new vmm_group{vmm::ArenaGroup<B>{arenas}};
-}
-
-/// The first report's `struct_size` says how far apart they are.
+/// Only the first report needs its `struct_size`.
 template <class Use>
 vmm_status run_group(vmm_group* group, vmm_report* reports, Use use) {
   return run(group, [&](auto& g) {
-    const std::size_t size = reports != nullptr && g.size() != 0 ? size_of(reports) : 0;
-    auto* next = reinterpret_cast<char*>(reports);
-    for (const vmm::Report& report : use(g)) {
-      if (next == nullptr) break;
-      write_struct(reinterpret_cast<vmm_report*>(next), size, report_of(report));
-      next += size;
-    }
+    if (reports != nullptr && g.size() != 0) check_size(*reports);
+    const std::vector<vmm::Report> results = use(g);
+    if (reports != nullptr) std::ranges::transform(results, reports, report_of);
   });
 }
 
@@ -37,10 +23,14 @@ vmm_status run_group(vmm_group* group, vmm_report* reports, Use use) {
 
 vmm_status vmm_group_create(vmm_arena* const* arenas, size_t count, vmm_group** group) {
   return produce(group, [&] {
-    const std::span<vmm_arena* const> handles = array_of(arenas, count, "the array of arenas");
-    if (handles.empty()) return make_group<vmm::Host>(handles);
-    return with(handles.front(),
-                [&]<class B>(vmm::PausableArena<B>&) { return make_group<B>(handles); });
+    std::vector<vmm::PausableArena<vmm::AnyBackend>*> members;
+    for (vmm_arena* arena : array_of(arenas, count, "the array of arenas")) {
+      members.push_back(&required(arena, "an arena").object);
+      if (arena->is_host != arenas[0]->is_host) {
+        throw Refusal{VMM_INVALID_ARGUMENT, "the arenas of a group must have one backend"};
+      }
+    }
+    return new vmm_group{vmm::ArenaGroup{members}};
   });
 }
 

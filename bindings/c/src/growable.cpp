@@ -30,6 +30,11 @@ vmm_status vmm_growable_describe(const vmm_growable* buffer, vmm_growable_info* 
   });
 }
 
+vmm_status vmm_growable_is_committed(const vmm_growable* buffer, size_t offset, size_t size,
+                                     bool* committed) {
+  return ask(buffer, committed, [&](auto& b) { return b.is_committed(offset, size); });
+}
+
 vmm_status vmm_growable_resize(vmm_growable* buffer, size_t size, vmm_wait wait) {
   return run(buffer, [&](auto& b) { b.resize(size, wait_of(wait)); });
 }
@@ -48,9 +53,7 @@ vmm_status vmm_growable_decommit(vmm_growable* buffer, size_t offset, size_t siz
 
 vmm_status vmm_growable_alias(vmm_growable* buffer, size_t offset, const vmm_growable* source,
                               size_t source_offset, size_t size, vmm_wait wait) {
-  return run(buffer, [&]<class B>(vmm::GrowableBuffer<B>& b) {
-    const auto* from = std::get_if<vmm::GrowableBuffer<B>>(&required(source, "the source").object);
-    if (from == nullptr) throw Refusal{VMM_INVALID_ARGUMENT, "alias: the backends differ"};
-    b.alias(offset, *from, source_offset, size, wait_of(wait));
+  return run(buffer, [&](auto& b) {
+    b.alias(offset, required(source, "the source").object, source_offset, size, wait_of(wait));
   });
 }

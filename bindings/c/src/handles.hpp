@@ -4,7 +4,6 @@
 #include <string>
 #include <type_traits>
 #include <utility>
-#include <variant>
 
 #include "boundary.hpp"
 #include "vmm/backend/host.hpp"
@@ -14,26 +13,21 @@ namespace vmm::c {
 
 inline constexpr bool built_for_gpu = !std::is_same_v<DefaultBackend, Host>;
 
-/// A GPU build has `Host` as well, so that it is of use on a machine with no GPU.
-template <template <class> class Of>
-using OnAnyBackend = std::conditional_t<built_for_gpu, std::variant<Of<Host>, Of<DefaultBackend>>,
-                                        std::variant<Of<Host>>>;
-
 /// Defined in kernels.cu, if the build has a GPU compiler.
 Kernels built_in_kernels();
 
-template <template <class> class Of, class B>
-typename B::Stream stream_for(const Of<B>& /*owner*/, void* stream) {
-  if (std::is_same_v<B, Host> && stream != nullptr) {
+/// `handle` is that of an arena, a transfer or a lease.
+void* stream_for(const auto& handle, void* stream) {
+  if (handle.is_host && stream != nullptr) {
     throw Refusal{VMM_INVALID_ARGUMENT, "the host backend has only the null stream"};
   }
-  return static_cast<typename B::Stream>(stream);
+  return stream;
 }
 
 /// Calls `use` with the C++ object behind a handle.
 template <class Handle, class Use>
 auto with(Handle* handle, Use use) {
-  return std::visit(use, required(handle, "the handle").object);
+  return use(required(handle, "the handle").object);
 }
 
 template <class Handle, class Use>
@@ -51,38 +45,41 @@ vmm_status ask(Handle* handle, T* result, Use use) noexcept {
 // NOLINTBEGIN(readability-identifier-naming)
 
 struct vmm_arena {
-  vmm::c::OnAnyBackend<vmm::PausableArena> object;
-  const char* backend;
+  vmm::PausableArena<vmm::AnyBackend> object;
+  bool is_host;
   std::string why_no_kernels = {};  ///< Empty if there are kernels.
   bool lasts = false;               ///< It belongs to the process.
 };
 
 struct vmm_transfer {
-  vmm::c::OnAnyBackend<vmm::Transfer> object;
+  vmm::Transfer<vmm::AnyBackend> object;
+  bool is_host;
 };
 
 struct vmm_group {
-  vmm::c::OnAnyBackend<vmm::ArenaGroup> object;
+  vmm::ArenaGroup<vmm::AnyBackend> object;
 };
 
 struct vmm_growable {
-  vmm::c::OnAnyBackend<vmm::GrowableBuffer> object;
+  vmm::GrowableBuffer<vmm::AnyBackend> object;
 };
 
 struct vmm_import {
-  vmm::c::OnAnyBackend<vmm::ImportedBuffer> object;
+  vmm::ImportedBuffer<vmm::AnyBackend> object;
 };
 
 struct vmm_lease {
-  vmm::c::OnAnyBackend<vmm::Lease> object;
+  vmm::Lease<vmm::AnyBackend> object;
+  bool is_host;
 };
 
 struct vmm_residency {
-  vmm::c::OnAnyBackend<vmm::Residency> object;
+  vmm::Residency<vmm::AnyBackend> object;
+  bool is_host;
 };
 
 struct vmm_host_registration {
-  vmm::c::OnAnyBackend<vmm::HostRegistration> object;
+  vmm::HostRegistration<vmm::AnyBackend> object;
 };
 
 struct vmm_capture {
@@ -123,13 +120,9 @@ CaptureGate capture_gate_of(int device);
 
 void report_to_default_handler(const std::exception& error);
 
-/// An arena on the host has nothing to do with a GPU's captures.
-template <class B>
-Device<B> open_device(int ordinal, ErrorHandler on_error = report_to_default_handler) {
-  const bool is_gpu = !std::is_same_v<B, Host> && static_cast<std::size_t>(ordinal) < most_devices;
-  return Device<B>{ordinal,
-                   {std::move(on_error), is_gpu ? capture_gate_of(ordinal) : CaptureGate{}}};
-}
+/// `backend` is VMM_HOST or VMM_GPU. A GPU build has both, so that it is of use without a GPU.
+Device<AnyBackend> open_device(vmm_backend backend, int ordinal,
+                               ErrorHandler on_error = report_to_default_handler);
 
 /// `automatic` is what VMM_AUTO stands for.
 std::unique_ptr<vmm_arena> make_arena(int device, const vmm_arena_options* given,

@@ -21,12 +21,21 @@ std::vector<const void*> order_of(const void* const* order) {
   return pointers;
 }
 
+vmm::ResumeOptions resume_options_of(const vmm_resume_options* options) {
+  const vmm_resume_options given = read_struct(options);
+  return {ranges_of(given.order, given.order_count, "the order"), confirm_of(given)};
+}
+
+/// `start` takes the C++ arena.
+template <class Start>
+vmm_status start_transfer(vmm_arena* arena, vmm_transfer** transfer, Start start) {
+  return ask(arena, transfer, [&](auto& a) { return new vmm_transfer{start(a), arena->is_host}; });
+}
+
 /// At offset zero. The last copy of it calls `release`.
 vmm::FileRange file_range_of(const vmm_file* file) {
-  const vmm_file given = read_struct(&required(file, "the file"), {});
-  const std::shared_ptr<void> user{given.user, [release = given.release](void* pointer) {
-                                     if (release != nullptr) release(pointer);
-                                   }};
+  const vmm_file given = read_struct(&required(file, "the file"));
+  const std::shared_ptr<void> user = share_user(given.user, given.release);
   vmm::FileRange range{&required(given.path, "the path")};
   range.immutable = given.immutable;
   if (given.read == nullptr) return range;
@@ -97,7 +106,7 @@ vmm_status vmm_resume(vmm_arena* arena, vmm_tags tags, vmm_report* report) {
 vmm_status vmm_resume_with(vmm_arena* arena, vmm_tags tags, const vmm_resume_options* options,
                            vmm_report* report) {
   return run_reporting(arena, report, [&](auto& a) {
-    return a.resume_with(tags_of(tags), {.confirm = confirm_of(read_struct(options, {}))});
+    return a.resume_with(tags_of(tags), resume_options_of(options));
   });
 }
 
@@ -113,47 +122,43 @@ vmm_status vmm_swap_with(vmm_arena* arena, vmm_tags out, vmm_tags in,
 }
 
 vmm_status vmm_pause_async(vmm_arena* arena, vmm_tags tags, vmm_transfer** transfer) {
-  return ask(arena, transfer,
-             [&](auto& a) { return new vmm_transfer{a.pause_async(tags_of(tags))}; });
+  return start_transfer(arena, transfer, [&](auto& a) { return a.pause_async(tags_of(tags)); });
 }
 
 vmm_status vmm_resume_async(vmm_arena* arena, vmm_tags tags, const void* const* order,
                             vmm_transfer** transfer) {
-  return ask(arena, transfer, [&](auto& a) {
-    return new vmm_transfer{a.resume_async(tags_of(tags), order_of(order))};
-  });
+  return start_transfer(arena, transfer,
+                        [&](auto& a) { return a.resume_async(tags_of(tags), order_of(order)); });
 }
 
 vmm_status vmm_swap_async(vmm_arena* arena, vmm_tags out, vmm_tags in, const void* const* order,
                           vmm_transfer** transfer) {
-  return ask(arena, transfer, [&](auto& a) {
-    return new vmm_transfer{a.swap_async(tags_of(out), tags_of(in), order_of(order))};
+  return start_transfer(arena, transfer, [&](auto& a) {
+    return a.swap_async(tags_of(out), tags_of(in), order_of(order));
   });
 }
 
-vmm_status vmm_resume_async_with(vmm_arena* arena, vmm_tags tags, const vmm_range* order,
-                                 size_t count, vmm_transfer** transfer) {
-  return ask(arena, transfer, [&](auto& a) {
-    return new vmm_transfer{
-        a.resume_async_with(tags_of(tags), {ranges_of(order, count, "the order")})};
+vmm_status vmm_resume_async_with(vmm_arena* arena, vmm_tags tags, const vmm_resume_options* options,
+                                 vmm_transfer** transfer) {
+  return start_transfer(arena, transfer, [&](auto& a) {
+    return a.resume_async_with(tags_of(tags), resume_options_of(options));
   });
 }
 
-vmm_status vmm_swap_async_with(vmm_arena* arena, vmm_tags out, vmm_tags in, const vmm_range* order,
-                               size_t count, vmm_transfer** transfer) {
-  return ask(arena, transfer, [&](auto& a) {
-    return new vmm_transfer{
-        a.swap_async_with(tags_of(out), tags_of(in), {ranges_of(order, count, "the order")})};
+vmm_status vmm_swap_async_with(vmm_arena* arena, vmm_tags out, vmm_tags in,
+                               const vmm_resume_options* options, vmm_transfer** transfer) {
+  return start_transfer(arena, transfer, [&](auto& a) {
+    return a.swap_async_with(tags_of(out), tags_of(in), resume_options_of(options));
   });
 }
 
 vmm_status vmm_transfer_block(vmm_transfer* transfer, void* stream, const void* data) {
-  return run(transfer, [&](auto& t) { t.block(stream_for(t, stream), data); });
+  return run(transfer, [&](auto& t) { t.block(stream_for(*transfer, stream), data); });
 }
 
 vmm_status vmm_transfer_block_range(vmm_transfer* transfer, void* stream, const void* data,
                                     size_t size) {
-  return run(transfer, [&](auto& t) { t.block(stream_for(t, stream), data, size); });
+  return run(transfer, [&](auto& t) { t.block(stream_for(*transfer, stream), data, size); });
 }
 
 vmm_status vmm_transfer_is_done(const vmm_transfer* transfer, bool* done) {

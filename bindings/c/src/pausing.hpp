@@ -46,7 +46,7 @@ inline std::function<std::vector<ByteRange>()> find_unused_of(const auto& given)
 }
 
 inline PauseOptions pause_options_of(const vmm_pause_options* options) {
-  const vmm_pause_options given = read_struct(options, {});
+  const vmm_pause_options given = read_struct(options);
   PauseOptions converted{.find_unused = find_unused_of(given), .confirm = confirm_of(given)};
   if (given.overrides_contents) {
     converted.contents = enum_of(given.contents, Contents::poison, "contents");
@@ -55,18 +55,9 @@ inline PauseOptions pause_options_of(const vmm_pause_options* options) {
 }
 
 inline vmm_report report_of(const Report& r) {
-  return vmm_report{0,
-                    r.released_bytes,
-                    r.restored_bytes,
-                    r.kept_bytes,
-                    r.saved_bytes,
-                    r.loaded_bytes,
-                    r.hoarded_bytes,
-                    r.wait_seconds,
-                    r.scan_seconds,
-                    r.pin_seconds,
-                    r.copy_seconds,
-                    r.map_seconds,
+  return vmm_report{sizeof(vmm_report), r.released_bytes, r.restored_bytes, r.kept_bytes,
+                    r.saved_bytes,      r.loaded_bytes,   r.hoarded_bytes,  r.wait_seconds,
+                    r.scan_seconds,     r.pin_seconds,    r.copy_seconds,   r.map_seconds,
                     r.total_seconds};
 }
 

@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "handles.hpp"
@@ -18,7 +19,10 @@ using ProcessDeepSleep = vmm::DeepSleep<vmm::DefaultBackend>;
 
 // Never destroyed, since destructors need them during exit.
 std::array<std::atomic<const vmm::CaptureGate*>, most_devices> capture_gates;
-std::atomic<void (*)(const char*)> default_error_handler;
+
+std::mutex handler_mutex;
+void (*default_error_handler)(const char*, void*);
+void* default_error_user;
 
 }  // namespace
 
@@ -41,11 +45,17 @@ vmm::CaptureGate vmm::c::capture_gate_of(int device) {
 }
 
 void vmm::c::report_to_default_handler(const std::exception& error) {
-  if (const auto handler = default_error_handler.load()) handler(error.what());
+  std::unique_lock lock{handler_mutex};
+  const auto handler = default_error_handler;
+  void* user = default_error_user;
+  lock.unlock();
+  if (handler != nullptr) handler(error.what(), user);
 }
 
-void vmm_set_default_error_handler(void (*handler)(const char* message)) {
+void vmm_set_default_error_handler(void (*handler)(const char* message, void* user), void* user) {
+  const std::lock_guard lock{handler_mutex};
   default_error_handler = handler;
+  default_error_user = user;
 }
 
 vmm_status vmm_capture_begin(int device, vmm_capture** capture) {

@@ -10,7 +10,7 @@ namespace {
 std::string_view model_of(const char* model) { return &required(model, "the model"); }
 
 vmm::ModelOptions model_options_of(const vmm_model_options* options) {
-  const vmm_model_options given = read_struct(options, {});
+  const vmm_model_options given = read_struct(options);
   return {.priority = given.priority,
           .pinned = given.pinned,
           .minimum_stay = vmm::Seconds{given.minimum_stay},
@@ -31,7 +31,8 @@ vmm::AcquireOptions acquire_options_of(const vmm_acquire_options& given) {
 }  // namespace
 
 vmm_status vmm_residency_create(vmm_arena* arena, vmm_residency** residency) {
-  return ask(arena, residency, [](auto& a) { return new vmm_residency{vmm::Residency{a}}; });
+  return ask(arena, residency,
+             [&](auto& a) { return new vmm_residency{vmm::Residency{a}, arena->is_host}; });
 }
 
 void vmm_residency_destroy(vmm_residency* residency) { delete residency; }
@@ -45,6 +46,19 @@ vmm_status vmm_model_add(vmm_residency* residency, const char* model, vmm_tags t
 vmm_status vmm_model_configure(vmm_residency* residency, const char* model,
                                const vmm_model_options* options) {
   return run(residency, [&](auto& r) { r.configure(model_of(model), model_options_of(options)); });
+}
+
+vmm_status vmm_model_get_options(const vmm_residency* residency, const char* model,
+                                 vmm_model_options* options) {
+  return produce_struct(options, [&] {
+    const auto present = with(residency, [&](auto& r) { return r.options(model_of(model)); });
+    return vmm_model_options{0,
+                             present.priority,
+                             present.pinned,
+                             present.idle_timeout != vmm::forever,
+                             present.minimum_stay.count(),
+                             present.idle_timeout.count()};
+  });
 }
 
 vmm_status vmm_model_remove(vmm_residency* residency, const char* model) {
@@ -76,22 +90,23 @@ vmm_status vmm_residency_make_room(vmm_residency* residency, size_t bytes,
 }
 
 vmm_status vmm_model_stats(const vmm_residency* residency, const char* model,
-                           vmm_model_statistics* stats) {
+                           struct vmm_model_stats* stats) {
   return produce_struct(stats, [&] {
     const vmm::ModelStats s = with(residency, [&](auto& r) { return r.stats(model_of(model)); });
-    return vmm_model_statistics{0,
-                                s.is_awake,
-                                s.leases,
-                                s.waiters,
-                                s.hits,
-                                s.misses,
-                                s.wakes,
-                                s.failed_wakes,
-                                s.evictions,
-                                s.timeouts,
-                                s.loaded_bytes,
-                                s.saved_bytes,
-                                s.wait_seconds};
+    const struct vmm_model_stats converted{0,
+                                           s.is_awake,
+                                           s.leases,
+                                           s.waiters,
+                                           s.hits,
+                                           s.misses,
+                                           s.wakes,
+                                           s.failed_wakes,
+                                           s.evictions,
+                                           s.timeouts,
+                                           s.loaded_bytes,
+                                           s.saved_bytes,
+                                           s.wait_seconds};
+    return converted;
   });
 }
 
@@ -102,15 +117,16 @@ vmm_status vmm_list_models(const vmm_residency* residency, char*** names) {
 vmm_status vmm_acquire(vmm_residency* residency, const char* model,
                        const vmm_acquire_options* options, vmm_lease** lease) {
   return ask(residency, lease, [&](auto& r) {
-    const vmm_acquire_options given = read_struct(options, {});
+    const vmm_acquire_options given = read_struct(options);
     const vmm::AcquireOptions converted = acquire_options_of(given);
     return new vmm_lease{given.streamed ? r.acquire_streamed(model_of(model), converted)
-                                        : r.acquire(model_of(model), converted)};
+                                        : r.acquire(model_of(model), converted),
+                         residency->is_host};
   });
 }
 
 vmm_status vmm_lease_block(const vmm_lease* lease, void* stream, const void* data, size_t size) {
-  return run(lease, [&](auto& l) { l.block(stream_for(l, stream), data, size); });
+  return run(lease, [&](auto& l) { l.block(stream_for(*lease, stream), data, size); });
 }
 
 vmm_status vmm_lease_wait(const vmm_lease* lease) {
@@ -120,7 +136,7 @@ vmm_status vmm_lease_wait(const vmm_lease* lease) {
 void vmm_lease_end(vmm_lease* lease) { delete lease; }
 
 vmm_status vmm_lease_end_after(vmm_lease* lease, void* stream) {
-  const vmm_status status = run(lease, [&](auto& l) { l.end_after(stream_for(l, stream)); });
+  const vmm_status status = run(lease, [&](auto& l) { l.end_after(stream_for(*lease, stream)); });
   if (status == VMM_OK) delete lease;
   return status;
 }

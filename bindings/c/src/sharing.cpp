@@ -18,11 +18,15 @@ vmm_status vmm_import_buffer(const vmm_arena* arena, int socket, vmm_access acce
 }
 
 void* vmm_import_data(const vmm_import* imported) {
-  return imported != nullptr ? with(imported, [](auto& i) { return i.data(); }) : nullptr;
+  return imported != nullptr ? imported->object.data() : nullptr;
 }
 
 size_t vmm_import_size(const vmm_import* imported) {
-  return imported != nullptr ? with(imported, [](auto& i) { return i.size(); }) : 0;
+  return imported != nullptr ? imported->object.size() : 0;
+}
+
+bool vmm_import_is_mapped(const vmm_import* imported) {
+  return imported != nullptr && imported->object.is_mapped();
 }
 
 vmm_status vmm_import_unmap(vmm_import* imported) {

@@ -44,9 +44,7 @@ std::function<void(const std::vector<std::string>&)> arena_hook_of(
 
 /// The last copy of any of them calls `release`.
 vmm::ArenaHooks hooks_of(const vmm_arena_hooks& given) {
-  const std::shared_ptr<void> user{given.user, [release = given.release](void* pointer) {
-                                     if (release != nullptr) release(pointer);
-                                   }};
+  const std::shared_ptr<void> user = share_user(given.user, given.release);
   vmm::ArenaHooks hooks{arena_hook_of(given.before_unmap, user, "before_unmap"),
                         arena_hook_of(given.after_change, user, "after_change")};
   if (const auto find = find_unused_of(given)) hooks.find_unused = [find, user] { return find(); };
@@ -63,7 +61,7 @@ void check_kernels_for(const vmm_arena& arena, const vmm::TagOptions& options) {
 
 vmm_status vmm_configure(vmm_arena* arena, const char* tag, const vmm_tag_options* options) {
   return run(arena, [&](auto& a) {
-    const vmm::TagOptions given = options_of(read_struct(options, {}));
+    const vmm::TagOptions given = options_of(read_struct(options));
     check_kernels_for(*arena, given);
     a.configure(tag_of(tag), given);
   });
@@ -73,7 +71,7 @@ vmm_status vmm_update(vmm_arena* arena, const char* tag, const vmm_tag_options* 
                       unsigned members) {
   return run(arena, [&](auto& a) {
     enum_of<unsigned>(members, 2U * VMM_OPTION_AFTER_REMAP - 1, "members");
-    const vmm::TagOptions given = options_of(read_struct(options, {}));
+    const vmm::TagOptions given = options_of(read_struct(options));
     a.update(tag_of(tag), [&](vmm::TagOptions& present) {
       const auto take = [&](unsigned option, auto member) {
         if ((members & option) != 0) present.*member = given.*member;
@@ -109,7 +107,7 @@ vmm_status vmm_get_options(const vmm_arena* arena, const char* tag, vmm_tag_opti
 
 vmm_status vmm_set_hooks(vmm_arena* arena, const vmm_arena_hooks* hooks) {
   return guarded([&] {
-    const vmm::ArenaHooks given = hooks_of(read_struct(hooks, {}));
+    const vmm::ArenaHooks given = hooks_of(read_struct(hooks));
     with(arena, [&](auto& a) { a.set_hooks(given); });
   });
 }
@@ -126,7 +124,7 @@ vmm_status vmm_remove_tag(vmm_arena* arena, const char* tag) {
   return run(arena, [&](auto& a) { a.remove_tag(tag_of(tag)); });
 }
 
-vmm_status vmm_mark(vmm_arena* arena, const void* data, size_t size, vmm_marking mark) {
+vmm_status vmm_mark(vmm_arena* arena, const void* data, size_t size, enum vmm_mark mark) {
   return run(arena, [&](auto& a) { a.mark(data, size, enum_of(mark, vmm::Mark::skip, "mark")); });
 }
 
@@ -159,8 +157,8 @@ vmm_status vmm_supported_properties(const vmm_arena* arena, unsigned* properties
 }
 
 vmm_status vmm_set_access(vmm_arena* arena, const char* tag, int peer, vmm_access access) {
-  return run(arena, [&]<class B>(vmm::PausableArena<B>& a) {
-    a.set_access(tag_of(tag), open_device<B>(peer),
+  return run(arena, [&](auto& a) {
+    a.set_access(tag_of(tag), open_device(arena->is_host ? VMM_HOST : VMM_GPU, peer),
                  enum_of(access, vmm::Access::read_write, "access"));
   });
 }

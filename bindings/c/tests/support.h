@@ -41,8 +41,8 @@ static inline uint8_t byte_at(vmm_arena* arena, const void* data, size_t offset)
   return value;
 }
 
-static inline vmm_statistics stats_of(vmm_arena* arena, vmm_tags tags) {
-  vmm_statistics stats = {.struct_size = sizeof stats};
+static inline struct vmm_stats stats_of(vmm_arena* arena, vmm_tags tags) {
+  struct vmm_stats stats = {.struct_size = sizeof stats};
   OK(vmm_stats(arena, tags, &stats));
   return stats;
 }

@@ -44,7 +44,7 @@ static void models_take_turns_under_a_quota(void) {
   OK(vmm_lease_block(lease, NULL, a, 1));
   CHECK(byte_at(arena, a, 0) == 1);
   OK(vmm_lease_wait(lease));
-  vmm_model_statistics stats = {.struct_size = sizeof stats};
+  struct vmm_model_stats stats = {.struct_size = sizeof stats};
   OK(vmm_model_stats(residency, "a", &stats));
   CHECK(stats.is_awake && stats.leases == 1 && stats.wakes == 1 && stats.timeouts == 1);
   CHECK(stats.loaded_bytes == 4 * MIB && stats.saved_bytes == 4 * MIB);

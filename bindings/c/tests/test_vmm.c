@@ -77,19 +77,40 @@ static void a_callback_can_cancel_a_pause(vmm_arena* arena) {
   CHECK(calls == 2 && stats_of(arena, VMM_ALL_TAGS).resident_bytes == 0);
 }
 
-static void structs_can_be_older_or_newer(vmm_arena* arena) {
-  filled(arena, NULL, MIB, 6);
-  vmm_statistics older = {.struct_size = offsetof(vmm_statistics, live_bytes), .live_bytes = 77};
-  OK(vmm_stats(arena, VMM_ALL_TAGS, &older));
-  CHECK(older.live_buffers == 1 && older.live_bytes == 77);
+static void a_struct_of_another_release_is_refused(vmm_arena* arena) {
+  struct vmm_stats shorter = {.struct_size = sizeof shorter - sizeof(size_t), .live_buffers = 77};
+  CHECK(vmm_stats(arena, VMM_ALL_TAGS, &shorter) == VMM_INVALID_ARGUMENT);
+  CHECK(shorter.live_buffers == 77);
+  const vmm_tag_options longer = {.struct_size = sizeof longer + sizeof(size_t)};
+  CHECK(vmm_configure(arena, NULL, &longer) == VMM_INVALID_ARGUMENT);
+  CHECK(strstr(vmm_last_error()->message, "vmm.h of release " VMM_HEADER_VERSION) != NULL);
+}
 
-  struct {
-    vmm_tag_options known;
-    size_t unknown;
-  } newer = {.known.struct_size = sizeof newer};
-  OK(vmm_configure(arena, NULL, &newer.known));
-  newer.unknown = 1;
-  CHECK(vmm_configure(arena, NULL, &newer.known) == VMM_UNAVAILABLE);
+static void copies_refuse_paused_memory(vmm_arena* arena) {
+  void* data = filled(arena, "w", MIB, 6);
+  uint8_t value = 0;
+  OK(vmm_pause(arena, VMM_ALL_TAGS, NULL));
+  CHECK(vmm_copy(arena, &value, data, 1) == VMM_INVALID_STATE);
+  CHECK(vmm_fill(arena, data, 0, 1) == VMM_INVALID_STATE);
+  vmm_deallocate_quietly(arena, data);
+  CHECK(stats_of(arena, VMM_ALL_TAGS).live_buffers == 0);
+}
+
+static void count_begin(const char* name, void* counts) { ((int*)counts)[0] += name[0] != 0; }
+static void count_end(void* counts) { ++((int*)counts)[1]; }
+
+static void a_tracer_gets_its_user(void) {
+  int counts[] = {0, 0};
+  vmm_arena_options options = VMM_ARENA_OPTIONS_INIT;
+  options.backend = backend;
+  options.trace_begin = count_begin;
+  options.trace_end = count_end;
+  options.user = counts;
+  vmm_arena* arena = NULL;
+  OK(vmm_arena_create(0, &options, &arena));
+  OK(vmm_pause(arena, VMM_ALL_TAGS, NULL));
+  CHECK(counts[0] > 0 && counts[1] == counts[0]);
+  vmm_arena_destroy(arena);
 }
 
 static void bad_arguments_are_refused(vmm_arena* arena) {
@@ -201,7 +222,9 @@ static void a_tag_is_saved_ahead_released_moved_and_woken_by_range(vmm_arena* ar
 
   const vmm_range order[] = {{second, 10}, {first, VMM_UNLIMITED}};
   vmm_transfer* transfer = NULL;
-  OK(vmm_resume_async_with(arena, VMM_ALL_TAGS, order, 2, &transfer));
+  const vmm_resume_options ordered = {
+      .struct_size = sizeof ordered, .order = order, .order_count = 2};
+  OK(vmm_resume_async_with(arena, VMM_ALL_TAGS, &ordered, &transfer));
   OK(vmm_transfer_block_range(transfer, NULL, second, 10));
   CHECK(byte_at(arena, second, 9) == 2);
   CHECK(vmm_transfer_block_range(transfer, NULL, second, 3 * MIB) == VMM_INVALID_ARGUMENT);
@@ -222,7 +245,8 @@ static void run_tests(void) {
                                        a_tag_is_saved_ahead_released_moved_and_woken_by_range,
                                        stream_ordered_memory_is_cached_until_trimmed,
                                        a_callback_can_cancel_a_pause,
-                                       structs_can_be_older_or_newer,
+                                       a_struct_of_another_release_is_refused,
+                                       copies_refuse_paused_memory,
                                        bad_arguments_are_refused};
   for (size_t i = 0; i < sizeof tests / sizeof *tests; ++i) {
     vmm_arena* arena = open_arena(NULL);
@@ -230,6 +254,7 @@ static void run_tests(void) {
     vmm_arena_destroy(arena);
   }
   a_swap_fits_a_quota_that_a_resume_does_not();
+  a_tracer_gets_its_user();
 }
 
 int main(void) {

@@ -128,12 +128,10 @@ def test_exceptions_that_nobody_sees_are_let_go(pause: Callable[[vmm.Arena], obj
     assert (len(calls), len(raised), arena.is_paused(buffer.tag)) == (2, 0, False)
 
 
-def test_the_number_of_tracers_is_limited_only_at_one_time() -> None:
-    def traced() -> vmm.Arena:
-        return vmm.Arena(backend="host", tracer=(print, print))
-
-    arenas = [traced() for _ in range(256)]
-    with pytest.raises(vmm.Unavailable, match="256"):
-        traced()
-    arenas.pop()
-    assert traced().stats().live_buffers == 0
+def test_each_of_many_arenas_has_a_tracer_of_its_own() -> None:
+    events: list[list[str]] = [[] for _ in range(300)]
+    arenas = [vmm.Arena(backend="host", tracer=(each.append, lambda: None)) for each in events]
+    for index, arena in enumerate(arenas):
+        assert not events[index]
+        arena.pause()
+        assert events[index]

@@ -119,7 +119,7 @@ def test_options_hints_and_bad_arguments():
 
     with pytest.raises(TypeError, match="none of the options"):
         residency.add("c", "c", pin=True)
-    with pytest.raises(vmm.InvalidArgument, match="timeout: 'soon' is not a time"):
+    with pytest.raises(vmm.InvalidArgument, match='timeout: "soon" is not a time'):
         residency.acquire("a", timeout="soon")
     with pytest.raises(vmm.InvalidArgument, match="must be named"):
         residency.add("c", None)
@@ -305,6 +305,46 @@ def test_a_growable_buffer_has_memory_for_its_size_alone():
     assert arena.stats().live_buffers == 0
 
 
+def test_the_pages_of_a_growable_buffer_come_and_go_one_by_one():
+    arena = vmm.Arena(backend="host")
+    buffer = arena.allocate_growable("1GiB", "kv", page_size=SIZE)
+    buffer.commit(SIZE, 1)
+    assert (buffer.page_size, buffer.committed_bytes()) == (SIZE, SIZE)
+    ctypes.memset(buffer.data + SIZE, 7, 1)
+    buffer.alias(3 * SIZE, buffer, SIZE, SIZE)
+    buffer.decommit(SIZE, SIZE, wait="none")
+    assert [buffer.is_committed(page * SIZE, 1) for page in (1, 3)] == [False, True]
+    assert ctypes.string_at(buffer.data + 3 * SIZE, 1) == b"\7"
+    buffer.commit_ahead(SIZE)
+    while not buffer.is_committed(0, SIZE):
+        time.sleep(0.001)
+
+
+def test_confirm_can_call_off_a_transfer_and_the_change_of_a_group():
+    group = vmm.ArenaGroup(vmm.Arena(backend="host") for _ in range(2))
+    buffers = [arena.allocate(SIZE, "a") for arena in group.arenas]
+    with pytest.raises(Refused):
+        group.pause(confirm=refuse)
+    arena = group.arenas[0]
+    assert arena.is_writable(buffers[0])
+    reports = group.pause(find_unused=lambda: [(buffers[0].data, SIZE)])
+    assert [report.kept_bytes for report in reports] == [0, SIZE]
+    with pytest.raises(Refused):
+        arena.resume_async(confirm=refuse).wait()
+    with pytest.raises(Refused):
+        arena.swap_async([], "a", confirm=refuse).wait()
+    assert not arena.is_writable(buffers[0])
+
+
+def test_the_margin_and_the_options_of_a_model_can_be_read():
+    residency = vmm.Residency(vmm.Arena(backend="host", margin="1MiB"))
+    residency.add("a", "a", priority=3, minimum_stay="1m")
+    options = {"priority": 3, "pinned": False, "minimum_stay": 60, "idle_timeout": None}
+    assert (residency.arena.margin(), residency.options("a")) == (MIB, options)
+    residency.configure("a", idle_timeout=5)
+    assert residency.options("a")["idle_timeout"] == 5
+
+
 def test_an_exported_buffer_pauses_once_its_import_has_let_go():
     arena, (sender, receiver) = vmm.Arena(backend="host"), socket.socketpair()
     arena.set_properties("a", shareable=True)
@@ -315,7 +355,9 @@ def test_an_exported_buffer_pauses_once_its_import_has_let_go():
         imported = arena.import_buffer(receiver, "read")
         with pytest.raises(vmm.InvalidState, match="exported"):
             arena.pause()
+        assert imported.is_mapped()
         imported.unmap()
+        assert not imported.is_mapped()
         arena.pause()
         arena.resume()
         arena.export_buffer(buffer, sender)

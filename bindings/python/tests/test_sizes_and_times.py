@@ -83,7 +83,18 @@ def test_a_residency_goes_by_times_with_units():
 @pytest.mark.parametrize("option", ["idle_timeout", "minimum_stay"])
 def test_a_wrong_time_is_refused_by_name(arena, option):
     residency = vmm.Residency(arena)
-    for wrong in ("soon", "", "30 parsecs", "-1s", "1M", "1m30s", -1, timedelta(seconds=-1)):
+    for wrong in (
+        "soon",
+        "",
+        "30 parsecs",
+        "-1s",
+        "1M",
+        "1m30s",
+        ".",
+        "1.2.3",
+        -1,
+        timedelta(seconds=-1),
+    ):
         with pytest.raises(vmm.InvalidArgument, match=option):
             residency.add("a", "a", **{option: wrong})
     for wrong in (True, [30], b"30s"):

@@ -99,7 +99,7 @@ def test_hooks_can_copy_and_progress_cannot(in_background: bool) -> None:
     refusals = []
 
     def on_progress(done: int, total: int) -> None:
-        with pytest.raises(vmm.InvalidState, match="paused") as refusal:
+        with pytest.raises(vmm.InvalidState, match="busy with the call") as refusal:
             buffer.write(b"lost")
         refusals.append(refusal)
 

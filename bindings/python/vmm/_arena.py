@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, cast, get_args
 
-from ._buffer import Buffer, address_of, range_of
+from ._buffer import Buffer, Order, address_of, range_of
 from ._device import Device
 from ._errors import InvalidArgument
 from ._growable_buffer import GrowableBuffer
@@ -17,6 +17,7 @@ from ._options import (
     ArenaOptions,
     Contents,
     File,
+    FindUnused,
     Mark,
     Size,
     Storage,
@@ -94,11 +95,15 @@ class Arena:
         handle = native.allocate(self._handle, size, text(tag), stream, multiple)
         return Buffer(handle, self.device, size, tag)
 
-    def allocate_growable(self, capacity: Size, tag: str = "default") -> GrowableBuffer:
-        """Reserves at least `capacity` bytes of addresses, and no memory yet."""
-        return GrowableBuffer(
-            native.allocate_growable(self._handle, parse_size(capacity), text(tag))
-        )
+    def allocate_growable(
+        self, capacity: Size, tag: str = "default", *, page_size: Size = 0
+    ) -> GrowableBuffer:
+        """Reserves at least `capacity` bytes of addresses, and no memory yet.
+
+        `page_size` is a multiple of the device's granularity, which is the default.
+        """
+        sizes = parse_size(capacity), parse_size(page_size)
+        return GrowableBuffer(native.allocate_growable(self._handle, *sizes, text(tag)))
 
     def export_buffer(self, data: Buffer | int, connection: socket) -> None:
         """Sends a buffer of a shareable tag over a Unix socket.
@@ -155,7 +160,7 @@ class Arena:
         *,
         before_unmap: Callable[[list[str]], object] | None = None,
         after_change: Callable[[list[str]], object] | None = None,
-        find_unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
+        find_unused: FindUnused | None = None,
     ) -> None:
         """Replaces the hooks that run for all tags, whoever changes them.
 
@@ -205,6 +210,9 @@ class Arena:
     def set_margin(self, size: Size) -> None:
         native.set_margin(self._handle, parse_size(size))
 
+    def margin(self) -> int:
+        return native.margin(self._handle)
+
     def set_max_cached_bytes(self, size: Size) -> None:
         native.set_max_cached_bytes(self._handle, parse_size(size))
 
@@ -241,22 +249,12 @@ class Arena:
         ]
         return Report(**native.load(self._handle, *native_file(file), triples, immutable))
 
-    def prepare(
-        self,
-        tags: Tags = None,
-        *,
-        find_unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
-    ) -> Report:
+    def prepare(self, tags: Tags = None, *, find_unused: FindUnused | None = None) -> Report:
         """Gets the backup memory now, so that the next pause runs at link speed."""
         options = native_pause_options(find_unused, None)
         return Report(**native.prepare(self._handle, native_tags(tags), options))
 
-    def save_ahead(
-        self,
-        tags: Tags = None,
-        *,
-        find_unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
-    ) -> Report:
+    def save_ahead(self, tags: Tags = None, *, find_unused: FindUnused | None = None) -> Report:
         """Saves while the device works, so that the next pause copies only what changed since."""
         options = native_pause_options(find_unused, None)
         return Report(**native.save_ahead(self._handle, native_tags(tags), options))
@@ -265,7 +263,7 @@ class Arena:
         self,
         tags: Tags = None,
         *,
-        find_unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
+        find_unused: FindUnused | None = None,
         contents: Contents | None = None,
         confirm: Callable[[], object] | None = None,
     ) -> Report:
@@ -284,7 +282,7 @@ class Arena:
         tags: Tags,
         size: Size,
         *,
-        find_unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
+        find_unused: FindUnused | None = None,
         contents: Contents | None = None,
         confirm: Callable[[], object] | None = None,
     ) -> Report:
@@ -302,7 +300,7 @@ class Arena:
         out: Tags,
         in_: Tags,
         *,
-        find_unused: Callable[[], Iterable[tuple[int, int]]] | None = None,
+        find_unused: FindUnused | None = None,
         contents: Contents | None = None,
         confirm: Callable[[], object] | None = None,
     ) -> Report:
@@ -314,19 +312,24 @@ class Arena:
         return Transfer(native.pause_async(self._handle, native_tags(tags)))
 
     def resume_async(
-        self, tags: Tags = None, order: Iterable[Buffer | int | tuple[Buffer | int, Size]] = ()
+        self, tags: Tags = None, order: Order = (), *, confirm: Callable[[], object] | None = None
     ) -> Transfer:
         """The buffers in `order`, and the (data, size) pairs, arrive first."""
-        listed = names(tags)
-        start = functools.partial(native.resume_async, self._handle, native_tags(listed))
+        listed, options = names(tags), native_pause_options(None, None, confirm)
+        start = functools.partial(native.resume_async, self._handle, native_tags(listed), options)
         return self._start_wake(listed, start, order)
 
     def swap_async(
-        self, out: Tags, in_: Tags, order: Iterable[Buffer | int | tuple[Buffer | int, Size]] = ()
+        self,
+        out: Tags,
+        in_: Tags,
+        order: Order = (),
+        *,
+        confirm: Callable[[], object] | None = None,
     ) -> Transfer:
-        listed = names(in_)
+        listed, options = names(in_), native_pause_options(None, None, confirm)
         sides = native_tags(out), native_tags(listed)
-        start = functools.partial(native.swap_async, self._handle, *sides)
+        start = functools.partial(native.swap_async, self._handle, *sides, options)
         return self._start_wake(listed, start, order)
 
     def read_backup(self, data: Buffer | int, size: Size) -> bytearray:
@@ -348,6 +351,10 @@ class Arena:
 
     def is_frozen(self, tag: str) -> bool:
         return native.is_frozen(self._handle, text(tag))
+
+    def is_writable(self, data: Buffer | int) -> bool:
+        """False in a tag that is paused or frozen, or that a call is changing."""
+        return native.is_writable(self._handle, address_of(data))
 
     def generation(self, tag: str) -> int:
         """Rises whenever the tag gets other physical memory."""
@@ -378,7 +385,7 @@ class Arena:
         self,
         tags: list[str] | None,
         start: Callable[[list[Range]], native.Transfer],
-        order: Iterable[Buffer | int | tuple[Buffer | int, Size]],
+        order: Order,
     ) -> Transfer:
         device, first = self.device.ordinal, list(map(range_of, order))
         if around_process_wakes is None or _process_arenas.get(device) is not self:

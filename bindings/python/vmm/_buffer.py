@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from ._device import Device
@@ -70,6 +71,10 @@ class Buffer:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a vmm.Buffer is exported only where it lies")
         return self._handle.to_dlpack(max_version is not None and max_version[0] >= 1)
+
+
+Order = Iterable[Buffer | int | tuple[Buffer | int, Size]]
+"""Buffers, addresses in buffers, and (data, size) pairs, as they are to arrive."""
 
 
 def address_of(data: Buffer | int) -> int:

@@ -18,6 +18,10 @@ class ImportedBuffer:
         self.data: int = handle.data()
         self.size: int = handle.size()
 
+    def is_mapped(self) -> bool:
+        with self._lock:
+            return self._handle.is_mapped()
+
     def unmap(self) -> None:
         """Waits for the device and lets go of the memory, so that the exporter can pause it."""
         with self._lock:

@@ -24,6 +24,10 @@ Contents = Literal["keep", "frozen", "discard", "zero", "poison"]
 Storage = Literal["host", "disk", "spill"]
 Mark = Literal["inherit", "keep", "skip"]
 Access = Literal["none", "read", "read_write"]
+Wait = Literal["device", "none"]
+
+FindUnused = Callable[[], Iterable[tuple[int, int]]]
+"""Gives the (address, size) pairs that need not be saved."""
 
 
 class ArenaOptions(TypedDict, total=False):

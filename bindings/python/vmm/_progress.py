@@ -26,5 +26,5 @@ class ProgressBar:
         if now >= self._due or (finished and self._shown):
             self._due, self._shown = now + 0.1, True
             bar = "#" * (_WIDTH if finished else _WIDTH * done // total)
-            line = f"\rvmm [{bar:{_WIDTH}}] {format_size(done):>9} of {format_size(total)}"
+            line = f"\rvmm [{bar:{_WIDTH}}] {format_size(done):>11} of {format_size(total)}"
             print(line, end="\n" if finished else "", file=self._file or sys.stderr, flush=True)

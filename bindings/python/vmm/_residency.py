@@ -1,10 +1,9 @@
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from ._arena import Arena
-from ._buffer import Buffer, range_of
+from ._buffer import Buffer, Order, range_of
 from ._durations import Duration, seconds_of
 from ._library import native
 from ._options import ModelOptions, Size, Tags, native_model_options, native_tags
@@ -60,6 +59,10 @@ class Residency:
         """Replaces all of a model's options, at any time."""
         self._handle.configure(text(model), native_model_options(options))
 
+    def options(self, model: str) -> ModelOptions:
+        """Its times are in seconds."""
+        return cast(ModelOptions, self._handle.options(text(model)))
+
     def remove(self, model: str) -> None:
         """Forgets a model that nobody has or waits for. Its tags stay as they are."""
         self._handle.remove(text(model))
@@ -73,7 +76,7 @@ class Residency:
         *,
         timeout: Duration = 300,
         streamed: bool = False,
-        order: Iterable[Buffer | int | tuple[Buffer | int, Size]] = (),
+        order: Order = (),
     ) -> Lease:
         """Wakes the model if need be, after waiting in order for room. Ctrl-C ends the wait.
 

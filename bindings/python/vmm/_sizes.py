@@ -31,9 +31,5 @@ def _whole_number(size: object) -> int:
     return int(float(size))
 
 
-def format_size(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.4g} {unit}"
-        size /= 1024
-    return f"{size:.4g} TiB"
+def format_size(size: int) -> str:
+    return native.format_size(size)

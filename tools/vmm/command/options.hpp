@@ -5,27 +5,18 @@
 #include <algorithm>
 #include <charconv>
 #include <filesystem>
-#include <map>
 #include <string>
 #include <string_view>
 
 #include "command/commands.hpp"
 #include "common/settings.hpp"
 #include "common/status.hpp"
+#include "vmm/parse_duration.hpp"
 
 namespace vmm::run {
 
-/// Such as "30s", "1.5m" or "200ms". A bare number is seconds.
 inline Duration parse_duration(std::string_view text) {
-  const std::map<std::string_view, double> units{
-      {"ms", 1e-3}, {"", 1}, {"s", 1}, {"m", 60}, {"h", 3600}};
-  double number = -1;
-  const char* end = std::from_chars(text.begin(), text.end(), number).ptr;
-  const auto unit = units.find({end, text.end()});
-  if (!(number >= 0) || unit == units.end()) {
-    throw std::invalid_argument{'"' + std::string{text} + "\" is not a time, such as 30s or 5m"};
-  }
-  const std::chrono::duration<double> seconds{number * unit->second};
+  const auto seconds = vmm::parse_duration(text);
   return seconds < forever ? std::chrono::duration_cast<Duration>(seconds) : forever;
 }
 

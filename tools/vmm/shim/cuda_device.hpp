@@ -109,9 +109,9 @@ class Device {
     return paused;
   }
 
-  [[nodiscard]] vmm_statistics statistics() const {
+  [[nodiscard]] struct vmm_stats statistics() const {
     const std::lock_guard lock{mutex_};
-    vmm_statistics statistics{};
+    struct vmm_stats statistics{};
     statistics.struct_size = sizeof statistics;
     if (vmm_arena* open = arena_) check(LIBVMM(vmm_stats)(open, pausable_tags.data(), &statistics));
     return statistics;
@@ -147,9 +147,9 @@ class Device {
   }
 
   /// Updates the counters that other processes see, and returns them.
-  vmm_statistics publish() const {
+  struct vmm_stats publish() const {
     const std::lock_guard lock{mutex_};
-    const vmm_statistics now = statistics();
+    const struct vmm_stats now = statistics();
     status_.pausable = now.resident_bytes;
     status_.paused = now.paused_bytes;
     return now;

@@ -25,7 +25,7 @@ class SleepSteps {
     std::size_t host = 0;
     std::size_t disk = 0;
     for (const Device& each : devices_) {
-      const vmm_statistics statistics = each.publish();
+      const struct vmm_stats statistics = each.publish();
       host += statistics.backup_bytes;
       disk += statistics.disk_bytes;
     }

@@ -42,8 +42,8 @@ Ref process_arena(int device, const Ref& options) {
   static auto* objects = new std::map<int, Ref>;
   static std::recursive_mutex opening;  // A collection in here can run any code.
   const auto lock = without_gil([] { return std::unique_lock{opening}; });
-  check(
-      VMM_OK);  // Raises an earlier interrupt now, and not with the arena open but not yet listed.
+  // Raises an earlier interrupt now, and not with the arena open but not yet listed.
+  check(VMM_OK);
   Ref object = open_arena<vmm_process_arena>(device, options);
   return objects->try_emplace(device, std::move(object)).first->second;
 }
@@ -57,13 +57,14 @@ std::size_t trim(const Held<Arena>& arena, std::size_t keep) {
   return ask<std::size_t>(vmm_trim, arena->get(), keep);
 }
 
-std::size_t host_bytes(const Held<Arena>& arena) {
-  return ask<std::size_t>(vmm_host_bytes, arena->get());
+template <auto Function>
+std::size_t get_bytes(const Held<Arena>& arena) {
+  return ask<std::size_t>(Function, arena->get());
 }
 
 Ref stats(const Held<Arena>& arena, const Tags& tags) {
   const TagArray names{tags};
-  auto s = sized<vmm_statistics>();
+  auto s = sized<struct vmm_stats>();
   run([&] { return vmm_stats(arena->get(), names.get(), &s); });
   return dictionary_of({{"live_buffers", s.live_buffers},
                         {"live_bytes", s.live_bytes},
@@ -88,11 +89,13 @@ Ref to_json(const Held<Arena>& arena) {
 void define_arena(PyObject* module) {
   Object<Arena>::define(module, "vmm._native.Arena", {});
   add_functions(
-      module, {bind<open_arena<vmm_arena_create>>("create_arena"),
-               bind<process_arena>("process_arena"), bind<set_bytes<vmm_set_margin>>("set_margin"),
-               bind<set_bytes<vmm_set_max_cached_bytes>>("set_max_cached_bytes"),
-               bind<set_bytes<vmm_set_max_host_bytes>>("set_max_host_bytes"), bind<trim>("trim"),
-               bind<host_bytes>("host_bytes"), bind<stats>("stats"), bind<to_json>("to_json")});
+      module,
+      {bind<open_arena<vmm_arena_create>>("create_arena"), bind<process_arena>("process_arena"),
+       bind<set_bytes<vmm_set_margin>>("set_margin"),
+       bind<set_bytes<vmm_set_max_cached_bytes>>("set_max_cached_bytes"),
+       bind<set_bytes<vmm_set_max_host_bytes>>("set_max_host_bytes"), bind<trim>("trim"),
+       bind<get_bytes<vmm_get_margin>>("margin"), bind<get_bytes<vmm_host_bytes>>("host_bytes"),
+       bind<stats>("stats"), bind<to_json>("to_json")});
 }
 
 }  // namespace vmm::python

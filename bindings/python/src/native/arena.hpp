@@ -2,7 +2,6 @@
 
 #include "callbacks.hpp"
 #include "common/object.hpp"
-#include "copy_guard.hpp"
 #include "handle.hpp"
 #include "structs.hpp"
 #include "vmm.h"
@@ -15,7 +14,6 @@ struct Arena {
   [[nodiscard]] vmm_arena* get() const { return handle.get(); }
 
   Callbacks callbacks;
-  CopyGuard copies;
   Handle<vmm_arena, vmm_arena_destroy> handle;
 };
 

@@ -63,11 +63,14 @@ Ref find_buffer(const Held<Arena>& arena, const void* pointer) {
   return dictionary_of({{"data", info.data}, {"size", info.size}, {"tag", info.tag}});
 }
 
+bool is_writable(const Held<Arena>& arena, const void* pointer) {
+  return ask<bool>(vmm_is_writable, arena->get(), pointer);
+}
+
 void* buffer_data(const Held<Buffer>& buffer) { return vmm_buffer_data(buffer->live()->get()); }
 
 void move_buffer(const Held<Arena>& arena, const Held<Buffer>& buffer, std::string tag) {
   const auto handle = buffer->live();
-  const auto change = arena->copies.begin(CopyGuard::Kind::pause, std::vector{buffer->tag});
   refuse_if_threads_were_stopped();
   const vmm_status status = without_gil(
       [&] { return vmm_move_buffer(arena->get(), vmm_buffer_data(handle->get()), tag.c_str()); });
@@ -88,37 +91,34 @@ void free_buffer(const Held<Buffer>& buffer, std::optional<void*> stream) {
   check(status);
 }
 
-/// Calls `copy(arena, address)` while the bytes at `offset` can be neither freed nor paused.
+/// Calls `copy(arena, address)` while the bytes at `offset` cannot be freed.
 template <class Copy>
-void access(const Buffer& buffer, CopyGuard::Use use, std::size_t offset, std::size_t size,
-            Copy copy) {
+void access(const Buffer& buffer, std::size_t offset, std::size_t size, Copy copy) {
   if (offset > buffer.size || size > buffer.size - offset) {
     refuse(VMM_INVALID_ARGUMENT, std::to_string(size) + " bytes at " + std::to_string(offset) +
                                      " are not within " + std::to_string(buffer.size) + " bytes");
   }
   const auto handle = buffer.live();
   std::byte* address = static_cast<std::byte*>(vmm_buffer_data(handle->get())) + offset;
-  const vmm_arena* arena = buffer.arena->get();
-  const std::string tag = buffer.tag;  // It can change while the GIL is released.
-  buffer.arena->copies.copy(arena, tag, use, [&] { return copy(arena, address); });
+  run([&] { return copy(buffer.arena->get(), address); });
 }
 
 void write_buffer(const Held<Buffer>& buffer, std::size_t offset, const Ref& source) {
   const auto from = readable(source);
-  access(*buffer, CopyGuard::Use::write, offset, from.size, [&](const vmm_arena* arena, void* to) {
+  access(*buffer, offset, from.size, [&](const vmm_arena* arena, void* to) {
     return vmm_copy(arena, to, from.data, from.size);
   });
 }
 
 void read_buffer(const Held<Buffer>& buffer, std::size_t offset, const Ref& target) {
   const auto to = writable(target);
-  access(*buffer, CopyGuard::Use::read, offset, to.size, [&](const vmm_arena* arena, void* from) {
+  access(*buffer, offset, to.size, [&](const vmm_arena* arena, void* from) {
     return vmm_copy(arena, to.data, from, to.size);
   });
 }
 
 void fill_buffer(const Held<Buffer>& buffer, std::uint8_t value) {
-  access(*buffer, CopyGuard::Use::write, 0, buffer->size, [&](const vmm_arena* arena, void* to) {
+  access(*buffer, 0, buffer->size, [&](const vmm_arena* arena, void* to) {
     return vmm_fill(arena, to, value, buffer->size);
   });
 }
@@ -159,7 +159,8 @@ void define_buffer(PyObject* module) {
       {bind<buffer_data>("data"), bind<free_buffer>("free"), bind<write_buffer>("write"),
        bind<read_buffer>("read"), bind<fill_buffer>("fill"), bind<to_dlpack>("to_dlpack")});
   add_functions(module, {bind<allocate>("allocate"), bind<record_use>("record_use"),
-                         bind<find_buffer>("find"), bind<move_buffer>("move_buffer")});
+                         bind<find_buffer>("find"), bind<is_writable>("is_writable"),
+                         bind<move_buffer>("move_buffer")});
 }
 
 }  // namespace vmm::python

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <span>
-#include <string>
 #include <thread>
 
 #include "common/python.hpp"
@@ -12,10 +10,8 @@ namespace vmm::python {
 /// Holds the GIL while libvmm calls back, on any thread.
 class CallbackScope {
  public:
-  /// `hook_tags` are those that a hook runs for, if this is one.
-  explicit CallbackScope(std::span<const std::string> hook_tags = {}) noexcept
-      : hook_tags_(hook_tags), outer_(innermost), depth_(depth() + 1) {
-    innermost = this;
+  CallbackScope() noexcept {
+    ++thread_depth;
     ++open_scopes;
     is_open_ = Py_IsInitialized() != 0 || std::this_thread::get_id() == exiting_thread;
     if (!is_open_) return;
@@ -27,7 +23,7 @@ class CallbackScope {
   ~CallbackScope() {
     if (is_open_) sleep_if_ended([&] { PyGILState_Release(state_); });
     --open_scopes;
-    innermost = outer_;
+    --thread_depth;
   }
 
   /// False, and without the GIL, where exit no longer lets this thread run Python.
@@ -36,10 +32,7 @@ class CallbackScope {
   [[nodiscard]] bool is_on_python_thread() const noexcept { return is_on_python_thread_; }
 
   /// The number of callbacks that this thread is inside.
-  static int depth() noexcept { return innermost != nullptr ? innermost->depth_ : 0; }
-  static std::span<const std::string> hook_tags() noexcept {
-    return innermost != nullptr ? innermost->hook_tags_ : std::span<const std::string>{};
-  }
+  static int depth() noexcept { return thread_depth; }
 
   /// This thread is ending the interpreter, and so can run Python to the last.
   static void exit_begins() noexcept { exiting_thread = std::this_thread::get_id(); }
@@ -48,13 +41,10 @@ class CallbackScope {
   }
 
  private:
-  static inline thread_local const CallbackScope* innermost = nullptr;
+  static inline thread_local int thread_depth = 0;
   static inline std::atomic<int> open_scopes{0};
   static inline std::atomic<std::thread::id> exiting_thread;
 
-  std::span<const std::string> hook_tags_;
-  const CallbackScope* outer_;
-  int depth_;
   bool is_open_ = false;
   bool is_on_python_thread_ = false;
   PyGILState_STATE state_ = PyGILState_UNLOCKED;

@@ -1,7 +1,6 @@
 #include "callbacks.hpp"
 
 #include <algorithm>
-#include <new>
 #include <utility>
 
 #include "callback_scope.hpp"
@@ -16,11 +15,26 @@ namespace {
 constexpr int cancelled = -1;
 constexpr unsigned both_hooks = VMM_OPTION_BEFORE_UNMAP | VMM_OPTION_AFTER_REMAP;
 
+/// A tracer cannot fail the call, so its errors are only shown.
+void trace(const Ref& function, const char* name_or_null) noexcept {
+  const CallbackScope scope;
+  if (!scope.is_open()) return;
+  const bool succeeded = attempt([&] {
+    const Ref name = name_or_null != nullptr ? to_python(name_or_null) : Ref{};
+    Ref exception = call_uninterrupted(function, name);
+    if (!exception) return;
+    const bool is_error = PyErr_GivenExceptionMatches(exception.get(), PyExc_Exception) != 0;
+    if (is_error || !scope.is_on_python_thread()) throw_exception(exception);
+    keep_interrupt(std::move(exception));
+  });
+  if (!succeeded) sleep_if_ended([&] { PyErr_WriteUnraisable(function.get()); });
+}
+
 }  // namespace
 
 template <class Body>
-int Callbacks::call_back(std::span<const std::string> hook_tags, Body body) noexcept {
-  const CallbackScope scope{hook_tags};
+int Callbacks::call_back(Body body) noexcept {
+  const CallbackScope scope;
   if (!scope.is_open()) return cancelled;
   if (attempt(body)) return 0;
   const int code = next_failure_code();
@@ -39,28 +53,25 @@ int Callbacks::call_back(std::span<const std::string> hook_tags, Body body) noex
 template <Ref Callbacks::Hooks::* Hook>
 int Callbacks::run_hook(void* user) noexcept {
   const Hooks& hooks = *static_cast<Hooks*>(user);
-  return hooks.owner.call_back({&hooks.tag, 1}, [&] {
+  return hooks.owner.call_back([&] {
     if (const Ref exception = call_uninterrupted(hooks.*Hook)) throw_exception(exception);
   });
 }
 
 template <Ref Callbacks::ArenaHooks::* Hook>
-int Callbacks::run_arena_hook(vmm_tags tags, void* user) noexcept try {
+int Callbacks::run_arena_hook(vmm_tags tags, void* user) noexcept {
   const ArenaHooks& hooks = ***static_cast<HooksToken*>(user);
-  const std::vector<std::string> names = names_in(tags);
-  return hooks.owner.call_back(names, [&] {
-    const Ref exception = call_uninterrupted(hooks.*Hook, to_python(names));
+  return hooks.owner.call_back([&] {
+    const Ref exception = call_uninterrupted(hooks.*Hook, to_python(names_in(tags)));
     if (exception) throw_exception(exception);
   });
-} catch (const std::bad_alloc&) {
-  return cancelled;
 }
 
-int Callbacks::find_unused(const vmm_range** ranges, std::size_t* count, void* user) noexcept {
-  thread_local std::vector<vmm_range> found;  // Calls on several threads share the hook.
-  const ArenaHooks& hooks = ***static_cast<HooksToken*>(user);
-  return hooks.owner.call_back({}, [&] {
-    found = ranges_of(checked(PyObject_CallNoArgs(hooks.find_unused.get())), "find_unused");
+int Callbacks::find_unused(const Ref& function, const vmm_range** ranges,
+                           std::size_t* count) noexcept {
+  thread_local std::vector<vmm_range> found;  // Several threads can call one function at once.
+  return call_back([&] {
+    found = ranges_of(checked(PyObject_CallNoArgs(function.get())), "find_unused");
     *ranges = found.data();
     *count = found.size();
   });
@@ -71,14 +82,14 @@ int Callbacks::report_progress(std::size_t done, std::size_t total, void* user) 
   if (is_interrupted() && CallbackScope::depth() == 0) return cancelled;
   Callbacks& self = *static_cast<Callbacks*>(user);
   if (!self.on_progress_) return 0;
-  return self.call_back({}, [&] {
+  return self.call_back([&] {
     checked(PyObject_CallFunctionObjArgs(self.on_progress_.get(), to_python(done).get(),
                                          to_python(total).get(), nullptr));
   });
 }
 
 int Callbacks::check_signals(void* user) noexcept {
-  return static_cast<Callbacks*>(user)->call_back({}, [] {
+  return static_cast<Callbacks*>(user)->call_back([] {
     if (PyErr_CheckSignals() != 0) throw PythonError{};
   });
 }
@@ -88,9 +99,13 @@ void Callbacks::attach(vmm_arena_options& options, Ref on_progress, Ref trace_be
   on_progress_ = std::move(on_progress);
   options.on_progress = report_progress;
   options.user = this;
-  if (trace_begin && trace_end) {
-    tracer_.emplace(std::move(trace_begin), std::move(trace_end), options);
-  }
+  if (!trace_begin || !trace_end) return;
+  trace_begin_ = std::move(trace_begin);
+  trace_end_ = std::move(trace_end);
+  options.trace_begin = [](const char* name, void* user) {
+    trace(static_cast<Callbacks*>(user)->trace_begin_, name);
+  };
+  options.trace_end = [](void* user) { trace(static_cast<Callbacks*>(user)->trace_end_, nullptr); };
 }
 
 template <class Call>
@@ -118,7 +133,7 @@ void Callbacks::configure(vmm_arena* arena, const std::string& tag, vmm_tag_opti
   if (before_unmap) options.before_unmap = run_hook<&Hooks::before_unmap>;
   if (after_remap) options.after_remap = run_hook<&Hooks::after_remap>;
   const auto hooks =
-      std::make_shared<Hooks>(Hooks{*this, tag, std::move(before_unmap), std::move(after_remap)});
+      std::make_shared<Hooks>(Hooks{*this, std::move(before_unmap), std::move(after_remap)});
   options.user = hooks.get();
   replace_hooks(tag, members.value_or(both_hooks), hooks, [&] {
     return members ? vmm_update(arena, tag.c_str(), &options, *members)
@@ -131,7 +146,12 @@ void Callbacks::set_hooks(vmm_arena* arena, Ref before_unmap, Ref after_change, 
   auto given = sized<vmm_arena_hooks>();
   if (before_unmap) given.before_unmap = run_arena_hook<&ArenaHooks::before_unmap>;
   if (after_change) given.after_change = run_arena_hook<&ArenaHooks::after_change>;
-  if (find_unused) given.find_unused = Callbacks::find_unused;
+  if (find_unused) {
+    given.find_unused = [](const vmm_range** ranges, std::size_t* count, void* user) {
+      const ArenaHooks& hooks = ***static_cast<HooksToken*>(user);
+      return hooks.owner.find_unused(hooks.find_unused, ranges, count);
+    };
+  }
   given.release = [](void* user) { delete static_cast<HooksToken*>(user); };
   auto hooks = std::make_unique<ArenaHooks>(
       ArenaHooks{*this, std::move(before_unmap), std::move(after_change), std::move(find_unused)});
@@ -169,7 +189,8 @@ Ref Callbacks::find_failure(int code) const {
 
 void Callbacks::traverse(Visitor& visit) const {
   visit(on_progress_);
-  if (tracer_) tracer_->traverse(visit);
+  visit(trace_begin_);
+  visit(trace_end_);
   for (const auto& [tag, kept] : hooks_) {
     for (const auto& hooks : kept) {
       visit(hooks->before_unmap);
@@ -216,25 +237,18 @@ PauseOptions::PauseOptions(Callbacks& owner, const Ref& given)
   }
 }
 
-vmm_resume_options PauseOptions::for_resume() const {
-  auto options = sized<vmm_resume_options>();
-  options.confirm = options_.confirm;
-  options.user = options_.user;
-  return options;
+vmm_resume_options PauseOptions::for_resume(std::span<const vmm_range> order) const {
+  return {sizeof(vmm_resume_options), options_.confirm, options_.user, order.data(), order.size()};
 }
 
 int PauseOptions::confirm(void* user) noexcept {
   PauseOptions& self = *static_cast<PauseOptions*>(user);
-  return self.owner_.call_back({}, [&] { checked(PyObject_CallNoArgs(self.confirm_.get())); });
+  return self.owner_.call_back([&] { checked(PyObject_CallNoArgs(self.confirm_.get())); });
 }
 
 int PauseOptions::find(const vmm_range** ranges, std::size_t* count, void* user) noexcept {
   PauseOptions& self = *static_cast<PauseOptions*>(user);
-  return self.owner_.call_back({}, [&] {
-    self.ranges_ = ranges_of(checked(PyObject_CallNoArgs(self.find_unused_.get())), "find_unused");
-    *ranges = self.ranges_.data();
-    *count = self.ranges_.size();
-  });
+  return self.owner_.find_unused(self.find_unused_, ranges, count);
 }
 
 }  // namespace vmm::python

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "common/python.hpp"
-#include "tracer.hpp"
 #include "vmm.h"
 
 namespace vmm::python {
@@ -49,7 +48,6 @@ class Callbacks {
 
   struct Hooks {
     Callbacks& owner;
-    std::string tag;
     Ref before_unmap;
     Ref after_remap;
   };
@@ -75,17 +73,20 @@ class Callbacks {
 
   /// Runs `body` with the GIL, and returns what a C callback must.
   template <class Body>
-  int call_back(std::span<const std::string> hook_tags, Body body) noexcept;
+  int call_back(Body body) noexcept;
+
+  /// Calls a `find_unused` function. The array lasts until this thread calls the next.
+  int find_unused(const Ref& function, const vmm_range** ranges, std::size_t* count) noexcept;
 
   template <Ref Hooks::* Hook>
   static int run_hook(void* user) noexcept;
   template <Ref ArenaHooks::* Hook>
   static int run_arena_hook(vmm_tags tags, void* user) noexcept;
-  static int find_unused(const vmm_range** ranges, std::size_t* count, void* user) noexcept;
   static int report_progress(std::size_t done, std::size_t total, void* user) noexcept;
 
   Ref on_progress_;
-  std::optional<Tracer> tracer_;
+  Ref trace_begin_;
+  Ref trace_end_;
   /// A tag has several after an update of one hook, or after calls of `configure` overlapped, since
   /// either may have come last.
   std::map<std::string, std::vector<std::shared_ptr<Hooks>>> hooks_;
@@ -118,7 +119,13 @@ class PauseOptions {
   PauseOptions& operator=(const PauseOptions&) = delete;
 
   [[nodiscard]] const vmm_pause_options* get() const { return &options_; }
-  [[nodiscard]] vmm_resume_options for_resume() const;
+  /// `order` must outlive the result.
+  [[nodiscard]] vmm_resume_options for_resume(std::span<const vmm_range> order = {}) const;
+
+  void traverse(Visitor& visit) const {
+    visit(find_unused_);
+    visit(confirm_);
+  }
 
  private:
   static int find(const vmm_range** ranges, std::size_t* count, void* user) noexcept;
@@ -128,7 +135,6 @@ class PauseOptions {
   Ref find_unused_;
   Ref confirm_;
   vmm_pause_options options_;
-  std::vector<vmm_range> ranges_;
 };
 
 }  // namespace vmm::python

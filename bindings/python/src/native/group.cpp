@@ -1,8 +1,6 @@
 // Several arenas that change as one.
 
 #include <memory>
-#include <optional>
-#include <string>
 #include <utility>
 #include <vector>
 
@@ -17,70 +15,50 @@ struct Group {
     for (const Held<Arena>& arena : arenas) visit(arena.object());
   }
 
-  /// `call` takes the array of reports. `out` are the tags that it pauses.
-  template <class Call>
-  Ref change(const Tags& out, Call call) const {
-    std::vector<Callbacks*> callbacks;
-    std::vector<std::shared_ptr<CopyGuard::Change>> changes;
-    for (const Held<Arena>& arena : arenas) {
-      callbacks.push_back(&arena->callbacks);
-      changes.push_back(arena->copies.begin(CopyGuard::Kind::pause, out));
-    }
+  /// Returns the report of each arena.
+  template <class Function, class... Arguments>
+  std::vector<Ref> change(Function function, Arguments... arguments) {
+    std::vector<Callbacks*> owners{&callbacks};
+    for (const Held<Arena>& arena : arenas) owners.push_back(&arena->callbacks);
     std::vector reports(arenas.size(), sized<vmm_report>());
-    const BackgroundFailures failures{std::move(callbacks)};
+    const BackgroundFailures failures{std::move(owners)};
     refuse_if_threads_were_stopped();
-    failures.check(without_gil([&] { return call(reports.data()); }));
-    Ref list = checked(PyList_New(0));
-    for (const vmm_report& report : reports) {
-      if (PyList_Append(list.get(), dictionary_of(report).get()) != 0) throw PythonError{};
-    }
-    return list;
+    failures.check(
+        without_gil([&] { return function(handle.get(), arguments..., reports.data()); }));
+    std::vector<Ref> results;
+    results.reserve(reports.size());
+    for (const vmm_report& report : reports) results.push_back(dictionary_of(report));
+    return results;
   }
 
   std::vector<Held<Arena>> arenas;
+  Callbacks callbacks;  ///< Keeps the exceptions of the functions that a call is given.
   Handle<vmm_group, vmm_group_destroy> handle;
 };
 
-Ref create_group(const Ref& arenas) {
+Ref create_group(std::vector<Held<Arena>> arenas) {
   auto group = std::make_unique<Group>();
+  group->arenas = std::move(arenas);
   std::vector<vmm_arena*> handles;
-  for_each_item(arenas ? arenas.get() : Py_None, [&](PyObject* arena) {
-    handles.push_back(group->arenas.emplace_back(arena)->get());
-  });
+  handles.reserve(group->arenas.size());
+  for (const Held<Arena>& arena : group->arenas) handles.push_back(arena->get());
   acquire(group->handle, vmm_group_create, handles.data(), handles.size());
   return Object<Group>::wrap(std::move(group));
 }
 
-vmm_pause_options options_with(std::optional<vmm_contents> contents) {
-  auto options = sized<vmm_pause_options>();
-  options.overrides_contents = contents.has_value();
-  options.contents = contents.value_or(VMM_CONTENTS_KEEP);
-  return options;
+std::vector<Ref> pause_group(const Held<Group>& group, const Tags& tags, const Ref& given) {
+  PauseOptions options{group->callbacks, given};
+  return group->change(vmm_group_pause, TagArray{tags}.get(), options.get());
 }
 
-Ref pause_group(const Held<Group>& group, const Tags& tags, std::optional<vmm_contents> contents) {
-  const vmm_pause_options options = options_with(contents);
-  const TagArray names{tags};
-  return group->change(tags, [&](vmm_report* reports) {
-    return vmm_group_pause(group->handle.get(), names.get(), &options, reports);
-  });
+std::vector<Ref> resume_group(const Held<Group>& group, const Tags& tags) {
+  return group->change(vmm_group_resume, TagArray{tags}.get());
 }
 
-Ref resume_group(const Held<Group>& group, const Tags& tags) {
-  const TagArray names{tags};
-  return group->change(std::vector<std::string>{}, [&](vmm_report* reports) {
-    return vmm_group_resume(group->handle.get(), names.get(), reports);
-  });
-}
-
-Ref swap_group(const Held<Group>& group, const Tags& out, const Tags& in,
-               std::optional<vmm_contents> contents) {
-  const vmm_pause_options options = options_with(contents);
-  const TagArray out_names{out};
-  const TagArray in_names{in};
-  return group->change(out, [&](vmm_report* reports) {
-    return vmm_group_swap(group->handle.get(), out_names.get(), in_names.get(), &options, reports);
-  });
+std::vector<Ref> swap_group(const Held<Group>& group, const Tags& out, const Tags& in,
+                            const Ref& given) {
+  PauseOptions options{group->callbacks, given};
+  return group->change(vmm_group_swap, TagArray{out}.get(), TagArray{in}.get(), options.get());
 }
 
 }  // namespace

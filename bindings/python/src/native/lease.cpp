@@ -1,6 +1,7 @@
 #include "lease.hpp"
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -24,16 +25,7 @@ struct Lease {
     return of_wake ? of_wake->check(status) : check(status);
   }
 
-  /// Lets copies in the model's tags share the lease.
-  void announce() const {
-    const auto guard = model.lock();
-    if (!guard) return;
-    std::erase_if(guard->leases, [](const auto& one) { return one.expired(); });
-    guard->leases.emplace_back(handle);
-  }
-
   Held<Arena> arena;
-  std::weak_ptr<CopyGuard::Model> model;
   std::shared_ptr<LeaseHandle> handle = std::make_shared<LeaseHandle>();  ///< Null once ended.
   std::shared_ptr<BackgroundFailures> failures = {};  ///< Null if the wake can no longer fail.
 };
@@ -49,12 +41,8 @@ void end_lease(const Held<Lease>& lease, std::optional<void*> stream) {
   vmm_status status = VMM_OK;
   if (stream && handle.use_count() == 1) {
     vmm_lease* own = handle->release();
-    handle.reset();  // Now, or a copy could come to share it.
     status = without_gil([&] { return vmm_lease_end_after(own, *stream); });
-    if (status != VMM_OK) {
-      lease->handle = std::make_shared<LeaseHandle>(own);
-      lease->announce();
-    }
+    if (status != VMM_OK) lease->handle = std::make_shared<LeaseHandle>(own);
   }
   check(status);
   lease->failures.reset();
@@ -62,9 +50,9 @@ void end_lease(const Held<Lease>& lease, std::optional<void*> stream) {
 
 }  // namespace
 
-Ref take_lease(const Held<Arena>& arena, const std::shared_ptr<CopyGuard::Model>& model,
-               bool is_streamed, const std::function<vmm_status(vmm_lease**)>& acquire) {
-  auto lease = std::make_unique<Lease>(Lease{arena, model});
+Ref take_lease(const Held<Arena>& arena, bool is_streamed,
+               const std::function<vmm_status(vmm_lease**)>& acquire) {
+  auto lease = std::make_unique<Lease>(Lease{arena});
   const auto failures = std::make_shared<BackgroundFailures>(std::vector{&arena->callbacks});
   refuse_if_threads_were_stopped();
   vmm_lease* taken = nullptr;
@@ -72,7 +60,6 @@ Ref take_lease(const Held<Arena>& arena, const std::shared_ptr<CopyGuard::Model>
   lease->handle->reset(taken);
   failures->check(status);
   if (is_streamed) lease->failures = failures;
-  lease->announce();
   return Object<Lease>::wrap(std::move(lease));
 }
 

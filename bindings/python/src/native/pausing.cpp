@@ -1,7 +1,11 @@
 // Pauses, resumes and swaps, and the backups that they leave.
 
 #include <cstddef>
+#include <cstdint>
+#include <memory>
 #include <string>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "arena.hpp"
@@ -29,18 +33,16 @@ Ref save_early(const Held<Arena>& arena, const Tags& tags, const Ref& given) {
 /// A pause releases `VMM_UNLIMITED`.
 Ref release_tags(const Held<Arena>& arena, const Tags& tags, std::size_t bytes, const Ref& given) {
   PauseOptions options{arena->callbacks, given};
-  const auto change = arena->copies.begin(CopyGuard::Kind::pause, tags);
   return run_reporting(vmm_release, arena->get(), TagArray{tags}.get(), bytes, options.get());
 }
 
 /// `triples` gives the address, size and offset of each range. `read` may be null.
 Ref load(const Held<Arena>& arena, const std::string& path, const Ref& read,
-         const std::vector<std::vector<std::size_t>>& triples, bool is_immutable) {
+         const std::vector<std::tuple<void*, std::size_t, std::uint64_t>>& triples,
+         bool is_immutable) {
   std::vector<vmm_load_range> ranges;
   ranges.reserve(triples.size());
-  for (const auto& triple : triples) {
-    ranges.push_back({reinterpret_cast<void*>(triple.at(0)), triple.at(1), triple.at(2)});
-  }
+  for (const auto& [data, size, offset] : triples) ranges.push_back({data, size, offset});
   refuse_if_threads_were_stopped();
   auto file = sized<vmm_file>();
   file.path = path.c_str();
@@ -61,33 +63,36 @@ Ref resume_tags(const Held<Arena>& arena, const Tags& tags, const Ref& given) {
 
 Ref swap_tags(const Held<Arena>& arena, const Tags& out, const Tags& in, const Ref& given) {
   PauseOptions options{arena->callbacks, given};
-  const auto change = arena->copies.begin(CopyGuard::Kind::pause, out);
   return run_reporting(vmm_swap_with, arena->get(), TagArray{out}.get(), TagArray{in}.get(),
                        options.get());
 }
 
 Ref pause_async(const Held<Arena>& arena, const Tags& tags) {
-  const TagArray names{tags};
-  return start_transfer(arena, tags, [&](vmm_transfer** transfer) {
-    return vmm_pause_async(arena->get(), names.get(), transfer);
+  return start_transfer(arena, nullptr, [&](vmm_transfer** transfer) {
+    return vmm_pause_async(arena->get(), TagArray{tags}.get(), transfer);
   });
 }
 
-Ref resume_async(const Held<Arena>& arena, const Tags& tags, const Ref& order) {
-  const TagArray names{tags};
+/// `start` takes the options and the place for the transfer.
+template <class Start>
+Ref start_wake(const Held<Arena>& arena, const Ref& given, const Ref& order, Start start) {
   const std::vector<vmm_range> first = ranges_of(order, "order");
-  return start_transfer(arena, std::vector<std::string>{}, [&](vmm_transfer** transfer) {
-    return vmm_resume_async_with(arena->get(), names.get(), first.data(), first.size(), transfer);
+  auto callbacks = std::make_unique<PauseOptions>(arena->callbacks, given);
+  const vmm_resume_options options = callbacks->for_resume(first);
+  return start_transfer(arena, std::move(callbacks),
+                        [&](vmm_transfer** transfer) { return start(&options, transfer); });
+}
+
+Ref resume_async(const Held<Arena>& arena, const Tags& tags, const Ref& given, const Ref& order) {
+  return start_wake(arena, given, order, [&](auto... rest) {
+    return vmm_resume_async_with(arena->get(), TagArray{tags}.get(), rest...);
   });
 }
 
-Ref swap_async(const Held<Arena>& arena, const Tags& out, const Tags& in, const Ref& order) {
-  const TagArray out_names{out};
-  const TagArray in_names{in};
-  const std::vector<vmm_range> first = ranges_of(order, "order");
-  return start_transfer(arena, out, [&](vmm_transfer** transfer) {
-    return vmm_swap_async_with(arena->get(), out_names.get(), in_names.get(), first.data(),
-                               first.size(), transfer);
+Ref swap_async(const Held<Arena>& arena, const Tags& out, const Tags& in, const Ref& given,
+               const Ref& order) {
+  return start_wake(arena, given, order, [&](auto... rest) {
+    return vmm_swap_async_with(arena->get(), TagArray{out}.get(), TagArray{in}.get(), rest...);
   });
 }
 

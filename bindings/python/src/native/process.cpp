@@ -34,8 +34,6 @@ void end_deep_sleep() {
   if (vmm_deep_sleep_is_asleep()) run(vmm_deep_sleep_end);
 }
 
-bool is_in_deep_sleep() { return vmm_deep_sleep_is_asleep(); }
-
 void keep_for_good(Ref object) { object.release(); }
 
 }  // namespace
@@ -43,10 +41,11 @@ void keep_for_good(Ref object) { object.release(); }
 void define_process(PyObject* module) {
   Object<Capture>::define(module, "vmm._native.Capture", {bind<Capture::end>("end")});
   Object<Exclusion>::define(module, "vmm._native.Exclusion", {bind<Exclusion::end>("end")});
-  add_functions(module,
-                {bind<Capture::begin>("begin_capture"), bind<Exclusion::begin>("exclude_captures"),
-                 bind<begin_deep_sleep>("begin_deep_sleep"), bind<end_deep_sleep>("end_deep_sleep"),
-                 bind<is_in_deep_sleep>("is_in_deep_sleep"), bind<keep_for_good>("keep_for_good")});
+  add_functions(
+      module,
+      {bind<Capture::begin>("begin_capture"), bind<Exclusion::begin>("exclude_captures"),
+       bind<begin_deep_sleep>("begin_deep_sleep"), bind<end_deep_sleep>("end_deep_sleep"),
+       bind<vmm_deep_sleep_is_asleep>("is_in_deep_sleep"), bind<keep_for_good>("keep_for_good")});
 }
 
 }  // namespace vmm::python

@@ -1,6 +1,5 @@
 // Residencies and their models.
 
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -17,13 +16,7 @@ namespace vmm::python {
 namespace {
 
 /// Each call shares this, so that closing the residency takes effect after the call.
-struct OpenResidency {
-  [[nodiscard]] vmm_residency* get() const { return handle.get(); }
-
-  std::map<std::string, std::shared_ptr<CopyGuard::Model>> models;
-  Handle<vmm_residency, vmm_residency_destroy> handle;  // Last, so that evictions stop first.
-};
-
+using OpenResidency = Handle<vmm_residency, vmm_residency_destroy>;
 using Slot = std::shared_ptr<OpenResidency>;
 
 /// Those that exit has to close.
@@ -56,7 +49,7 @@ struct Residency {
 
 Ref create_residency(const Held<Arena>& arena) {
   auto residency = std::make_unique<Residency>(Residency{arena});
-  acquire(residency->open()->handle, vmm_residency_create, arena->get());
+  acquire(*residency->open(), vmm_residency_create, arena->get());
   std::erase_if(residency_slots(), [](const auto& one) { return one.expired(); });
   residency_slots().push_back(residency->slot);
   return Object<Residency>::wrap(std::move(residency));
@@ -89,12 +82,7 @@ void add_model(const Held<Residency>& residency, const std::string& model, const
                const Ref& given) {
   const vmm_model_options options = model_options_of(given);
   const auto open = residency->open();
-  const auto guard = residency->arena->copies.add_model(tags.value_or(std::vector<std::string>{}));
-  const vmm_status status =
-      vmm_model_add(open->get(), model.c_str(), TagArray{tags}.get(), &options);
-  if (status == VMM_OK)
-    open->models[model] = guard;  // With the GIL held since, so no lease is missed.
-  check(status);
+  run([&] { return vmm_model_add(open->get(), model.c_str(), TagArray{tags}.get(), &options); });
 }
 
 void configure_model(const Held<Residency>& residency, const std::string& model, const Ref& given) {
@@ -103,20 +91,21 @@ void configure_model(const Held<Residency>& residency, const std::string& model,
   run([&] { return vmm_model_configure(open->get(), model.c_str(), &options); });
 }
 
-std::shared_ptr<CopyGuard::Model> guard_of(const OpenResidency& open, const std::string& model) {
-  const auto found = open.models.find(model);
-  return found != open.models.end() ? found->second : nullptr;
+Ref get_model_options(const Held<Residency>& residency, const std::string& model) {
+  const auto open = residency->open();
+  auto options = sized<vmm_model_options>();
+  run([&] { return vmm_model_get_options(open->get(), model.c_str(), &options); });
+  const auto timeout =
+      options.has_idle_timeout ? std::optional{options.idle_timeout} : std::nullopt;
+  return dictionary_of({{"priority", options.priority},
+                        {"pinned", options.pinned},
+                        {"minimum_stay", options.minimum_stay},
+                        {"idle_timeout", timeout}});
 }
 
 void remove_model(const Held<Residency>& residency, const std::string& model) {
   const auto open = residency->open();
-  const auto guard = guard_of(*open, model);
-  refuse_if_threads_were_stopped();
-  const vmm_status status =
-      without_gil([&] { return vmm_model_remove(open->get(), model.c_str()); });
-  // Another thread may have added it again.
-  if (status == VMM_OK && guard_of(*open, model) == guard) open->models.erase(model);
-  check(status);
+  run([&] { return vmm_model_remove(open->get(), model.c_str()); });
 }
 
 template <auto Function>
@@ -127,9 +116,7 @@ void change_models(const Held<Residency>& residency, const Tags& models) {
 
 std::size_t make_room(const Held<Residency>& residency, std::size_t bytes) {
   const auto open = residency->open();
-  std::size_t released = 0;
-  run([&] { return vmm_residency_make_room(open->get(), bytes, &released); });
-  return released;
+  return ask<std::size_t>(vmm_residency_make_room, open->get(), bytes);
 }
 
 Ref list_models(const Held<Residency>& residency) {
@@ -141,7 +128,7 @@ Ref list_models(const Held<Residency>& residency) {
 
 Ref model_stats(const Held<Residency>& residency, const std::string& model) {
   const auto open = residency->open();
-  auto s = sized<vmm_model_statistics>();
+  auto s = sized<struct vmm_model_stats>();
   run([&] { return vmm_model_stats(open->get(), model.c_str(), &s); });
   return dictionary_of({{"is_awake", s.is_awake},
                         {"leases", s.leases},
@@ -169,7 +156,7 @@ Ref acquire_model(const Held<Residency>& residency, const std::string& model, bo
                                     .check_cancelled = Callbacks::check_signals,
                                     .user = &residency->arena->callbacks};
   const auto open = residency->open();
-  return take_lease(residency->arena, guard_of(*open, model), is_streamed, [&](vmm_lease** lease) {
+  return take_lease(residency->arena, is_streamed, [&](vmm_lease** lease) {
     return vmm_acquire(open->get(), model.c_str(), &options, lease);
   });
 }
@@ -179,7 +166,8 @@ Ref acquire_model(const Held<Residency>& residency, const std::string& model, bo
 void define_residency(PyObject* module) {
   Object<Residency>::define(
       module, "vmm._native.Residency",
-      {bind<add_model>("add"), bind<configure_model>("configure"), bind<remove_model>("remove"),
+      {bind<add_model>("add"), bind<configure_model>("configure"),
+       bind<get_model_options>("options"), bind<remove_model>("remove"),
        bind<list_models>("models"), bind<model_stats>("stats"), bind<acquire_model>("acquire"),
        bind<change_models<vmm_models_prefetch>>("prefetch"),
        bind<change_models<vmm_models_sleep>>("sleep"), bind<make_room>("make_room"),

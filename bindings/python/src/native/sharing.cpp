@@ -26,10 +26,9 @@ Ref import_buffer(const Held<Arena>& arena, int socket, vmm_access rights) {
   return Object<Import>::wrap(std::move(imported));
 }
 
-void* import_data(const Held<Import>& imported) { return vmm_import_data(imported->handle.get()); }
-
-std::size_t import_size(const Held<Import>& imported) {
-  return vmm_import_size(imported->handle.get());
+template <auto Function>
+auto ask_import(const Held<Import>& imported) {
+  return Function(imported->handle.get());
 }
 
 void unmap_import(const Held<Import>& imported) {
@@ -44,8 +43,10 @@ void remap_import(const Held<Import>& imported, int socket) {
 
 void define_sharing(PyObject* module) {
   Object<Import>::define(module, "vmm._native.Import",
-                         {bind<import_data>("data"), bind<import_size>("size"),
-                          bind<unmap_import>("unmap"), bind<remap_import>("remap")});
+                         {bind<&ask_import<vmm_import_data>>("data"),
+                          bind<&ask_import<vmm_import_is_mapped>>("is_mapped"),
+                          bind<&ask_import<vmm_import_size>>("size"), bind<unmap_import>("unmap"),
+                          bind<remap_import>("remap")});
   add_functions(module,
                 {bind<export_buffer>("export_buffer"), bind<import_buffer>("import_buffer")});
 }

@@ -30,12 +30,12 @@ void configure(const Held<Arena>& arena, const std::string& tag, const Ref& give
 Ref get_options(const Held<Arena>& arena, const std::string& tag) {
   auto options = sized<vmm_tag_options>();
   run([&] { return vmm_get_options(arena->get(), tag.c_str(), &options); });
-  return dictionary_of({{"contents", static_cast<int>(options.contents)},
+  return dictionary_of({{"contents", options.contents},
                         {"retain", options.retain},
                         {"detect_changes", options.detect_changes},
                         {"pack", options.pack},
                         {"verify", options.verify},
-                        {"storage", static_cast<int>(options.storage)},
+                        {"storage", options.storage},
                         {"directory", checked(PyUnicode_DecodeFSDefault(options.directory))}});
 }
 
@@ -54,23 +54,14 @@ void remove_tag(const Held<Arena>& arena, const std::string& tag) {
   arena->callbacks.remove_tag(arena->get(), tag);
 }
 
-void mark(const Held<Arena>& arena, const void* data, std::size_t size, vmm_marking marking) {
+void mark(const Held<Arena>& arena, const void* data, std::size_t size, enum vmm_mark marking) {
   run([&] { return vmm_mark(arena->get(), data, size, marking); });
-}
-
-void freeze(const Held<Arena>& arena, const std::string& tag) {
-  const auto change = arena->copies.begin(CopyGuard::Kind::freeze, std::vector{tag});
-  run([&] { return vmm_freeze(arena->get(), tag.c_str()); });
 }
 
 void set_properties(const Held<Arena>& arena, const std::string& tag, bool shareable, bool rdma) {
   const unsigned properties =
       (shareable ? unsigned{VMM_PROPERTY_SHAREABLE} : 0) | (rdma ? unsigned{VMM_PROPERTY_RDMA} : 0);
   run([&] { return vmm_set_properties(arena->get(), tag.c_str(), properties); });
-}
-
-int tag_contents(const Held<Arena>& arena, const std::string& tag) {
-  return static_cast<int>(ask<vmm_contents>(vmm_tag_contents, arena->get(), tag.c_str()));
 }
 
 template <auto Function, class... Values>
@@ -96,8 +87,9 @@ void define_tags(PyObject* module) {
       module,
       {bind<configure>("configure"), bind<get_options>("get_options"), bind<set_hooks>("set_hooks"),
        bind<list_tags>("list_tags"), bind<remove_tag>("remove_tag"),
-       bind<tag_contents>("tag_contents"), bind<mark>("mark"), bind<freeze>("freeze"),
-       bind<set_properties>("set_properties"), bind<&change_tag<vmm_unfreeze>>("unfreeze"),
+       bind<ask_tag<vmm_tag_contents, vmm_contents>>("tag_contents"), bind<mark>("mark"),
+       bind<&change_tag<vmm_freeze>>("freeze"), bind<set_properties>("set_properties"),
+       bind<&change_tag<vmm_unfreeze>>("unfreeze"),
        bind<&change_tag<vmm_set_limit, std::size_t>>("set_limit"),
        bind<&change_tag<vmm_set_access, int, vmm_access>>("set_access"),
        bind<change_tags<vmm_release_held>>("release_held"),

@@ -48,8 +48,8 @@ void wait_interruptibly(const vmm_transfer* transfer) {
 
 class Transfer {
  public:
-  Transfer(Held<Arena> arena, const Tags& out)
-      : arena_(std::move(arena)), change_(arena_->copies.begin(CopyGuard::Kind::pause, out)) {
+  Transfer(Held<Arena> arena, std::unique_ptr<PauseOptions> options)
+      : arena_(std::move(arena)), options_(std::move(options)) {
     arena_->callbacks.transfer_begins();
   }
   Transfer(const Transfer&) = delete;
@@ -68,7 +68,6 @@ class Transfer {
   void start(const std::function<vmm_status(vmm_transfer**)>& call) {
     std::erase_if(started_transfers(), [](const auto& one) { return one.expired(); });
     acquire(*handle_, call);
-    change_->transfer = get();
     started_transfers().push_back(handle_);
   }
 
@@ -104,6 +103,7 @@ class Transfer {
   void traverse(Visitor& visit) const {
     visit(arena_.object());
     visit(failure_);
+    if (options_) options_->traverse(visit);
   }
 
   /// The collector runs anywhere, such as under a lock that a hook needs, so it must not wait. The
@@ -129,13 +129,12 @@ class Transfer {
 
   void end() noexcept {
     if (std::exchange(has_ended_, true)) return;
-    change_.reset();
     arena_->callbacks.transfer_ends();
   }
 
   Held<Arena> arena_;
+  std::unique_ptr<PauseOptions> options_;
   std::shared_ptr<TransferHandle> handle_ = std::make_shared<TransferHandle>();
-  std::shared_ptr<CopyGuard::Change> change_;
   Ref failure_;
   bool has_ended_ = false;
 };
@@ -165,9 +164,9 @@ void at_exit() {
 
 }  // namespace
 
-Ref start_transfer(const Held<Arena>& arena, const Tags& out,
+Ref start_transfer(const Held<Arena>& arena, std::unique_ptr<PauseOptions> options,
                    const std::function<vmm_status(vmm_transfer**)>& start) {
-  Ref object = Object<Transfer>::wrap(std::make_unique<Transfer>(arena, out));
+  Ref object = Object<Transfer>::wrap(std::make_unique<Transfer>(arena, std::move(options)));
   Object<Transfer>::of(object.get()).start(start);
   return object;
 }

@@ -24,7 +24,7 @@ int warn_on_main_thread(void* /*unused*/) {
   return 0;
 }
 
-void keep_unreported_failure(const char* message) {
+void keep_unreported_failure(const char* message, void* /*user*/) {
   if (Py_IsInitialized() == 0) return;
   auto* const failure = new UnreportedFailure{message, nullptr};
   UnreportedFailure* older = nullptr;
@@ -34,7 +34,9 @@ void keep_unreported_failure(const char* message) {
 
 }  // namespace
 
-void collect_failures() noexcept { vmm_set_default_error_handler(keep_unreported_failure); }
+void collect_failures() noexcept {
+  vmm_set_default_error_handler(keep_unreported_failure, nullptr);
+}
 
 void warn_of_failures() noexcept {
   if (unreported_failures == nullptr || Py_IsInitialized() == 0) return;

@@ -234,9 +234,21 @@ VMM_INLINE void AllocatorImpl::record_use(const void* data, StreamHandle stream)
   if (!fence.is_pending()) block.uses->in_graph = true;
 }
 
+VMM_INLINE void AllocatorImpl::run_copy_check(const void* data, Lock& lock) const {
+  if (copy_check_.expired() || TagLock::is_held_by_this_thread()) return;
+  const Block* block = registry_->find_buffer(data);
+  if (block == nullptr) return;
+  const std::string tag = block->segment->tag().name;
+  const std::weak_ptr<const CopyCheck> weak_check = copy_check_;
+  const Unlocked unlocked{lock};
+  if (const auto check = weak_check.lock()) (*check)(tag);
+}
+
 VMM_INLINE void AllocatorImpl::copy(void* to, const void* from, std::size_t size) const {
   if (size == 0) return;
   Lock lock = registry_->lock();
+  run_copy_check(to, lock);
+  run_copy_check(from, lock);
   const BufferAccess access{*registry_, lock, to, from, size, "copy"};
   const Unlocked unlocked{lock};
   device_.copy(to, from, size);
@@ -245,6 +257,7 @@ VMM_INLINE void AllocatorImpl::copy(void* to, const void* from, std::size_t size
 VMM_INLINE void AllocatorImpl::fill(void* to, std::byte value, std::size_t size) const {
   if (size == 0) return;
   Lock lock = registry_->lock();
+  run_copy_check(to, lock);
   const BufferAccess access{*registry_, lock, to, nullptr, size, "fill"};
   const Unlocked unlocked{lock};
   device_.fill(to, value, size);
@@ -461,6 +474,11 @@ VMM_INLINE bool AllocatorImpl::set_pressure_handler(
   if (!pressure_handler_.expired()) return false;
   pressure_handler_ = handler;
   return true;
+}
+
+VMM_INLINE void AllocatorImpl::set_copy_check(const std::shared_ptr<const CopyCheck>& check) {
+  const Lock lock = registry_->lock();
+  copy_check_ = check;
 }
 
 }  // namespace vmm::detail

@@ -52,6 +52,9 @@ struct Room {
 /// any. It runs on the allocating thread, under no lock.
 using PressureHandler = std::function<bool(std::string_view tag, std::size_t shortfall)>;
 
+/// Throws to refuse a copy or a fill in `tag`. It runs on the copying thread, under no lock.
+using CopyCheck = std::function<void(std::string_view tag)>;
+
 /// What a `VmmAllocator` forwards to. Its buffers share it.
 class AllocatorImpl final : public BufferSource,
                             public std::enable_shared_from_this<AllocatorImpl> {
@@ -118,6 +121,8 @@ class AllocatorImpl final : public BufferSource,
   std::size_t release_cache(std::size_t bytes);
   /// The handler is called for as long as it exists. Returns false if there is one already.
   [[nodiscard]] bool set_pressure_handler(const std::shared_ptr<const PressureHandler>& handler);
+  /// It is called for as long as it exists, except in the callbacks of a call that has locked tags.
+  void set_copy_check(const std::shared_ptr<const CopyCheck>& check);
 
  private:
   friend class GrowableImpl;
@@ -132,6 +137,7 @@ class AllocatorImpl final : public BufferSource,
                          std::size_t alignment);
   /// After `tag` has failed to grow: whether the pressure handler has made room for another try.
   bool ask_for_room(std::string_view tag, const OutOfMemory& error);
+  void run_copy_check(const void* data, Lock& lock) const;
   void hold(Block& block) noexcept;
   void postpone(Block& block) noexcept;
   /// Waits for the devices, and frees the blocks that were on one of the tag's lists before that.
@@ -146,6 +152,7 @@ class AllocatorImpl final : public BufferSource,
   const std::unique_ptr<Registry> registry_;
   const std::unique_ptr<Cache> cache_;
   std::weak_ptr<const PressureHandler> pressure_handler_;  // Under the registry's lock.
+  std::weak_ptr<const CopyCheck> copy_check_;              // Likewise.
   std::atomic<bool> has_postponed_{false};                 // Set under the registry's lock.
   const std::unique_ptr<BackgroundThread> background_;     // Last, so that its tasks end first.
 };

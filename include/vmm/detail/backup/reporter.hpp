@@ -11,20 +11,20 @@ namespace vmm::detail {
 /// Adds the time of a scope to a figure, and shows it to a profiler.
 class Stopwatch {
  public:
-  Stopwatch(double& seconds, const char* name, Tracer tracer) noexcept
+  Stopwatch(double& seconds, const char* name, const Tracer& tracer) noexcept
       : seconds_(seconds), tracer_(tracer) {
-    if (tracer_.begin != nullptr) tracer_.begin(name);
+    if (tracer_.begin) tracer_.begin(name);
   }
   Stopwatch(const Stopwatch&) = delete;
   Stopwatch& operator=(const Stopwatch&) = delete;
   ~Stopwatch() {
     seconds_ += std::chrono::duration<double>{std::chrono::steady_clock::now() - start_}.count();
-    if (tracer_.end != nullptr) tracer_.end();
+    if (tracer_.end) tracer_.end();
   }
 
  private:
   double& seconds_;
-  Tracer tracer_;
+  const Tracer& tracer_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 

@@ -67,6 +67,15 @@ class ResidencyState {
          operation + std::string(": a callback of the arena cannot wait for models"));
   }
 
+  /// Throws if the tag is that of a model with no lease. It takes the lock.
+  void require_lease(std::string_view tag) {
+    const std::lock_guard lock{mutex};
+    const Model* owner = models.owner_of(tag);
+    if (owner == nullptr || owner->leases() != 0) return;
+    fail(Cause::invalid_state,
+         quoted_tag(tag) + " is part of " + quoted_model(owner->name) + ", which has no lease");
+  }
+
   // Models.
 
   ModelTable models;

@@ -17,7 +17,7 @@
 namespace vmm::detail {
 
 /// A residency's thread, which serves the queue of wakes and the idle timeouts. While this lives,
-/// idle models also make room for allocations.
+/// idle models also make room for allocations, and a copy in a model needs a lease.
 class Scheduler {
  public:
   explicit Scheduler(const ArenaImpl& arena)
@@ -25,10 +25,13 @@ class Scheduler {
         pressure_handler_(std::make_shared<PressureHandler>(
             [state = state_](std::string_view tag, std::size_t shortfall) {
               return evict_for_allocation(*state, tag, shortfall);
-            })) {
+            })),
+        copy_check_(std::make_shared<CopyCheck>(
+            [state = state_](std::string_view tag) { state->require_lease(tag); })) {
     if (!state_->allocator().set_pressure_handler(pressure_handler_)) {
       fail(Cause::invalid_state, "the arena has a residency already");
     }
+    state_->allocator().set_copy_check(copy_check_);
     thread_ = start_thread([this] { run(); });
   }
   Scheduler(const Scheduler&) = delete;
@@ -111,6 +114,7 @@ class Scheduler {
 
   const std::shared_ptr<ResidencyState> state_;
   const std::shared_ptr<const PressureHandler> pressure_handler_;
+  const std::shared_ptr<const CopyCheck> copy_check_;
   bool is_closing_ = false;  // Under the state's lock.
   std::thread thread_;
 };
