@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import importlib
 import os
 import sys
 import warnings
@@ -222,6 +223,19 @@ def test_the_directory_is_resolved_when_it_is_set(tmp_path, monkeypatch, given):
     assert ((tmp_path / "backups").is_dir(), os.listdir()) == (True, [])
     saver.resume()
     assert holds(tensor, 1)
+
+
+@pytest.mark.parametrize("pause", ["drop-in", "vmm.torch"])
+def test_calls_that_read_no_bytes_work_while_paused(pause):
+    with saver.region(enable_cpu_backup=True):
+        tensor, dropped = filled(MIB, 1), filled(MIB, 2)
+    (saver if pause == "drop-in" else importlib.import_module(pause)).pause()
+    tensor.record_stream(torch.cuda.Stream())
+    alias = empty(0).set_(tensor.untyped_storage())
+    assert tensor.__cuda_array_interface__["data"][0] == alias.data_ptr()
+    dropped.untyped_storage().resize_(0)
+    saver.resume()
+    assert holds(alias, 1)
 
 
 def test_a_forked_child_reads_a_zero_copy_backup():

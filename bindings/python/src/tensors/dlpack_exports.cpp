@@ -81,15 +81,14 @@ template <class Managed>
 void wrap_maker(PyObject* module) {
   PyMethodDef& method = method_in(PyModule_GetDef(module)->m_methods, Managed::maker);
   if ((method.ml_flags & METH_KEYWORDS) == 0) throw std::runtime_error{"it takes no keywords"};
-  static const auto original =
-      reinterpret_cast<PyCFunctionWithKeywords>(reinterpret_cast<void (*)()>(method.ml_meth));
+  static const auto original = function_cast<PyCFunctionWithKeywords>(method.ml_meth);
   const PyCFunctionWithKeywords wrapper = [](PyObject* self, PyObject* arguments,
                                              PyObject* keywords) -> PyObject* {
     python::Ref capsule = python::Ref::adopt(original(self, arguments, keywords));
     if (!capsule || !python::attempt([&] { begin_export<Managed>(capsule.get()); })) return nullptr;
     return capsule.release();
   };
-  method.ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(wrapper));
+  method.ml_meth = function_cast<PyCFunction>(wrapper);
 }
 
 }  // namespace

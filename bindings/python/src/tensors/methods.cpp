@@ -12,11 +12,6 @@
 namespace vmm::torch {
 namespace {
 
-template <class To, class From>
-To function_cast(From function) {
-  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
-}
-
 PyObject* address_callback = nullptr;
 
 template <Storage (*storage_of)(const PyObject*) noexcept>

@@ -12,6 +12,11 @@
 
 namespace vmm::torch {
 
+template <class To, class From>
+[[nodiscard]] To function_cast(From function) {
+  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
+}
+
 [[nodiscard]] PyMethodDef* methods_of(PyObject* type);
 
 /// Throws if the table has no such entry.

@@ -15,7 +15,7 @@ void count_allocation_in_scope() noexcept;
 [[nodiscard]] std::uint64_t allocation_count_in_scopes() noexcept;
 
 /// While it is off, allocations are only counted. Turning it off forgets the blocks.
-enum class Logging { off, on };
+enum class Logging { off = 0, on = 1 };  // Python gives a `bool`.
 void set_logging(Logging logging);
 
 /// Zero for a block that was allocated before logging was turned on.

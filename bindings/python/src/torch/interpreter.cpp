@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include "common/convert.hpp"
+
 // Every CPython exports this, though the limited API does not declare it.
 extern "C" int PyGILState_Check();  // NOLINT(readability-identifier-naming)
 
@@ -89,11 +91,8 @@ bool evict_models_for(int device, std::size_t size) {
 std::vector<std::uint64_t> scopes_of_task() {
   std::vector<std::uint64_t> serials;
   with_gil([&] {
-    const python::Ref tuple =
-        python::checked(PyObject_CallMethod(task_scopes_variable, "get", nullptr));
-    for (Py_ssize_t i = 0; i < PyTuple_Size(tuple.get()); ++i) {
-      serials.push_back(PyLong_AsUnsignedLongLong(PyTuple_GetItem(tuple.get(), i)));
-    }
+    serials = python::from_python<std::vector<std::uint64_t>>(
+        python::checked(PyObject_CallMethod(task_scopes_variable, "get", nullptr)).get());
   });
   return serials;
 }

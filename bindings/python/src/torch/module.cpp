@@ -1,17 +1,21 @@
 // vmm.torch._internals._allocator. Its stub, _allocator.pyi, says what each function does.
 
-#include <array>
+#include <cstdint>
 #include <memory>
 #include <mutex>
-#include <string_view>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "allocation.hpp"
 #include "allocation_log.hpp"
-#include "binding.hpp"
+#include "common/module.hpp"
 #include "interpreter.hpp"
 #include "pools.hpp"
 #include "routing.hpp"
 #include "scope.hpp"
+#include "scope_type.hpp"
 #include "tags.hpp"
 #include "workspaces.hpp"
 #include "wrappers.hpp"
@@ -19,170 +23,93 @@
 namespace vmm::torch {
 namespace {
 
-Ref install(PyObject* arguments) {
-  const char* path = nullptr;
-  PyObject* segments = nullptr;
-  PyObject* task_scopes = nullptr;
-  unsigned long main_thread = 0;
-  parse(arguments, "yOOk", &path, &segments, &task_scopes, &main_thread);
+using python::bind;
+
+void install(const std::string& path, PyObject* segments, PyObject* task_scopes,
+             unsigned long main_thread) {
   static std::mutex installing;
   const auto lock = python::without_gil([] { return std::unique_lock{installing}; });
-  if (library == nullptr) {
-    connect_interpreter(segments, task_scopes, main_thread);
-    install_wrappers(path);
-  }
-  return none();
+  if (library != nullptr) return;
+  connect_interpreter(segments, task_scopes, main_thread);
+  install_wrappers(path.c_str());
 }
 
-Ref new_serial(PyObject* /*arguments*/) {
+std::uint64_t new_serial() {
   const auto lock = lock_state();
-  return checked(PyLong_FromUnsignedLongLong(next_serial()));
+  return next_serial();
 }
 
-Ref is_open(PyObject* arguments) {
-  unsigned long long serial = 0;
-  parse(arguments, "K", &serial);
-  return to_python(is_scope_open(serial));
-}
-
-Ref current_pools(PyObject* /*arguments*/) {
+std::optional<std::vector<std::pair<PoolId, bool>>> current_pools() {
   const auto lock = lock_state();
-  return has_tag_pools() ? list_of(current_tag_pools()) : none();
+  return has_tag_pools() ? std::optional{current_tag_pools()} : std::nullopt;
 }
 
-Ref retire_pool(PyObject* arguments) {
-  PoolId id;
-  parse(arguments, "(KK)", &id.first, &id.second);
+void retire_pool(PoolId id) {
   const auto lock = lock_state();
   retire_tag_pool(id);
-  return none();
 }
 
-Ref avoid_blocks_by(PyObject* arguments) {
-  unsigned long long test = 0;
-  parse(arguments, "K", &test);
-  avoid_blocks(reinterpret_cast<BlockTest>(test));
-  return none();
+void retire_pools_of_tag(int device, const std::string& tag) {
+  const auto lock = lock_state();
+  for (const Marking marking : {Marking::none, Marking::keep}) {
+    pools_of_tag(device, tag, marking).retire_all();
+  }
 }
 
-Ref empty_whole_cache(PyObject* /*arguments*/) {
-  empty_cache();
-  return none();
+std::vector<PoolId> pools_that_keep() {
+  const auto lock = lock_state();
+  return tag_pools_with(Marking::keep);
 }
 
-Ref free_all_placeholders(PyObject* /*arguments*/) { return to_python(free_placeholders()); }
+void keep_in_open_scopes(int device, const std::string& tag) {
+  const auto lock = lock_state();
+  keep_contents_of_open_scopes(device, tag);
+}
 
-Ref withdraw_workspaces_in(PyObject* arguments) {
-  int device = 0;
-  const char* wanted = nullptr;
-  parse(arguments, "iz", &device, &wanted);
+void empty_whole_cache() { empty_cache(); }
+
+void withdraw_workspaces_in(int device, const std::optional<std::string>& wanted) {
   withdraw_workspaces_on(device, [&](Stream /*stream*/, const DataPtr& workspace) {
     const char* tag = tag_around(device, workspace.data);
-    return tag != nullptr && (wanted == nullptr || std::string_view{tag} == wanted);
+    return tag != nullptr && (!wanted || *wanted == tag);
   });
-  return none();
 }
 
-Ref share_untagged_workspaces(PyObject* /*arguments*/) {
+python::Ref share_untagged_workspaces() {
   auto shares = std::make_unique<WorkspaceShares>(
       share_workspaces([](Stream stream, const DataPtr& workspace) {
         return can_be_captured(stream) && tag_around(workspace.device, workspace.data) == nullptr;
       }));
-  Ref capsule = checked(PyCapsule_New(shares.get(), nullptr, [](PyObject* self) {
+  python::Ref capsule = python::checked(PyCapsule_New(shares.get(), nullptr, [](PyObject* self) {
     delete static_cast<WorkspaceShares*>(PyCapsule_GetPointer(self, nullptr));
   }));
   shares.release();  // NOLINT(bugprone-unused-return-value): the capsule has it now.
   return capsule;
 }
 
-Ref list_workspaces(PyObject* /*arguments*/) { return list_of(workspace_addresses()); }
-
-Ref count_allocations(PyObject* /*arguments*/) { return to_python(allocation_count()); }
-
-Ref count_allocations_in_scopes(PyObject* /*arguments*/) {
-  return to_python(allocation_count_in_scopes());
-}
-
-Ref log_allocations(PyObject* arguments) {
-  int is_on = 0;
-  parse(arguments, "p", &is_on);
-  set_logging(is_on != 0 ? Logging::on : Logging::off);
-  return none();
-}
-
-Ref number_of_allocation(PyObject* arguments) {
-  unsigned long long address = 0;
-  parse(arguments, "K", &address);
-  return to_python(allocation_number_of(reinterpret_cast<const void*>(address)));
-}
-
-Ref keep_in_open_scopes(PyObject* arguments) {
-  int device = 0;
-  const char* tag = nullptr;
-  parse(arguments, "is", &device, &tag);
-  const auto lock = lock_state();
-  keep_contents_of_open_scopes(device, tag);
-  return none();
-}
-
-Ref list_pools_that_keep(PyObject* /*arguments*/) {
-  const auto lock = lock_state();
-  return list_of(tag_pools_with(Marking::keep));
-}
-
-Ref retire_pools_of_tag(PyObject* arguments) {
-  int device = 0;
-  const char* tag = nullptr;
-  parse(arguments, "is", &device, &tag);
-  const auto lock = lock_state();
-  for (const Marking marking : {Marking::none, Marking::keep}) {
-    pools_of_tag(device, tag, marking).retire_all();
-  }
-  return none();
-}
-
-std::array methods{method<count_allocations>("allocation_count"),
-                   method<count_allocations_in_scopes>("allocation_count_in_scopes"),
-                   method<log_allocations>("log_allocations"),
-                   method<number_of_allocation>("allocation_number"),
-                   method<keep_in_open_scopes>("keep_in_open_scopes"),
-                   method<list_pools_that_keep>("pools_that_keep"),
-                   method<retire_pools_of_tag>("retire_pools_of_tag"),
-                   method<install>("install"),
-                   method<new_serial>("new_serial"),
-                   method<is_open>("is_open"),
-                   method<current_pools>("current_pools"),
-                   method<retire_pool>("retire_pool"),
-                   method<avoid_blocks_by>("avoid_blocks"),
-                   method<empty_whole_cache>("empty_cache"),
-                   method<free_all_placeholders>("free_placeholders"),
-                   method<withdraw_workspaces_in>("withdraw_workspaces"),
-                   method<share_untagged_workspaces>("share_untagged_workspaces"),
-                   method<list_workspaces>("workspaces"),
-                   PyMethodDef{}};
-
-PyModuleDef definition{PyModuleDef_HEAD_INIT,
-                       "vmm.torch._internals._allocator",
-                       nullptr,
-                       -1,
-                       methods.data(),
-                       nullptr,
-                       nullptr,
-                       nullptr,
-                       nullptr};
-
-Ref make_module() {
-  Ref module = checked(PyModule_Create(&definition));
-  const auto add = [&](const char* name, const Ref& value) {
-    if (PyModule_AddObjectRef(module.get(), name, value.get()) != 0) throw python::PythonError{};
-  };
-  add("Scope", make_scope_type());
-  add("FIRST_TAG_POOL", checked(PyLong_FromUnsignedLongLong(first_tag_pool)));
-  return module;
+void define_allocator(PyObject* module) {
+  python::add_functions(
+      module, {bind<allocation_count>("allocation_count"),
+               bind<allocation_count_in_scopes>("allocation_count_in_scopes"),
+               bind<allocation_number_of>("allocation_number"), bind<avoid_blocks>("avoid_blocks"),
+               bind<current_pools>("current_pools"), bind<empty_whole_cache>("empty_cache"),
+               bind<free_placeholders>("free_placeholders"), bind<install>("install"),
+               bind<is_scope_open>("is_open"), bind<keep_in_open_scopes>("keep_in_open_scopes"),
+               bind<set_logging>("log_allocations"), bind<new_serial>("new_serial"),
+               bind<pools_that_keep>("pools_that_keep"), bind<retire_pool>("retire_pool"),
+               bind<retire_pools_of_tag>("retire_pools_of_tag"),
+               bind<share_untagged_workspaces>("share_untagged_workspaces"),
+               bind<withdraw_workspaces_in>("withdraw_workspaces"),
+               bind<workspace_addresses>("workspaces")});
+  python::add_value(module, {"Scope", make_scope_type()});
+  python::add_value(module, {"FIRST_TAG_POOL", first_tag_pool});
 }
 
 }  // namespace
 }  // namespace vmm::torch
 
 // NOLINTNEXTLINE(readability-identifier-naming, bugprone-reserved-identifier)
-PyMODINIT_FUNC PyInit__allocator() { return vmm::torch::result_of(vmm::torch::make_module); }
+PyMODINIT_FUNC PyInit__allocator() {
+  return vmm::python::create_module("vmm.torch._internals._allocator",
+                                    vmm::torch::define_allocator);
+}

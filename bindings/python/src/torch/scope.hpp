@@ -12,19 +12,19 @@
 #include <string_view>
 #include <thread>
 #include <unordered_set>
-#include <vector>
 
 #include "pools.hpp"
 
 namespace vmm::torch {
 
-/// The per-thread settings of the drop-in's preload library, which apply while the scope does.
+/// The per-thread settings of a library that interposes `cudaMalloc`, which apply while the scope
+/// does. Whoever opens the scope supplies them, and the functions that use them.
 struct ThreadSettings {
   /// Exchanges the thread's settings with `values`.
   void (*exchange)(void* values) = nullptr;
   /// The tag that the thread's settings name now, which a program can change. Null for none.
   const char* (*tag)(int device) = nullptr;
-  std::vector<char> values;
+  std::string values;  ///< Opaque bytes.
   /// The library is preloaded, so its settings hold on every device.
   bool cover_all_devices = false;
 };

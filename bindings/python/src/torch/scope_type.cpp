@@ -1,16 +1,20 @@
-// The context manager. It is compiled so that no signal handler runs between opening a scope and
-// the start of the `with` block, or between the block's end and closing the scope.
+#include "scope_type.hpp"
 
 #include <array>
 #include <memory>
 #include <stdexcept>
+#include <tuple>
 #include <utility>
 
-#include "binding.hpp"
+#include "common/module.hpp"
 #include "scope.hpp"
 
 namespace vmm::torch {
 namespace {
+
+using python::checked;
+using python::from_python;
+using python::Ref;
 
 struct ScopeObject {
   PyObject base;
@@ -19,46 +23,28 @@ struct ScopeObject {
 
 ScopeObject& object_of(PyObject* self) { return *reinterpret_cast<ScopeObject*>(self); }
 
-/// From a `ThreadSettings` of scope.py.
-ThreadSettings read_settings(PyObject* tuple) {
-  unsigned long long exchange = 0;
-  unsigned long long tag = 0;
-  const char* values = nullptr;
-  Py_ssize_t size = 0;
-  int cover_all_devices = 0;
-  parse(tuple, "KKy#p", &exchange, &tag, &values, &size, &cover_all_devices);
-  return {reinterpret_cast<decltype(ThreadSettings::exchange)>(exchange),
-          reinterpret_cast<decltype(ThreadSettings::tag)>(tag),
-          {values, values + size},
-          cover_all_devices != 0};
+/// Fills `places` from the items of a tuple.
+template <class... Places>
+void unpack(const Ref& tuple, Places&... places) {
+  std::tie(places...) = from_python<std::tuple<Places...>>(tuple.get());
 }
 
 /// From what `Scope._describe` of scope.py returns.
-std::shared_ptr<Scope> read_scope(PyObject* description) {
+std::shared_ptr<Scope> read_scope(const Ref& description) {
   auto scope = std::make_shared<Scope>();
-  unsigned long long serial = 0;
-  int kind = 0;
-  int threads = 0;
-  int follows_task = 0;
-  int inside_capture = 0;
-  int keeps_contents = 0;
-  const char* tag = nullptr;
-  PyObject* pool = nullptr;
-  PyObject* settings = nullptr;
-  parse(description, "Kpp(iisiOOp)", &serial, &follows_task, &inside_capture, &kind, &scope->device,
-        &tag, &threads, &pool, &settings, &keeps_contents);
-  scope->serial = serial;
-  scope->follows_task = follows_task != 0;
-  scope->inside_capture = inside_capture != 0;
-  scope->kind = static_cast<Scope::Kind>(kind);
-  scope->tag = tag;
-  scope->threads = static_cast<Scope::Threads>(threads);
-  scope->marking = keeps_contents != 0 ? Marking::keep : Marking::none;
-  if (pool != Py_None) {
-    PoolId& id = scope->graph_pool.emplace();
-    parse(pool, "KK", &id.first, &id.second);
+  Ref target;
+  Ref settings;
+  bool keeps_contents = false;
+  unpack(description, scope->serial, scope->follows_task, scope->inside_capture, target);
+  unpack(target, scope->kind, scope->device, scope->tag, scope->threads, scope->graph_pool,
+         settings, keeps_contents);
+  scope->marking = keeps_contents ? Marking::keep : Marking::none;
+  if (settings) {
+    Ref values;
+    ThreadSettings& own = scope->settings;
+    unpack(settings, own.exchange, own.tag, values, own.cover_all_devices);
+    own.values = python::text_from_python(values.get());
   }
-  if (settings != Py_None) scope->settings = read_settings(settings);
   return scope;
 }
 
@@ -70,25 +56,19 @@ std::shared_ptr<Scope> close_if_open(PyObject* self) {
   return *open;
 }
 
-PyObject* enter_scope(PyObject* self, PyObject* /*unused*/) {
-  return result_of([&] {
-    const Ref description = checked(PyObject_CallMethod(self, "_describe", nullptr));
-    auto scope = std::make_unique<std::shared_ptr<Scope>>(read_scope(description.get()));
-    if (object_of(self).open != nullptr)
-      throw std::logic_error{"this `with` block is open already"};
-    open_scope(*scope);
-    object_of(self).open = scope.release();
-    return none();
-  });
+void enter_scope(PyObject* self) {
+  auto scope = std::make_unique<std::shared_ptr<Scope>>(
+      read_scope(checked(PyObject_CallMethod(self, "_describe", nullptr))));
+  if (object_of(self).open != nullptr) throw std::logic_error{"this `with` block is open already"};
+  open_scope(*scope);
+  object_of(self).open = scope.release();
 }
 
-PyObject* exit_scope(PyObject* self, PyObject* /*exception*/) {
-  return result_of([&] {
-    const std::shared_ptr<Scope> scope = close_if_open(self);
-    if (!scope) return none();
-    const Ref escapes = list_of(scope->possible_escapes);
-    return checked(PyObject_CallMethod(self, "_closed", "O", escapes.get()));
-  });
+void exit_scope(PyObject* self, PyObject* /*type*/, PyObject* /*value*/, PyObject* /*traceback*/) {
+  if (const std::shared_ptr<Scope> scope = close_if_open(self)) {
+    const Ref escapes = python::to_python(scope->possible_escapes);
+    checked(PyObject_CallMethod(self, "_closed", "O", escapes.get()));
+  }
 }
 
 void deallocate_scope(PyObject* self) {
@@ -101,10 +81,9 @@ void deallocate_scope(PyObject* self) {
 }  // namespace
 
 Ref make_scope_type() {
-  static std::array methods{PyMethodDef{"__enter__", enter_scope, METH_NOARGS, nullptr},
-                            PyMethodDef{"__exit__", exit_scope, METH_VARARGS, nullptr},
-                            PyMethodDef{}};
-  static std::array slots{PyType_Slot{Py_tp_methods, methods.data()},
+  PyMethodDef* methods = python::table_of(
+      {python::bind<enter_scope>("__enter__"), python::bind<exit_scope>("__exit__")});
+  static std::array slots{PyType_Slot{Py_tp_methods, methods},
                           PyType_Slot{Py_tp_dealloc, reinterpret_cast<void*>(deallocate_scope)},
                           PyType_Slot{}};
   static PyType_Spec spec{"vmm.torch._internals._allocator.Scope", sizeof(ScopeObject), 0,

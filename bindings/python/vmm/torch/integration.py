@@ -47,7 +47,12 @@ empty_cache = _allocator.empty_cache
 
 
 def leave_unguarded(pattern: str) -> None:
-    """For an engine that keeps its own work off the tags that match, as for `fnmatch`."""
+    """For an engine that keeps its own work off the tags that match, as for `fnmatch`.
+
+    Finding a region's storages takes a search of all Python objects, which would slow a pause. And
+    a guard also refuses calls that read no bytes, such as `set_` and a storage's `resize_(0)`,
+    which programs written for the originals may make while paused.
+    """
     tags.unguarded_patterns.add(pattern)
 
 
