@@ -17,7 +17,7 @@
   X(supported_properties) X(set_margin) X(get_margin) X(pause) X(resume) X(is_paused)           \
   X(drop_backups) X(view_retained_backup) X(group_create) X(group_destroy) X(group_pause)       \
   X(group_resume) X(growable_create) X(growable_destroy) X(growable_describe)                   \
-  X(growable_commit) X(growable_decommit)
+  X(growable_commit) X(growable_decommit) X(check_version)
 /* clang-format on */
 
 /* Filled in by `load_libvmm`. */
@@ -44,6 +44,7 @@ static void* open_libvmm(void) {
   return handle != NULL ? handle : dlopen("libvmm.so.0", RTLD_NOW);
 }
 
+/* False if there is none, or it is of another release. */
 static bool load_libvmm(void) {
   static atomic_bool is_loaded;
   if (is_loaded) return true;
@@ -51,8 +52,8 @@ static bool load_libvmm(void) {
   bool has_all = handle != NULL;
 #define LOOK_UP(name) has_all = has_all && (libvmm.name = dlsym(handle, "vmm_" #name)) != NULL;
   FOR_EACH_VMM_FUNCTION(LOOK_UP)
-  if (has_all) is_loaded = true;
-  return has_all;
+  if (has_all && libvmm.check_version(VMM_HEADER_VERSION) == VMM_OK) is_loaded = true;
+  return is_loaded;
 }
 
 struct Runtime {

@@ -7,6 +7,7 @@ import re
 import subprocess
 import threading
 from importlib import metadata
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ import pytest
 import vmm
 from torch_memory_saver import _requirement, configure_subprocess, torch_memory_saver, utils
 from torch_memory_saver._binary import BinaryWrapper
+from vmm._errors import check
 
 MIB = 1 << 20
 INVALID_VALUE, OUT_OF_MEMORY, ILLEGAL_STATE = 1, 2, 401
@@ -237,6 +239,25 @@ def test_a_directory_that_cannot_be_made_refuses_the_allocation_and_not_the_paus
     p = start(tmp_path)
     with p.region(enable_disk_backup=True):
         p.malloc(2 * MIB, expect=INVALID_VALUE)
+
+
+@pytest.mark.isolated
+def test_a_libvmm_of_another_release_is_refused(tmp_path):
+    bindings, path = Path(__file__).parents[2], tmp_path / "other_release.so"
+    source = """
+        #include <vmm.h>
+        #undef VMM_HEADER_VERSION
+        #define VMM_HEADER_VERSION "0.0.1"
+        #include "torch_memory_saver/src/preload.c"
+    """
+    flags = ["-shared", "-fPIC", "-D_GNU_SOURCE", f"-I{bindings}", f"-I{bindings}/c/include"]
+    subprocess.run(
+        ["cc", *flags, "-xc", "-", "-ldl", "-o", path], input=source.encode(), check=True
+    )
+    vmm.built_backend()  # Loads libvmm.
+    settings, name = BinaryWrapper().settings("a"), ctypes.c_char_p()
+    with pytest.raises(vmm.Unavailable, match=r"release 0\.0\.1"):
+        check(ctypes.CDLL(path).tms_vmm_open_part(settings, 0, ctypes.byref(name)))
 
 
 @pytest.mark.parametrize("installed", [None, "0.0.1"])
