@@ -10,6 +10,7 @@
 #include "common/cuda_devices.hpp"
 #include "common/registry.hpp"
 #include "shim/cuda_libraries.hpp"
+#include "shim/libvmm_references.hpp"
 #include "shim/limit.hpp"
 #include "shim/model/side_stream.hpp"
 
@@ -214,6 +215,7 @@ class Device {
   }
 
   vmm_arena* make_arena() {
+    const LibvmmReferences::OfShim references;
     vmm_arena_options options = VMM_ARENA_OPTIONS_INIT;
     options.backend = VMM_GPU;
     options.max_host_bytes = settings().max_host;

@@ -17,6 +17,7 @@
 #include "shim/cuda_supervisor.hpp"
 #include "shim/driver_functions.hpp"
 #include "shim/handlers/handlers.hpp"
+#include "shim/libvmm_references.hpp"
 
 namespace vmm::run {
 namespace {
@@ -153,11 +154,13 @@ void watch_for_exit(Program& program) {
 
 CUresult look_up(const DriverCall& call) {
   const CUresult result = call.forward();
+  if (result != CUDA_SUCCESS || call.result<void*>(1) == nullptr) return result;
+  const auto* const name = call.get<const char*>(0);
+  void*& function = call.result<void*>(1);
   // libvmm gets the driver's own functions, so that a sleep does not have to pass the gate.
-  if (result == CUDA_SUCCESS && call.result<void*>(1) != nullptr && !is_in_libvmm(call.caller)) {
-    call.result<void*>(1) = entries().entry_point_for(
-        call.get<const char*>(0), call.get<cuuint64_t>(3), call.result<void*>(1));
-  }
+  function = is_in_libvmm(call.caller)
+                 ? LibvmmReferences::function_for(name, function)
+                 : entries().entry_point_for(name, call.get<cuuint64_t>(3), function);
   return result;
 }
 

@@ -65,6 +65,14 @@ def test_a_reference_that_went_round_the_shim_keeps_the_primary_context(machine)
     assert client(f"read({address}, 4 * MIB)") == [3]
 
 
+def test_an_arena_of_the_program_keeps_the_primary_context(machine):
+    client = machine.start("a")
+    address = client("allocate(4 * MIB, 3)")
+    client("(own := __import__('vmm').Arena(backend='gpu').allocate(2 * MIB)).fill(4)")
+    client("call('cuDevicePrimaryCtxRelease_v2', 0)")
+    assert client(f"read({address}, 4 * MIB), own.read()[-1]") == ([3], 4)
+
+
 @pytest.mark.stand_in
 def test_a_freed_address_does_not_come_to_show_a_handles_memory():
     with Machine(VMM_CUDA_STAND_IN_REUSE_ADDRESSES="1") as machine:

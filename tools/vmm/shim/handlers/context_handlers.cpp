@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "shim/handlers/handlers.hpp"
+#include "shim/libvmm_references.hpp"
 
 namespace vmm::run {
 namespace {
@@ -19,17 +20,19 @@ void make_context(Program& program, const DriverCall& call, int ordinal) {
       device, 0, [&] { check(call.forward(), "the driver", device, Program::context_bytes); });
 }
 
-/// The program's own, and those of its green contexts.
+/// The program's own, and those of its green contexts and its arenas.
 int references_to_primary(const Contexts& contexts, int device) {
   auto count = static_cast<int>(contexts.list(ContextKind::green, device).size());
+  count += LibvmmReferences::count(device);
   for (CUcontext primary : contexts.list(ContextKind::primary, device)) {
     count += contexts.find(primary).value().references;
   }
   return count;
 }
 
-/// A context can be active by a reference that went round the shim, as those of the program's own
-/// libvmm do. It is counted, so that no other release is taken for the last.
+/// A context can be active by a reference that went round the shim, as one does that was
+/// taken through the driver's full path. It is counted, so that no other release is taken for the
+/// last.
 void count_unseen_reference(Program& program, int ordinal) {
   if (references_to_primary(program.objects.contexts, ordinal) != 0) return;
   if (CUcontext primary = program.device(ordinal).active_context())

@@ -10,8 +10,8 @@ namespace vmm::run {
 /// context.
 class SideStream {
  public:
-  /// Throws `Shortage` on a device that is nearly full, since driver 580 can corrupt the heap when
-  /// it runs out of memory for a stream.
+  /// Throws `Shortage` on a device that is nearly full, for the reason that
+  /// `Cuda::create_stream` gives.
   explicit SideStream(CUcontext context) {
     constexpr std::size_t needed = std::size_t{8} << 20U;
     const ContextScope scope{context};
