@@ -13,7 +13,7 @@ namespace vmm {
 /// It needs CUDA, driver 570 or later, and `nvidia-smi` on the search path. All is thread-safe.
 ///
 /// Any call of this library that needs the driver ends the sleep first, and so does exit. Until
-/// then the program must not call CUDA or NVML: most calls wait, and queries of work crash.
+/// then the program must not call CUDA or NVML: most calls wait until the sleep has ended.
 template <Backend B>
 class DeepSleep {
  public:

@@ -558,7 +558,7 @@ void vmm_capture_exclusion_end(vmm_capture_exclusion* exclusion);
 
 /* Deep sleep: the process gives back all its device memory, with its contexts. It needs CUDA,
  * driver 570 and nvidia-smi. Any call of this library that needs the driver ends it first. Until
- * then the program must not call CUDA: most calls wait, and queries of work crash. */
+ * then the program must not call CUDA: most calls wait until the sleep has ended. */
 
 /* It waits for announced captures. Pause first, since the driver copies the rest slowly. */
 vmm_status vmm_deep_sleep_begin(void);

@@ -1,7 +1,7 @@
 """Gives back all of the process's device memory, with its CUDA contexts.
 
 Any call of vmm that needs the driver ends the sleep first. Until then the program must make no
-other call of CUDA: most wait, and queries of streams and events crash.
+other call of CUDA: most wait until the sleep has ended.
 """
 
 import atexit

@@ -154,7 +154,7 @@ class Sleeper {
     const Turn turn{*this};
     if (!terms.is_wanted()) return false;
     if (!loader_.is_free()) throw HeldUp{"the loading of a library has not ended"};
-    // The driver would hold back the calls of this sleep, or crash in them.
+    // The driver would hold back the calls of this sleep.
     if (steps_.state() != State::deep && LIBVMM(vmm_deep_sleep_is_asleep)())
       throw HeldUp{"the program's own deep sleep has not ended"};
     if (allowed() > most) {
@@ -176,7 +176,7 @@ class Sleeper {
   }
 
   void wake(Need need, const RoomWait& wait) {
-    // A wait would keep the later exit handlers from running in the time that libvmm leaves them.
+    // A wait for room would keep the later exit handlers from running.
     if (has_prepared_exit_ && steps_.state() == State::deep)
       throw Failure{CUDA_ERROR_DEINITIALIZED, "the program is exiting without its contexts"};
     const SpareDescriptors::Loan descriptors;

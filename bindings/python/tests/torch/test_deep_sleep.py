@@ -4,6 +4,8 @@ import ctypes
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import MIB, driver, filled, holds, on_stand_in, torch
@@ -64,6 +66,29 @@ def test_pytorchs_waits_and_queries_are_answered_in_the_sleep():
     vmm.torch.resume()
     assert torch.cuda.synchronize is synchronize
     assert holds(tensor, 1)
+
+
+def test_another_thread_can_go_on_asking_while_sleeps_begin_and_end():
+    stream, is_done = torch.cuda.Stream(), threading.Event()
+    event = stream.record_event()
+    event.synchronize()
+
+    def keep_asking():
+        answers = set()
+        while not is_done.wait(0.0001):
+            answers |= {stream.query(), event.query()}
+            torch.cuda.synchronize()
+        return answers
+
+    with ThreadPoolExecutor() as pool:
+        asking = pool.submit(keep_asking)
+        try:
+            for _ in range(2):
+                vmm.torch.pause(deep=True)
+                vmm.torch.resume()
+        finally:
+            is_done.set()
+    assert asking.result() == {True}
 
 
 @pytest.mark.stand_in

@@ -79,6 +79,10 @@ class CudaCheckpoint {
     is_locked_ = false;
   }
 
+  [[nodiscard]] const void* code_of_driver() const noexcept {
+    return reinterpret_cast<const void*>(restore_.function);
+  }
+
   /// What `restore` needs to be free on a GPU.
   [[nodiscard]] std::size_t needed_bytes(int ordinal) const {
     return is_taken_ ? gpu_at(ordinal).needed : 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <array>
@@ -14,9 +15,11 @@
 #include <new>
 #include <set>
 #include <thread>
+#include <utility>
 
 #include "vmm/detail/backend/cuda_checkpoint.hpp"
 #include "vmm/detail/base/process.hpp"
+#include "vmm/detail/os/library_faults.hpp"
 #include "vmm/error.hpp"
 
 namespace vmm::detail {
@@ -62,15 +65,17 @@ class CudaDeepSleep {
     // Each time, so that it runs before the handlers of all that has been loaded by now.
     if (std::atexit(end_at_exit) != 0) throw std::bad_alloc{};
     sleeper = ::getpid();
+    ++sleeps;
     for (const Counter& counter : calls) {
       while (counter.count != 0) std::this_thread::sleep_for(std::chrono::microseconds{100});
     }
     try {
       refuse_with_imports();
+      LibraryFaults::catch_in(checkpoint.code_of_driver(), end_after_fault);
       checkpoint.take();
     } catch (...) {
       checkpoint.restore();
-      sleeper = 0;
+      note_end();
       throw;
     }
   }
@@ -84,7 +89,7 @@ class CudaDeepSleep {
       add_context(error, "the process is still in a deep sleep");
       throw;
     }
-    sleeper = 0;
+    note_end();
   }
 
   // The driver takes a checkpoint of a process that has imported memory, and then cannot restore
@@ -158,40 +163,75 @@ class CudaDeepSleep {
     return *checkpoint;
   }
 
+  static void note_end() noexcept {
+    sleeper = 0;
+    if (!is_exiting) LibraryFaults::stop_catching();  // Or else a sample may still be on its way.
+  }
+
+  /// Waits for room as long as it takes.
+  static void end_with_patience() noexcept {
+    while (true) {
+      try {
+        return end();
+      } catch (const OutOfMemory&) {
+        std::this_thread::sleep_for(retry_interval);
+      } catch (const std::exception&) {
+        return;
+      }
+    }
+  }
+
+  /// Driver 580 holds back most calls during a checkpoint, but lets queries of work and waits for
+  /// it through, and they read memory that it has unmapped. The restore maps that again.
+  static bool end_after_fault() noexcept try {
+    thread_local std::size_t last_repaired = 0;
+    // Another thread may have ended the sleep since the fault, so the first is always tried again.
+    if (std::exchange(last_repaired, sleeps) == sleeps && !is_asleep()) return false;
+    std::thread{end_with_patience}.join();  // A signal's stack can be very small.
+    return !is_asleep();
+  } catch (const std::exception&) {
+    return false;
+  }
+
   /// Libraries call the driver in their exit handlers.
   static void end_at_exit() noexcept {
-    static std::atomic<bool> has_failed{false};
     try {
-      if (!has_failed) end();
+      if (!is_exiting) end();
     } catch (const std::exception&) {
-      has_failed = true;
-      ::on_exit(limit_exit_time, nullptr);  // It runs next, and is told the exit status.
+      is_exiting = true;
+      ::on_exit(watch_exit, nullptr);  // It runs next, and is told the exit status.
     }
   }
 
-  /// Without room for the contexts, the first exit handler that calls the driver waits for ever, or
-  /// crashes. The process has asked to end, so this then ends it, with the status that it gave.
-  static void limit_exit_time(int status, void* /*unused*/) noexcept {
-    static std::atomic<int> asked_status;
-    asked_status = status;
+  /// Without room for the contexts, the first exit handler that calls the driver waits for ever.
+  /// The process has asked to end, so this then ends it, with the status that it gave.
+  static void watch_exit(int status, void* /*unused*/) noexcept try {
+    sigset_t faults{};
+    ::sigaddset(&faults, SIGSEGV);
+    ::pthread_sigmask(SIG_UNBLOCK, &faults, nullptr);
+    // The program may have removed the handler as it shut down.
+    LibraryFaults::catch_in(get_checkpoint().code_of_driver(), end_after_fault);
+    std::thread{end_with_patience}.detach();
+    std::thread{[status, exiting_thread = ::pthread_self()] {
+      for (; is_asleep(); std::this_thread::sleep_for(retry_interval)) {
+        if (LibraryFaults::times_found_inside() >= samples_of_a_wait) end_process(status);
+        LibraryFaults::sample(exiting_thread);
+      }
+    }}.detach();
+  } catch (const std::exception&) {
+    end_process(status);
+  }
+
+  [[noreturn]] static void end_process(int status) noexcept {
     static_cast<void>(std::fflush(nullptr));
-    static_cast<void>(std::signal(SIGSEGV, [](int /*signal*/) { ::_exit(asked_status); }));
-    const auto end_process = [status] {
-      static_cast<void>(std::fflush(nullptr));
-      ::_exit(status);
-    };
-    try {
-      std::thread{[end_process] {
-        std::this_thread::sleep_for(exit_patience);
-        end_process();
-      }}.detach();
-    } catch (const std::exception&) {
-      end_process();
-    }
+    ::_exit(status);
   }
 
-  static constexpr std::chrono::seconds exit_patience{2};
+  static constexpr std::chrono::milliseconds retry_interval{500};
+  static constexpr int samples_of_a_wait = 3;
 
+  static inline std::atomic<bool> is_exiting{false};  // And there was no room to end the sleep.
+  static inline std::atomic<std::size_t> sleeps{0};
   static inline std::mutex mutex;  // Held while a sleep begins or ends.
   static inline std::atomic<pid_t> sleeper{0};
   static inline std::array<Counter, 16> calls{};  // The calls of the driver that are running.

@@ -1,7 +1,6 @@
 """Keeps PyTorch from asking the driver about work on the device during a deep sleep.
 
-The driver holds back most calls then, but crashes in these. All work was done before the sleep
-began, so the answers are known.
+Such a question would end the sleep. All work was done before it began, so the answers are known.
 """
 
 import functools
