@@ -158,10 +158,7 @@ def native_file(file: File) -> tuple[bytes, Callable[[int, int], object] | None]
     """The path, or a name for errors, and the function."""
     if callable(file):
         return getattr(file, "__qualname__", type(file).__name__).encode(errors="replace"), file
-    path = os.fsencode(os.path.expanduser(file))
-    if b"\0" in path:
-        raise InvalidArgument(f"{file!r} holds a null character")
-    return path, None
+    return os.fsencode(_expanded_path(file)), None
 
 
 def callback(name: str, function: object) -> object:
@@ -172,10 +169,7 @@ def callback(name: str, function: object) -> object:
 
 def backup_directory(directory: str | os.PathLike[str]) -> str:
     """The absolute path, with `~` and links resolved, of a directory in which files can be made."""
-    given = os.fsdecode(directory)
-    if "\0" in given:
-        raise InvalidArgument(f"{given!r} holds a null character")
-    path = os.path.realpath(os.path.expanduser(given))
+    path = os.path.realpath(_expanded_path(directory))
     try:
         tempfile.TemporaryFile(dir=path).close()
     except OSError as cause:
@@ -183,6 +177,13 @@ def backup_directory(directory: str | os.PathLike[str]) -> str:
         error.code = cause.errno or 0
         raise error from None
     return path
+
+
+def _expanded_path(path: str | os.PathLike[str]) -> str:
+    given = os.fsdecode(path)
+    if "\0" in given:
+        raise InvalidArgument(f"{given!r} holds a null character")
+    return os.path.expanduser(given)
 
 
 def _refuse_unknown(options: Mapping[str, object], kind: type) -> None:

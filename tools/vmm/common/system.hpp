@@ -13,6 +13,8 @@
 #include <system_error>
 #include <utility>
 
+#include "vmm/detail/base/arithmetic.hpp"
+
 namespace vmm::run {
 
 using Duration = std::chrono::nanoseconds;
@@ -29,10 +31,7 @@ inline Time now() noexcept {
   return std::chrono::seconds{time.tv_sec} + Time{time.tv_nsec};
 }
 
-/// `a - b`, or 0.
-constexpr std::uint64_t excess(std::uint64_t a, std::uint64_t b) noexcept {
-  return a > b ? a - b : 0;
-}
+using detail::excess;
 
 /// A size that would overflow stays as it is, for whoever gets it to refuse.
 constexpr std::uint64_t round_up(std::uint64_t size, std::uint64_t unit) noexcept {

@@ -69,6 +69,19 @@ inline std::string_view text_from_python(PyObject* object) {
   return {text, static_cast<std::size_t>(size)};
 }
 
+template <class T>
+T from_python(PyObject* object);
+
+template <TupleLike T, std::size_t... Indices>
+T tuple_from_python(PyObject* object, std::index_sequence<Indices...> /*indices*/) {
+  const Ref items = checked(PySequence_Tuple(object));
+  if (std::cmp_not_equal(PyTuple_Size(items.get()), sizeof...(Indices))) {
+    refuse_argument("expected " + std::to_string(sizeof...(Indices)) + " items, and not " +
+                    std::to_string(PyTuple_Size(items.get())));
+  }
+  return T{from_python<std::tuple_element_t<Indices, T>>(PyTuple_GetItem(items.get(), Indices))...};
+}
+
 /// A `PyObject*` is borrowed, and an address comes as an `int`. `None` is a null address, a null
 /// `Ref` or an empty optional. A vector or a tuple comes as any iterable. A class can convert
 /// itself, with a static function `from_python`.
@@ -102,14 +115,7 @@ T from_python(PyObject* object) {
   } else if constexpr (Optional<T>) {
     return object == Py_None ? T{} : T{from_python<typename T::value_type>(object)};
   } else if constexpr (TupleLike<T>) {
-    const Ref items = checked(PySequence_Tuple(object));
-    if (std::cmp_not_equal(PyTuple_Size(items.get()), std::tuple_size_v<T>)) {
-      refuse_argument("expected " + std::to_string(std::tuple_size_v<T>) + " items, and not " +
-                      std::to_string(PyTuple_Size(items.get())));
-    }
-    return [&]<std::size_t... I>(std::index_sequence<I...>) {
-      return T{from_python<std::tuple_element_t<I, T>>(PyTuple_GetItem(items.get(), I))...};
-    }(std::make_index_sequence<std::tuple_size_v<T>>{});
+    return tuple_from_python<T>(object, std::make_index_sequence<std::tuple_size_v<T>>{});
   } else {
     T items;
     for_each_item(object, [&](PyObject* item) {
@@ -147,6 +153,7 @@ Ref to_python(const T& value) {
   } else if constexpr (std::is_convertible_v<T, std::string_view>) {
     const std::string_view text = value;
     const auto size = static_cast<Py_ssize_t>(text.size());
+    // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): it takes the size.
     return checked(PyUnicode_DecodeUTF8(text.data(), size, "replace"));
   } else if constexpr (std::is_pointer_v<T>) {
     return to_python(reinterpret_cast<std::uintptr_t>(value));

@@ -71,7 +71,7 @@ inline void add_value(PyObject* module, const Field& field) {
 }
 
 /// All that a `PyInit_` function has to do. `define` adds the module's contents.
-inline PyObject* create_module(const char* name, void (*define)(PyObject* module)) noexcept {
+inline PyObject* create_module(const char* name, void (*define)(PyObject* module)) {
   return result_of([&] {
     Ref module = checked(PyModule_Create((new PyModuleDef{
         PyModuleDef_HEAD_INIT, name, nullptr, -1, nullptr, nullptr, nullptr, nullptr, nullptr})));

@@ -95,8 +95,7 @@ Ref get_model_options(const Held<Residency>& residency, const std::string& model
   const auto open = residency->open();
   auto options = sized<vmm_model_options>();
   run([&] { return vmm_model_get_options(open->get(), model.c_str(), &options); });
-  const auto timeout =
-      options.has_idle_timeout ? std::optional{options.idle_timeout} : std::nullopt;
+  const Ref timeout = options.has_idle_timeout ? to_python(options.idle_timeout) : Ref{};
   return dictionary_of({{"priority", options.priority},
                         {"pinned", options.pinned},
                         {"minimum_stay", options.minimum_stay},
