@@ -1,9 +1,6 @@
 # The stage for bindings/. It uses the variables and functions of stages.sh.
 # shellcheck shell=bash disable=SC2154
 
-python_tools=(auditwheel==6.8.2 mypy==2.5.0 numpy==2.4.6 patchelf==0.19.3.0 pytest==9.2.0
-  ruff==0.17.8)
-
 # Unoptimised, since compiling the library is most of this stage's time.
 pip_flags=(--quiet --disable-pip-version-check --no-deps
   --config-settings=cmake.build-type=Debug
@@ -33,15 +30,25 @@ test_c_library() {
   readelf --dynamic "$folder/test_vmm" | grep --fixed-strings '[libvmm.so.0]' >/dev/null
 }
 
-# Fails unless a wheel has the manylinux tag that its contents allow, and bundles no library.
+# Fails unless the contents of a wheel allow its tag, manylinux_2_28, and it bundles no library.
 check_wheel() {
-  local tag
-  tag=$("$python" -m auditwheel show "$1" | grep --only-matching '"manylinux_[a-z0-9_]*"' |
-    sed --quiet '1s/"//gp')
-  if [[ $1 != *[-.]"$tag".* ]] || "$python" -m zipfile --list "$1" | grep '\.libs/'; then
-    echo "$1 must have the tag $tag, and no library of others" >&2
+  local glibc
+  glibc=$("$python" -m auditwheel show "$1" | grep --only-matching --max-count=1 '"manylinux_2_[0-9]*')
+  if [[ $1 != *-manylinux_2_28_x86_64.whl ]] || ((${glibc##*_} > 28)) ||
+    "$python" -m zipfile --list "$1" | grep '\.libs/'; then
+    echo "$1 must need no more than manylinux_2_28, and hold no library of others" >&2
     return 1
   fi
+}
+
+# Runs the packages in a folder on the oldest system of that tag: glibc 2.28 and GCC 7's runtime.
+test_on_oldest_system() {
+  local prefix=$cache/manylinux_2_28_x86_64 # From scripts/wheels.
+  local glibc=$prefix/toolchain/x86_64-conda-linux-gnu/sysroot/lib64
+  local oldest=(env "PYTHONPATH=$1" "LD_PRELOAD=$prefix/runtime/lib/libstdc++.so.6"
+    "$glibc/ld-linux-x86-64.so.2" --library-path "$glibc:$prefix/runtime/lib")
+  "${oldest[@]}" "$1/vmm/bin/vmm" --version
+  "${oldest[@]}" "$prefix/toolchain/bin/python" -B tests/packaging/oldest_system.py
 }
 
 # Tests both packages as they are installed in a folder. Those tests that need a GPU are skipped.
@@ -58,9 +65,10 @@ test_installed() {
 bindings_from_wheels() {
   local wheels=$VMM_BUILD_DIR/wheels wheel
   rm -rf "$wheels"
-  PATH=$tools:$PATH VMM_BACKEND=cuda CUDAARCHS=90 scripts/wheels "$wheels" "${pip_flags[@]}"
+  VMM_BACKEND=cuda CUDAARCHS=90 scripts/wheels "$wheels" "${pip_flags[@]}"
   for wheel in "$wheels"/*.whl; do check_wheel "$wheel"; done
   "$python" -m pip install "${pip_flags[@]}" --target "$outside/cuda" "$wheels"/*.whl
+  test_on_oldest_system "$outside/cuda"
   test_installed "$outside/cuda"
 }
 
@@ -82,7 +90,7 @@ bindings_for_hip() {
 
 bindings_lint() {
   "$python" -m ruff check --no-cache
-  "$python" -m ruff format --no-cache --check bindings
+  "$python" -m ruff format --no-cache --check bindings conanfile.py tests/manual tests/packaging
   "$python" -m mypy --cache-dir "$VMM_BUILD_DIR/mypy"
   { all_sources bindings && find bindings -name '*.[ch]'; } |
     xargs "clang-format-$llvm" --dry-run --Werror
@@ -107,9 +115,7 @@ bindings_lint() {
 }
 
 stage_bindings() {
-  local tools=$cache/python/bin python=$cache/python/bin/python outside first second failed=0
-  [[ -x $python ]] || python3 -m venv "$cache/python"
-  "$python" -m pip --quiet --disable-pip-version-check install "${python_tools[@]}"
+  local outside first second failed=0
   outside=$(mktemp --directory)
 
   (

@@ -16,6 +16,10 @@ newest_cuda_version=13.5.76
 newest_cuda=$cache/cuda-headers-$newest_cuda_version
 real_driver=$cache/cuda-compat-595.45.04
 
+tools=$cache/python/bin
+python=$tools/python
+python_tools=(auditwheel==6.8.2 conan==2.36.0 mypy==2.5.0 numpy==2.4.6 pytest==9.2.0 ruff==0.17.8)
+
 # Creates the conda environment `prefix`, unless an earlier run finished doing so.
 install_conda() {
   local prefix=$1
@@ -42,5 +46,7 @@ install_tools() {
       --target "$newest_cuda" nvidia-cuda-{runtime,profiler-api}=="$newest_cuda_version"
     touch "$newest_cuda/.complete"
   fi
+  [[ -x $python ]] || python3 -m venv "$cache/python"
+  "$python" -m pip --quiet --disable-pip-version-check install "${python_tools[@]}"
   ln -sfn "$triton"/lib/python3*/site-packages/triton/backends/amd/include "$triton/hip-include"
 }

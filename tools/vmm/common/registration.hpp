@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -57,7 +58,7 @@ class Registration {
     }
     // With the thread's id too, it leads nowhere once another process has this one's id.
     const std::string own =
-        "/proc/" + std::to_string(::getpid()) + "/task/" + std::to_string(::gettid());
+        "/proc/" + std::to_string(::getpid()) + "/task/" + std::to_string(::syscall(SYS_gettid));
     link(own + "/fd/" + std::to_string(lock_.get()), status_ending);
     link(own + "/stat/", refusal_ending);  // Opening it fails for as long as this process lives.
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -87,7 +88,7 @@ class InterruptWatch {
   static inline std::array<std::atomic<Handler>, wrapper_count> originals{};
   static inline std::atomic<Time> last_signal{-forever};
 
-  const bool is_main_thread_ = ::gettid() == ::getpid();
+  const bool is_main_thread_ = ::syscall(SYS_gettid) == ::getpid();
   const Time start_ = now();
   std::array<std::pair<Handler, Handler>, signals.size()> replaced_{};
 };
