@@ -1,16 +1,51 @@
 #!/usr/bin/env python3
-"""Fails if a C++ block in the docs is not quoted from an example, or a link leads nowhere."""
+"""Fails if nothing checks a code block of the manual, or a link leads nowhere."""
 
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+sys.dont_write_bytecode = True
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests/manual"))
+from blocks import NOT_RUN, PAGES, ROOT, blocks_of  # noqa: E402
+
+# For each language, the programs that CI runs, and that the manual may therefore quote.
+PROGRAMS = {
+    "cpp": ["examples/*.cpp", "tests/packaging/**/*.cpp"],
+    "c": ["bindings/c/tests/*.c", "tests/packaging/**/*.c"],
+    "cmake": ["tests/packaging/**/CMakeLists.txt"],
+    "ini": ["tests/packaging/**/conanfile.txt"],
+    "python": ["tests/manual/programs/*.py"],
+}
 
 
-def squeezed(code: str) -> str:
-    return " ".join(code.split())
+def lines_of(code: str) -> list[str]:
+    """Without comments and spaces."""
+    return ["".join(re.sub(r"(^|\s)(//|# ).*", "", line).split()) for line in code.splitlines()]
+
+
+def is_excerpt(code: str, program: Path) -> bool:
+    rest = "".join(lines_of(program.read_text()))
+    for line in filter(None, lines_of(code)):
+        _, found, rest = rest.partition(line)
+        if not found:
+            return False
+    return True
+
+
+def unchecked_blocks(page: Path) -> Iterator[str]:
+    blocks = blocks_of(page)
+    commands = "".join(b.code for b in blocks if b.language == "sh" and not b.is_listed)
+    for block in blocks:
+        if block.is_program or block.is_listed or (block.file_name and block.file_name in commands):
+            continue
+        programs = [path for glob in PROGRAMS.get(block.language, []) for path in ROOT.glob(glob)]
+        if not any(is_excerpt(block.code, program) for program in programs):
+            yield f"{block}: this is no program, no excerpt of one, and not in not_run.toml"
+    for text in NOT_RUN.get(page.name, {}):
+        if not any(text in block.code for block in blocks):
+            yield f"tests/manual/not_run.toml: no block of {page.name} contains {text!r}"
 
 
 def anchors_of(page: Path) -> set[str]:
@@ -18,34 +53,15 @@ def anchors_of(page: Path) -> set[str]:
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-def faults(page: Path, sources: list[str]) -> Iterator[str]:
-    text = page.read_text()
-    for block in re.findall(r"^```cpp\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
-        # tests/readme compiles the README's block itself.
-        if page != ROOT / "README.md" and not any(squeezed(block) in source for source in sources):
-            yield f"this is in no example:\n{block}"
-    for file, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", text):
+def broken_links(page: Path) -> Iterator[str]:
+    for file, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", page.read_text()):
         target = page.parent / file if file else page
         if not target.exists():
-            yield f"there is no {file}"
+            yield f"{page.relative_to(ROOT)}: there is no {file}"
         elif anchor and anchor not in anchors_of(target):
-            yield f"there is no heading for {file}#{anchor}"
-
-
-def main() -> int:
-    sources = [
-        squeezed(path.read_text())
-        for folder in ("examples", "tests")
-        for path in (ROOT / folder).rglob("*.c[pu]*")
-    ]
-    found = [
-        f"{page.relative_to(ROOT)}: {fault}"
-        for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-        for fault in faults(page, sources)
-    ]
-    print(*found, sep="\n", end="")
-    return 1 if found else 0
+            yield f"{page.relative_to(ROOT)}: there is no heading for {file}#{anchor}"
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    faults = [fault for page in PAGES for fault in (*unchecked_blocks(page), *broken_links(page))]
+    sys.exit("\n".join(faults) or None)

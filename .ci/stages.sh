@@ -1,7 +1,8 @@
 # The stages of CI, each a function stage_<name>. They run in the root of the checkout.
 # shellcheck shell=bash disable=SC2034,SC2154 # Variables come from tools.sh and go to run.
 
-stages=(format test headers nvcc hip packaging bindings torch tidy asan tsan fuzz)
+stages=(format test headers nvcc hip packaging bindings torch manual tidy asan tsan fuzz)
+stages_on_request=(long)
 compile_only_stages=(headers nvcc tidy)
 
 export VMM_BUILD_DIR=${VMM_BUILD_DIR:-$PWD/build}/ci CMAKE_GENERATOR=Ninja
@@ -63,7 +64,7 @@ test_preset() {
 stage_format() {
   { all_sources include src tests tools examples benchmarks && find tests -name '*.hip' -o -name '*.c'; } |
     xargs "clang-format-$llvm" --dry-run --Werror
-  shellcheck .ci/{check_cpp17,run} .ci/*.sh scripts/* tests/packaging/{c_library,command,engine,run} \
+  shellcheck .ci/{check_cpp17,run} .ci/*.sh scripts/* tests/packaging/{c_library,command,engine,rmm/run,run} \
     tests/fuzz/run
   python3 .ci/check_docs.py
   python3 .ci/check_driver_functions.py "$newest_cuda/nvidia/cu13/include" "$cuda_root/include"
@@ -127,11 +128,13 @@ stage_packaging() {
     tests/packaging/c_library shared host
     tests/packaging/c_library static hip "${hip_cmake_flags[@]}"
     tests/packaging/run FetchContent cuda
+    CXX=g++ PATH=$tools:$PATH tests/packaging/run conan cuda
   ) &
   tests/packaging/run find_package cuda
   tests/packaging/run find_package hip "${hip_cmake_flags[@]}"
   tests/packaging/c_library static cuda
   tests/packaging/command
+  tests/packaging/rmm/run
   wait $!
 }
 
@@ -160,7 +163,7 @@ stage_tidy() {
   xargs --max-procs="$(nproc)" --max-lines=1 env "$huge_pages" \
     "clang-tidy-$llvm" --quiet --config-file=.clang-tidy <<EOF
 $({ sources cuda include tests && sources nvcc include tests && sources nvcc benchmarks examples; } |
-    grep -v ^tests/stand_ins/cuda/ | combine cuda.cu) $cuda
+    grep -v -e ^tests/stand_ins/cuda/ -e ^tests/packaging/rmm/ | combine cuda.cu) $cuda
 $({ sources host include tests && sources host examples; } | combine host.cpp) $host
 $(sources host tests/packaging) --checks=-*,clang-analyzer-*,-clang-analyzer-optin.* $host
 $(sources hip include tests | combine hip.cpp) $hip
@@ -172,3 +175,14 @@ EOF
 stage_asan() { test_preset asan; }
 
 stage_tsan() { test_preset tsan; }
+
+# The sweeps and walks that the other stages leave out, or cut short.
+stage_long() {
+  local build=$VMM_BUILD_DIR/long
+  cmake --preset test -B "$build" -DVMM_BACKEND=host
+  cmake --build "$build" --parallel "$(nproc)" --target vmm_tests_host
+  printf '%s\n' '[.long]' '[model]' | VMM_MODEL_STEPS=400000 for_each "$build/tests/vmm_tests_host" {}
+  CXX=clang++-$llvm tests/fuzz/run 60
+  VMM_EVERY_STEP=1 VMM_WALK_STEPS=5000 VMM_DIFFERENTIAL_SECONDS=120 test_torch 2.11 -- \
+    --numprocesses="$(nproc)" -k 'test_signals_and_exit or test_walk or test_differential'
+}

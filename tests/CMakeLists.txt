@@ -45,6 +45,5 @@ if("hip" IN_LIST vmm_backends)
   add_subdirectory(stand_ins/hip)
 endif()
 
-add_subdirectory(readme)
 add_subdirectory(shared_libraries)
 add_subdirectory(system_faults)
