@@ -37,7 +37,7 @@ LAYERS = {
     "arena": ("allocator backup", "detail/arena/* pausable_arena.hpp transfer.hpp"),
     "group": ("arena", "detail/group/* arena_group.hpp"),
     "residency": ("arena", "detail/residency/* lease.hpp residency.hpp residency_options.hpp"),
-    "top": ("group residency", "interop/* vmm.hpp"),
+    "top": ("group residency", "implementation.hpp interop/* vmm.hpp"),
 }
 
 

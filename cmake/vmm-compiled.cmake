@@ -8,10 +8,10 @@ function(vmm_add_compiled source headers default)
     return()
   endif()
 
-  # It does not depend on the backend, so one build serves them all.
+  # It has `Host`, and `Cuda` if that is the default. One build serves every backend.
   add_library(vmm_engine STATIC EXCLUDE_FROM_ALL ${source})
   target_compile_definitions(vmm_engine PUBLIC VMM_COMPILED)
-  target_link_libraries(vmm_engine PUBLIC ${headers})
+  target_link_libraries(vmm_engine PUBLIC ${headers} PRIVATE ${default})
   set_target_properties(vmm_engine PROPERTIES POSITION_INDEPENDENT_CODE ON)
   # Code for a shared library would otherwise make every call through a table, and inline none.
   target_compile_options(vmm_engine PRIVATE -fno-semantic-interposition)

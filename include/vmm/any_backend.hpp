@@ -2,10 +2,8 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <exception>
 #include <memory>
 #include <optional>
-#include <utility>
 
 #include "vmm/detail/driver/driver.hpp"
 #include "vmm/detail/driver/driver_for.hpp"
@@ -125,15 +123,12 @@ using AnyEvent = Event<AnyBackend>;
 struct DeviceEraser {
   template <Backend B>
   static AnyDevice erase(const Device<B>& device) {
-    const auto& state = device.state_;
-    ErrorHandler on_error;
-    if (state->on_error)
-      on_error = [state](const std::exception& error) { state->on_error(error); };
-    return {std::in_place,
-            {B::name, state->ordinal, std::make_shared<DriverFor<B>>(state->context),
-             state->granularity, state->capabilities, std::move(on_error), state->captures,
-             state->generation}};
+    return make(device.state_, make_driver<B>(device.state_->context));
   }
+
+ private:
+  static AnyDevice make(const std::shared_ptr<const DeviceState>& original,
+                        std::shared_ptr<const Driver> driver);
 };
 
 /// Throws in a forked child and at exit, where a lock may be held by a thread that is gone.
@@ -160,3 +155,7 @@ template <Backend B>
 }
 
 }  // namespace vmm
+
+#ifndef VMM_COMPILED
+#include "vmm/detail/driver/any_backend-inl.hpp"
+#endif

@@ -2,7 +2,6 @@
 
 #include <memory>
 
-#include "vmm/detail/base/process.hpp"
 #include "vmm/detail/driver/capture_queue.hpp"
 
 namespace vmm {
@@ -19,7 +18,7 @@ inline CaptureQueue& queue_of(const CaptureGate& gate) noexcept;
 /// It is a cheap handle, and copies are the same gate. Each `Device` has one: see `DeviceOptions`.
 class CaptureGate {
  public:
-  CaptureGate() : queue_(detail::make_process_local<detail::CaptureQueue>()) {}
+  CaptureGate() : queue_(detail::CaptureQueue::create()) {}
 
   // Moving copies, so that no handle is ever empty.
   CaptureGate(const CaptureGate&) = default;

@@ -4,15 +4,14 @@
 #include <cstddef>
 #include <exception>
 #include <memory>
-#include <new>
-#include <string>
 #include <string_view>
 #include <utility>
 
 #include "vmm/backend/backend.hpp"
 #include "vmm/capture_gate.hpp"
-#include "vmm/detail/base/mutex.hpp"
+#include "vmm/detail/base/inline.hpp"
 #include "vmm/detail/base/process.hpp"
+#include "vmm/detail/driver/device_state.hpp"
 #include "vmm/error.hpp"
 
 namespace vmm {
@@ -37,17 +36,14 @@ class Device {
  public:
   /// Throws if there is no driver, no such device, or no virtual memory management on it.
   explicit Device(int ordinal = 0, DeviceOptions options = {}) {
-    const int present = device_count();
-    if (ordinal < 0 || ordinal >= present) {
-      detail::fail(Cause::unavailable, std::string("there is no ") + B::name + " device " +
-                                           std::to_string(ordinal) + ": the machine has " +
-                                           std::to_string(present));
-    }
+    detail::include_vmm_implementation_hpp_in_exactly_one_file();
+    detail::check_ordinal(B::name, ordinal, device_count());
     const typename B::Context context = B::open(ordinal);
     if (detail::queue_of(options.captures).is_inherited()) options.captures = {};
-    state_ = std::make_shared<const State>(State{B::name, ordinal, context, B::granularity(context),
-                                                 B::capabilities(context),
-                                                 std::move(options.on_error), options.captures});
+    state_ = std::make_shared<const State>(
+        State{{B::name, ordinal, B::granularity(context), B::capabilities(context),
+               std::move(options.on_error), options.captures},
+              context});
   }
 
   // Moving copies, so that no handle is ever empty.
@@ -121,9 +117,9 @@ class Device {
       std::forward<Function>(function)();
       return true;
     } catch (const std::exception&) {
-      report(std::current_exception());
+      detail::report_failure(state_, std::current_exception());
     } catch (...) {
-      report(std::make_exception_ptr(std::bad_exception{}));
+      detail::report_failure(state_, std::make_exception_ptr(std::bad_exception{}));
     }
     return false;
   }
@@ -135,15 +131,8 @@ class Device {
  private:
   friend struct detail::DeviceEraser;
 
-  struct State {
-    std::string_view backend_name;
-    int ordinal;
+  struct State : detail::DeviceState {
     typename B::Context context;
-    std::size_t granularity;
-    Capabilities capabilities;
-    ErrorHandler on_error;
-    CaptureGate captures;
-    detail::Process::Generation generation = detail::Process::generation();
   };
 
   Device(std::in_place_t /*unused*/, State state)
@@ -158,23 +147,6 @@ class Device {
   [[nodiscard]] bool is_usable() const noexcept {
     return detail::Process::is(state_->generation) && !detail::Process::exiting();
   }
-
-  // NOLINTBEGIN(bugprone-empty-catch): nobody is left to tell.
-  void report(const std::exception_ptr& failure) const noexcept try {
-    if (!state_->on_error) return;
-    detail::Mutex::when_unlocked([state = state_, failure] {
-      try {
-        std::rethrow_exception(failure);
-      } catch (const std::exception& error) {
-        try {
-          state->on_error(error);
-        } catch (...) {
-        }
-      }
-    });
-  } catch (const std::bad_alloc&) {
-  }
-  // NOLINTEND(bugprone-empty-catch)
 
   /// Uses the default stream, unless that would break a capture.
   template <class Enqueue>

@@ -30,7 +30,7 @@ class Error;
 
 namespace detail {
 /// Puts `context` before the message, for a caller that rethrows.
-inline void add_context(Error& error, const std::string& context);
+void add_context(Error& error, const std::string& context);
 }  // namespace detail
 
 /// Catches every failure of the library. The message names the operation, the vendor's code and
@@ -110,36 +110,16 @@ using ErrorHandler = std::function<void(const std::exception&)>;
 
 namespace detail {
 
-inline void add_context(Error& error, const std::string& context) {
-  error.message_ = std::make_shared<const std::string>(context + ": " + *error.message_);
-}
-
-class Failure final : public std::exception, public Error {
- public:
-  Failure(Cause cause, std::string message, int code) : Error(cause, std::move(message), code) {}
-  [[nodiscard]] const char* what() const noexcept override { return Error::what(); }
-};
-
-[[noreturn]] inline void fail(Cause cause, std::string message, int code = 0) {
-  throw Failure(cause, std::move(message), code);
-}
-
+[[noreturn]] void fail(Cause cause, std::string message, int code = 0);
 /// Builds no string in the caller, so that a check stays small enough to be inlined.
-[[noreturn, gnu::noinline]] inline void fail(Cause cause, const char* message) {
-  fail(cause, std::string(message));
-}
-
+[[noreturn]] void fail(Cause cause, const char* message);
 /// Throws for a failed system call that was about `bytes` bytes. `memory` is what ENOMEM means.
-[[noreturn]] inline void fail_system(int code, const std::string& operation, std::size_t bytes = 0,
-                                     Resource memory = Resource::host) {
-  const std::string text = operation + " (" + std::generic_category().message(code) + ")";
-  switch (code) {
-    case ENOMEM: throw OutOfMemory(memory, text, bytes, 0, code);
-    case EMFILE:
-    case ENFILE: throw OutOfMemory(Resource::file_descriptors, text, bytes, 0, code);
-    default: fail(Cause::system, text, code);
-  }
-}
+[[noreturn]] void fail_system(int code, const std::string& operation, std::size_t bytes = 0,
+                              Resource memory = Resource::host);
 
 }  // namespace detail
 }  // namespace vmm
+
+#ifndef VMM_COMPILED
+#include "vmm/detail/base/error-inl.hpp"
+#endif

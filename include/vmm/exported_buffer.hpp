@@ -1,12 +1,11 @@
 #pragma once
 
 #include <cstddef>
-#include <span>
+#include <memory>
 #include <vector>
 
 #include "vmm/backend/backend.hpp"
 #include "vmm/detail/allocator/share_header.hpp"
-#include "vmm/detail/os/descriptor_socket.hpp"
 #include "vmm/detail/os/file_descriptor.hpp"
 
 namespace vmm {
@@ -26,27 +25,10 @@ class ExportedBuffer {
   [[nodiscard]] std::size_t size() const noexcept { return chunks_.empty() ? 0 : header_.size; }
 
   /// Blocks until all is written to a connected Unix socket.
-  void send(int socket) const {
-    if (size() == 0) detail::fail(Cause::invalid_state, "send: the export was moved from");
-    detail::ShareHeader header = header_;
-    detail::DescriptorMessage{bytes_of(header)}.send(socket, token_.get());
-    std::byte filler{};
-    for (const auto& chunk : chunks_) {
-      detail::DescriptorMessage{bytes_of(filler)}.send(socket, chunk.get());
-    }
-  }
+  void send(int socket) const;
 
   /// Blocks until what `send` wrote has arrived.
-  [[nodiscard]] static ExportedBuffer receive(int socket) {
-    ExportedBuffer got;
-    got.token_ = detail::DescriptorMessage{bytes_of(got.header_)}.receive(socket);
-    got.header_.check();
-    std::byte filler{};
-    while (got.chunks_.size() < got.header_.chunks()) {
-      got.chunks_.push_back(detail::DescriptorMessage{bytes_of(filler)}.receive(socket));
-    }
-    return got;
-  }
+  [[nodiscard]] static ExportedBuffer receive(int socket);
 
  private:
   template <Backend B>
@@ -55,10 +37,8 @@ class ExportedBuffer {
 
   ExportedBuffer() = default;
 
-  template <class T>
-  static std::span<std::byte> bytes_of(T& value) {
-    return std::as_writable_bytes(std::span<T>{&value, 1});
-  }
+  /// Keeps the token alive for this process alone.
+  [[nodiscard]] std::shared_ptr<void> hold_token() const;
 
   detail::ShareHeader header_;
   detail::FileDescriptor token_;  // The exporter watches for all copies of this to go.
@@ -66,3 +46,7 @@ class ExportedBuffer {
 };
 
 }  // namespace vmm
+
+#ifndef VMM_COMPILED
+#include "vmm/detail/allocator/exported_buffer-inl.hpp"
+#endif

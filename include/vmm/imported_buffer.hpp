@@ -6,7 +6,6 @@
 #include <utility>
 #include <vector>
 
-#include "vmm/detail/allocator/export_tracker.hpp"
 #include "vmm/exported_buffer.hpp"
 #include "vmm/reservation.hpp"
 
@@ -53,7 +52,7 @@ class ImportedBuffer {
  private:
   void map(const ExportedBuffer& exported) {
     const detail::ShareHeader& header = exported.header_;
-    std::shared_ptr<void> token = detail::hold_token(exported.token_);
+    std::shared_ptr<void> token = exported.hold_token();
     std::vector<Mapping<B>> mappings;
     mappings.reserve(exported.chunks_.size());
     std::size_t offset = 0;

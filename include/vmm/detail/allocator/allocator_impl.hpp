@@ -14,8 +14,6 @@
 #include "vmm/any_backend.hpp"
 #include "vmm/buffer.hpp"
 #include "vmm/detail/base/mutex.hpp"
-#include "vmm/detail/base/range.hpp"
-#include "vmm/detail/region/access_list.hpp"
 #include "vmm/exported_buffer.hpp"
 #include "vmm/stats.hpp"
 #include "vmm/tags.hpp"
@@ -30,16 +28,10 @@ class RegionImpl;
 class Registry;
 class TagExtension;
 struct Block;
+struct BufferLocation;
+struct Range;
 struct Segment;
 struct Tag;
-
-/// Where a live buffer is, for the layer above.
-struct BufferLocation {
-  std::string tag;
-  RegionImpl* segment;  ///< Valid while the buffer is live, or the tag is quiesced.
-  Range addresses;      ///< Of the bytes that its user may touch.
-  bool is_growable;
-};
 
 /// The memory that an allocator can get: under its quota, and on the device beyond its margin.
 struct Room {

@@ -5,11 +5,9 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <memory>
 #include <string>
 #include <utility>
 
-#include "vmm/detail/base/process.hpp"
 #include "vmm/detail/os/file_descriptor.hpp"
 
 namespace vmm::detail {
@@ -50,18 +48,5 @@ class ExportTracker {
   FileDescriptor file_;
   bool was_exported_ = false;
 };
-
-/// Keeps an export's token alive for this process alone. It is held by a mapping, since a forked
-/// child inherits every descriptor, and would keep the exporter from pausing.
-[[nodiscard]] inline std::shared_ptr<void> hold_token(const FileDescriptor& token) {
-  void* const mapping = ::mmap(nullptr, 1, PROT_NONE, MAP_SHARED, token.get(), 0);
-  if (mapping == MAP_FAILED) {
-    return std::make_shared<FileDescriptor>(::fcntl(token.get(), F_DUPFD_CLOEXEC, 0), "import");
-  }
-  ::madvise(mapping, 1, MADV_DONTFORK);
-  return {mapping, [home = Process::generation()](void* address) {
-            if (Process::is(home)) ::munmap(address, 1);
-          }};
-}
 
 }  // namespace vmm::detail

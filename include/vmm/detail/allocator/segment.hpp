@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 #include <utility>
 
 #include "vmm/detail/allocator/block.hpp"
@@ -61,6 +62,14 @@ inline Range range_of(const Block& block) noexcept {
 inline std::size_t usable_size(const Block& block) noexcept {
   return block.segment->kind == Segment::Kind::growable ? block.size : block.requested;
 }
+
+/// Where a live buffer is, for the layer above.
+struct BufferLocation {
+  std::string tag;
+  RegionImpl* segment;  ///< Valid while the buffer is live, or the tag is quiesced.
+  Range addresses;      ///< Of the bytes that its user may touch.
+  bool is_growable;
+};
 
 /// The bytes of a block that have memory behind them, whether or not other blocks alias it.
 inline std::size_t committed_size(const Block& block) noexcept {

@@ -14,6 +14,7 @@
 #include <string>
 
 #include "vmm/backend/backend.hpp"
+#include "vmm/detail/backend/host_handle.hpp"
 #include "vmm/detail/base/arithmetic.hpp"
 #include "vmm/detail/os/file_descriptor.hpp"
 #include "vmm/detail/os/file_space.hpp"
@@ -28,12 +29,7 @@ class HostMemory {
  public:
   static constexpr std::size_t granularity = 2_MiB;
 
-  struct Handle {
-    int fd = -1;
-    off_t offset = 0;
-    off_t size = 0;
-    void* anonymous = nullptr;  ///< For memory with no file: a mapping that keeps its pages.
-  };
+  using Handle = HostHandle;
 
   /// Shareable memory has a file of its own. The rest lies in one sparse file, so that the number
   /// of handles is not bound by the number of descriptors. Where `RLIMIT_FSIZE` stops that file

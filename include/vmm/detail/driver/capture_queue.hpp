@@ -1,16 +1,15 @@
 #pragma once
 
-#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <functional>
-#include <iterator>
 #include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "vmm/detail/base/process.hpp"
 #include "vmm/detail/driver/leftovers.hpp"
@@ -81,39 +80,24 @@ class CaptureQueue : public std::enable_shared_from_this<CaptureQueue> {
     Entries::iterator entry_;
   };
 
+  [[nodiscard]] static std::shared_ptr<CaptureQueue> create();
+
   /// Whether this is a forked child's copy, whose threads are gone. Nothing else works on one.
   [[nodiscard]] bool is_inherited() const noexcept { return !Process::is(process_); }
 
   /// What captures that were not announced have kept from being freed.
   [[nodiscard]] Leftovers& leftovers() noexcept { return leftovers_; }
 
-  [[nodiscard]] bool is_this_thread_capturing() const {
-    const std::unique_lock lock = lock_or_fail();
-    return has_active_of_this_thread(true);
-  }
+  [[nodiscard]] bool is_this_thread_capturing() const;
 
   /// Does not wait. A capturing thread is refused an exclusion, which would wait for itself.
-  [[nodiscard]] Place join(Kind kind) {
-    const std::unique_lock lock = lock_or_fail();
-    if (kind != Kind::capture && has_active_of_this_thread(true)) {
-      fail(Cause::invalid_state, "cannot wait for the device: this thread is capturing a graph");
-    }
-    return add({kind});
-  }
+  [[nodiscard]] Place join(Kind kind);
 
   /// An active place.
-  [[nodiscard]] Place enter(Kind kind) {
-    Place place = join(kind);
-    place.wait();
-    return place;
-  }
+  [[nodiscard]] Place enter(Kind kind);
 
   /// An active exclusion, unless that would mean waiting for a capture or overtaking one.
-  [[nodiscard]] std::optional<Place> try_exclude() {
-    const std::unique_lock lock = lock_or_fail();
-    if (is_capture_in_the_way()) return std::nullopt;
-    return add({Kind::call, true});
-  }
+  [[nodiscard]] std::optional<Place> try_exclude();
 
   /// The same. If it gives none, the thread that ends the last capture will run `task`, under an
   /// exclusion. The task must not throw.
@@ -130,89 +114,16 @@ class CaptureQueue : public std::enable_shared_from_this<CaptureQueue> {
   /// for ever, since those may be waiting for its thread, as for a residency's.
   static constexpr std::chrono::seconds patience{1};
 
-  [[nodiscard]] std::unique_lock<std::mutex> lock_or_fail() const {
-    if (is_inherited()) {
-      fail(Cause::invalid_state, "a capture gate cannot be used in a forked child");
-    }
-    return std::unique_lock{mutex_};
-  }
-
-  Place add(Entry entry) { return {shared_from_this(), entries_.insert(entries_.end(), entry)}; }
-
-  [[nodiscard]] bool has_active_of_this_thread(bool captures) const noexcept {
-    return std::ranges::any_of(entries_, [&](const Entry& entry) {
-      return entry.is_active && entry.is_capture() == captures &&
-             entry.thread == std::this_thread::get_id();
-    });
-  }
-
-  [[nodiscard]] bool may_this_thread_be_awaited() const noexcept {
-    return awaited_calls_of_this_thread != 0 || has_active_of_this_thread(false) ||
-           has_active_of_this_thread(true);
-  }
-
-  [[nodiscard]] bool has_active_capture() const noexcept {
-    return std::ranges::any_of(entries_,
-                               [](const Entry& e) { return e.is_capture() && e.is_active; });
-  }
-
-  [[nodiscard]] bool is_capture_in_the_way() const noexcept {
-    return has_active_capture() ||
-           (std::ranges::any_of(entries_, &Entry::is_capture) && !may_this_thread_be_awaited());
-  }
-
-  /// Whether another thread's innermost exclusion is a wait.
-  [[nodiscard]] bool is_another_thread_waiting_for_device() const noexcept {
-    for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
-      if (entry->kind != Kind::wait || !entry->is_active) continue;
-      if (entry->thread == std::this_thread::get_id()) continue;
-      const auto is_inside = [&](const Entry& other) { return other.thread == entry->thread; };
-      if (std::none_of(std::next(entry), entries_.end(), is_inside)) return true;
-    }
-    return false;
-  }
-
-  [[nodiscard]] bool is_turn(Entries::const_iterator entry) const noexcept {
-    const auto is_other_kind = [&](const Entry& e) {
-      return e.is_capture() != entry->is_capture();
-    };
-    const bool is_first = std::none_of(entries_.begin(), entry, is_other_kind);
-    if (!entry->is_capture()) {
-      return !has_active_capture() && (is_first || may_this_thread_be_awaited() ||
-                                       Clock::now() >= entry->arrival + patience);
-    }
-    if (may_this_thread_be_awaited()) return !is_another_thread_waiting_for_device();
-    return is_first && std::ranges::none_of(entries_, [&](const Entry& other) {
-             return other.is_active && is_other_kind(other);
-           });
-  }
-
-  bool activate(Entries::iterator entry, Clock::time_point deadline) {
-    std::unique_lock lock{mutex_};
-    while (!entry->is_active && !is_turn(entry)) {
-      const Clock::duration left = deadline - Clock::now();
-      if (left <= Clock::duration::zero()) return false;
-      changed_.wait_for(lock, std::min<Clock::duration>(left, patience));
-    }
-    if (!std::exchange(entry->is_active, true)) changed_.notify_all();
-    return true;
-  }
-
-  void leave(Entries::iterator entry) noexcept {
-    std::unique_lock lock{mutex_};
-    if (entry->is_capture()) {
-      *entry = {Kind::call};
-      if (!postponed_.empty() && !has_active_capture()) {
-        entry->is_active = true;
-        std::list<std::function<void()>> tasks = std::exchange(postponed_, {});
-        lock.unlock();
-        for (; !tasks.empty(); tasks.pop_front()) tasks.front()();
-        lock.lock();
-      }
-    }
-    entries_.erase(entry);
-    changed_.notify_all();
-  }
+  [[nodiscard]] std::unique_lock<std::mutex> lock_or_fail() const;
+  Place add(Entry entry);
+  [[nodiscard]] bool has_active_of_this_thread(bool captures) const noexcept;
+  [[nodiscard]] bool may_this_thread_be_awaited() const noexcept;
+  [[nodiscard]] bool has_active_capture() const noexcept;
+  [[nodiscard]] bool is_capture_in_the_way() const noexcept;
+  [[nodiscard]] bool is_another_thread_waiting_for_device() const noexcept;
+  [[nodiscard]] bool is_turn(Entries::const_iterator entry) const noexcept;
+  bool activate(Entries::iterator entry, Clock::time_point deadline);
+  void leave(Entries::iterator entry) noexcept;
 
   const Process::Generation process_ = Process::generation();
   mutable std::mutex mutex_;
@@ -222,4 +133,11 @@ class CaptureQueue : public std::enable_shared_from_this<CaptureQueue> {
   Leftovers leftovers_;
 };
 
+/// Keeps announced captures out on some devices.
+using CaptureExclusions = std::vector<CaptureQueue::Place>;
+
 }  // namespace vmm::detail
+
+#ifndef VMM_COMPILED
+#include "vmm/detail/driver/capture_queue-inl.hpp"
+#endif

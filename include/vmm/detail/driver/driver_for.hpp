@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "vmm/backend/backend.hpp"
+#include "vmm/detail/backend/make_driver.hpp"
 #include "vmm/detail/driver/driver.hpp"
 
 namespace vmm::detail {
@@ -147,5 +148,10 @@ class DriverFor final : public Driver {
 
   const typename B::Context context_;
 };
+
+template <class B>
+std::shared_ptr<const Driver> make_driver(const typename B::Context& context) {
+  return std::make_shared<DriverFor<B>>(context);
+}
 
 }  // namespace vmm::detail

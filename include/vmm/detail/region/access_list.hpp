@@ -11,9 +11,6 @@
 
 namespace vmm::detail {
 
-/// Keeps announced captures out on some devices.
-using CaptureExclusions = std::vector<CaptureQueue::Place>;
-
 /// Waits for the announced captures on `devices`, in one order for all callers.
 inline CaptureExclusions exclude_captures_on(std::vector<AnyDevice> devices) {
   std::ranges::sort(devices, {}, &AnyDevice::ordinal);

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <sys/types.h>
+
+namespace vmm::detail {
+
+/// Physical memory of `Host`: a part of a file in memory.
+struct HostHandle {
+  int fd = -1;
+  off_t offset = 0;
+  off_t size = 0;
+  void* anonymous = nullptr;  ///< For memory with no file: a mapping that keeps its pages.
+};
+
+}  // namespace vmm::detail
