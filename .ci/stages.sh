@@ -31,10 +31,11 @@ all_sources() {
 }
 
 # Lists those of one kind, which the path tells: host (needs no vendor), cuda, hip or nvcc.
+# It leaves out <vmm/implementation.hpp> and its test, which cannot share a unit with other files.
 sources() {
   all_sources "${@:2}" | awk -v wanted="$1" '
     { kind = /\.cuh?$/ ? "nvcc" : /\/(cuda|nvtx)/ ? "cuda" : /\/hip/ ? "hip" : "host" }
-    kind == wanted'
+    kind == wanted && !/\/implementation/'
 }
 
 # Runs the given command on each line of the input, in parallel, with the line in place of {}.
@@ -65,7 +66,7 @@ stage_format() {
   { all_sources include src tests tools examples benchmarks && find tests -name '*.hip' -o -name '*.c'; } |
     xargs "clang-format-$llvm" --dry-run --Werror
   shellcheck .ci/{check_cpp17,run} .ci/*.sh scripts/* tests/packaging/{c_library,command,engine,rmm/run,run} \
-    tests/fuzz/run
+    tests/{fuzz,implementation}/run
   python3 .ci/check_docs.py
   python3 .ci/check_driver_functions.py "$newest_cuda/nvidia/cu13/include" "$cuda_root/include"
   python3 benchmarks/chart.py | diff docs/speed.svg -
@@ -104,6 +105,8 @@ stage_headers() {
   for compiler in g++ "clang++-$llvm"; do
     .ci/check_cpp17 include/vmm/coding/gpu_kernels.cuh "$compiler"
   done
+  .ci/check_cpp17 include/vmm/implementation.hpp g++
+  tests/implementation/run "${cuda_flags[@]}"
 }
 
 # Each device header compiles alone, and the other headers can be included from a .cu file.

@@ -22,6 +22,7 @@
 #define VMM_CUDA_INLINE inline
 #endif
 
+// NOLINTBEGIN(misc-definitions-in-headers)
 namespace vmm {
 
 struct Cuda::Awake : detail::CudaDeepSleep::Awake {};
@@ -362,5 +363,6 @@ inline CUmemAllocationProp Cuda::describe(const Context& c, MemoryProperties wan
 }
 
 }  // namespace vmm
+// NOLINTEND(misc-definitions-in-headers)
 
 #undef VMM_CUDA_INLINE
