@@ -315,7 +315,7 @@ VMM_INLINE void AllocatorImpl::remove_tag(std::string_view tag) {
       fail(Cause::invalid_state, "remove_tag: " + quoted_tag(tag) +
                                      " has state in an arena, so call this on the PausableArena");
     }
-    locked.release_everything();
+    locked.free_everything();
     locked.remove();
   }
 }
@@ -459,7 +459,7 @@ VMM_INLINE std::vector<std::string> AllocatorImpl::resident_tags() const {
   return names;
 }
 
-VMM_INLINE std::size_t AllocatorImpl::release_cache(std::size_t bytes) {
+VMM_INLINE std::size_t AllocatorImpl::trim_by(std::size_t bytes) {
   std::size_t cached = 0;
   {
     const Lock lock = registry_->lock();

@@ -110,7 +110,7 @@ class AllocatorImpl final : public BufferSource,
   /// The tags that have device memory. Neither this nor the next takes time for paused tags.
   [[nodiscard]] std::vector<std::string> resident_tags() const;
   /// Gives back about `bytes` of the cache, and returns how much.
-  std::size_t release_cache(std::size_t bytes);
+  std::size_t trim_by(std::size_t bytes);
   /// The handler is called for as long as it exists. Returns false if there is one already.
   [[nodiscard]] bool set_pressure_handler(const std::shared_ptr<const PressureHandler>& handler);
   /// It is called for as long as it exists, except in the callbacks of a call that has locked tags.

@@ -57,7 +57,7 @@ class Cache {
 
     const bool in_heap = segment.kind == Segment::Kind::heap;
     Block& freed = in_heap ? tag.heap.put(block, block.fence) : put_segment(block);
-    if (!freed.fence.is_pending() || max_bytes_ != unlimited) release_after_put(freed, lock);
+    if (!freed.fence.is_pending() || max_bytes_ != unlimited) trim_after_put(freed, lock);
   }
 
   /// Takes the blocks that were freed while the tag was quiesced.
@@ -115,7 +115,7 @@ class Cache {
   /// Gives back idle memory until at most `keep` bytes are cached, and returns how much.
   std::size_t trim(std::size_t keep, Lock& lock) {
     poll(lock);
-    return release_from_any(keep == 0 ? unlimited : excess(cached_bytes(), keep), lock);
+    return trim_any_tags(keep == 0 ? unlimited : excess(cached_bytes(), keep), lock);
   }
 
   /// Before a tag grows by `growth` for a request of `size`: gives back idle pages, so that the
@@ -123,13 +123,13 @@ class Cache {
   void trim_before_growth(Tag& tag, std::size_t growth, std::size_t size, Lock& lock) {
     const std::size_t peak = std::max(tag.peak_live_bytes, tag.counters.live_bytes + size);
     const std::size_t spare = std::max(peak / 32 * 3, 128 * registry_.device().granularity());
-    release_from(tag, excess(tag.resident_bytes() + growth, peak + spare), lock);
+    trim_tag(tag, excess(tag.resident_bytes() + growth, peak + spare), lock);
   }
 
   /// Gives back all the cache of a tag that the caller has quiesced, on an idle device.
-  void release_all(Tag& tag, Lock& lock) {
+  void trim_all(Tag& tag, Lock& lock) {
     clear_passed_fences(tag, FenceProgress::everything());
-    release_from(tag, unlimited, lock);
+    trim_tag(tag, unlimited, lock);
   }
 
   /// Runs `attempt`, with the lock held, until it does not run out of memory. In between it gives
@@ -139,7 +139,7 @@ class Cache {
   auto retry_when_full(Tag* tag, Lock& lock, Attempt attempt) {
     std::optional<std::uint64_t> first_failure;
     while (true) {
-      const std::uint64_t releases = releases_done_;
+      const std::uint64_t decommits = decommits_done_;
       try {
         return attempt();
       } catch (const OutOfMemory& error) {
@@ -147,7 +147,7 @@ class Cache {
         if (!first_failure) first_failure = fences_.now();
         const bool own_limit = tag != nullptr && tag->accounts.resident->room() < error.requested();
         make_room(own_limit ? tag : nullptr, error, *first_failure, lock);
-        if (releases == releases_done_) throw;
+        if (decommits == decommits_done_) throw;
       }
     }
   }
@@ -167,7 +167,7 @@ class Cache {
     }
   };
 
-  [[gnu::noinline]] void release_after_put(Block& freed, Lock& lock) noexcept {
+  [[gnu::noinline]] void trim_after_put(Block& freed, Lock& lock) noexcept {
     registry_.device().quietly([&] {
       if (!freed.fence.is_pending()) {
         Segment& segment = *freed.segment;
@@ -212,7 +212,7 @@ class Cache {
     const TagPin pin{registry_, segment.tag()};
     const Range range = range_of(*block);
     std::size_t bytes = committed_size(*block);
-    ++releases_running_;
+    ++decommits_running_;
     try {
       if (segment.tag().has_aliases && segment.kind == Segment::Kind::growable) {
         bytes = RegionImpl::exclusive_bytes(std::array{&std::as_const(segment.region)});
@@ -220,12 +220,12 @@ class Cache {
       const Unlocked unlocked{lock};
       segment.region.decommit(range);
     } catch (...) {
-      --releases_running_;
+      --decommits_running_;
       keep_after_failure(*block);
       throw;
     }
-    --releases_running_;
-    ++releases_done_;
+    --decommits_running_;
+    ++decommits_done_;
     if (segment.kind == Segment::Kind::heap) {
       segment.tag().heap.put_hole(*block);
       remove_if_empty(segment, lock);
@@ -250,7 +250,7 @@ class Cache {
 
   /// Gives back up to about `bytes` of the idle memory of a tag that the caller has pinned or
   /// quiesced.
-  void release_from(Tag& tag, std::size_t bytes, Lock& lock) {
+  void trim_tag(Tag& tag, std::size_t bytes, Lock& lock) {
     for (std::size_t released = 0; released < bytes;) {
       Block* block = take_idle(tag, bytes - released);
       if (block == nullptr) return;
@@ -259,7 +259,7 @@ class Cache {
   }
 
   /// The same from any tags that are not quiesced. Returns how much.
-  std::size_t release_from_any(std::size_t bytes, Lock& lock) {
+  std::size_t trim_any_tags(std::size_t bytes, Lock& lock) {
     std::size_t released = 0;
     registry_.for_each_resident_tag([&](Tag& tag) {
       while (released < bytes && !tag.quiesced) {
@@ -277,17 +277,17 @@ class Cache {
     const std::size_t shortfall = shortfall_of(error);
     for (Backoff backoff;; backoff.sleep(lock)) {
       const std::size_t cached = only != nullptr ? only->cached_bytes() : cached_bytes();
-      if (cached < shortfall && releases_running_ == 0) return;
-      const std::uint64_t releases = releases_done_;
+      if (cached < shortfall && decommits_running_ == 0) return;
+      const std::uint64_t decommits = decommits_done_;
       const FenceProgress progress = poll(lock);
       if (only != nullptr) {
-        release_from(*only, shortfall, lock);
+        trim_tag(*only, shortfall, lock);
       } else {
-        release_from_any(shortfall, lock);
+        trim_any_tags(shortfall, lock);
       }
       const bool frees_pending =
           std::ranges::any_of(progress.busy, [&](Fence passed) { return passed.tick < last_tick; });
-      if (releases != releases_done_ || (!frees_pending && releases_running_ == 0)) return;
+      if (decommits != decommits_done_ || (!frees_pending && decommits_running_ == 0)) return;
     }
   }
 
@@ -296,8 +296,8 @@ class Cache {
   Mutex making_stream_;
   std::optional<AnyStream> fill_stream_;
   std::size_t max_bytes_;
-  int releases_running_ = 0;  // Threads that are giving memory back now.
-  std::uint64_t releases_done_ = 0;
+  int decommits_running_ = 0;  // Threads that are giving memory back now.
+  std::uint64_t decommits_done_ = 0;
 };
 
 }  // namespace vmm::detail

@@ -133,13 +133,13 @@ class LockedTag {
   }
 
   /// Gives back all cached memory, which can remove segments. The device must be idle.
-  void release_cache() const {
+  void trim_cache() const {
     Lock lock = registry().lock();
-    allocator_->cache_->release_all(*tag_, lock);
+    allocator_->cache_->trim_all(*tag_, lock);
   }
 
   /// Gives back all memory and addresses of a tag that has no buffers, or throws if it has any.
-  void release_everything() const {
+  void free_everything() const {
     const auto refuse_if = [&](bool has_buffers, const char* kind) {
       if (has_buffers) fail(Cause::invalid_state, "remove_tag: " + quoted_tag(name()) + kind);
     };
@@ -147,7 +147,7 @@ class LockedTag {
     refuse_if(before.live_buffers != 0, " has live buffers");
     refuse_if(before.held_bytes != 0, " has buffers that are held until release_held");
     if (before.resident_bytes != 0) synchronize();
-    release_cache();
+    trim_cache();
     refuse_if(stats().reserved_bytes != 0, " has buffers that are still being freed");
   }
 

@@ -154,7 +154,7 @@ VMM_INLINE void ArenaImpl::remove_tag(std::string_view tag) const {
   change.run([&](const ArenaTag& locked) {
     change.make_hook_due();
     LeaseBlock no_leases = locked.block_leases("remove_tag");
-    locked.memory.release_everything();
+    locked.memory.free_everything();
     no_leases.make_permanent();
     state_->remove(locked.memory);
   });

@@ -57,7 +57,7 @@ class PauseSteps {
     if (traits_of(device()).may_hoard_reserved) hoarding_.emplace(arena_);
     for (const ArenaTag& tag : tags_) {
       const auto timer = reporter_.mapping();
-      tag.memory.release_cache();
+      tag.memory.trim_cache();
     }
     plan();
     saver_->scan(order);

@@ -48,7 +48,7 @@ class PinnedBuffer {
     const std::size_t page = system_page_size();
     volatile std::byte* bytes = data();
     for (std::size_t at = range.begin; at < range.end; at += page) bytes[at] = std::byte{0};
-    claim_->release(range.size());
+    claim_->refund(range.size());
   }
 
   /// Where the driver cannot register memory, as in confidential computing, the buffer stays

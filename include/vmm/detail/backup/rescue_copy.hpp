@@ -124,7 +124,7 @@ class RescueCopy {
     };
     if (pages_) {
       gather(pages_->data() + part.begin);
-      claim_->release(part.size());
+      claim_->refund(part.size());
       return;
     }
     const HostPages aligned{part.size()};

@@ -81,7 +81,7 @@ class SourceFile final : public LeaseHolder {
     }
     // The writer waits as long as the kernel lets it, since room may appear or the tags be resumed.
     if (!are_all_rescued && !was_modified()) return false;
-    lease_->release();
+    lease_->unlock();
     return true;
   }
 

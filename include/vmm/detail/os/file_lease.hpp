@@ -51,7 +51,7 @@ class FileLease {
   FileLease(const FileLease&) = delete;
   FileLease& operator=(const FileLease&) = delete;
   /// Closing the descriptor would not release it, while a forked child has a copy.
-  ~FileLease() { release(); }
+  ~FileLease() { unlock(); }
 
   /// Fails unless this user owns the file, or has CAP_LEASE, and nobody has it open for writing.
   /// The signal is directed first, or else it would go to the whole process.
@@ -66,8 +66,8 @@ class FileLease {
     return ::fcntl(fd, F_GETLEASE) == F_RDLCK;
   }
 
-  /// A forked child would release its parent's.
-  void release() const noexcept {
+  /// A forked child would unlock its parent's.
+  void unlock() const noexcept {
     if (Process::is(process_)) ::fcntl(fd_, F_SETLEASE, F_UNLCK);
   }
 

@@ -23,10 +23,10 @@ class HostMemoryClaim {
   }
   HostMemoryClaim(const HostMemoryClaim&) = delete;
   HostMemoryClaim& operator=(const HostMemoryClaim&) = delete;
-  ~HostMemoryClaim() { release(left_); }
+  ~HostMemoryClaim() { refund(left_); }
 
   /// For bytes that have been touched, and so show in the kernel's figures.
-  void release(std::size_t bytes) noexcept {
+  void refund(std::size_t bytes) noexcept {
     left_ -= bytes;
     for (const auto& account : accounts_) account->refund(bytes);
   }

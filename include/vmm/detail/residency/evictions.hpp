@@ -108,7 +108,7 @@ inline std::size_t make_room_on_device(ResidencyState& state, std::size_t bytes)
   const std::size_t shortfall = ResidencyState::unlocked(lock, [&] {
     const std::size_t lacking = excess(bytes, state.device().memory_info().free);
     if (lacking == 0) return lacking;
-    trimmed = state.allocator().release_cache(lacking);
+    trimmed = state.allocator().trim_by(lacking);
     return excess(lacking, trimmed);
   });
   return shortfall == 0 ? trimmed : trimmed + evict_idle_models(state, lock, nullptr, shortfall);

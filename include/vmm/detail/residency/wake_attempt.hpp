@@ -73,7 +73,7 @@ class WakeAttempt {
       AllocatorImpl& allocator = state_.allocator();
       const Room room = allocator.room();
       if (shortfall(room) == 0 || std::exchange(wake_->has_trimmed, true)) return room;
-      allocator.release_cache(shortfall(room));
+      allocator.trim_by(shortfall(room));
       return allocator.room();
     });
   }
