@@ -26,8 +26,8 @@ inline std::string quoted_tag(std::string_view name) { return "tag \"" + std::st
 /// The tag of buffers that were given none.
 inline constexpr std::string_view default_tag = "default";
 
-/// One tag, as an argument. It takes what a `std::string_view` does, except for two pointers, so
-/// that `{"kv", "scratch"}` does not compile. It owns nothing.
+/// One tag, as an argument: any string, but not a list such as `{"kv", "scratch"}`. It owns
+/// nothing.
 using TagName = detail::OneString;
 
 /// Which tags a call is about: `"kv"`, `{"weights", "kv"}`, a vector of names, or `Tags::all()`.

@@ -19,8 +19,8 @@ using detail::Charge;
 
 std::string quota_name_of(pid_t process) { return "vmm tests/../" + std::to_string(process); }
 
-std::filesystem::path quota_file_of(const std::string& name) {
-  std::string path = "/dev/shm/vmm-quota-1-" + std::to_string(::geteuid()) + "-";
+std::filesystem::path quota_file_of(const std::string& name, const std::string& format = "1") {
+  std::string path = "/dev/shm/vmm-quota-" + format + "-" + std::to_string(::geteuid()) + "-";
   for (const char c : name) path += {"0123456789abcdef"[c / 16], "0123456789abcdef"[c % 16]};
   return path;
 }
@@ -84,6 +84,17 @@ TEST_CASE("a named quota is closed to other users and refuses a file that is not
   CHECK(std::filesystem::status(file).permissions() == (perms::owner_read | perms::owner_write));
   std::filesystem::permissions(file, perms::owner_all | perms::others_read);
   CHECK_REFUSED(Quota::named(name, 1), Cause::invalid_state, "not private");
+}
+
+TEST_CASE("a named quota is refused while a version with another format has it open") {
+  const std::string name = quota_name_of(::getpid());
+  {
+    const detail::MemberFile other_version{{quota_file_of(name, "2"), "the quota", 4096, 1},
+                                           [](void*, std::size_t, bool) {}};
+    CHECK_REFUSED(Quota::named(name, 1), Cause::invalid_state, "another version of vmm");
+    CHECK_FALSE(std::filesystem::exists(quota_file_of(name)));
+  }
+  CHECK(Quota::named(name, 1).limit() == 1);
 }
 
 TEST_CASE("child: race for a named quota", "[.child]") {

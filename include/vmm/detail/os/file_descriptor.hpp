@@ -14,6 +14,8 @@ namespace vmm::detail {
 class FileDescriptor {
  public:
   FileDescriptor() = default;
+  /// Empty if `fd` is negative.
+  explicit FileDescriptor(int fd) noexcept : fd_(fd) {}
   /// Adopts what a system call returned, or throws its `errno`.
   FileDescriptor(int result, const char* operation) : fd_(result) {
     if (result < 0) {
@@ -31,6 +33,7 @@ class FileDescriptor {
   }
 
   [[nodiscard]] int get() const noexcept { return fd_; }
+  explicit operator bool() const noexcept { return fd_ >= 0; }
   [[nodiscard]] int release() noexcept { return std::exchange(fd_, -1); }
 
  private:

@@ -61,6 +61,12 @@ class MemberFile {
     if (!has_members(fd) && is_linked(fd)) ::unlink(path.c_str());
   }
 
+  /// Whether there is such a file of this user's, and it has a living member.
+  [[nodiscard]] static bool is_in_use(const std::string& path) noexcept {
+    const FileDescriptor file{::open(path.c_str(), O_RDONLY | O_NONBLOCK | O_NOFOLLOW | O_CLOEXEC)};
+    return is_private(status_of(file.get())) && has_members(file.get());
+  }
+
   [[nodiscard]] void* data() const noexcept { return data_; }
   [[nodiscard]] std::size_t own_slot() const noexcept { return slot_; }
 
@@ -161,7 +167,7 @@ class MemberFile {
   [[nodiscard]] FileDescriptor open_if_present(const std::string& link) const {
     const int fd = ::open(link.c_str(), O_RDWR | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
     if (fd < 0 && (errno == EMFILE || errno == ENFILE)) fail_here();
-    return fd < 0 ? FileDescriptor{} : FileDescriptor{fd, "open"};
+    return FileDescriptor{fd};
   }
 
   /// No other can join or remove the file until the result is destroyed.

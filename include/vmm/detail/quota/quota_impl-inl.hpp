@@ -20,6 +20,7 @@ VMM_INLINE QuotaImpl QuotaImpl::named(std::string_view name, std::size_t limit) 
   quota.account_ = std::make_shared<Account>(
       make_process_local<SharedLedger>(name, limit, MemberFile::AfterRemoval::find_members),
       "the quota \"" + std::string(name) + '"');
+  SharedLedger::refuse_other_formats(name);
   return quota;
 }
 

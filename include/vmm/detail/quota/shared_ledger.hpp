@@ -23,11 +23,22 @@ class SharedLedger {
  public:
   /// The first member sets the limit; later ones adopt it.
   SharedLedger(std::string_view name, std::size_t limit, MemberFile::AfterRemoval after_removal)
-      : file_({path_of(name), "the quota", sizeof(Page), slots, after_removal},
+      : file_({path_of(name, format), "the quota", sizeof(Page), slots, after_removal},
               [limit](void* data, std::size_t slot, bool is_first) {
                 static_cast<Page*>(data)->used[slot] = 0;
                 if (is_first) static_cast<Page*>(data)->limit = limit;
               }) {}
+
+  /// Throws if a process keeps the account of that name in another format. Each would then allow
+  /// the whole limit. Call it after joining, so that of two that start together one sees the other.
+  static void refuse_other_formats(std::string_view name) {
+    for (int other = 1; other <= last_possible_format; ++other) {
+      if (other == format || !MemberFile::is_in_use(path_of(name, other))) continue;
+      fail(Cause::invalid_state, "the quota \"" + std::string(name) +
+                                     "\" is in use by another version of vmm, whose format is " +
+                                     std::to_string(other) + ", not " + std::to_string(format));
+    }
+  }
 
   [[nodiscard]] std::atomic<std::size_t>& limit() const noexcept { return page_->limit; }
 
@@ -54,9 +65,11 @@ class SharedLedger {
   void refund(std::size_t bytes) noexcept { page_->used[slot_] -= bytes; }
 
  private:
+  static constexpr int format = 1;
+  static constexpr int last_possible_format = 9;
   static constexpr std::size_t slots = 510;
 
-  /// All zeros is a valid state. A change of layout needs a new number in `path_of`.
+  /// All zeros is a valid state. A change of layout needs a new `format`.
   struct Page {
     std::atomic<std::size_t> limit;
     std::atomic<std::uint64_t> grants;
@@ -64,12 +77,13 @@ class SharedLedger {
   };
 
   /// The name is spelled in hexadecimal, so that no text in it can act as a path.
-  static std::string path_of(std::string_view name) {
+  static std::string path_of(std::string_view name, int version) {
     if (name.empty() || name.size() > 100) {
       fail(Cause::invalid_argument, "a quota's name must have 1 to 100 bytes");
     }
     constexpr std::string_view digits = "0123456789abcdef";
-    std::string path = "/dev/shm/vmm-quota-1-" + std::to_string(::geteuid()) + "-";
+    std::string path =
+        "/dev/shm/vmm-quota-" + std::to_string(version) + "-" + std::to_string(::geteuid()) + "-";
     for (const char c : name) {
       path += digits[static_cast<unsigned char>(c) / 16U];
       path += digits[static_cast<unsigned char>(c) % 16U];
