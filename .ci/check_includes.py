@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Fails if a header includes one of a layer that its own may not use, or is in no layer."""
+"""Fails if a header includes one of a layer that its own may not use, or is in no layer.
+
+It also fails if the command includes a private header that has to do with GPU memory.
+"""
 
 import re
 import sys
@@ -7,7 +10,11 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-HEADERS = Path(__file__).resolve().parent.parent / "include" / "vmm"
+ROOT = Path(__file__).resolve().parent.parent
+HEADERS = ROOT / "include" / "vmm"
+
+# The layers of general helpers, such as descriptors and JSON, which the command shares.
+HELPERS = ("base", "os")
 
 # Each layer: the layers that it is built on, and its files. It may use whatever those may use.
 LAYERS = {
@@ -67,8 +74,16 @@ def faults(path: Path) -> Iterator[str]:
             yield f"{header} includes {included}, whose path does not start with vmm/"
 
 
+def faults_of_command(path: Path) -> Iterator[str]:
+    for included in re.findall(r'#\s*include\s*["<]vmm/(detail/.*?)[">]', path.read_text()):
+        if layer_of(included) not in HELPERS:
+            yield f"{path.relative_to(ROOT)} includes vmm/{included}, which is private"
+
+
 def main() -> int:
     found = [fault for path in sorted(HEADERS.rglob("*.*")) for fault in faults(path)]
+    for path in sorted((ROOT / "tools").rglob("*.[ch]pp")):
+        found += faults_of_command(path)
     print(*found, sep="\n", end="")
     return 1 if found else 0
 

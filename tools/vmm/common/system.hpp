@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "vmm/detail/base/arithmetic.hpp"
+#include "vmm/detail/os/file_descriptor.hpp"
 
 namespace vmm::run {
 
@@ -57,24 +58,6 @@ class AtEnd {
   Function function_;
 };
 
-class Descriptor {
- public:
-  Descriptor() = default;
-  explicit Descriptor(int fd) noexcept : fd_(fd) {}
-  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
-  Descriptor& operator=(Descriptor other) noexcept {
-    std::swap(fd_, other.fd_);
-    return *this;
-  }
-  ~Descriptor() {
-    if (fd_ >= 0) ::close(fd_);
-  }
-
-  [[nodiscard]] int get() const noexcept { return fd_; }
-  explicit operator bool() const noexcept { return fd_ >= 0; }
-
- private:
-  int fd_ = -1;
-};
+using Descriptor = detail::FileDescriptor;
 
 }  // namespace vmm::run
