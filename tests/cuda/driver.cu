@@ -8,6 +8,7 @@
 #include "support/child.hpp"
 #include "support/device.hpp"
 #include "support/errors.hpp"
+#include "vmm/detail/backend/cuda_driver.hpp"
 #include "vmm/stream.hpp"
 #include "vmm/vmm_allocator.hpp"
 

@@ -13,7 +13,7 @@
 namespace vmm::stand_in {
 namespace {
 
-detail::HostMemory& host_memory() { return lasting<detail::HostMemory>(); }
+detail::HostMemory& host_memory() { return immortal<detail::HostMemory>(); }
 
 /// Adjacent mappings from exactly `address` on, up to the one that has the last byte of the range.
 struct Run {

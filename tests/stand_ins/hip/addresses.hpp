@@ -45,7 +45,7 @@ struct Reserved {
   std::multimap<std::byte*, std::shared_ptr<DeviceCharge>> hoard = {};
 };
 
-inline RangeMap<Reserved>& reservations() { return lasting<RangeMap<Reserved>>(); }
+inline RangeMap<Reserved>& reservations() { return immortal<RangeMap<Reserved>>(); }
 
 /// Returns the hoarded memory whose CPU mapping the program has replaced.
 void return_unreferenced_memory();

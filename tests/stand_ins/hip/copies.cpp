@@ -24,7 +24,7 @@ bool check_bounds(const void* address, std::size_t size) {
 
 /// Runs on a stream, and throws where `device` would fault.
 void touch(int device, const void* address, std::size_t size, Access needed) {
-  const std::lock_guard lock{lasting<std::mutex>()};
+  const std::lock_guard lock{immortal<std::mutex>()};
   if (entry_around(reservations(), address) == nullptr) return;
   for (std::size_t done = 0; done < size;) {
     const std::byte* at = static_cast<const std::byte*>(address) + done;

@@ -19,7 +19,7 @@ using EventTable = std::map<hipEvent_t, std::unique_ptr<ihipEvent_t>>;
 
 ihipEvent_t& event_of(hipEvent_t event) {
   require(event != nullptr, hipErrorInvalidHandle);
-  if (!lasting<EventTable>().contains(event)) crash("the event was destroyed");
+  if (!immortal<EventTable>().contains(event)) crash("the event was destroyed");
   return *event;
 }
 
@@ -45,12 +45,12 @@ hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned flags) {
     require(event != nullptr && (flags | 3U) == (hipEventBlockingSync | hipEventDisableTiming));
     auto made = std::make_unique<ihipEvent_t>(ihipEvent_t{this_thread().device});
     *event = made.get();
-    lasting<EventTable>().emplace(*event, std::move(made));
+    immortal<EventTable>().emplace(*event, std::move(made));
   });
 }
 
 hipError_t hipEventDestroy(hipEvent_t event) {
-  return serve(__func__, [&](RuntimeLock&) { lasting<EventTable>().erase(&event_of(event)); });
+  return serve(__func__, [&](RuntimeLock&) { immortal<EventTable>().erase(&event_of(event)); });
 }
 
 hipError_t hipEventRecord(hipEvent_t handle, hipStream_t stream) {

@@ -67,8 +67,8 @@ Physical::~Physical() {
 
 std::shared_ptr<Physical> physical_of(hipMemGenericAllocationHandle_t handle) {
   require(handle != nullptr);
-  const auto found = lasting<HandleTable>().live.find(handle);
-  if (found == lasting<HandleTable>().live.end()) crash("the handle was released");
+  const auto found = immortal<HandleTable>().live.find(handle);
+  if (found == immortal<HandleTable>().live.end()) crash("the handle was released");
   return found->second;
 }
 
@@ -94,7 +94,7 @@ hipError_t hipMemCreate(hipMemGenericAllocationHandle_t* handle, std::size_t siz
             hipErrorNotSupported);
     require(size % small_page == 0, hipErrorOutOfMemory);
 
-    auto& table = lasting<HandleTable>();
+    auto& table = immortal<HandleTable>();
     auto memory = std::make_shared<Physical>();
     memory->device =
         profile().creates_on_current_device ? this_thread().device : properties->location.id;
@@ -116,7 +116,7 @@ hipError_t hipMemCreate(hipMemGenericAllocationHandle_t* handle, std::size_t siz
 hipError_t hipMemRelease(hipMemGenericAllocationHandle_t handle) {
   return serve(__func__, [&](RuntimeLock&) {
     physical_of(handle);
-    lasting<HandleTable>().live.erase(handle);
+    immortal<HandleTable>().live.erase(handle);
   });
 }
 
@@ -146,7 +146,7 @@ hipError_t hipMemImportFromShareableHandle(hipMemGenericAllocationHandle_t* hand
     memory->device = this_thread().device;
     memory->own_file = {detail::HostMemory::duplicate(fd), "import"};
     memory->pages = {memory->own_file.get(), 0, status.st_size};
-    *handle = lasting<HandleTable>().add(std::move(memory));
+    *handle = immortal<HandleTable>().add(std::move(memory));
   });
 }
 

@@ -14,6 +14,6 @@ struct Plain {
   std::unique_ptr<DeviceCharge> charge = {};  ///< Empty for host memory.
 };
 
-inline RangeMap<Plain>& plain_memory() { return lasting<RangeMap<Plain>>(); }
+inline RangeMap<Plain>& plain_memory() { return immortal<RangeMap<Plain>>(); }
 
 }  // namespace vmm::stand_in

@@ -68,7 +68,7 @@ hipError_t serve(const char* name, const std::function<void(RuntimeLock&)>& body
   check_caller();
   hipError_t result = hipSuccess;
   try {
-    RuntimeLock lock{lasting<std::mutex>()};
+    RuntimeLock lock{immortal<std::mutex>()};
     body(lock);
   } catch (const Refusal& refusal) {
     result = refusal.code;

@@ -11,6 +11,7 @@
 
 #include "stand_ins/hip/controls.hpp"
 #include "stand_ins/hip/profile.hpp"
+#include "stand_ins/immortal.hpp"
 
 namespace vmm::stand_in {
 
@@ -58,12 +59,5 @@ class DeviceCharge {
   int device_;
   std::size_t size_;
 };
-
-/// A table that outlives all its users, whatever the order of destruction at exit.
-template <class T>
-T& lasting() {
-  static T* const object = new T;
-  return *object;
-}
 
 }  // namespace vmm::stand_in

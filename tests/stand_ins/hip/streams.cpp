@@ -53,7 +53,7 @@ void require_no_capture(const std::function<bool(const Queue&)>& matters, hipErr
 }  // namespace
 
 std::shared_ptr<Queue> queue_of(hipStream_t stream) {
-  auto& table = lasting<StreamTable>();
+  auto& table = immortal<StreamTable>();
   if (stream == nullptr) {
     const int device = this_thread().device;
     auto& queue = table.null_queues.at(static_cast<std::size_t>(device));
@@ -65,7 +65,7 @@ std::shared_ptr<Queue> queue_of(hipStream_t stream) {
   return stream->queue;
 }
 
-const std::vector<std::shared_ptr<Queue>>& all_queues() { return lasting<StreamTable>().queues; }
+const std::vector<std::shared_ptr<Queue>>& all_queues() { return immortal<StreamTable>().queues; }
 
 void take_turn(Queue& queue) {
   if (!queue.blocking) return;
@@ -125,7 +125,7 @@ extern "C" {
 hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned flags) {
   return serve(__func__, [&](RuntimeLock&) {
     require(stream != nullptr && (flags == hipStreamDefault || flags == hipStreamNonBlocking));
-    auto& table = lasting<StreamTable>();
+    auto& table = immortal<StreamTable>();
     auto queue = table.add({.device = this_thread().device, .blocking = flags == hipStreamDefault});
     if (table.spare_handles.empty()) table.spare_handles.push_back(&table.handles.emplace_back());
     *stream = table.spare_handles.back();
@@ -142,7 +142,7 @@ hipError_t hipStreamDestroy(hipStream_t stream) {
   return serve(__func__, [&](RuntimeLock&) {
     require(stream != nullptr, hipErrorInvalidHandle);
     const auto queue = queue_of(stream);
-    lasting<StreamTable>().spare_handles.push_back(stream);
+    immortal<StreamTable>().spare_handles.push_back(stream);
     queue->destroyed = true;
     queue->capture.reset();
     queue->tasks->close();

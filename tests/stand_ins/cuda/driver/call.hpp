@@ -11,6 +11,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "stand_ins/immortal.hpp"
+
 namespace vmm::cuda_stand_in {
 
 struct ThreadState {
@@ -63,12 +65,5 @@ void record_fault(const std::string& reason);
 bool has_faulted();
 
 inline void require_no_fault() { require(!has_faulted(), CUDA_ERROR_ILLEGAL_ADDRESS); }
-
-/// An object that is never destroyed, since programs call the driver while they exit.
-template <class T>
-T& immortal() {
-  static T* const object = new T;
-  return *object;
-}
 
 }  // namespace vmm::cuda_stand_in
