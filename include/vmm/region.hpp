@@ -5,6 +5,7 @@
 #include "vmm/detail/region/checked_region.hpp"
 #include "vmm/device.hpp"
 #include "vmm/quota.hpp"
+#include "vmm/reservation.hpp"
 
 #ifndef VMM_COMPILED
 #include "vmm/detail/region/checked_region-inl.hpp"

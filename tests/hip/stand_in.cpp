@@ -12,6 +12,7 @@
 #include "support/child.hpp"
 #include "support/device.hpp"
 #include "support/hip/runtime.hpp"
+#include "vmm/detail/backend/hip_access.hpp"
 #include "vmm/event.hpp"
 #include "vmm/reservation.hpp"
 #include "vmm/stream.hpp"

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "vmm/backend/host.hpp"
+#include "vmm/detail/backend/host_queue.hpp"
 #include "vmm/device.hpp"
 
 namespace vmm::test {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "suite/arena_rig.hpp"
+#include "vmm/detail/base/range.hpp"
 #include "vmm/detail/codec/frame.hpp"
 
 namespace vmm::test {

@@ -5,6 +5,7 @@
 
 #include "suite/arena_rig.hpp"
 #include "unit/small.hpp"
+#include "vmm/detail/os/system_memory.hpp"
 
 namespace vmm::test {
 

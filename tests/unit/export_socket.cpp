@@ -9,6 +9,7 @@
 #include "support/bytes.hpp"
 #include "support/child.hpp"
 #include "support/errors.hpp"
+#include "vmm/detail/os/descriptor_socket.hpp"
 #include "vmm/imported_buffer.hpp"
 #include "vmm/vmm_allocator.hpp"
 

@@ -10,6 +10,7 @@
 #include "support/hip/device_jobs.hpp"
 #include "support/hip/runtime.hpp"
 #include "support/work.hpp"
+#include "vmm/detail/backend/driver_error.hpp"
 #include "vmm/detail/codec/cpu_kernels.hpp"
 
 namespace vmm::test {
