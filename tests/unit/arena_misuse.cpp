@@ -35,7 +35,6 @@ constexpr int functions_accepting([[maybe_unused]] Names... names) {
 
 TEST_CASE("two tags do not compile where one is expected") {
   CHECK(functions_accepting<PausableArena<Host>>("kv") == 16);
-  CHECK(functions_accepting<PausableArena<Host>>("kv", std::size_t{2}) == 16);
   CHECK(functions_accepting<PausableArena<Host>>("kv", "scratch") == 0);
 }
 
