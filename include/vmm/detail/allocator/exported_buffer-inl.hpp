@@ -9,7 +9,7 @@
 #include "vmm/detail/base/inline.hpp"
 #include "vmm/detail/base/process.hpp"
 #include "vmm/detail/os/descriptor_socket.hpp"
-#include "vmm/exported_buffer.hpp"
+#include "vmm/exported_buffer.hpp"  // NOLINT(misc-header-include-cycle)
 
 namespace vmm {
 

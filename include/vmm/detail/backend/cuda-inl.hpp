@@ -8,7 +8,7 @@
 #include <memory>
 #include <string>
 
-#include "vmm/backend/cuda.hpp"
+#include "vmm/backend/cuda.hpp"  // NOLINT(misc-header-include-cycle)
 #include "vmm/detail/backend/cuda_deep_sleep.hpp"
 #include "vmm/detail/backend/cuda_driver.hpp"
 #include "vmm/detail/base/arithmetic.hpp"

@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "vmm/backend/host.hpp"
+#include "vmm/backend/host.hpp"  // NOLINT(misc-header-include-cycle)
 #include "vmm/detail/backend/host_memory.hpp"
 #include "vmm/detail/backend/host_queue.hpp"
 #include "vmm/detail/base/inline.hpp"

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "vmm/detail/base/inline.hpp"
-#include "vmm/error.hpp"
+#include "vmm/error.hpp"  // NOLINT(misc-header-include-cycle)
 
 namespace vmm::detail {
 

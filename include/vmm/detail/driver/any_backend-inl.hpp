@@ -4,7 +4,7 @@
 #include <memory>
 #include <utility>
 
-#include "vmm/any_backend.hpp"
+#include "vmm/any_backend.hpp"  // NOLINT(misc-header-include-cycle)
 #include "vmm/detail/base/inline.hpp"
 
 namespace vmm::detail {

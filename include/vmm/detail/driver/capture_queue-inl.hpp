@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "vmm/detail/base/inline.hpp"
-#include "vmm/detail/driver/capture_queue.hpp"
+#include "vmm/detail/driver/capture_queue.hpp"  // NOLINT(misc-header-include-cycle)
 
 namespace vmm::detail {
 

@@ -7,7 +7,7 @@
 
 #include "vmm/detail/base/inline.hpp"
 #include "vmm/detail/base/mutex.hpp"
-#include "vmm/detail/driver/device_state.hpp"
+#include "vmm/detail/driver/device_state.hpp"  // NOLINT(misc-header-include-cycle)
 
 namespace vmm::detail {
 
