@@ -18,6 +18,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(warnings -Wall -Wextra -Wpedantic -Wconversion)
 target_compile_options(vmm_engine PRIVATE ${warnings})
 set_target_properties(vmm_engine PROPERTIES CXX_EXTENSIONS OFF EXPORT_COMPILE_COMMANDS ON)
+if("hip" IN_LIST vmm_backends) # It has tests even where CUDA is the default.
+  target_link_libraries(vmm_engine PRIVATE vmm_hip)
+endif()
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>"
   # The code that nvcc generates for the host compiler cannot pass -Wpedantic.

@@ -8,7 +8,7 @@ function(vmm_add_compiled source headers default)
     return()
   endif()
 
-  # It has `Host`, and `Cuda` if that is the default. One build serves every backend.
+  # It has `Host` and the default backend.
   add_library(vmm_engine STATIC EXCLUDE_FROM_ALL ${source})
   target_compile_definitions(vmm_engine PUBLIC VMM_COMPILED)
   target_link_libraries(vmm_engine PUBLIC ${headers} PRIVATE ${default})

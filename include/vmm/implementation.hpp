@@ -2,7 +2,7 @@
 
 // Compiles the library. Define VMM_COMPILED for all of a program's files, and include this header
 // in exactly one of them; the others then see only declarations, and compile quickly. That file
-// needs the same VMM_BACKEND_CUDA as the others.
+// needs the same VMM_BACKEND_CUDA or VMM_BACKEND_HIP as the others.
 
 #include "vmm/detail/base/require_cpp20.hpp"
 // After that check, so that C++17 gets one error.
@@ -38,4 +38,10 @@ template std::shared_ptr<const vmm::detail::Driver> vmm::detail::make_driver<vmm
 #include "vmm/detail/backend/cuda-inl.hpp"
 template std::shared_ptr<const vmm::detail::Driver> vmm::detail::make_driver<vmm::Cuda>(
     const vmm::Cuda::Context&);
+#endif
+
+#ifdef VMM_BACKEND_HIP
+#include "vmm/detail/backend/hip-inl.hpp"
+template std::shared_ptr<const vmm::detail::Driver> vmm::detail::make_driver<vmm::Hip>(
+    const vmm::Hip::Context&);
 #endif
