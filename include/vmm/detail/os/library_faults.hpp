@@ -22,26 +22,26 @@ class LibraryFaults {
   /// `code` is any function of the library.
   static void catch_in(const void* code, Repair repair) noexcept {
     ::dl_iterate_phdr(note_segment_of, const_cast<void*>(code));
-    repair_ = repair;
+    current_repair = repair;
     if (is_installed()) return;
     struct sigaction action{};
     action.sa_sigaction = handle;
     action.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER | SA_RESTART;
-    ::sigaction(SIGSEGV, &action, &previous_);
+    ::sigaction(SIGSEGV, &action, &previous_action);
   }
 
   static void stop_catching() noexcept {
-    if (is_installed()) ::sigaction(SIGSEGV, &previous_, nullptr);
+    if (is_installed()) ::sigaction(SIGSEGV, &previous_action, nullptr);
   }
 
   /// Interrupts a thread, which then counts in `times_found_inside` whether it is in a call of the
   /// library. It must not block SIGSEGV.
   static void sample(pthread_t thread) noexcept {
-    if (is_installed()) ::pthread_sigqueue(thread, SIGSEGV, {.sival_ptr = &times_inside_});
+    if (is_installed()) ::pthread_sigqueue(thread, SIGSEGV, {.sival_ptr = &times_inside});
   }
 
   /// In the latest samples, without a break.
-  [[nodiscard]] static int times_found_inside() noexcept { return times_inside_; }
+  [[nodiscard]] static int times_found_inside() noexcept { return times_inside; }
 
  private:
   static bool is_installed() noexcept {
@@ -55,8 +55,8 @@ class LibraryFaults {
       const std::uintptr_t begin = library->dlpi_addr + segment.p_vaddr;
       const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(code) - begin;
       if (segment.p_type != PT_LOAD || offset >= segment.p_memsz) continue;
-      code_begin_ = begin;
-      code_size_ = segment.p_memsz;
+      code_begin = begin;
+      code_size = segment.p_memsz;
       return 1;
     }
     return 0;
@@ -64,7 +64,7 @@ class LibraryFaults {
 
   static bool is_this_thread_inside() noexcept {
     const auto check_frame = [](_Unwind_Context* frame, void* is_found) {
-      if (_Unwind_GetIP(frame) - code_begin_ >= code_size_) return _URC_NO_REASON;
+      if (_Unwind_GetIP(frame) - code_begin >= code_size) return _URC_NO_REASON;
       *static_cast<bool*>(is_found) = true;
       return _URC_END_OF_STACK;
     };
@@ -75,31 +75,31 @@ class LibraryFaults {
 
   static void handle(int signal, siginfo_t* info, void* context) {
     const int saved_errno = errno;
-    if (info->si_code == SI_QUEUE && info->si_value.sival_ptr == &times_inside_) {
-      times_inside_ = is_this_thread_inside() ? times_inside_ + 1 : 0;
-    } else if (info->si_code == SI_USER || !is_this_thread_inside() || !repair_.load()()) {
+    if (info->si_code == SI_QUEUE && info->si_value.sival_ptr == &times_inside) {
+      times_inside = is_this_thread_inside() ? times_inside + 1 : 0;
+    } else if (info->si_code == SI_USER || !is_this_thread_inside() || !current_repair.load()()) {
       pass_on(signal, info, context);
     }
     errno = saved_errno;
   }
 
   static void pass_on(int signal, siginfo_t* info, void* context) {
-    if (previous_.sa_handler == SIG_DFL || previous_.sa_handler == SIG_IGN) {
+    if (previous_action.sa_handler == SIG_DFL || previous_action.sa_handler == SIG_IGN) {
       // A faulting instruction runs again, but a signal that was sent has to be sent again.
-      ::sigaction(signal, &previous_, nullptr);
+      ::sigaction(signal, &previous_action, nullptr);
       if (info->si_code <= 0) static_cast<void>(::raise(signal));
-    } else if ((previous_.sa_flags & SA_SIGINFO) != 0) {
-      previous_.sa_sigaction(signal, info, context);
+    } else if ((previous_action.sa_flags & SA_SIGINFO) != 0) {
+      previous_action.sa_sigaction(signal, info, context);
     } else {
-      previous_.sa_handler(signal);
+      previous_action.sa_handler(signal);
     }
   }
 
-  static inline struct sigaction previous_{};
-  static inline std::atomic<Repair> repair_{nullptr};
-  static inline std::atomic<std::uintptr_t> code_begin_{0};
-  static inline std::atomic<std::size_t> code_size_{0};
-  static inline std::atomic<int> times_inside_{0};
+  static inline struct sigaction previous_action{};
+  static inline std::atomic<Repair> current_repair{nullptr};
+  static inline std::atomic<std::uintptr_t> code_begin{0};
+  static inline std::atomic<std::size_t> code_size{0};
+  static inline std::atomic<int> times_inside{0};
 };
 
 }  // namespace vmm::detail
