@@ -33,7 +33,8 @@ test_c_library() {
 # Fails unless the contents of a wheel allow its tag, manylinux_2_28, and it bundles no library.
 check_wheel() {
   local glibc
-  glibc=$("$python" -m auditwheel show "$1" | grep --only-matching --max-count=1 '"manylinux_2_[0-9]*')
+  glibc=$("$python" -m auditwheel show "$1" | grep --only-matching '"manylinux_2_[0-9]*' |
+    sed --quiet 1p)
   if [[ $1 != *-manylinux_2_28_x86_64.whl ]] || ((${glibc##*_} > 28)) ||
     "$python" -m zipfile --list "$1" | grep '\.libs/'; then
     echo "$1 must need no more than manylinux_2_28, and hold no library of others" >&2
