@@ -9,7 +9,8 @@ pip_flags=(--quiet --disable-pip-version-check --no-deps
 
 # Fails unless a library exports just the symbols that a file lists.
 check_exports() {
-  nm --dynamic --defined-only --just-symbols "$1" | LC_ALL=C sort | diff --unified "$2" -
+  nm --dynamic --defined-only --extern-only --just-symbols "$1" | LC_ALL=C sort |
+    diff --unified "$2" -
 }
 
 # Checks the libvmm.so in a folder from plain C. Further arguments go to the linker.
