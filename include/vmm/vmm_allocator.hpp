@@ -106,7 +106,7 @@ class VmmAllocator {
   /// allocator's buffers, they throw if the bytes leave the buffer or are not committed, if its tag
   /// is paused or in a model with no lease, or if they would write to a frozen tag. Like an
   /// allocation, they wait for a call that is changing the tag; one that comes later waits for
-  /// them.
+  /// them. In a callback they throw instead of waiting for a pause, a resume or a swap.
   void copy(void* to, const void* from, std::size_t size) const {
     allocator_impl()->copy(to, from, size);
   }

@@ -89,5 +89,18 @@ TEST_CASE("a tag's hooks can copy its memory") {
   CHECK(seen == std::byte{3});
 }
 
+TEST_CASE("a callback's copy does not wait for a pause that may be waiting for the callback") {
+  Breakpoint in_confirm;
+  SmallRig rig;
+  const Buffer a = rig.arena.allocate(rig.page, "a");
+  const Buffer b = rig.arena.allocate(rig.page, "b");
+  WaitingThread pausing{
+      [&] { rig.arena.pause_with("a", {.confirm = [&] { in_confirm.stop(); }}); }};
+  CHECK(in_confirm.is_reached());
+  rig.arena.configure("b", {.before_unmap = [&] { rig.arena.copy(b.data(), a.data(), 1); }});
+  CHECK_REFUSED(rig.arena.pause("b"), Cause::invalid_state, "a callback cannot wait");
+  in_confirm.let_go();
+}
+
 }  // namespace
 }  // namespace vmm::test

@@ -76,7 +76,8 @@ typedef struct vmm_error {
 
 /* This thread's latest failure. Never null; the next failure overwrites it. */
 const vmm_error* vmm_last_error(void);
-/* Stands in for `on_error` in every arena that has none. Null, as at first, drops the failures. */
+/* Stands in for `on_error` in every arena that has none. Null, as at first, drops the failures.
+ * Another thread may still be running the handler that this replaces, with its `user`. */
 void vmm_set_default_error_handler(void (*handler)(const char* message, void* user), void* user);
 
 /* The library */

@@ -115,6 +115,16 @@ def test_hooks_can_copy_and_progress_cannot(in_background: bool) -> None:
     assert (seen, len(refusals)) == ([b"kept"], 2)
 
 
+def test_a_hook_does_not_wait_for_another_arena_of_its_group() -> None:
+    group = vmm.ArenaGroup(vmm.Arena(backend="host") for _ in range(2))
+    leaving, arriving = group.arenas[0].allocate(4, "a"), group.arenas[1].allocate(4, "b")
+    group.arenas[1].pause()
+    group.arenas[0].configure("a", before_unmap=lambda: leaving.write(arriving.read()))
+    with pytest.raises(vmm.InvalidState, match="a callback cannot wait"):
+        group.swap("a", "b")
+    assert not group.arenas[0].is_paused("a")
+
+
 @pytest.mark.parametrize("error", [ZeroDivisionError, vmm.OutOfMemory])
 def test_every_wait_raises_the_same_exception(arena: vmm.Arena, error: type[Exception]) -> None:
     buffer = arena.allocate(MIB)

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "vmm/detail/allocator/registry.hpp"
+#include "vmm/detail/allocator/tag_lock.hpp"
 
 namespace vmm::detail {
 
@@ -17,7 +18,10 @@ class BufferAccess {
   BufferAccess(Registry& registry, Lock& lock, const void* to, const void* from, std::size_t size,
                const char* operation) {
     // No tag is pinned during a wait: the call that is waited for may want both tags.
-    while (Tag* busy = find_quiesced_tag(registry, to, from)) registry.wait_until_open(*busy, lock);
+    while (Tag* busy = find_quiesced_tag(registry, to, from)) {
+      refuse_wait_in_callback(*busy, operation);
+      registry.wait_until_open(*busy, lock);
+    }
     if (Tag* tag = check(registry, to, size, Access::read_write, operation)) {
       target_.emplace(registry, *tag);
     }
@@ -27,6 +31,14 @@ class BufferAccess {
   }
 
  private:
+  /// The other call may be waiting for this one: at the barrier of a group, or in a callback.
+  static void refuse_wait_in_callback(const Tag& tag, const char* operation) {
+    if (!tag.is_in_operation || !TagLock::is_held_by_this_thread()) return;
+    Registry::refuse_reentry(tag);
+    fail(Cause::invalid_state, operation + (": " + quoted_tag(tag.name)) +
+                                   " is being paused or resumed, which a callback cannot wait for");
+  }
+
   static Tag* find_quiesced_tag(Registry& registry, const void* to, const void* from) {
     for (const void* data : std::array{to, from}) {
       const Block* block = registry.find_buffer(data);

@@ -130,6 +130,7 @@ struct Tag {
   // See `TagLock` and `TagPin`.
   bool locked = false;
   bool quiesced = false;
+  bool is_in_operation = false;   ///< It is locked by a pause, a resume or a swap.
   bool is_to_be_removed = false;  ///< When it is unlocked.
   std::thread::id lock_owner;
   int lock_waiters = 0;

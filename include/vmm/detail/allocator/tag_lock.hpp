@@ -58,6 +58,7 @@ class TagLock {
     for (const LockedTag& locked : tags_) {
       Tag& tag = *locked.tag_;
       tag.locked = false;
+      tag.is_in_operation = false;
       registry().on_unlocked(tag);
       if (std::exchange(tag.is_to_be_removed, false)) registry().remove_unless_wanted(tag);
     }
@@ -71,6 +72,12 @@ class TagLock {
 
   /// In the order in which they were named.
   [[nodiscard]] const std::vector<LockedTag>& tags() const noexcept { return tags_; }
+
+  /// For a pause, a resume or a swap. Copies in other calls' callbacks then do not wait for it.
+  void mark_as_operation() {
+    const Lock lock = registry().lock();
+    for (const LockedTag& locked : tags_) locked.tag_->is_in_operation = true;
+  }
 
   // To pass the lock to another thread, the old one calls `detach` and the new one `attach`.
   void detach() {

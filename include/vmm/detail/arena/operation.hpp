@@ -44,6 +44,7 @@ class Operation {
         sides_[tag.name()].is_out = true;
       }
     }
+    lock_->mark_as_operation();
     lock_->quiesce(memory_of(in_));
     for (const ArenaTag& tag : in_) sides_[tag.memory.name()].aliased = aliased_addresses(tag);
     for (const ByteRange bytes : first) {
