@@ -9,7 +9,6 @@
 #include <optional>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "support/cycles.cuh"
 #include "support/dd.hpp"

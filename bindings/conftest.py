@@ -27,6 +27,11 @@ sys.path.append(str(Path(__file__).parent / "python/tests/torch"))
 servers = {}  # By environment and modules. The last was used last.
 
 
+@pytest.fixture
+def arena():
+    return vmm.Arena(backend="host")
+
+
 def pytest_configure(config):
     for marker in [
         "kernels: needs kernels that compute, and is skipped on the CUDA stand-in",

@@ -3,8 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <new>
-#include <string>
-#include <utility>
 #include <vector>
 
 #include "support/bytes.hpp"

@@ -2,7 +2,6 @@
 
 #include <catch2/catch_test_macros.hpp>
 #include <cstddef>
-#include <optional>
 #include <string>
 #include <vector>
 

@@ -10,7 +10,6 @@
 #include <future>
 #include <optional>
 #include <thread>
-#include <utility>
 #include <vector>
 
 #include "suite/arena_rig.hpp"

@@ -1,7 +1,6 @@
 #include <catch2/catch_test_macros.hpp>
 #include <cstddef>
 #include <new>
-#include <string>
 #include <utility>
 
 #include "support/bytes.hpp"

@@ -1,9 +1,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <chrono>
 #include <cstddef>
-#include <optional>
 #include <utility>
-#include <vector>
 
 #include "support/bytes.hpp"
 #include "support/child.hpp"

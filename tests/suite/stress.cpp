@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <future>
 #include <random>
-#include <string>
 #include <utility>
 #include <vector>
 

@@ -1,6 +1,5 @@
 #include "support/faults.hpp"
 
-#include <algorithm>
 #include <atomic>
 #include <catch2/catch_test_macros.hpp>
 #include <iterator>

@@ -5,13 +5,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 #include <cstddef>
 #include <span>
-#include <vector>
 
 #include "unit/arena_small.hpp"
 #include "vmm/detail/os/host_pages.hpp"

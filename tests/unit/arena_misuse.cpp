@@ -1,7 +1,6 @@
 // Mistakes that C++ would let pass.
 
 #include <catch2/catch_test_macros.hpp>
-#include <cstddef>
 #include <utility>
 
 #include "unit/arena_small.hpp"

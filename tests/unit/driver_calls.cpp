@@ -1,14 +1,13 @@
 #include <atomic>
 #include <catch2/catch_test_macros.hpp>
-#include <chrono>
 #include <cstddef>
 #include <future>
-#include <optional>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "small.hpp"
+#include "suite/arena_rig.hpp"
 #include "support/bytes.hpp"
 #include "support/errors.hpp"
 #include "support/work.hpp"
@@ -25,15 +24,6 @@ std::size_t memory_calls(const Faults& faults) {
     total += faults.calls(call);
   }
   return total;
-}
-
-/// Whether `condition` comes true within a time that no machine needs.
-template <class Condition>
-bool comes_true(Condition condition) {
-  for (int ms = 0; ms < 20'000 && !condition(); ++ms) {
-    std::this_thread::sleep_for(std::chrono::milliseconds{1});
-  }
-  return condition();
 }
 
 TEST_CASE("warm allocation on a stream touches no memory call and queries no event") {

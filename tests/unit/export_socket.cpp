@@ -2,7 +2,6 @@
 #include <sys/socket.h>
 #include <array>
 #include <catch2/catch_test_macros.hpp>
-#include <cstddef>
 #include <span>
 
 #include "small.hpp"

@@ -1,6 +1,5 @@
 // Who waits for whom, and for how long.
 
-#include <atomic>
 #include <catch2/catch_test_macros.hpp>
 #include <future>
 #include <string>

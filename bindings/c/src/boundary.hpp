@@ -2,7 +2,6 @@
 
 // What every entry point needs: checked arguments on the way in, and a status on the way out.
 
-#include <cstddef>
 #include <cstring>
 #include <memory>
 #include <string>

@@ -3,7 +3,6 @@
 #include <memory>
 #include <string>
 #include <type_traits>
-#include <utility>
 
 #include "boundary.hpp"
 #include "vmm/backend/host.hpp"

@@ -21,11 +21,6 @@ import vmm
 MIB = 1 << 20
 
 
-@pytest.fixture
-def arena():
-    return vmm.Arena(backend="host")
-
-
 def random_array(arena, size, tag="default"):
     array = np.from_dlpack(arena.allocate(size, tag))
     array[:] = np.random.default_rng(size).integers(0, 256, size, np.uint8)

@@ -15,11 +15,6 @@ IN_FILE = random.Random(1).randbytes(5 * MIB)
 
 
 @pytest.fixture
-def arena():
-    return vmm.Arena(backend="host")
-
-
-@pytest.fixture
 def path(tmp_path):
     path = tmp_path / os.fsdecode(b'w \xff "%s".bin')
     path.write_bytes(IN_FILE)

@@ -10,11 +10,6 @@ import vmm
 MIB = 1 << 20
 
 
-@pytest.fixture
-def arena():
-    return vmm.Arena(backend="host")
-
-
 def test_the_hooks_follow_a_residency_and_can_use_the_buffers(arena):
     buffer = arena.allocate(4, "chat")
     seen = []

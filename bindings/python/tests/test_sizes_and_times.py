@@ -9,11 +9,6 @@ import vmm
 from vmm._durations import seconds_of
 
 
-@pytest.fixture
-def arena():
-    return vmm.Arena(backend="host")
-
-
 def test_a_whole_float_is_a_size_everywhere(tmp_path):
     quota = vmm.Quota(20e9)
     arena = vmm.Arena(backend="host", quota=quota, margin=1e3, max_host_bytes=2e9)

@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 from support import MIB, filled, holds, is_rdma_capable, torch
-from tensors import Product, empty, resident_bytes, tag_of
+from tensors import Product, empty, resident_bytes, stats, tag_of
 
 import vmm
 from torch_memory_saver import torch_memory_saver as saver
@@ -25,10 +25,6 @@ in_both_modes = pytest.mark.parametrize(
 
 def is_pausable(tensor):
     return tag_of(tensor) is not None
-
-
-def stats():
-    return vmm.Arena.of_process().stats()
 
 
 @in_both_modes

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 from support import MIB, filled, holds, torch
-from tensors import empty, tag_of
+from tensors import empty, stats, tag_of
 
 import vmm
 from torch_memory_saver import torch_memory_saver as saver
@@ -18,10 +18,6 @@ pytestmark = [
 expandable = pytest.mark.isolated(
     PYTORCH_CUDA_ALLOC_CONF="max_split_size_mb:512, expandable_segments:True"
 )
-
-
-def stats():
-    return vmm.Arena.of_process().stats()
 
 
 def is_expandable(tensor):

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 from support import MIB, filled, holds, torch
-from tensors import Product, empty, resident_bytes, tag_of
+from tensors import Product, empty, resident_bytes, stats, tag_of
 
 import vmm.torch
 from torch_memory_saver import torch_memory_saver as saver
@@ -16,10 +16,6 @@ pytestmark = [
     pytest.mark.preload,
     pytest.mark.isolated(TMS_INIT_ENABLE="1", TMS_INIT_ENABLE_CPU_BACKUP="1"),
 ]
-
-
-def stats():
-    return vmm.Arena.of_process().stats()
 
 
 def plain_bytes():

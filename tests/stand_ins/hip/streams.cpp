@@ -2,7 +2,6 @@
 
 #include "stand_ins/hip/streams.hpp"
 
-#include <algorithm>
 #include <array>
 #include <deque>
 #include <utility>

@@ -1,6 +1,5 @@
 #include "callbacks.hpp"
 
-#include <algorithm>
 #include <utility>
 
 #include "callback_scope.hpp"

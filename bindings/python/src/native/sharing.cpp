@@ -1,6 +1,5 @@
 // Buffers that two processes have.
 
-#include <cstddef>
 #include <memory>
 #include <utility>
 

@@ -6,7 +6,6 @@
 #include <mutex>
 #include <stdexcept>
 #include <unordered_map>
-#include <utility>
 
 #include "methods.hpp"
 

@@ -4,7 +4,6 @@
 // to each storage in it.
 
 #include <algorithm>
-#include <cstddef>
 #include <cstdint>
 #include <span>
 

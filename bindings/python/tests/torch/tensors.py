@@ -14,8 +14,12 @@ def empty(size):
     return torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
+def stats(tags=None):
+    return vmm.Arena.of_process().stats(tags)
+
+
 def resident_bytes(tags=None):
-    return vmm.Arena.of_process().stats(tags).resident_bytes
+    return stats(tags).resident_bytes
 
 
 class Product:

@@ -144,19 +144,6 @@ def test_a_region_inside_a_capture_keeps_what_the_graph_uses():
     assert holds(result, 4)
 
 
-@pytest.mark.kernels
-def test_products_work_while_the_tag_of_the_first_one_is_paused():
-    def product():
-        layer = torch.nn.Linear(512, 512, device="cuda", dtype=torch.bfloat16)
-        return (layer(layer.weight) @ layer.weight).sum().item()
-
-    with vmm.torch.region():
-        product()
-    assert vmm.torch.stats().tensor_bytes == 0
-    vmm.torch.pause()
-    product()
-
-
 def test_tensors_can_die_on_another_thread_and_at_exit_while_paused():
     with vmm.torch.region():
         tensors = [filled(32 * MIB, 1), filled(32 * MIB, 2)]

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <string>
 
 #include "vmm/detail/base/arithmetic.hpp"
 #include "vmm/error.hpp"

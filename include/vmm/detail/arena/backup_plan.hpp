@@ -2,8 +2,6 @@
 
 #include <cstddef>
 #include <map>
-#include <memory>
-#include <utility>
 #include <vector>
 
 #include "vmm/detail/arena/arena_tag.hpp"

@@ -11,7 +11,6 @@
 #include <optional>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "vmm/backend/host.hpp"  // NOLINT(misc-header-include-cycle)
 #include "vmm/detail/backend/host_memory.hpp"

@@ -11,7 +11,6 @@
 #include <iterator>
 #include <map>
 #include <mutex>
-#include <string>
 
 #include "vmm/backend/backend.hpp"
 #include "vmm/detail/backend/host_handle.hpp"

@@ -2,8 +2,6 @@
 
 // The lossless codec on the CPU. The kernels in gpu_packing.cuh give the same bytes.
 
-#include <string>
-
 #include "vmm/detail/codec/decoder.hpp"
 #include "vmm/detail/codec/encoder.hpp"
 #include "vmm/detail/codec/frame.hpp"

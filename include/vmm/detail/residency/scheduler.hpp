@@ -2,12 +2,9 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <exception>
 #include <memory>
 #include <string_view>
 #include <thread>
-#include <utility>
-#include <vector>
 
 #include "vmm/detail/base/start_thread.hpp"
 #include "vmm/detail/residency/evictions.hpp"
