@@ -83,11 +83,15 @@ print(buffer.read(size=1)[0])
     assert (result.returncode, result.stdout.split()) == (0, [*"0000007"]), result.stderr
 
 
-@pytest.mark.parametrize("setup", ["", "faulthandler.enable()"])
+@pytest.mark.parametrize(
+    "setup",
+    ["", "faulthandler.enable()", "libc.sysv_signal(11, libc.getpid)"],
+    ids=["no handler", "faulthandler", "a handler for one signal"],
+)
 def test_a_crash_of_the_program_is_still_one(setup):
     result = run(f"{setup}\nsleep()\nctypes.string_at(1)")
     assert result.returncode == -signal.SIGSEGV
-    assert ("Segmentation fault" in result.stderr) == bool(setup)
+    assert ("Segmentation fault" in result.stderr) == ("faulthandler" in setup)
 
 
 @pytest.mark.fills_device

@@ -60,7 +60,7 @@ class CudaDeepSleep {
     if (!Process::is(checkpoint.process)) {
       fail(Cause::invalid_state, "a forked child cannot sleep deeply");
     }
-    const std::lock_guard lock{mutex};
+    const Change change;
     if (is_asleep()) return;
     // Each time, so that it runs before the handlers of all that has been loaded by now.
     if (std::atexit(end_at_exit) != 0) throw std::bad_alloc{};
@@ -82,7 +82,7 @@ class CudaDeepSleep {
 
   static void end() {
     if (!is_asleep()) return;
-    const std::lock_guard lock{mutex};
+    const Change change;
     try {
       get_checkpoint().restore();
     } catch (Error& error) {
@@ -130,6 +130,20 @@ class CudaDeepSleep {
   /// Each has a cache line, so that threads that call the driver do not slow each other.
   struct alignas(64) Counter {
     std::atomic<int> count;
+  };
+
+  /// Stands around the beginning or the end of a sleep.
+  class Change {
+   public:
+    Change() { is_on_this_thread = true; }
+    Change(const Change&) = delete;
+    Change& operator=(const Change&) = delete;
+    ~Change() { is_on_this_thread = false; }
+
+    static inline thread_local bool is_on_this_thread = false;
+
+   private:
+    const std::lock_guard<std::mutex> lock_{mutex};
   };
 
   struct Imports {
@@ -184,6 +198,7 @@ class CudaDeepSleep {
   /// Driver 580 holds back most calls during a checkpoint, but lets queries of work and waits for
   /// it through, and they read memory that it has unmapped. The restore maps that again.
   static bool end_after_fault() noexcept try {
+    if (Change::is_on_this_thread) return false;
     thread_local std::size_t last_repaired = 0;
     // Another thread may have ended the sleep since the fault, so the first is always tried again.
     if (std::exchange(last_repaired, sleeps) == sleeps && !is_asleep()) return false;

@@ -73,11 +73,14 @@ class LibraryFaults {
     return is_found;
   }
 
+  /// By `kill` or the like, and not by a fault.
+  static bool is_sent(const siginfo_t& info) noexcept { return info.si_code <= 0; }
+
   static void handle(int signal, siginfo_t* info, void* context) {
     const int saved_errno = errno;
     if (info->si_code == SI_QUEUE && info->si_value.sival_ptr == &times_inside) {
       times_inside = is_this_thread_inside() ? times_inside + 1 : 0;
-    } else if (info->si_code == SI_USER || !is_this_thread_inside() || !current_repair.load()()) {
+    } else if (is_sent(*info) || !is_this_thread_inside() || !current_repair.load()()) {
       pass_on(signal, info, context);
     }
     errno = saved_errno;
@@ -87,8 +90,13 @@ class LibraryFaults {
     if (previous_action.sa_handler == SIG_DFL || previous_action.sa_handler == SIG_IGN) {
       // A faulting instruction runs again, but a signal that was sent has to be sent again.
       ::sigaction(signal, &previous_action, nullptr);
-      if (info->si_code <= 0) static_cast<void>(::raise(signal));
-    } else if ((previous_action.sa_flags & SA_SIGINFO) != 0) {
+      if (is_sent(*info)) static_cast<void>(::raise(signal));
+      return;
+    }
+    if ((static_cast<unsigned>(previous_action.sa_flags) & SA_RESETHAND) != 0) {
+      static_cast<void>(std::signal(signal, SIG_DFL));
+    }
+    if ((previous_action.sa_flags & SA_SIGINFO) != 0) {
       previous_action.sa_sigaction(signal, info, context);
     } else {
       previous_action.sa_handler(signal);

@@ -1,10 +1,10 @@
 #include "stand_ins/cuda/driver/call.hpp"
 
 #include <pthread.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <atomic>
-#include <csignal>
 #include <cstdio>
 #include <exception>
 #include <new>
@@ -83,7 +83,12 @@ CUresult serve(const std::function<void()>& body) {
 }
 
 void crash_if_checkpointed() {
-  if (!forked && process_state() == CU_PROCESS_STATE_CHECKPOINTED) ::raise(SIGSEGV);
+  if (!forked) static_cast<void>(*static_cast<const volatile char*>(page_of_semaphores()));
+}
+
+void* page_of_semaphores() {
+  static void* const page = ::mmap(nullptr, 1, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return page;
 }
 
 void refuse(CUresult code) { throw Refusal{code}; }

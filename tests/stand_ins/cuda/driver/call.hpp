@@ -42,6 +42,8 @@ CUresult serve(const std::function<void()>& body);
 /// For a query of work, or a wait for it. Driver 580 lets those through during a checkpoint, and
 /// they read memory that has been unmapped.
 void crash_if_checkpointed();
+/// What those calls read.
+void* page_of_semaphores();
 
 /// Ends the entry point with `code`.
 [[noreturn]] void refuse(CUresult code);

@@ -2,6 +2,7 @@
 // are.
 
 #include <cuda.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <mutex>
@@ -44,7 +45,9 @@ CUresult cuCheckpointProcessCheckpoint(int process, CUcheckpointCheckpointArgs* 
   const DriverLock lock{immortal<std::mutex>()};
   const CUresult result =
       change_state(process, CU_PROCESS_STATE_LOCKED, CU_PROCESS_STATE_CHECKPOINTED);
-  if (result == CUDA_SUCCESS) capacity().put_aside();
+  if (result != CUDA_SUCCESS) return result;
+  capacity().put_aside();
+  ::mprotect(page_of_semaphores(), 1, PROT_NONE);
   return result;
 }
 
@@ -57,6 +60,7 @@ CUresult cuCheckpointProcessRestore(int process, CUcheckpointRestoreArgs* /*argu
       process == ::getpid() && process_state() == CU_PROCESS_STATE_CHECKPOINTED;
   has_restore_failed = is_restorable && !capacity().take_back();
   if (has_restore_failed) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (is_restorable) ::mprotect(page_of_semaphores(), 1, PROT_READ);
   return change_state(process, CU_PROCESS_STATE_CHECKPOINTED, CU_PROCESS_STATE_LOCKED);
 }
 
