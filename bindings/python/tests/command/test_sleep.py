@@ -272,9 +272,12 @@ def test_a_forked_child_does_not_keep_a_killed_program_listed():
             client.kill()
             client.wait()
             wait_until(lambda: machine.rows() == [])
-            assert list(machine.registry.iterdir()) == []
+            left = {path.suffix for path in machine.registry.iterdir()}
+            # The real driver can keep a dead process's mappings, and so its share of the limit.
+            assert left <= (set() if "VMM_CUDA_STAND_IN" in os.environ else {".limit"})
         finally:
             os.kill(child, signal.SIGKILL)
+        wait_until(lambda: machine.rows() == list(machine.registry.iterdir()) == [])
 
 
 @pytest.mark.parametrize(
