@@ -133,6 +133,15 @@ TEST_CASE("a shareable buffer is allocated and cleared when the device has no ro
   CHECK(rig.has(buffer, Bytes(rig.page)));
 }
 
+TEST_CASE("an uncleared shareable buffer needs no stream and no fill") {
+  SmallRig rig;
+  rig.arena.set_properties("a", {.shareable = true, .uncleared = true});
+  const auto streams = rig.faults.calls(Call::create_stream);
+  const Buffer buffer = rig.arena.allocate(rig.page, "a");
+  CHECK(rig.faults.calls(Call::fill) == 0);
+  CHECK(rig.faults.calls(Call::create_stream) == streams);
+}
+
 TEST_CASE("a pause on a full device loses nothing whichever other call fails") {
   sweep({small_machine}, [](Trial& trial) {
     trial.faults.before(Call::create_stream,

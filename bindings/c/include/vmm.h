@@ -263,7 +263,11 @@ typedef enum vmm_contents {
 typedef enum vmm_storage { VMM_STORAGE_HOST, VMM_STORAGE_DISK, VMM_STORAGE_SPILL } vmm_storage;
 enum vmm_mark { VMM_MARK_INHERIT, VMM_MARK_KEEP, VMM_MARK_SKIP };
 typedef enum vmm_access { VMM_ACCESS_NONE, VMM_ACCESS_READ, VMM_ACCESS_READ_WRITE } vmm_access;
-typedef enum vmm_property { VMM_PROPERTY_SHAREABLE = 1, VMM_PROPERTY_RDMA = 2 } vmm_property;
+typedef enum vmm_property {
+  VMM_PROPERTY_SHAREABLE = 1,
+  VMM_PROPERTY_RDMA = 2,
+  VMM_PROPERTY_UNCLEARED = 4 /* It needs no support, so `vmm_supported_properties` leaves it out. */
+} vmm_property;
 
 /* Zero is the default for each member. */
 typedef struct vmm_tag_options {

@@ -142,9 +142,12 @@ vmm_status vmm_set_limit(vmm_arena* arena, const char* tag, size_t bytes) {
 
 vmm_status vmm_set_properties(vmm_arena* arena, const char* tag, unsigned properties) {
   return run(arena, [&](auto& a) {
-    enum_of<unsigned>(properties, VMM_PROPERTY_SHAREABLE | VMM_PROPERTY_RDMA, "properties");
+    enum_of<unsigned>(properties,
+                      VMM_PROPERTY_SHAREABLE | VMM_PROPERTY_RDMA | VMM_PROPERTY_UNCLEARED,
+                      "properties");
     a.set_properties(tag_of(tag), {.shareable = (properties & VMM_PROPERTY_SHAREABLE) != 0,
-                                   .rdma = (properties & VMM_PROPERTY_RDMA) != 0});
+                                   .rdma = (properties & VMM_PROPERTY_RDMA) != 0,
+                                   .uncleared = (properties & VMM_PROPERTY_UNCLEARED) != 0});
   });
 }
 

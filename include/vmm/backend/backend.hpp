@@ -25,6 +25,8 @@ struct Capabilities {
 struct MemoryProperties {
   bool shareable = false;
   bool rdma = false;
+  /// A tag's shareable buffers are not filled with zeros, so an importer may see earlier contents.
+  bool uncleared = false;
 
   friend bool operator==(const MemoryProperties&, const MemoryProperties&) = default;
 };

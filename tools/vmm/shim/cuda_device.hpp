@@ -232,10 +232,12 @@ class Device {
     context_ = active_context();
     unsigned properties = 0;
     check(LIBVMM(vmm_supported_properties)(arena, &properties));
+    properties |= VMM_PROPERTY_UNCLEARED;  // Like the driver's memory. Clearing waits for the GPU.
     for (const char* tag : {pausable_tag, shared_tag}) {
       check(LIBVMM(vmm_set_properties)(arena, tag, properties));
     }
-    check(LIBVMM(vmm_set_properties)(arena, no_rdma_tag, properties & VMM_PROPERTY_SHAREABLE));
+    check(
+        LIBVMM(vmm_set_properties)(arena, no_rdma_tag, properties & ~unsigned{VMM_PROPERTY_RDMA}));
     side_stream_ = std::make_unique<SideStream>(context_);
     return made.release();
   }

@@ -122,16 +122,16 @@ class Placement {
     Segment& segment = registry_.add_segment(tag_, Kind::fixed, size,
                                              chunk_size_for(registry_.device(), size), lock_);
     try {
-      const bool shareable = tag_.properties.shareable;
+      const bool must_clear = tag_.properties.shareable && !tag_.properties.uncleared;
       {
         const Unlocked unlocked{lock_};
-        const AnyStream* filler = shareable ? cache_.fill_stream() : nullptr;
+        const AnyStream* filler = must_clear ? cache_.fill_stream() : nullptr;
         segment.region.commit(segment.region.whole());
         // An export shows every byte, so none may be left over from another user.
         if (filler != nullptr) {
           filler->fill(segment.data, std::byte{0}, segment.region.size());
           filler->synchronize();
-        } else if (shareable) {
+        } else if (must_clear) {
           registry_.device().fill(segment.data, std::byte{0}, segment.region.size());
         }
       }
