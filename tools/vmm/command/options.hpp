@@ -10,20 +10,23 @@
 #include <string_view>
 
 #include "command/commands.hpp"
+#include "common/event_log.hpp"
 #include "common/settings.hpp"
 #include "common/status.hpp"
+#include "common/text.hpp"
 
 namespace vmm::run {
 
-/// Such as "30s", "1.5m" or "200ms". A bare number is seconds.
+/// Such as "30s", "1.5m", "200ms" or "never". A bare number is seconds.
 inline Duration parse_duration(std::string_view text) {
+  if (text == "never") return forever;
   const std::map<std::string_view, double> units{
       {"ms", 1e-3}, {"", 1}, {"s", 1}, {"m", 60}, {"h", 3600}};
   double number = -1;
   const char* end = std::from_chars(text.begin(), text.end(), number).ptr;
   const auto unit = units.find({end, text.end()});
   if (!(number >= 0) || unit == units.end()) {
-    throw std::invalid_argument{'"' + std::string{text} + "\" is not a time, such as 30s or 5m"};
+    throw std::invalid_argument{'"' + std::string{text} + "\" is not a time, such as 30s, 5m or never"};
   }
   const std::chrono::duration<double> seconds{number * unit->second};
   return seconds < forever ? std::chrono::duration_cast<Duration>(seconds) : forever;
@@ -38,17 +41,12 @@ inline int parse_integer(std::string_view text) {
   return number;
 }
 
-/// Such a name can be printed, and put in JSON, as it is.
+inline std::size_t parse_limit(const std::string& text) {
+  return text == "none" ? unlimited : parse_size(text);
+}
+
 inline bool is_name(std::string_view text) {
-  try {
-    const std::u32string characters =
-        std::filesystem::path{std::u8string{text.begin(), text.end()}}.u32string();
-    const auto is_control = [](char32_t c) { return c < 0x20 || (c >= 0x7f && c < 0xa0); };
-    return !text.empty() && text.size() <= Name::max_size &&
-           std::ranges::none_of(characters, is_control);
-  } catch (const std::filesystem::filesystem_error&) {
-    return false;  // It is not UTF-8.
-  }
+  return !text.empty() && printable(text, Name::max_size) == text;
 }
 
 inline std::string parse_name(const std::string& text) {
@@ -57,9 +55,24 @@ inline std::string parse_name(const std::string& text) {
                               " bytes of UTF-8, with no control characters"};
 }
 
+/// A shell leaves the `~` of `--option=~/path` as it is.
+inline std::filesystem::path parse_path(const std::string& text) {
+  return text.starts_with("~/") ? variable("HOME") + text.substr(1) : text;
+}
+
+/// It makes the file, so that a wrong path is noticed before the program starts.
+inline std::string parse_log(const std::string& text) {
+  if (text == log_to_standard_error) return text;
+  const std::filesystem::path file = parse_path(text);
+  if (std::filesystem::exists(file) && !std::filesystem::is_regular_file(file)) {
+    throw std::invalid_argument{'"' + text + "\" is not a regular file. For standard error say -"};
+  }
+  open_log(file);
+  return std::filesystem::canonical(file);
+}
+
 inline std::string parse_directory(const std::string& text) {
-  const std::filesystem::path directory{text.starts_with("~/") ? variable("HOME") + text.substr(1)
-                                                               : text};
+  const std::filesystem::path directory = parse_path(text);
   checked(::access((directory / ".").c_str(), W_OK | X_OK), "cannot write to \"" + text + '"');
   return std::filesystem::canonical(directory);
 }
@@ -69,8 +82,12 @@ inline void set_option(Settings& settings, std::string_view option, const std::s
     settings.name = parse_name(value);
   } else if (option == "--idle") {
     settings.idle = parse_duration(value);
+  } else if (option == "--deep-idle") {
+    settings.deep_idle = parse_duration(value);
+  } else if (option == "--log") {
+    settings.log = parse_log(value);
   } else if (option == "--limit") {
-    settings.limit = parse_size(value);
+    settings.limit = parse_limit(value);
   } else if (option == "--priority") {
     settings.priority = parse_integer(value);
   } else if (option == "--minimum-stay") {

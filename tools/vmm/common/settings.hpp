@@ -7,7 +7,9 @@
 #include <string>
 
 #include "common/environment.hpp"
+#include "common/status.hpp"
 #include "common/system.hpp"
+#include "common/text.hpp"
 #include "vmm/parse_size.hpp"
 
 namespace vmm::run {
@@ -17,10 +19,12 @@ struct Settings {
   std::string name;
   std::string group;  ///< The same in all processes that share the limit.
   std::string spill;  ///< The directory for backups that exceed `max_host`, or empty.
+  std::string log;    ///< The file for events, or empty.
   std::size_t limit = unlimited;
   std::size_t max_host = unlimited;
   int priority = 0;
   Duration idle = forever;
+  Duration deep_idle = forever;
   Duration minimum_stay = std::chrono::seconds{2};
   Duration timeout = std::chrono::seconds{300};
 
@@ -31,6 +35,7 @@ struct Settings {
     for_each_member(settings, [](const std::string& key, auto& member) {
       if (const std::string text = variable(key); !text.empty()) parse(text, member);
     });
+    settings.name = printable(settings.name, Name::max_size);
     return settings;
   }
 
@@ -62,10 +67,12 @@ struct Settings {
     visit("VMM_RUN_NAME", self.name);
     visit("VMM_RUN_GROUP", self.group);
     visit("VMM_RUN_SPILL", self.spill);
+    visit("VMM_RUN_LOG", self.log);
     visit("VMM_RUN_LIMIT", self.limit);
     visit("VMM_RUN_MAX_HOST", self.max_host);
     visit("VMM_RUN_PRIORITY", self.priority);
     visit("VMM_RUN_IDLE", self.idle);
+    visit("VMM_RUN_DEEP_IDLE", self.deep_idle);
     visit("VMM_RUN_MINIMUM_STAY", self.minimum_stay);
     visit("VMM_RUN_TIMEOUT", self.timeout);
   }
@@ -82,5 +89,11 @@ struct Settings {
   static std::string text_of(int member) { return std::to_string(member); }
   static std::string text_of(Duration member) { return std::to_string(member.count()); }
 };
+
+/// Those of this process. They are never destroyed, since programs call the driver while they exit.
+inline const Settings& settings() {
+  static const Settings* const values = new Settings{Settings::from_environment()};
+  return *values;
+}
 
 }  // namespace vmm::run

@@ -19,6 +19,7 @@
 
 #include "common/entry_library.hpp"
 #include "common/settings.hpp"
+#include "common/text.hpp"
 #include "vmm.h"
 
 // The driver's names are expanded, so `cuMemFree` is version 2.
@@ -55,13 +56,7 @@ struct Shortage : Failure {
 };
 
 inline void warn(const std::string& message) {
-  std::fprintf(stderr, "vmm run: %s\n", message.c_str());
-}
-
-/// Like all else here it is never destroyed, since programs call the driver while they exit.
-inline const Settings& settings() {
-  static const Settings* const values = new Settings{Settings::from_environment()};
-  return *values;
+  std::fprintf(stderr, "vmm run: %s\n", printable(message).c_str());
 }
 
 inline void* load(std::string_view path, int flags) {
