@@ -22,6 +22,9 @@ enum class Command : std::uint32_t {
   wake,
   give_room,      ///< Of `bytes` on `device`, for a process of `priority`.
   export_buffer,  ///< The one at `address`. It follows the reply.
+  set_priority,   ///< To `priority`.
+  set_limit,      ///< To `bytes`.
+  hold,           ///< Sleeps, and stays asleep until `wake`.
 };
 
 struct Request {

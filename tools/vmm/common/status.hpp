@@ -16,7 +16,7 @@
 namespace vmm::run {
 
 /// Of `Status`, and of the messages in channel.hpp. Processes with another are refused.
-inline constexpr std::uint32_t format_version = 2;
+inline constexpr std::uint32_t format_version = 3;
 inline constexpr int max_devices = 32;
 
 /// Text of at most `Size - 1` bytes, which can be shared.
@@ -44,6 +44,7 @@ enum class State : std::uint32_t { awake, waking, asleep, deep };
 
 struct DeviceStatus {
   Uuid uuid;
+  std::atomic<std::uint64_t> limit;
   std::atomic<std::uint64_t> charged;     ///< What counts against the limit, resident or not.
   std::atomic<std::uint64_t> pausable;    ///< Resident, and given back by a sleep.
   std::atomic<std::uint64_t> unpausable;  ///< Resident, and not.
@@ -65,13 +66,24 @@ struct StatusHeader {
 
 struct Status : StatusHeader {
   LifeSign life;
-  std::int32_t priority = 0;
+  std::atomic<Time> heartbeat;  ///< It is renewed at every `publishing_interval`.
+  std::uint64_t pid_namespace = 0;
+  std::atomic<std::int32_t> priority;
   std::atomic<State> state;
+  std::atomic<bool> is_held;  ///< It does not wake until a command tells it to.
   Name name;
   Token group;
   std::atomic<Time> last_use;
   std::atomic<std::uint64_t> host_bytes;
   std::atomic<std::uint64_t> disk_bytes;
+
+  // Since the process started.
+  std::atomic<std::uint64_t> sleeps;  ///< Changes from awake to asleep, in whole or in part.
+  std::atomic<std::uint64_t> turns;   ///< The times it got memory after waiting for others.
+  std::atomic<std::uint64_t> bytes_given;
+  std::atomic<std::uint64_t> bytes_restored;
+  std::atomic<Duration> waited;  ///< In the waits for room that have ended.
+
   std::array<DeviceStatus, max_devices> devices;
 
   /// Null if the process does not see that device.

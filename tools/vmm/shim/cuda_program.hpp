@@ -27,6 +27,7 @@ class Program {
     UsedFunction::look_up_all();
     Status& own = status();
     own.pid = ::getpid();
+    own.heartbeat = now();
     own.priority = settings().priority;
     own.name = Name{settings().name};
     own.group = Token{settings().group};

@@ -43,6 +43,7 @@ class Supervisor {
 
   [[noreturn]] void serve() {
     while (true) {
+      program_.status().heartbeat = now();
       keep_registered();
       try {
         auto channel = Channel::accept(program_.registration.listener(), publishing_interval);
