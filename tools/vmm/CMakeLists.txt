@@ -33,7 +33,8 @@ target_link_libraries(vmm_run_common INTERFACE vmm_headers)
 target_compile_definitions(vmm_run_common INTERFACE VMM_ORIGINAL_NVML="libvmm-original-nvml.so")
 
 add_executable(vmm_command
-  command/cuda_devices.cpp command/list.cpp command/main.cpp command/run.cpp command/steer.cpp)
+  command/cuda_devices.cpp command/list.cpp command/main.cpp command/metrics.cpp
+  command/run.cpp command/steer.cpp command/top.cpp)
 target_link_libraries(vmm_command PRIVATE vmm_run_common)
 cmake_path(APPEND shim ${to_shim_dir} libvmm-cuda.so)
 cmake_path(APPEND nvml_shim ${to_shim_dir} libvmm-nvml.so)

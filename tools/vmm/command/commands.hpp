@@ -19,8 +19,11 @@ struct UsageError : std::invalid_argument {
 /// It returns only if the program cannot be started.
 int run_program(Arguments arguments);
 int list_programs(Arguments arguments);
+int show_live_view(Arguments arguments);
+int print_metrics(Arguments arguments);
 int put_to_sleep(Arguments arguments);
 int wake_up(Arguments arguments);
+int change_settings(Arguments arguments);
 int print_cuda_devices();
 
 }  // namespace vmm::run

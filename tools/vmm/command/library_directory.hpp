@@ -73,11 +73,11 @@ inline std::filesystem::path library_directory(const DirectoryContents& contents
       fill(directory, contents);
       return directory;
     } catch (const std::runtime_error& error) {
-      reasons += std::string{"\n  "} + error.what();
+      reasons += std::string{"; "} + error.what();
     }
   }
   throw std::runtime_error{
-      "there is no place for the program's libcuda.so.1; name one in VMM_RUN_DIRECTORY" + reasons};
+      "there is no place for the program's libcuda.so.1, so name one in VMM_RUN_DIRECTORY" + reasons};
 }
 
 }  // namespace vmm::run

@@ -6,6 +6,7 @@
 
 #include "command/commands.hpp"
 #include "common/cuda_devices.hpp"
+#include "common/text.hpp"
 
 namespace vmm::run {
 namespace {
@@ -15,15 +16,22 @@ constexpr std::string_view usage = R"(Lets any CUDA program sleep, wake and shar
   vmm run [options] [--] PROGRAM [ARGUMENT...]
       --name NAME          for the other commands; by default the program's own
       --idle TIME          sleep after this long with no use, such as 30s or 5m
+      --deep-idle TIME     give back the context too after this long with no use
       --limit SIZE         the most memory on each GPU, for all its processes, such as 20g
       --priority N         a higher one takes memory from busy programs too; by default 0
       --minimum-stay TIME  keep the memory for this long after getting it; by default 2s
-      --timeout TIME       how long a call waits for room; by default 300s
+      --timeout TIME       how long a call waits for room, or never; by default 300s
       --max-host SIZE      the most host memory for the backups of each process, for each GPU
       --spill DIRECTORY    where backups go that do not fit in host memory
-  vmm ps [--json]
-  vmm sleep [--deep] NAME|PID
+      --log FILE           append a line of JSON for each event; - is standard error
+  vmm ps [--json]          list the processes
+  vmm top [--interval TIME] [--count N]
+                           the same list, renewed every second
+  vmm metrics              print Prometheus metrics
+  vmm sleep [--deep] [--hold] NAME|PID
+                           with --hold it stays asleep until `vmm wake`
   vmm wake NAME|PID
+  vmm set [--priority N] [--limit SIZE|none] NAME|PID
   vmm --version
 )";
 
@@ -41,6 +49,9 @@ int dispatch(std::string_view command, Arguments arguments) {
   }
   if (command == "run") return run_program(arguments);
   if (command == "ps") return list_programs(arguments);
+  if (command == "top") return show_live_view(arguments);
+  if (command == "metrics") return print_metrics(arguments);
+  if (command == "set") return change_settings(arguments);
   if (command == "sleep") return put_to_sleep(arguments);
   if (command == "wake") return wake_up(arguments);
   if (command == cuda_devices_subcommand) return print_cuda_devices();
@@ -55,11 +66,14 @@ int main(int argc, char** argv) try {
     std::cerr << vmm::run::usage;
     return vmm::run::usage_status;
   }
-  return vmm::run::dispatch(argv[1], {argv + 2, static_cast<std::size_t>(argc - 2)});
+  const int status = vmm::run::dispatch(argv[1], {argv + 2, static_cast<std::size_t>(argc - 2)});
+  // A script must not take half of the metrics for all of them.
+  if (!std::cout.flush()) throw std::runtime_error{"cannot write to standard output"};
+  return status;
 } catch (const vmm::run::UsageError& error) {
-  std::cerr << "vmm: " << error.what() << "\nSee `vmm --help`.\n";
+  std::cerr << "vmm: " << vmm::run::printable(error.what()) << "\nSee `vmm --help`.\n";
   return vmm::run::usage_status;
 } catch (const std::exception& error) {
-  std::cerr << "vmm: " << error.what() << '\n';
+  std::cerr << "vmm: " << vmm::run::printable(error.what()) << '\n';
   return 1;
 }

@@ -1,19 +1,21 @@
 #pragma once
 
-// The options of `vmm run`.
+// How the subcommands read their options, and the kinds of values that those have.
 
-#include <algorithm>
 #include <charconv>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "command/commands.hpp"
 #include "common/event_log.hpp"
-#include "common/settings.hpp"
 #include "common/status.hpp"
 #include "common/text.hpp"
+#include "vmm/parse_size.hpp"
 
 namespace vmm::run {
 
@@ -77,55 +79,59 @@ inline std::string parse_directory(const std::string& text) {
   return std::filesystem::canonical(directory);
 }
 
-inline void set_option(Settings& settings, std::string_view option, const std::string& value) {
-  if (option == "--name") {
-    settings.name = parse_name(value);
-  } else if (option == "--idle") {
-    settings.idle = parse_duration(value);
-  } else if (option == "--deep-idle") {
-    settings.deep_idle = parse_duration(value);
-  } else if (option == "--log") {
-    settings.log = parse_log(value);
-  } else if (option == "--limit") {
-    settings.limit = parse_limit(value);
-  } else if (option == "--priority") {
-    settings.priority = parse_integer(value);
-  } else if (option == "--minimum-stay") {
-    settings.minimum_stay = parse_duration(value);
-  } else if (option == "--timeout") {
-    settings.timeout = parse_duration(value);
-  } else if (option == "--max-host") {
-    settings.max_host = parse_size(value);
-  } else if (option == "--spill") {
-    settings.spill = parse_directory(value);
-  } else {
-    throw std::invalid_argument{"there is no such option"};
-  }
-}
+/// The options of one subcommand. A value follows its option, or is joined to it by `=`.
+struct Options {
+  /// Each function takes the option's value, and throws if that is wrong.
+  std::map<std::string, std::function<void(const std::string&)>> values = {};
+  std::map<std::string, bool*> flags = {};
 
-/// Takes the options off the front of `arguments`, which leaves the program and its own.
-inline Settings take_options(Arguments& arguments) {
-  const auto take = [&] { return std::string{std::exchange(arguments, arguments.subspan(1))[0]}; };
-  Settings settings;
-  while (!arguments.empty() && arguments[0][0] == '-') {
-    const std::string word = take();
-    if (word == "--") break;
+  /// Stops at the first other word, or after `--`. Returns whether it was the latter.
+  bool take_from_front(Arguments& arguments) const {
+    while (!arguments.empty() && arguments[0][0] == '-') {
+      const std::string word = take_word(arguments);
+      if (word == "--") return true;
+      take_option(word, arguments);
+    }
+    return false;
+  }
+
+  /// Returns the other words. After `--`, they may look like options.
+  [[nodiscard]] std::vector<std::string> take_from_anywhere(Arguments arguments) const {
+    std::vector<std::string> others;
+    while (!take_from_front(arguments) && !arguments.empty())
+      others.push_back(take_word(arguments));
+    others.insert(others.end(), arguments.begin(), arguments.end());
+    return others;
+  }
+
+ private:
+  static std::string take_word(Arguments& arguments) {
+    return std::exchange(arguments, arguments.subspan(1))[0];
+  }
+
+  void take_option(const std::string& word, Arguments& rest) const {
     const std::size_t equals = word.find('=');
+    const bool is_joined = equals != std::string::npos;
     const std::string option = word.substr(0, equals);
-    if (equals == std::string::npos && arguments.empty())
-      throw UsageError{option + " needs a value"};
+    if (flags.contains(option)) {
+      if (is_joined) throw UsageError{option + " takes no value"};
+      *flags.at(option) = true;
+      return;
+    }
+    if (!values.contains(option)) throw UsageError{option + ": there is no such option"};
+    if (!is_joined && rest.empty()) throw UsageError{option + " needs a value"};
     try {
-      set_option(settings, option, equals != std::string::npos ? word.substr(equals + 1) : take());
+      values.at(option)(is_joined ? word.substr(equals + 1) : take_word(rest));
     } catch (const std::exception& error) {
       throw UsageError{option + ": " + error.what()};
     }
   }
-  if (arguments.empty()) throw UsageError{"run needs a program"};
-  if (settings.name.empty()) {
-    const std::string file = std::filesystem::path{arguments[0]}.filename();
-    settings.name = is_name(file) ? file : "program";
-  }
-  return settings;
+};
+
+/// For `Options::values`: it parses the value into `place`.
+template <class Place, class Parse>
+auto store_in(Place& place, Parse parse) {
+  return [&place, parse](const std::string& text) { place = parse(text); };
 }
 
 }  // namespace vmm::run

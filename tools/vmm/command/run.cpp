@@ -6,6 +6,7 @@
 #include <iostream>
 #include <sstream>
 #include <string>
+#include <tuple>
 
 #include "command/commands.hpp"
 #include "command/entry_library_image.hpp"
@@ -18,6 +19,30 @@ namespace vmm::run {
 namespace {
 
 using Path = std::filesystem::path;
+
+/// Takes the options off the front of `arguments`, which leaves the program and its own.
+Settings take_options(Arguments& arguments) {
+  Settings settings;
+  const Options options{.values = {
+                            {"--name", store_in(settings.name, parse_name)},
+                            {"--idle", store_in(settings.idle, parse_duration)},
+                            {"--deep-idle", store_in(settings.deep_idle, parse_duration)},
+                            {"--limit", store_in(settings.limit, parse_limit)},
+                            {"--priority", store_in(settings.priority, parse_integer)},
+                            {"--minimum-stay", store_in(settings.minimum_stay, parse_duration)},
+                            {"--timeout", store_in(settings.timeout, parse_duration)},
+                            {"--max-host", store_in(settings.max_host, parse_limit)},
+                            {"--spill", store_in(settings.spill, parse_directory)},
+                            {"--log", store_in(settings.log, parse_log)},
+                        }};
+  options.take_from_front(arguments);
+  if (arguments.empty()) throw UsageError{"run needs a program"};
+  if (settings.name.empty()) {
+    const std::string file = Path{arguments[0]}.filename();
+    settings.name = is_name(file) ? file : "program";
+  }
+  return settings;
+}
 
 /// `relative` starts at the directory of this executable.
 Path installed(const char* relative) {
@@ -72,22 +97,21 @@ void put_nvml_shim_in_front() {
 
 int run_program(Arguments arguments) {
   Settings settings = take_options(arguments);
-  bool has_limit = false;
-  for (int device = 0; device < max_devices; ++device) {
-    has_limit |= settings.limit_of(device) != unlimited;
-  }
+  // It throws if one of the variables is wrong.
+  for (int device = 0; device < max_devices; ++device)
+    std::ignore = Settings::limit_in_variables(device);
   if (const Path driver = find_driver(); !driver.empty()) {
     refuse_other_formats();
     set_variable("VMM_RUN_DIRECTORY", registry_directory());
     settings.group = random_token();
     settings.put_in_environment();
     put_shim_in_front(driver);
-    if (has_limit) put_nvml_shim_in_front();
+    put_nvml_shim_in_front();
   }
 
   ::execvp(arguments[0], arguments.data());
   const int code = errno;
-  std::cerr << "vmm: cannot run " << arguments[0] << ": " << std::generic_category().message(code)
+  std::cerr << "vmm: cannot run " << printable(arguments[0]) << ": " << std::generic_category().message(code)
             << '\n';
   return code == ENOENT ? 127 : 126;  // As a shell does.
 }

@@ -1,4 +1,4 @@
-// `vmm sleep` and `vmm wake`
+// `vmm sleep`, `vmm wake` and `vmm set`
 
 #include <future>
 #include <iostream>
@@ -8,52 +8,64 @@
 #include <vector>
 
 #include "command/commands.hpp"
+#include "command/options.hpp"
 #include "command/survey.hpp"
 #include "common/channel.hpp"
+#include "common/text.hpp"
 
 namespace vmm::run {
 namespace {
 
-/// All that have the name, or else the one with that process id.
-std::vector<Process> find_processes(const std::string& wanted) {
+/// All that have the name, or else the one with that process id or that id in the registry.
+std::vector<Process> find_processes(const std::vector<std::string>& words) {
+  if (words.size() != 1) throw UsageError{"give one name, or one process id"};
+  const std::string& wanted = words.front();
   std::vector<Process> by_name;
-  std::vector<Process> by_pid;
+  std::vector<Process> by_id;
   for (const Process& process : survey_processes()) {
+    const std::optional<int> pid = visible_pid(process);
     if (process.status->name.view() == wanted) by_name.push_back(process);
-    if (std::to_string(process.status->pid) == wanted) by_pid.push_back(process);
+    if (process.id == wanted || (pid && std::to_string(*pid) == wanted)) by_id.push_back(process);
   }
-  if (by_name.empty() && by_pid.empty()) {
+  if (by_name.empty() && by_id.empty()) {
     throw std::runtime_error{"no program \"" + wanted + "\" is using a GPU under `vmm run`"};
   }
-  return by_name.empty() ? by_pid : by_name;
+  return by_name.empty() ? by_id : by_name;
 }
 
-void report(const Process& process, std::string_view text) {
-  std::cerr << "vmm: " + std::string{process.status->name.view()} + " (" +
-                   std::to_string(process.status->pid) + "): " + std::string{text} + '\n';
+void complain_of(const Process& process, const std::string& text) {
+  const std::optional<int> pid = visible_pid(process);
+  std::cerr << printable("vmm: " + std::string{process.status->name.view()} + " (" +
+                         (pid ? std::to_string(*pid) : process.id) + "): " + text) +
+                   '\n';
 }
 
 /// Returns whether the process has done it, and otherwise says why not.
-bool tell(const Process& process, Command command) {
-  const Request request{.command = command, .waiting_since = now()};
+bool tell(const Process& process, Request request) {
+  request.waiting_since = now();
   for (bool has_reported = false;; has_reported = true) {
     const std::optional<Reply> reply = ask(process, request, [] { return true; });
     const char* silence = process.is_stopped() ? "it is stopped" : "it has ended";
     const std::string error{reply ? reply->error.view() : silence};
     if (error.empty()) return true;
     if (!reply || !reply->is_temporary) {
-      report(process, error);
+      complain_of(process, error);
       return false;
     }
-    if (!has_reported) report(process, "still waiting, since " + error);
+    if (!has_reported) complain_of(process, "still waiting, since " + error);
   }
 }
 
-/// They are asked at the same time, since one may be waiting for another.
-int tell_all(const std::string& name, Command command) {
+/// The processes are asked at the same time, since one may be waiting for another. Each gets the
+/// requests in their order, until one fails.
+int tell_all(const std::vector<Process>& processes, const std::vector<Request>& requests) {
+  const auto tell_one = [&](const Process& process) {
+    return std::ranges::all_of(requests, [&](const Request& each) { return tell(process, each); });
+  };
   std::vector<std::future<bool>> results;
-  for (const Process& process : find_processes(name)) {
-    results.push_back(std::async(std::launch::async, tell, process, command));
+  results.reserve(processes.size());
+  for (const Process& process : processes) {
+    results.push_back(std::async(std::launch::async, tell_one, process));
   }
   int status = 0;
   for (std::future<bool>& result : results) {
@@ -62,35 +74,36 @@ int tell_all(const std::string& name, Command command) {
   return status;
 }
 
-/// `flag` may be null. After `--`, a name can look like one.
-std::string name_among(Arguments arguments, const char* flag, bool& has_flag) {
-  std::vector<std::string> names;
-  bool takes_flags = true;
-  for (const std::string word : arguments) {
-    if (takes_flags && word == "--") {
-      takes_flags = false;
-    } else if (takes_flags && word.starts_with('-')) {
-      if (flag == nullptr || word != flag) throw UsageError{word + ": there is no such option"};
-      has_flag = true;
-    } else {
-      names.push_back(word);
-    }
-  }
-  if (names.size() != 1) throw UsageError{"give one name, or one process id"};
-  return names[0];
-}
-
 }  // namespace
 
 int put_to_sleep(Arguments arguments) {
   bool is_deep = false;
-  const std::string name = name_among(arguments, "--deep", is_deep);
-  return tell_all(name, is_deep ? Command::sleep_deeply : Command::sleep);
+  bool holds = false;
+  const Options options{.flags = {{"--deep", &is_deep}, {"--hold", &holds}}};
+  const std::vector<Process> processes = find_processes(options.take_from_anywhere(arguments));
+  std::vector<Request> requests;
+  if (holds) requests.push_back({.command = Command::hold});
+  if (is_deep || !holds)
+    requests.push_back({.command = is_deep ? Command::sleep_deeply : Command::sleep});
+  return tell_all(processes, requests);
 }
 
 int wake_up(Arguments arguments) {
-  bool unused = false;
-  return tell_all(name_among(arguments, nullptr, unused), Command::wake);
+  return tell_all(find_processes(Options{}.take_from_anywhere(arguments)),
+                  {{.command = Command::wake}});
+}
+
+int change_settings(Arguments arguments) {
+  std::optional<int> priority;
+  std::optional<std::size_t> limit;
+  const Options options{.values = {{"--priority", store_in(priority, parse_integer)},
+                                   {"--limit", store_in(limit, parse_limit)}}};
+  const std::vector<std::string> words = options.take_from_anywhere(arguments);
+  std::vector<Request> requests;
+  if (priority) requests.push_back({.command = Command::set_priority, .priority = *priority});
+  if (limit) requests.push_back({.command = Command::set_limit, .bytes = *limit});
+  if (requests.empty()) throw UsageError{"set needs --priority or --limit"};
+  return tell_all(find_processes(words), requests);
 }
 
 }  // namespace vmm::run

@@ -8,6 +8,7 @@
 #include <array>
 #include <atomic>
 #include <concepts>
+#include <cstddef>
 #include <cstdio>
 #include <ctime>
 #include <exception>
@@ -31,6 +32,7 @@ struct EventField {
       : key(name), json(detail::json_string(printable(text))) {}
   EventField(const char* name, std::integral auto number)
       : key(name), json(std::to_string(number)) {}
+  EventField(const char* name, std::nullptr_t /*none*/) : key(name), json("null") {}
   EventField(const char* name, Duration duration) : key(name), json(seconds_text(duration)) {}
 
   const char* key;

@@ -17,8 +17,31 @@
 
 namespace vmm::run {
 
-/// What the processes of a group have charged to their limit, on each device. It is a file in the
-/// registry with a row of counters for each member, and outlives its removal. Nobody waits for a
+/// A setting in shared memory that may have been changed. All zeros says that it has not.
+template <class Value>
+class ChangedSetting {
+ public:
+  void set(Value value) noexcept {
+    value_ = value;
+    is_set_ = true;
+  }
+  [[nodiscard]] Value value_or(Value original) const noexcept {
+    return is_set_ ? value_.load() : original;
+  }
+
+ private:
+  std::atomic<Value> value_;
+  std::atomic<bool> is_set_;
+};
+
+/// What `vmm set` has put in place of the options of `vmm run`.
+struct ChangedSettings {
+  ChangedSetting<std::size_t> limit;
+  ChangedSetting<int> priority;
+};
+
+/// What the processes of a group have charged to their limit, on each device, and their changed
+/// settings. It is a file in the registry with a row of counters for each member, and outlives its removal. Nobody waits for a
 /// lock to change a counter, so a member can be killed or stopped at any instant. It is
 /// thread-safe.
 class GroupLedger {
@@ -53,6 +76,8 @@ class GroupLedger {
                 clear(table.rows.at(slot));
                 table.row_count = std::max(table.row_count.load(), slot + 1);
               }) {}
+
+  [[nodiscard]] ChangedSettings& changes() const noexcept { return table_.changes; }
 
   /// The column of a device, which is the same in all members.
   [[nodiscard]] std::size_t column_of(const Uuid& uuid) {
@@ -108,6 +133,7 @@ class GroupLedger {
     std::array<Row, max_members> rows;
     Row keys;                            ///< A hash of each column's device, or 0.
     std::atomic<std::size_t> row_count;  ///< Later rows have never been used.
+    ChangedSettings changes;
   };
 
   static void clear(Row& row) noexcept {
@@ -132,11 +158,5 @@ class GroupLedger {
   Row& own_ = table_.rows.at(file_.own_slot());
   std::mutex clearing_;
 };
-
-/// What the processes of a group have charged to their limit on a device.
-inline std::uint64_t charged_by_group(const Token& group, const Uuid& uuid) {
-  GroupLedger& ledger = GroupLedger::of(group);
-  return ledger.charged(ledger.column_of(uuid));
-}
 
 }  // namespace vmm::run

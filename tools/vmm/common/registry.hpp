@@ -40,6 +40,9 @@ inline constexpr const char* refusal_ending =
 /// It is how often a process looks whether its entries are still there.
 inline constexpr Duration publishing_interval = std::chrono::milliseconds{200};
 
+/// A process writes its heartbeat at that interval too, unless it is stopped.
+inline constexpr Duration longest_heartbeat_gap = std::chrono::seconds{3};
+
 inline std::string random_token() {
   std::random_device random;
   std::ostringstream text;
@@ -126,7 +129,20 @@ struct Process {
   std::string id;
   std::shared_ptr<const Status> status;
 
+  /// If not, it is in another container, and the `pid` in its status is of no use here.
+  [[nodiscard]] bool shares_process_ids() const {
+    return status->pid_namespace == own_pid_namespace();
+  }
+
+  [[nodiscard]] bool is_this_process() const {
+    return status->pid == ::getpid() && shares_process_ids();
+  }
+
+  /// By a signal, a debugger or the freezer of its control group. Only the heartbeat tells of the
+  /// last, and of a process in another container.
   [[nodiscard]] bool is_stopped() const {
+    if (now() > status->heartbeat.load() + longest_heartbeat_gap) return true;
+    if (!shares_process_ids()) return false;
     const Descriptor file = open_to_read("/proc/" + std::to_string(status->pid) + "/stat");
     std::array<char, 128> start{};
     if (::read(file.get(), start.data(), start.size() - 1) <= 0) return false;

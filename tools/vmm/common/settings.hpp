@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cerrno>
 #include <cstddef>
 #include <stdexcept>
@@ -31,7 +30,7 @@ struct Settings {
   [[nodiscard]] static Settings from_environment() {
     Settings settings;
     settings.name = program_invocation_short_name;
-    settings.group = std::to_string(::getpid());
+    settings.group = std::to_string(::getpid()) + '-' + std::to_string(own_pid_namespace());
     for_each_member(settings, [](const std::string& key, auto& member) {
       if (const std::string text = variable(key); !text.empty()) parse(text, member);
     });
@@ -45,20 +44,19 @@ struct Settings {
     });
   }
 
-  /// The smaller of `limit` and what HAMi-core's variables say, in which 0 is the same as unset.
-  [[nodiscard]] std::size_t limit_of(int device) const {
+  /// What HAMi-core's variables allow, in which 0 is the same as unset. The smaller of this and
+  /// `limit` holds.
+  [[nodiscard]] static std::size_t limit_in_variables(int device) {
     const std::string general = "CUDA_DEVICE_MEMORY_LIMIT";
     for (const std::string& key : {general + "_" + std::to_string(device), general}) {
       try {
         const std::string text = variable(key);
-        if (const std::size_t bytes = text.empty() ? 0 : parse_size(text)) {
-          return std::min(bytes, limit);
-        }
+        if (const std::size_t bytes = text.empty() ? 0 : parse_size(text)) return bytes;
       } catch (const Error& error) {
         throw std::invalid_argument{key + ": " + error.what()};
       }
     }
-    return limit;
+    return unlimited;
   }
 
  private:

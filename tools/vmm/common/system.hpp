@@ -1,7 +1,8 @@
 #pragma once
 
-// Descriptors, errors and time.
+// Descriptors, errors, time and process ids.
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -27,6 +28,13 @@ inline Time now() noexcept {
   timespec time{};
   ::clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
   return std::chrono::seconds{time.tv_sec} + Time{time.tv_nsec};
+}
+
+/// A process id means something only to processes for which this is the same. Each container has its
+/// own. It is 0 without /proc.
+inline std::uint64_t own_pid_namespace() noexcept {
+  struct stat found{};
+  return ::stat("/proc/self/ns/pid", &found) == 0 ? found.st_ino : 0;
 }
 
 /// `a - b`, or 0.

@@ -36,7 +36,7 @@ inline bool may_hide_devices() {
 
 inline CudaOrder order_in_registry() {
   for (const Process& process : list_processes().processes) {
-    if (process.status->pid != ::getpid()) continue;
+    if (!process.is_this_process()) continue;
     std::vector<std::string> uuids;
     for (const DeviceStatus& device : process.status->devices)
       uuids.emplace_back(device.uuid.view());

@@ -1,5 +1,5 @@
-// Stands in for libnvidia-ml.so.1 under a limit, and makes its memory figures show the share. The
-// loader finds all its other functions in the original, on which this library depends.
+// Stands in for libnvidia-ml.so.1, and makes its memory figures say what the driver's say under
+// `vmm run`. The loader finds all its other functions in the original, on which this library depends.
 
 #include <dlfcn.h>
 
@@ -8,8 +8,8 @@
 #include <exception>
 #include <string>
 #include <string_view>
-#include <utility>
 
+#include "common/free_memory.hpp"
 #include "common/group_ledger.hpp"
 #include "nvml/cuda_order.hpp"
 
@@ -39,20 +39,43 @@ int call_original(const char* name, Arguments... arguments) {
   return reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);
 }
 
-/// `name` is NVML's, and `uuid` the same as the driver has it.
-std::size_t limit_of_device(const Settings& settings, std::string_view name, const Uuid& uuid) {
-  unsigned count = 0;
-  bool has_one_limit = call_original("nvmlDeviceGetCount_v2", &count) == nvml_success;
-  for (int ordinal = 1; std::cmp_less(ordinal, count); ++ordinal) {
-    has_one_limit &= settings.limit_of(ordinal) == settings.limit_of(0);
+/// Whether the variables, which go by CUDA's ordinals, give some devices another limit than others.
+bool has_limits_by_device() {
+  for (int ordinal = 0; ordinal < max_devices; ++ordinal) {
+    if (Settings::limit_in_variables(ordinal) != Settings::limit_in_variables(max_devices))
+      return true;
   }
-  if (has_one_limit && name == uuid.view() && !may_hide_devices()) return settings.limit_of(0);
+  return false;
+}
+
+/// `name` is NVML's, and `uuid` the same as the driver has it. A device that CUDA does not show this
+/// process has no limit.
+std::size_t limit_of_device(std::size_t option, std::string_view name, const Uuid& uuid) {
+  // No device has this ordinal, so it has no variable of its own.
+  const std::size_t general = std::min(option, Settings::limit_in_variables(max_devices));
+  const bool is_surely_visible = name == uuid.view() && !may_hide_devices();
+  if (!has_limits_by_device() && (general == unlimited || is_surely_visible)) return general;
+  unsigned count = 0;
+  if (is_surely_visible && call_original("nvmlDeviceGetCount_v2", &count) == nvml_success &&
+      count == 1) {
+    return std::min(option, Settings::limit_in_variables(0));
+  }
 
   const CudaOrder order = cuda_order();
-  if (!order) return settings.limit_of(max_devices);  // That has no variable of its own.
+  if (!order) return general;
   const auto found = std::ranges::find(*order, uuid.view());
   if (found == order->end()) return unlimited;
-  return settings.limit_of(static_cast<int>(found - order->begin()));
+  return std::min(option, Settings::limit_in_variables(static_cast<int>(found - order->begin())));
+}
+
+/// The process need not have started CUDA. It takes no lock, since it may be a forked child.
+MemoryFigures figures_for_program(MemoryFigures real, std::string_view name) {
+  const Settings own = Settings::from_environment();
+  const Uuid uuid{std::string{name}.replace(0, 3, "GPU")};  // It may be "MIG".
+  GroupLedger& ledger = GroupLedger::of(Token{own.group});
+  const std::size_t limit = limit_of_device(ledger.changes().limit.value_or(own.limit), name, uuid);
+  return real.with_turns(list_processes(), uuid)
+      .with_limit(limit, ledger.charged(ledger.column_of(uuid)));
 }
 
 template <class Info>
@@ -65,14 +88,15 @@ int get_memory_info(const char* name, void* device, Info* info) noexcept try {
           nvml_success) {
     return result;
   }
-  const Settings settings = Settings::from_environment();
-  const Uuid uuid{std::string{text.data()}.replace(0, 3, "GPU")};  // It may be "MIG".
-  const std::size_t limit = limit_of_device(settings, text.data(), uuid);
-  if (limit >= info->total) return result;
-  info->total = limit;
-  info->used = std::min<Bytes>(charged_by_group(Token{settings.group}, uuid), info->total);
-  info->free = info->total - info->used;
-  if constexpr (requires { info->reserved; }) info->reserved = 0;
+  const MemoryFigures shown = figures_for_program({info->free, info->total}, text.data());
+  if (shown.total < info->total) {
+    info->used = shown.total - shown.free;
+    if constexpr (requires { info->reserved; }) info->reserved = 0;
+  } else {
+    info->used = excess(info->used + info->free, shown.free);
+  }
+  info->free = shown.free;
+  info->total = shown.total;
   return result;
 } catch (const std::exception&) {
   return nvml_unknown_error;

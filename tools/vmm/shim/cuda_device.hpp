@@ -27,7 +27,7 @@ inline constexpr std::array<const char*, 3> pausable_tags{pausable_tag, no_rdma_
 class Device {
  public:
   Device(int ordinal, DeviceStatus& status)
-      : ordinal_(ordinal), limit_(settings().limit_of(ordinal), status), status_(status) {
+      : ordinal_(ordinal), limit_(ordinal, status), status_(status) {
     status_.uuid = read_uuid();
     check(REAL(cuDeviceTotalMem)(&total_bytes_, ordinal), "cuDeviceTotalMem");
     page_size_ = read_page_size();

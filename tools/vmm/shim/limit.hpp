@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 
@@ -12,14 +13,17 @@ namespace vmm::run {
 /// allocates counts against the limits of the others. It is thread-safe.
 class Limit {
  public:
-  Limit(std::size_t bytes, DeviceStatus& status) : bytes_(bytes), status_(status) {}
+  Limit(int ordinal, DeviceStatus& status)
+      : in_variables_(Settings::limit_in_variables(ordinal)), status_(status) {}
 
-  /// It may be `unlimited`.
-  [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
+  /// It may be `unlimited`, and can change at any time.
+  [[nodiscard]] std::size_t bytes() const noexcept {
+    return std::min(in_variables_, ledger_.changes().limit.value_or(in_option_));
+  }
 
   /// Counts bytes against the limit, or throws.
   void charge(std::size_t bytes) {
-    if (bytes > unlimited / 2 || !ledger_.try_charge(column(), bytes, bytes_))
+    if (bytes > unlimited / 2 || !ledger_.try_charge(column(), bytes, this->bytes()))
       throw exceeded_by(bytes);
     status_.charged += bytes;
   }
@@ -44,7 +48,8 @@ class Limit {
     return {CUDA_ERROR_OUT_OF_MEMORY, format_size(bytes) + " would exceed the limit"};
   }
 
-  const std::size_t bytes_;
+  const std::size_t in_variables_;
+  const std::size_t in_option_ = settings().limit;
   DeviceStatus& status_;
   GroupLedger& ledger_ = GroupLedger::of(Token{settings().group});
   mutable std::atomic<std::size_t> column_ = unknown;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "common/free_memory.hpp"
+#include "common/listing_cache.hpp"
 #include "shim/handlers/handlers.hpp"
 
 namespace vmm::run {
@@ -88,12 +90,12 @@ CUresult get_memory_info(Program& program, const DriverCall& call) {
   std::size_t total = 0;
   check(REAL(cuMemGetInfo)(&free, &total), "cuMemGetInfo");
   const Device& device = program.device(current_device());
-  free += Neighbours{device, program.registration.id()}.pausable_bytes();
-  free = excess(std::min(free, total), device.statistics().paused_bytes);
-  if (device.limit().bytes() != unlimited)
-    free = std::min(free, excess(device.limit().bytes(), device.limit().charged_by_group()));
-  if (auto* place = call.get<std::size_t*>(0)) *place = free;
-  if (auto* place = call.get<std::size_t*>(1)) *place = std::min(total, device.limit().bytes());
+  MemoryFigures shown =
+      MemoryFigures{free, total}.with_turns(*ListingCache::current(), device.status().uuid);
+  if (const Limit& limit = device.limit(); limit.bytes() != unlimited)
+    shown = shown.with_limit(limit.bytes(), limit.charged_by_group());
+  if (auto* place = call.get<std::size_t*>(0)) *place = shown.free;
+  if (auto* place = call.get<std::size_t*>(1)) *place = shown.total;
   return CUDA_SUCCESS;
 }
 
