@@ -15,7 +15,7 @@ inline bool is_idle_for(const Program& program, Duration duration) {
   return now() >= program.gate.last_use() + duration;
 }
 
-/// Puts an idle program to sleep. If that does not work it says why, once until it has worked.
+/// Puts an idle program to sleep, and later into a deep sleep. If that does not work it says why, once until it has worked.
 class IdleWatch {
  public:
   explicit IdleWatch(Program& program) noexcept : program_(program) {}
@@ -29,10 +29,15 @@ class IdleWatch {
       not_before_ = {};
       retry_delay_ = first_retry_delay;
     }
+    if (program_.status().state == State::deep) was_deep_at_ = start;
     try {
       program_.sleeper.publish();
       if (start < not_before_) return;
       if (program_.sleeper.sleep(nullptr, unlimited, {[&] { return is_due(); }})) said_.clear();
+      if (program_.sleeper.sleep_deeply({[&] { return is_deep_sleep_due(); }})) {
+        was_deep_at_ = now();
+        said_.clear();
+      }
     } catch (const HeldUp& obstacle) {
       if (!held_up_since_) held_up_since_ = start;
       if (now() >= *held_up_since_ + std::min(silent_wait, settings().timeout)) {
@@ -42,7 +47,7 @@ class IdleWatch {
       // The cause may go away, as when the spill directory appears, but each try can copy much.
       not_before_ = now() + retry_delay_;
       retry_delay_ = std::min(2 * retry_delay_, longest_retry_delay);
-      say(" cannot sleep: ", error);
+      say(program_.status().state == State::awake || is_due() ? " cannot sleep: " : " cannot sleep deeply: ", error);
     }
   }
 
@@ -62,12 +67,23 @@ class IdleWatch {
     return (status.state == State::awake || has_rest) && is_idle_for(program_, settings().idle);
   }
 
+  /// A query ends a deep sleep without counting as a use, so the time starts again then too. A
+  /// process that has only counted the devices has no context to give back.
+  [[nodiscard]] bool is_deep_sleep_due() const {
+    const Status& status = program_.status();
+    return is_idle_for(program_, settings().deep_idle) &&
+           now() >= was_deep_at_ + settings().deep_idle && program_.has_arena() &&
+           (status.state == State::awake || status.state == State::asleep) &&
+           std::ranges::none_of(status.devices, &DeviceStatus::is_waiting);
+  }
+
   void say(const std::string& kind, const std::exception& reason) {
     if (said_.insert(kind).second) warn(settings().name + kind + reason.what());
   }
 
   Program& program_;
   Time last_use_{};
+  Time was_deep_at_{};
   Time not_before_{};
   Duration retry_delay_ = first_retry_delay;
   std::optional<Time> held_up_since_;

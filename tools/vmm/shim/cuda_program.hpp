@@ -6,11 +6,13 @@
 #include <functional>
 #include <stdexcept>
 
+#include "common/event_log.hpp"
 #include "common/registration.hpp"
 #include "shim/cuda_sleeper.hpp"
 #include "shim/cuda_waiting_call.hpp"
 #include "shim/gate.hpp"
 #include "shim/model/objects.hpp"
+#include "shim/steering.hpp"
 
 namespace vmm::run {
 
@@ -28,13 +30,15 @@ class Program {
     Status& own = status();
     own.pid = ::getpid();
     own.heartbeat = now();
-    own.priority = settings().priority;
+    own.pid_namespace = own_pid_namespace();
     own.name = Name{settings().name};
     own.group = Token{settings().group};
     int count = 0;
     check(REAL(cuDeviceGetCount)(&count), "cuDeviceGetCount");
     if (count > max_devices) throw std::runtime_error{"there are more than 32 devices"};
     for (int i = 0; i < count; ++i) devices_.emplace_back(i, own.devices.at(devices_.size()));
+    steering.publish();
+    log_event("start", {{"id", registration.id()}});
   }
 
   [[nodiscard]] Status& status() const noexcept { return registration.status(); }
@@ -76,6 +80,7 @@ class Program {
   void register_exit_handler() noexcept { sleeper.register_exit_handler(); }
 
   Registration registration;
+  Steering steering{registration.status(), devices_};
   Gate gate;
   Objects objects{devices_};
   Sleeper sleeper{gate, devices_, objects, registration};

@@ -44,6 +44,7 @@ class Supervisor {
   [[noreturn]] void serve() {
     while (true) {
       program_.status().heartbeat = now();
+      program_.steering.publish();
       keep_registered();
       try {
         auto channel = Channel::accept(program_.registration.listener(), publishing_interval);
@@ -102,6 +103,8 @@ class Supervisor {
       case Command::sleep_deeply: sleep(request, channel); break;
       case Command::wake: program_.run(Need::memory, [] {}); break;
       case Command::give_room: return channel.send(Reply{give_room(request, channel)});
+      case Command::set_priority: program_.steering.set_priority(request.priority); break;
+      case Command::set_limit: program_.steering.set_limit(request.bytes); break;
       case Command::export_buffer:
         return program_.run(Need::context,
                             [&] { program_.objects.export_buffer(request, channel); });
@@ -138,7 +141,7 @@ class Supervisor {
   }
 
   [[nodiscard]] bool yields_to(const Request& request, const Device& device) const {
-    const int priority = settings().priority;
+    const int priority = program_.status().priority;
     if (device.status().is_waiting()) {
       return place_in_line(request.priority, request.waiting_since) <
              place_in_line(priority, device.status().waiting_since);

@@ -90,6 +90,7 @@ CUresult get_memory_info(Program& program, const DriverCall& call) {
   std::size_t total = 0;
   check(REAL(cuMemGetInfo)(&free, &total), "cuMemGetInfo");
   const Device& device = program.device(current_device());
+  device.publish();
   MemoryFigures shown =
       MemoryFigures{free, total}.with_turns(*ListingCache::current(), device.status().uuid);
   if (const Limit& limit = device.limit(); limit.bytes() != unlimited)
