@@ -36,7 +36,7 @@ endfunction()
 file(GLOB driver_sources CONFIGURE_DEPENDS driver/*.cpp)
 add_stand_in(cuda 1 "cu*" ${driver_sources})
 target_link_libraries(cuda_1 PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-add_stand_in(nvidia-ml 1 "nvml*" libraries/nvml.cpp)
+add_stand_in(nvidia-ml 1 "nvml*" libraries/nvml.cpp driver/call.cpp)
 
 add_executable(nvidia-smi nvidia_smi.cpp driver/call.cpp)
 target_link_libraries(nvidia-smi PRIVATE Threads::Threads)

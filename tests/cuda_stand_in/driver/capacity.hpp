@@ -70,7 +70,8 @@ class Capacity {
     return fits;
   }
 
-  /// The processes that have memory on the board.
+  /// The processes that have memory on the board. NVML has a row apart from the driver's, and only
+  /// this kind of query shows it the locks of its own process.
   [[nodiscard]] std::vector<Use> uses_of(int board) const {
     std::vector<Use> uses;
     for (std::size_t row = 0; row < rows_->count; ++row) {
@@ -79,7 +80,7 @@ class Capacity {
       struct flock lock = lock_of(row);
       if (row == own_) {
         uses.push_back({::getpid(), bytes});
-      } else if (::fcntl(file_.get(), F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK) {
+      } else if (::fcntl(file_.get(), F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK) {
         uses.push_back({lock.l_pid, bytes});
       }
     }

@@ -1,12 +1,14 @@
 // NVML, as far as PyTorch needs it to count devices and to word an out-of-memory error, and as
-// `vmm run` needs it for a limit. It does not initialise the driver.
+// `vmm run` needs it. It does not initialise the driver.
 
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <string>
+#include <utility>
 
+#include "cuda_stand_in/driver/capacity.hpp"
 #include "cuda_stand_in/driver/settings.hpp"
 
 namespace vmm::cuda_stand_in {
@@ -97,10 +99,19 @@ NvmlResult nvmlDeviceGetDeviceHandleFromMigDeviceHandle(std::uintptr_t instance,
   return NvmlResult::success;
 }
 
-/// It gives the total, the free and the used bytes of a device that nobody uses.
-NvmlResult nvmlDeviceGetMemoryInfo(std::uintptr_t /*device*/, unsigned long long* bytes) {
-  bytes[0] = bytes[1] = settings().capacity;
-  bytes[2] = 0;
+/// It gives the total, the free and the used bytes. It sees what the driver has handed out only
+/// through VMM_CUDA_STAND_IN_SHARED.
+NvmlResult nvmlDeviceGetMemoryInfo(std::uintptr_t device, unsigned long long* bytes) {
+  bytes[0] = settings().capacity;
+  bytes[1] = capacity().free_on_board(static_cast<int>(device % first_mig_handle));
+  bytes[2] = bytes[0] - bytes[1];
+  return NvmlResult::success;
+}
+
+/// It gives the total, the reserved, the free and the used bytes, after a version.
+NvmlResult nvmlDeviceGetMemoryInfo_v2(std::uintptr_t device, unsigned long long* bytes) {
+  nvmlDeviceGetMemoryInfo(device, bytes + 2);
+  bytes[1] = std::exchange(bytes[2], 0);
   return NvmlResult::success;
 }
 
