@@ -77,7 +77,8 @@ inline std::filesystem::path library_directory(const DirectoryContents& contents
     }
   }
   throw std::runtime_error{
-      "there is no place for the program's libcuda.so.1, so name one in VMM_RUN_DIRECTORY" + reasons};
+      "there is no place for the program's libcuda.so.1, so name one in VMM_RUN_DIRECTORY" +
+      reasons};
 }
 
 }  // namespace vmm::run

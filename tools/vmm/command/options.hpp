@@ -28,7 +28,8 @@ inline Duration parse_duration(std::string_view text) {
   const char* end = std::from_chars(text.begin(), text.end(), number).ptr;
   const auto unit = units.find({end, text.end()});
   if (!(number >= 0) || unit == units.end()) {
-    throw std::invalid_argument{'"' + std::string{text} + "\" is not a time, such as 30s, 5m or never"};
+    throw std::invalid_argument{'"' + std::string{text} +
+                                "\" is not a time, such as 30s, 5m or never"};
   }
   const std::chrono::duration<double> seconds{number * unit->second};
   return seconds < forever ? std::chrono::duration_cast<Duration>(seconds) : forever;

@@ -111,8 +111,8 @@ int run_program(Arguments arguments) {
 
   ::execvp(arguments[0], arguments.data());
   const int code = errno;
-  std::cerr << "vmm: cannot run " << printable(arguments[0]) << ": " << std::generic_category().message(code)
-            << '\n';
+  std::cerr << "vmm: cannot run " << printable(arguments[0]) << ": "
+            << std::generic_category().message(code) << '\n';
   return code == ENOENT ? 127 : 126;  // As a shell does.
 }
 

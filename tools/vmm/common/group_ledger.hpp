@@ -41,9 +41,9 @@ struct ChangedSettings {
 };
 
 /// What the processes of a group have charged to their limit, on each device, and their changed
-/// settings. It is a file in the registry with a row of counters for each member, and outlives its removal. Nobody waits for a
-/// lock to change a counter, so a member can be killed or stopped at any instant. It is
-/// thread-safe.
+/// settings. It is a file in the registry with a row of counters for each member, and outlives its
+/// removal. Nobody waits for a lock to change a counter, so a member can be killed or stopped at
+/// any instant. It is thread-safe.
 class GroupLedger {
  public:
   /// Joins at the first call in each process, and never leaves. A process has one group.

@@ -30,8 +30,8 @@ inline Time now() noexcept {
   return std::chrono::seconds{time.tv_sec} + Time{time.tv_nsec};
 }
 
-/// A process id means something only to processes for which this is the same. Each container has its
-/// own. It is 0 without /proc.
+/// A process id means something only to processes for which this is the same. Each container has
+/// its own. It is 0 without /proc.
 inline std::uint64_t own_pid_namespace() noexcept {
   struct stat found{};
   return ::stat("/proc/self/ns/pid", &found) == 0 ? found.st_ino : 0;

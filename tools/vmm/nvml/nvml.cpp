@@ -1,5 +1,6 @@
 // Stands in for libnvidia-ml.so.1, and makes its memory figures say what the driver's say under
-// `vmm run`. The loader finds all its other functions in the original, on which this library depends.
+// `vmm run`. The loader finds all its other functions in the original, on which this library
+// depends.
 
 #include <dlfcn.h>
 
@@ -48,8 +49,8 @@ bool has_limits_by_device() {
   return false;
 }
 
-/// `name` is NVML's, and `uuid` the same as the driver has it. A device that CUDA does not show this
-/// process has no limit.
+/// `name` is NVML's, and `uuid` the same as the driver has it. A device that CUDA does not show
+/// this process has no limit.
 std::size_t limit_of_device(std::size_t option, std::string_view name, const Uuid& uuid) {
   // No device has this ordinal, so it has no variable of its own.
   const std::size_t general = std::min(option, Settings::limit_in_variables(max_devices));

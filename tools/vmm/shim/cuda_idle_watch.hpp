@@ -15,7 +15,8 @@ inline bool is_idle_for(const Program& program, Duration duration) {
   return now() >= program.gate.last_use() + duration;
 }
 
-/// Puts an idle program to sleep, and later into a deep sleep. If that does not work it says why, once until it has worked.
+/// Puts an idle program to sleep, and later into a deep sleep. If that does not work it says why,
+/// once until it has worked.
 class IdleWatch {
  public:
   explicit IdleWatch(Program& program) noexcept : program_(program) {}
@@ -47,7 +48,9 @@ class IdleWatch {
       // The cause may go away, as when the spill directory appears, but each try can copy much.
       not_before_ = now() + retry_delay_;
       retry_delay_ = std::min(2 * retry_delay_, longest_retry_delay);
-      say(program_.status().state == State::awake || is_due() ? " cannot sleep: " : " cannot sleep deeply: ", error);
+      say(program_.status().state == State::awake || is_due() ? " cannot sleep: "
+                                                              : " cannot sleep deeply: ",
+          error);
     }
   }
 
