@@ -116,6 +116,11 @@ class PausableArena : public VmmAllocator<B> {
     return impl_for(tags, bytes == unlimited ? "pause" : "release").release(tags, bytes, options);
   }
 
+  /// As `prepare`, but only for what a `release` of `bytes` would save.
+  Report prepare_release(const Tags& tags, std::size_t bytes) {
+    return impl_for(tags, "prepare").prepare(tags, {}, bytes);
+  }
+
   /// Returns once the contents are on the device; it does not wait for other work there. After a
   /// failure the tags are all still paused, and their backups whole.
   Report resume(const Tags& tags = Tags::all()) { return run(nullptr, &tags, {}); }

@@ -15,6 +15,10 @@ struct ResumeOptions {
   /// As `PauseOptions::confirm`. It runs once the contents are on the device, and before any backup
   /// is dropped.
   std::function<void()> confirm = {};
+  /// For `resume_with`, while another process gives memory back. The resume then loads what fits,
+  /// and calls this whenever the device is full. If it returns true the resume tries again, and
+  /// otherwise it fails as usual.
+  std::function<bool()> wait_for_room = {};
 };
 
 }  // namespace vmm

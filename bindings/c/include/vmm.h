@@ -359,6 +359,9 @@ typedef struct vmm_resume_options {
   size_t struct_size;
   int (*confirm)(void* user); /* Called once the contents are back, before any backup is dropped. */
   void* user;
+  /* With it the resume loads what fits, and calls it whenever the device is full. If it returns
+   * true the resume tries again, and otherwise it fails as usual. */
+  bool (*wait_for_room)(void* user);
 } vmm_resume_options;
 
 /* For a framework that has to follow all of an arena's tags, whoever changes them. Zero is the
@@ -392,6 +395,8 @@ vmm_status vmm_save_ahead(vmm_arena* arena, vmm_tags tags, const vmm_pause_optio
 /* Pauses the tags, but gives back only `bytes`, rounded up to whole chunks. */
 vmm_status vmm_release(vmm_arena* arena, vmm_tags tags, size_t bytes,
                        const vmm_pause_options* options, vmm_report* report);
+/* As `vmm_prepare`, but only for what a release of `bytes` would save. */
+vmm_status vmm_prepare_release(vmm_arena* arena, vmm_tags tags, size_t bytes, vmm_report* report);
 
 /* `order` is null, or a null-terminated array of pointers into the buffers to load first. */
 vmm_status vmm_pause_async(vmm_arena* arena, vmm_tags tags, vmm_transfer** transfer);

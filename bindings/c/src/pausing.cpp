@@ -75,6 +75,11 @@ vmm_status vmm_release(vmm_arena* arena, vmm_tags tags, size_t bytes,
   });
 }
 
+vmm_status vmm_prepare_release(vmm_arena* arena, vmm_tags tags, size_t bytes, vmm_report* report) {
+  return run_reporting(arena, report,
+                       [&](auto& a) { return a.prepare_release(tags_of(tags), bytes); });
+}
+
 vmm_status vmm_load_all(vmm_arena* arena, const vmm_file* file, const vmm_load_range* ranges,
                         size_t count, vmm_report* report) {
   vmm::FileRange from;  // First, so that `release` is called whatever else is wrong.
@@ -97,7 +102,7 @@ vmm_status vmm_resume(vmm_arena* arena, vmm_tags tags, vmm_report* report) {
 vmm_status vmm_resume_with(vmm_arena* arena, vmm_tags tags, const vmm_resume_options* options,
                            vmm_report* report) {
   return run_reporting(arena, report, [&](auto& a) {
-    return a.resume_with(tags_of(tags), {.confirm = confirm_of(read_struct(options, {}))});
+    return a.resume_with(tags_of(tags), resume_options_of(options));
   });
 }
 

@@ -10,6 +10,7 @@
 #include "boundary.hpp"
 #include "vmm/pause_options.hpp"
 #include "vmm/report.hpp"
+#include "vmm/resume_options.hpp"
 
 namespace vmm::c {
 
@@ -50,6 +51,15 @@ inline PauseOptions pause_options_of(const vmm_pause_options* options) {
   PauseOptions converted{.find_unused = find_unused_of(given), .confirm = confirm_of(given)};
   if (given.overrides_contents) {
     converted.contents = enum_of(given.contents, Contents::poison, "contents");
+  }
+  return converted;
+}
+
+inline ResumeOptions resume_options_of(const vmm_resume_options* options) {
+  const vmm_resume_options given = read_struct(options, {});
+  ResumeOptions converted{.confirm = confirm_of(given)};
+  if (given.wait_for_room != nullptr) {
+    converted.wait_for_room = [given] { return given.wait_for_room(given.user); };
   }
   return converted;
 }

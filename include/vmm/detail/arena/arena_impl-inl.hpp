@@ -85,7 +85,9 @@ VMM_INLINE Report ArenaImpl::run(const Tags* out, const Tags* in,
 }
 
 VMM_INLINE Report ArenaImpl::resume(const Tags& tags, const ResumeOptions& options) const {
-  return Operation{state_, TagSelection{nullptr, &tags}, options.order, options.confirm}.run();
+  Operation operation{state_, TagSelection{nullptr, &tags}, options.order, options.confirm};
+  operation.wait_for_room_with(options.wait_for_room);
+  return operation.run();
 }
 
 VMM_INLINE TransferImpl ArenaImpl::start(const Tags* out, const Tags* in,
@@ -99,8 +101,9 @@ VMM_INLINE Report ArenaImpl::release(const Tags& tags, std::size_t bytes,
   return Operation{state_, TagSelection{&tags, nullptr}}.run(options, {bytes});
 }
 
-VMM_INLINE Report ArenaImpl::prepare(const Tags& tags, const PauseOptions& options) const {
-  return save_early(*state_, tags, options, EarlySave::storage);
+VMM_INLINE Report ArenaImpl::prepare(const Tags& tags, const PauseOptions& options,
+                                     std::size_t bytes) const {
+  return save_early(*state_, tags, options, EarlySave::storage, {bytes});
 }
 
 VMM_INLINE Report ArenaImpl::save_ahead(const Tags& tags, const PauseOptions& options) const {

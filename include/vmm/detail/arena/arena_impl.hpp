@@ -46,7 +46,8 @@ class ArenaImpl {
                                    const ResumeOptions& options) const;
   [[nodiscard]] Report release(const Tags& tags, std::size_t bytes,
                                const PauseOptions& options) const;
-  [[nodiscard]] Report prepare(const Tags& tags, const PauseOptions& options) const;
+  [[nodiscard]] Report prepare(const Tags& tags, const PauseOptions& options,
+                               std::size_t bytes = unlimited) const;
   [[nodiscard]] Report save_ahead(const Tags& tags, const PauseOptions& options) const;
   [[nodiscard]] Report load(std::span<const LoadRange> ranges) const;
 

@@ -14,7 +14,7 @@ enum class EarlySave { storage, contents };
 
 /// `prepare` or `save_ahead`. The tags stay resident, and the device can work on them meanwhile.
 inline Report save_early(ArenaState& arena, const Tags& names, const PauseOptions& options,
-                         EarlySave what) {
+                         EarlySave what, const ReleaseLimit& limit = {}) {
   TagLock lock{arena.allocator(), names};
   std::vector<ArenaTag> tags;
   for (const LockedTag& tag : lock.tags()) {
@@ -33,6 +33,7 @@ inline Report save_early(ArenaState& arena, const Tags& names, const PauseOption
       const auto hooks = arena.hooks();
       SavePlan plan{tags, with_defaults(options, *hooks)};
       reporter.report().kept_bytes = plan.kept_bytes();
+      if (limit.bytes != unlimited) plan.limit_to(limit.bytes, limit.whole);
       // `prepare` gets the storage for the form in which a pause will save.
       using DeviceIs = SavePlan::DeviceIs;
       plan.add_to(saver, what == EarlySave::storage ? DeviceIs::idle : DeviceIs::working);

@@ -73,6 +73,9 @@ class Operation {
     }
   }
 
+  /// See `ResumeOptions::wait_for_room`.
+  void wait_for_room_with(std::function<bool()> wait) { wait_for_room_ = std::move(wait); }
+
   /// Call this before another thread calls `run`.
   void detach() {
     lock_->detach();
@@ -149,8 +152,12 @@ class Operation {
   void resume(ResumeSteps& in) const {
     in.plan(first_);
     const bool may_be_streamed = is_detached_ || observer_ != nullptr;
-    in.start_loading(may_be_streamed ? Restorer::MapEmpty::first
-                                     : Restorer::MapEmpty::beside_loads);
+    if (wait_for_room_) {
+      in.start_loading_in_turn(std::cref(wait_for_room_));
+    } else {
+      in.start_loading(may_be_streamed ? Restorer::MapEmpty::first
+                                       : Restorer::MapEmpty::beside_loads);
+    }
     announce(Stage::mapped);
     in.finish_loading();
     announce(Stage::copied);
@@ -289,6 +296,7 @@ class Operation {
   OperationObserver* observer_ = nullptr;
   bool is_detached_ = false;
   std::function<void()> confirm_;
+  std::function<bool()> wait_for_room_;
   std::shared_ptr<const ArenaHooks> hooks_;  // Those from when it began to run.
   Reporter reporter_;
   Arrivals arrivals_;

@@ -49,7 +49,8 @@ class ChunkOffers {
   /// A chunk's rank and size.
   using Order = std::pair<EvictionRank, std::size_t>;
 
-  /// The bytes that would cross the link, out and back, in sixteenths of the chunk's size.
+  /// The bytes that would cross the link, out and back, in sixteenths of the chunk's size. Getting
+  /// storage counts as one more copy.
   static double cost_of(SegmentBackup& segment, Range chunk) {
     std::size_t bytes = 0;
     for (const FileFrame& frame : segment.files.frames_in(chunk)) bytes += frame.size;
@@ -58,8 +59,9 @@ class ChunkOffers {
       if (block == nullptr) return;
       // One with digests has probably not changed.
       const bool is_stored = block->is_current() || block->has_digests();
+      const std::size_t copies = block->extent() != nullptr ? 2 : 3;
       for (const FrameRecord& frame : block->frames_in(part)) {
-        bytes += is_stored ? frame.stored_size : 2 * std::size_t{frame.size};
+        bytes += is_stored ? frame.stored_size : copies * frame.size;
       }
     });
     return static_cast<double>(divide_up(16 * bytes, chunk.size()));
