@@ -19,8 +19,8 @@ constexpr std::string_view usage = R"(Lets any CUDA program sleep, wake and shar
       --deep-idle TIME     give back the context too after this long with no use
       --limit SIZE         the most memory on each GPU, for all its processes, such as 20g
       --priority N         a higher one takes memory from busy programs too; by default 0
-      --minimum-stay TIME  keep the memory for this long after getting it; by default 2s
-      --timeout TIME       how long a call waits for room, or never; by default 300s
+      --minimum-stay TIME  keep the memory for this long after getting it; by default 0
+      --timeout TIME       how long a call waits for room; by default it never fails
       --max-host SIZE      the most host memory for the backups of each process, for each GPU
       --spill DIRECTORY    where backups go that do not fit in host memory
       --log FILE           append a line of JSON for each event; - is standard error

@@ -30,7 +30,10 @@ Settings take_options(Arguments& arguments) {
                             {"--limit", store_in(settings.limit, parse_limit)},
                             {"--priority", store_in(settings.priority, parse_integer)},
                             {"--minimum-stay", store_in(settings.minimum_stay, parse_duration)},
-                            {"--timeout", store_in(settings.timeout, parse_duration)},
+                            {"--timeout",
+                             [&](const std::string& text) {
+                               settings.timeout = settings.reply_timeout = parse_duration(text);
+                             }},
                             {"--max-host", store_in(settings.max_host, parse_limit)},
                             {"--spill", store_in(settings.spill, parse_directory)},
                             {"--log", store_in(settings.log, parse_log)},

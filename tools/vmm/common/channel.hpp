@@ -1,11 +1,12 @@
 #pragma once
 
-// A connection to a process's socket. It carries one request and one reply.
+// A connection to a process's socket. It carries one request, and the replies to it.
 
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <stdexcept>
@@ -20,7 +21,7 @@ enum class Command : std::uint32_t {
   sleep,
   sleep_deeply,
   wake,
-  give_room,      ///< Of `bytes` on `device`, for a process of `priority`.
+  give_room,      ///< A `RoomRequest` follows. See shim/turns/hand_over.hpp.
   export_buffer,  ///< The one at `address`. It follows the reply.
   set_priority,   ///< To `priority`.
   set_limit,      ///< To `bytes`.
@@ -31,16 +32,28 @@ struct Request {
   Command command = Command::wake;
   std::int32_t priority = 0;
   Time waiting_since{};
-  Time answer_by{};  ///< After this the asker would rather hear why it gets no room yet.
   std::uint64_t bytes = 0;
   std::uint64_t address = 0;
-  Uuid device = {};
 };
 
+struct Share {
+  Uuid device;
+  std::uint64_t bytes = 0;
+};
+
+struct RoomRequest {
+  Token taker;
+  Time answer_by{};  ///< After this the taker would rather hear why it gets no room yet.
+  bool is_taken_for_idle = false;
+  std::array<Share, max_devices> shares{};
+};
+
+struct Proceed {};
+
 struct Reply {
-  std::uint64_t released_bytes = 0;
   FixedText<512> error = {};  ///< Empty after a success.
   bool is_temporary = false;  ///< The error may pass, so it is worth asking again.
+  bool has_more = false;      ///< Another reply follows.
 };
 
 class Channel {
@@ -61,6 +74,14 @@ class Channel {
     const sockaddr_un address = address_of(id);
     if (::connect(socket.get(), generic(address), sizeof address) != 0) return std::nullopt;
     return Channel{std::move(socket)};
+  }
+
+  /// A connection with no request makes the process look at the others again.
+  static void notify(const std::string& id) noexcept try {
+    const AtEnd refill{SpareDescriptors::refill};
+    static_cast<void>(connect(id));
+  } catch (const std::exception&) {
+    return;  // It looks by itself a little later.
   }
 
   /// Empty if nobody has connected within `patience`.

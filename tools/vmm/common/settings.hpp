@@ -24,8 +24,9 @@ struct Settings {
   int priority = 0;
   Duration idle = forever;
   Duration deep_idle = forever;
-  Duration minimum_stay = std::chrono::seconds{2};
-  Duration timeout = std::chrono::seconds{300};
+  Duration minimum_stay{};
+  Duration timeout = forever;                          ///< Of a wait for room.
+  Duration reply_timeout = std::chrono::seconds{300};  ///< Of a sleep, or of an IPC handle's owner.
 
   [[nodiscard]] static Settings from_environment() {
     Settings settings;
@@ -73,6 +74,7 @@ struct Settings {
     visit("VMM_RUN_DEEP_IDLE", self.deep_idle);
     visit("VMM_RUN_MINIMUM_STAY", self.minimum_stay);
     visit("VMM_RUN_TIMEOUT", self.timeout);
+    visit("VMM_RUN_REPLY_TIMEOUT", self.reply_timeout);
   }
 
   static void parse(const std::string& text, std::string& member) { member = text; }

@@ -11,7 +11,9 @@
 #include <string_view>
 
 #include "common/life_sign.hpp"
+#include "common/published.hpp"
 #include "common/system.hpp"
+#include "policy/standing.hpp"
 
 namespace vmm::run {
 
@@ -50,12 +52,12 @@ struct DeviceStatus {
   std::atomic<std::uint64_t> unpausable;  ///< Resident, and not.
   std::atomic<std::uint64_t> paused;
 
-  // A wait for room. It lapses at `waiting_until`, unless the process renews it.
+  // A wait for room.
   std::atomic<std::uint64_t> wanted;
-  std::atomic<Time> waiting_since;
-  std::atomic<Time> waiting_until;
+  std::atomic<std::uint64_t> seen_free;  ///< For the processes that have no context here.
+  std::atomic<Time> waiting_since;       ///< Zero once the memory is on its way.
 
-  [[nodiscard]] bool is_waiting() const { return now() < waiting_until.load(); }
+  [[nodiscard]] bool is_waiting() const { return waiting_since.load() != Time{}; }
 };
 
 /// It is the same in every format.
@@ -73,6 +75,7 @@ struct Status : StatusHeader {
   std::atomic<bool> is_held;  ///< It does not wake until a command tells it to.
   Name name;
   Token group;
+  Published<policy::Standing> standing;
   std::atomic<Time> last_use;
   std::atomic<std::uint64_t> host_bytes;
   std::atomic<std::uint64_t> disk_bytes;

@@ -23,6 +23,9 @@ using Time = std::chrono::nanoseconds;
 /// Longer than any process lives, and safe to add to a time.
 inline constexpr Duration forever = std::chrono::years{100};
 
+/// Of `now`, on most kernels.
+inline constexpr Duration clock_resolution = std::chrono::milliseconds{4};
+
 /// It is good to a few milliseconds, and cheap enough for every call of the driver.
 inline Time now() noexcept {
   timespec time{};

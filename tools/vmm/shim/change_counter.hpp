@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <climits>
 #include <cstdint>
 #include <ctime>
@@ -23,9 +24,11 @@ class ChangeCounter {
     ::syscall(SYS_futex, &value_, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
   }
 
-  /// It also returns after a signal handler has run, and after 20 ms.
-  void wait(std::uint32_t seen) const noexcept {
-    const timespec most{.tv_sec = 0, .tv_nsec = 20'000'000};
+  /// It also returns after a signal handler has run.
+  void wait(std::uint32_t seen,
+            std::chrono::nanoseconds longest = std::chrono::milliseconds{20}) const noexcept {
+    constexpr std::chrono::seconds second{1};
+    const timespec most{.tv_sec = longest / second, .tv_nsec = (longest % second).count()};
     ::syscall(SYS_futex, &value_, FUTEX_WAIT_PRIVATE, seen, &most, nullptr, 0);
   }
 

@@ -3,8 +3,10 @@
 #include <array>
 #include <atomic>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "common/cuda_devices.hpp"
@@ -22,6 +24,9 @@ inline constexpr const char* no_rdma_tag = "pausable without RDMA";
 /// For buffers that another process or a network card may use. It is never paused.
 inline constexpr const char* shared_tag = "shared";
 inline constexpr std::array<const char*, 3> pausable_tags{pausable_tag, no_rdma_tag, nullptr};
+
+/// Waits until another process has released more memory. False if no more is coming.
+using WaitForPiece = std::function<bool()>;
 
 /// One GPU as this process uses it: its arena, its limit and its counters. It is thread-safe.
 class Device {
@@ -91,7 +96,7 @@ class Device {
     const std::lock_guard lock{mutex_};
     if (arena_ != nullptr) LIBVMM(vmm_arena_destroy)(arena_.exchange(nullptr));
     side_stream_.reset();
-    is_configured_ = false;
+    backups_.reset();
     status_.pausable = status_.paused = 0;
   }
 
@@ -159,25 +164,56 @@ class Device {
     // The supervisor publishes again soon.
   }
 
-  /// Returns the bytes that it has given back.
-  std::size_t release(std::size_t bytes) {
-    if (arena_ == nullptr) return 0;
-    configure();
-    vmm_report report{};
-    report.struct_size = sizeof report;
-    check(LIBVMM(vmm_release)(arena_, pausable_tags.data(), bytes, nullptr, &report));
-    return report.released_bytes;
+  /// How much a hand-over releases at a time. The taker loads one piece while the next is saved.
+  [[nodiscard]] std::size_t piece_size() const noexcept { return total_bytes_ / 64; }
+
+  void release(std::size_t bytes) {
+    if (arena_ == nullptr) return;
+    const auto attempt = [&] {
+      return LIBVMM(vmm_release)(arena_, pausable_tags.data(), bytes, nullptr, nullptr);
+    };
+    if (!backups_) configure(Backups::packed);
+    vmm_status status = attempt();
+    if (status == VMM_OUT_OF_MEMORY && backups_ == Backups::plain) {
+      is_host_short_ = true;
+      configure(Backups::packed);
+      status = attempt();
+    }
+    check(status);
   }
 
-  void resume() const {
+  /// Gets the host memory for a release of `bytes`, while the program works. False if it cannot
+  /// tell how much that is, since the backups are packed.
+  bool prepare_release(std::size_t bytes) {
+    if (arena_ == nullptr || backups_ == Backups::packed || is_host_short_) return false;
+    check(LIBVMM(vmm_prepare_release)(arena_, pausable_tags.data(), bytes, nullptr));
+    return true;
+  }
+
+  /// Where the memory runs out, it calls `wait_for_piece`, if there is one, until that is false.
+  void resume(const WaitForPiece& wait_for_piece = {}) const {
     if (arena_ == nullptr) return;
     const std::size_t bytes = statistics().paused_bytes;
-    check(LIBVMM(vmm_resume)(arena_, pausable_tags.data(), nullptr), ordinal_, bytes);
+    vmm_resume_options options{};
+    options.struct_size = sizeof options;
+    options.user = const_cast<WaitForPiece*>(&wait_for_piece);
+    if (wait_for_piece) {
+      options.wait_for_room = [](void* user) { return (*static_cast<WaitForPiece*>(user))(); };
+    }
+    check(LIBVMM(vmm_resume_with)(arena_, pausable_tags.data(), &options, nullptr), ordinal_,
+          bytes);
   }
 
+  /// Packed backups take less host memory and are quicker to move by themselves. But kernels move
+  /// them, and those of two processes do not run at the same time, as their copy engines do. Their
+  /// size also changes with the data, so that host memory has to be pinned again. So a program that
+  /// takes turns has plain ones.
+  enum class Backups { packed, plain };
+
   /// It loads kernels, so it is left for the first sleep.
-  void configure() {
-    if (arena_ == nullptr || is_configured_) return;
+  void configure(Backups wanted) {
+    if (is_host_short_) wanted = Backups::packed;
+    if (arena_ == nullptr || backups_ == wanted) return;
     vmm_tag_options options{};
     options.struct_size = sizeof options;
     options.retain = true;
@@ -186,13 +222,17 @@ class Device {
       options.directory = settings().spill.c_str();
     }
     for (const char* tag : {pausable_tag, no_rdma_tag}) {
-      options.detect_changes = options.pack = true;
+      options.detect_changes = true;
+      options.pack = wanted == Backups::packed;
       if (LIBVMM(vmm_configure)(arena_, tag, &options) == VMM_OK) continue;
       options.detect_changes = options.pack = false;  // This build has no kernels for the device.
       check(LIBVMM(vmm_configure)(arena_, tag, &options));
     }
-    is_configured_ = true;
+    backups_ = wanted;
   }
+
+  /// Nothing before the first sleep.
+  [[nodiscard]] std::optional<Backups> backups() const noexcept { return backups_; }
 
  private:
   [[nodiscard]] Uuid read_uuid() const {
@@ -247,7 +287,8 @@ class Device {
   std::atomic<vmm_arena*> arena_ = nullptr;
   std::atomic<CUcontext> context_ = nullptr;
   std::unique_ptr<SideStream> side_stream_;
-  std::atomic<bool> is_configured_ = false;
+  std::optional<Backups> backups_;
+  bool is_host_short_ = settings().max_host != unlimited;
   bool is_unsupported_ = false;
   bool is_context_away_ = false;
 };

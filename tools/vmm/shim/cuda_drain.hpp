@@ -1,8 +1,10 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <functional>
 #include <stdexcept>
+#include <string>
 #include <thread>
 
 #include "shim/cuda_work_marks.hpp"
@@ -21,6 +23,9 @@ struct SleepTerms {
   /// It is asked while the program is busy, and last of all once nothing can use it.
   std::function<bool()> is_wanted;
   Time give_up_at = now() + forever;
+  // For the log.
+  const char* reason = "idle";
+  std::string taker = {};
 };
 
 /// Brings the program to a point with no call in flight, no capture, and no work on its devices.
@@ -40,6 +45,8 @@ class Drain {
     if (!calls_.have_ended() || !marks_.are_reached() || now() < not_before_) throw HeldUp{reason_};
     calls_ = {};
     if (now() > not_before_ + memory_span) patience_ = first_patience;
+    is_attempting_ = true;
+    const AtEnd end_attempt{[&] { is_attempting_ = false; }};
     gate_.close();
 
     const Time start = now();
@@ -51,6 +58,8 @@ class Drain {
       if (!terms.is_wanted()) return false;
       if (now() > end) {
         back_off(interval > first_interval ? now() - start : Duration{});
+        // It may just have long kernels or much work queued, which the next attempt must outlast.
+        if (now() >= start + patience_) patience_ = std::min(4 * patience_, most_patience);
         throw HeldUp{reason_};
       }
       if (now() > admit_at && gate_.admit_waiters(allowed)) {
@@ -65,7 +74,13 @@ class Drain {
     return terms.is_wanted();
   }
 
-  /// It is thread-safe.
+  // These two are thread-safe.
+
+  /// Whether work that has outlasted an attempt is still on a device.
+  [[nodiscard]] bool has_found_work() {
+    return !is_attempting_ && !marks_.are_reached() && !is_attempting_;
+  }
+
   void forget_context(CUcontext context) { marks_.forget(context); }
 
  private:
@@ -90,17 +105,16 @@ class Drain {
     return marks_.are_reached();
   }
 
-  /// The program gets as long as it was held back. It may also just have much work queued, which
-  /// the next attempt must outlast.
+  /// The program gets as long as it was held back.
   void back_off(Duration held_back) {
     calls_ = gate_.calls_in_flight();
     not_before_ = now() + held_back;
-    if (held_back >= patience_) patience_ = std::min(4 * patience_, most_patience);
   }
 
   Gate& gate_;
   const Objects& objects_;
   WorkMarks marks_;
+  std::atomic<bool> is_attempting_ = false;
   Gate::Calls calls_;
   const char* reason_ = "";
   Duration patience_ = first_patience;

@@ -34,7 +34,7 @@ class IdleWatch {
     try {
       program_.sleeper.publish();
       if (start < not_before_) return;
-      if (program_.sleeper.sleep(nullptr, unlimited, {[&] { return is_due(); }})) said_.clear();
+      if (program_.sleeper.sleep({[&] { return is_due(); }})) said_.clear();
       if (program_.sleeper.sleep_deeply({[&] { return is_deep_sleep_due(); }})) {
         was_deep_at_ = now();
         said_.clear();

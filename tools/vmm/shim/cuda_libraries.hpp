@@ -53,6 +53,7 @@ struct Shortage : Failure {
 
   int device;
   std::size_t bytes;
+  bool is_from_plain_allocation = false;  ///< The call is `cuMemAlloc`.
 };
 
 inline void warn(const std::string& message) {

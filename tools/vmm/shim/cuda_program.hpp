@@ -4,7 +4,9 @@
 #include <cstddef>
 #include <deque>
 #include <functional>
+#include <optional>
 #include <stdexcept>
+#include <utility>
 
 #include "common/event_log.hpp"
 #include "common/registration.hpp"
@@ -52,26 +54,19 @@ class Program {
 
   [[nodiscard]] bool has_arena() const { return std::ranges::any_of(devices_, &Device::arena); }
 
-  /// Null if this process does not see it.
-  Device* find_device(const Uuid& uuid) {
-    const auto has_uuid = [&](const Device& each) { return each.status().uuid == uuid; };
-    const auto found = std::ranges::find_if(devices_, has_uuid);
-    return found != devices_.end() ? &*found : nullptr;
-  }
-
   /// Makes a call once what it needs is there. If it throws `Shortage`, it is made again when
   /// other programs have given room.
   template <class Call>
   void run(Need need, Call call) {
-    auto cause = WaitingCall::Cause::gate;
+    std::optional<Shortage> shortage;
     try {
       if (const Gate::Pass pass{gate, need}) return call();
-    } catch (const Shortage&) {
-      cause = WaitingCall::Cause::room;
+    } catch (const Shortage& caught) {
+      shortage = caught;
     }
     // The CUDA runtime inside libvmm makes a few calls through the shim's exports.
     if (Sleeper::is_at_work_on_this_thread()) return call();
-    WaitingCall{gate, sleeper, devices_, registration.id(), need}.make(std::ref(call), cause);
+    WaitingCall{gate, sleeper, participant, need, std::move(shortage)}.make(std::ref(call));
   }
 
   /// Call it inside the gate, before a context is destroyed or reset.
@@ -83,7 +78,8 @@ class Program {
   Steering steering{registration.status(), devices_};
   Gate gate;
   Objects objects{devices_};
-  Sleeper sleeper{gate, devices_, objects, registration};
+  Participant participant{registration, devices_};
+  Sleeper sleeper{gate, devices_, objects, participant};
 };
 
 }  // namespace vmm::run

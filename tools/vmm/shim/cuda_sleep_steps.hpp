@@ -4,10 +4,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <functional>
+#include <numeric>
+#include <optional>
 #include <string>
 
-#include "shim/cuda_room.hpp"
+#include "common/event_log.hpp"
+#include "shim/gate.hpp"
 #include "shim/model/objects.hpp"
+#include "shim/turns/survey.hpp"
 
 namespace vmm::run {
 
@@ -33,44 +38,60 @@ class SleepSteps {
     status_.disk_bytes = disk;
   }
 
-  /// Does what the first release would begin with. The devices must be idle. False if there is no
-  /// arena yet.
-  bool load_kernels() {
+  /// Does what a release begins with, which loads kernels the first time. The devices must be idle.
+  /// With no `backups` it keeps their form. False if there is no arena yet.
+  bool configure(std::optional<Device::Backups> backups) {
     if (status_.state != State::awake) return false;
-    for (Device& each : devices_) each.configure();
+    for (Device& each : devices_) {
+      each.configure(backups.value_or(each.backups().value_or(Device::Backups::packed)));
+    }
     return std::ranges::any_of(devices_, &Device::arena);
   }
 
-  /// The devices must be idle. `only` is null for all. Returns the bytes given back.
-  /// If it fails once memory has gone, the program is asleep, and its next call puts all back.
-  std::size_t release(Device* only, std::size_t bytes) {
+  /// The devices must be idle. With `after_piece` it gives back a piece at a time, for as long as
+  /// that is true. Returns the bytes given back. If it fails once memory has gone, the program is
+  /// asleep, and its next call puts all back.
+  std::size_t release(Demand bytes, const std::function<bool()>& after_piece = {}) {
     if (status_.state == State::deep) return 0;
     const AtEnd published{[&] { publish(); }};
     objects_.settle();
-    status_.state = State::asleep;
+    const bool was_awake = status_.state.exchange(State::asleep) == State::awake;
     std::size_t released = 0;
+    const AtEnd count{[&] { status_.bytes_given += released; }};
     try {
       for (Device& each : devices_) {
-        if (only != nullptr && only != &each) continue;
-        objects_.take_mappings_away(each);
-        released += each.release(bytes);
+        const std::size_t wanted = bytes.at(static_cast<std::size_t>(each.ordinal()));
+        if (wanted != 0 && !release_on(each, wanted, after_piece, released)) break;
       }
     } catch (const Failure&) {
       stay_awake_if_whole();
       throw;
     }
+    if (was_awake) ++status_.sleeps;
     return released;
   }
 
-  /// Throws `Shortage` if a device lacks the room, or if that is for a process ahead in the line.
-  void resume_in_turn(const RoomWait& wait) {
+  /// What must be free for a call with that need to be made.
+  [[nodiscard]] Demand bytes_to_wake(Need need) const {
+    Demand bytes;
+    for (const Device& each : devices_) {
+      const bool needs_context = need != Need::nothing && status_.state == State::deep;
+      bytes.push_back((needs_context ? each.bytes_to_restore() : 0) +
+                      (need == Need::memory ? each.statistics().paused_bytes : 0));
+    }
+    return bytes;
+  }
+
+  /// Throws `Shortage` if a device lacks the room.
+  void resume(const WaitForPiece& wait_for_piece) {
+    const Time start = now();
+    const Demand paused = bytes_to_wake(Need::memory);
     status_.state = State::waking;
     try {
-      for (const Device& each : devices_) {
-        const std::size_t bytes = each.statistics().paused_bytes;
-        if (!wait.is_turn(each, bytes)) throw Shortage{each.ordinal(), bytes};
-        each.resume();
-      }
+      // A load needs some room of its own before it can begin.
+      if (wait_for_piece) wait_for_piece();
+      for (const Device& each : devices_) each.resume(wait_for_piece);
+      while (wait_for_piece && wait_for_piece()) continue;
       objects_.put_mappings_back();
     } catch (...) {
       publish();
@@ -79,6 +100,9 @@ class SleepSteps {
     }
     publish();
     status_.state = State::awake;
+    const std::uint64_t bytes = std::reduce(paused.begin(), paused.end());
+    status_.bytes_restored += bytes;
+    log_event("wake", {{"bytes", bytes}, {"seconds", now() - start}});
   }
 
   /// After all memory has been released.
@@ -104,37 +128,10 @@ class SleepSteps {
     status_.state = State::deep;
   }
 
-  /// A restore that runs out of memory is lost for good. So this stays in the line until it is
-  /// done, and programs that wake meanwhile leave it the room.
-  void restore_contexts_in_turn(const RoomWait& wait) {
+  /// A restore that runs out of memory is lost for good, so it waits for all of the room first.
+  void restore_contexts(const WaitForPiece& wait_for_piece) {
     if (status_.state != State::deep) return;
-    for (const Device& each : devices_) {
-      const std::size_t bytes = each.bytes_to_restore();
-      if (bytes != 0 && !wait.is_turn(each, bytes)) throw Shortage{each.ordinal(), bytes};
-    }
-    std::deque<RoomClaim> claims;
-    for (const Device& each : devices_) {
-      if (const std::size_t bytes = each.bytes_to_restore()) claims.emplace_back(each, bytes);
-    }
-    restore_contexts();
-  }
-
-  /// It takes what other programs give at once, and does not wait for a busy one.
-  void restore_contexts_by(Time deadline, RoomWait& wait) {
-    const auto is_in_time = [&] { return now() < deadline; };
-    while (true) {
-      try {
-        return restore_contexts();
-      } catch (const Shortage& shortage) {
-        const Device& device = devices_.at(static_cast<std::size_t>(shortage.device));
-        if (!is_in_time() || !wait.ask_once(device, shortage.bytes, is_in_time)) throw;
-      }
-    }
-  }
-
- private:
-  void restore_contexts() {
-    if (status_.state != State::deep) return;
+    while (wait_for_piece && wait_for_piece()) continue;
     const vmm_status result = LIBVMM(vmm_deep_sleep_end)();
     if (result == VMM_OUT_OF_MEMORY) {
       const Device* lacking = find_device_without_room_to_restore();
@@ -143,6 +140,29 @@ class SleepSteps {
     check(result);
     set_contexts_away(false);
     status_.state = State::asleep;
+  }
+
+ private:
+  /// Adds to `released`. False if `after_piece` was.
+  bool release_on(Device& device, std::size_t bytes, const std::function<bool()>& after_piece,
+                  std::size_t& released) {
+    std::size_t resident = device.statistics().resident_bytes;
+    const std::size_t to_keep = excess(resident, bytes);
+    objects_.take_mappings_away(device);
+    if (!after_piece) {
+      device.release(unlimited);
+      released += excess(resident, device.statistics().resident_bytes);
+      return true;
+    }
+    do {
+      const std::size_t left = excess(device.statistics().resident_bytes, to_keep);
+      device.release(std::min(left, device.piece_size()));
+      const std::size_t before = std::exchange(resident, device.publish().resident_bytes);
+      released += excess(before, resident);
+      if (!after_piece()) return false;
+      if (resident == before) break;
+    } while (resident > to_keep);
+    return true;
   }
 
   void stay_awake_if_whole() {

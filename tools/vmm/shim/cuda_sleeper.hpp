@@ -9,17 +9,19 @@
 #include <deque>
 #include <exception>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <thread>
 #include <utility>
 
-#include "common/registration.hpp"
+#include "common/event_log.hpp"
 #include "shim/cuda_drain.hpp"
 #include "shim/cuda_sleep_steps.hpp"
 #include "shim/gate.hpp"
 #include "shim/loader_watch.hpp"
 #include "shim/signals.hpp"
+#include "shim/turns/room_wait.hpp"
 
 namespace vmm::run {
 
@@ -27,40 +29,59 @@ namespace vmm::run {
 class Sleeper {
  public:
   Sleeper(Gate& gate, std::deque<Device>& devices, Objects& objects,
-          const Registration& registration) noexcept
+          Participant& participant) noexcept
       : gate_(gate),
-        registration_(registration),
-        status_(registration.status()),
+        objects_(objects),
+        participant_(participant),
+        status_(participant.status()),
         steps_(devices, objects, status_),
         drain_(gate, objects) {}
 
-  /// One attempt, which can throw `HeldUp`. `device` is null for all. Returns the bytes given back,
-  /// or nothing if it was no longer wanted.
-  std::optional<std::size_t> sleep(Device* device, std::size_t bytes, const SleepTerms& terms) {
-    std::optional<std::size_t> released;
-    once_drained(Need::progress, terms, [&] { released = release(device, bytes); });
-    return released;
+  /// One attempt, which can throw `HeldUp`. False if it was no longer wanted.
+  bool sleep(const SleepTerms& terms) {
+    return once_drained(Need::progress, terms, [&] { release_all(terms); });
+  }
+
+  /// The same for a part of the memory. Once nothing uses that, it gives only if `agree` says what
+  /// becomes of the turn, and goes on for as long as `after_piece` is true.
+  void give(const Demand& bytes, const SleepTerms& terms,
+            const std::function<std::optional<policy::Standing::Turn>()>& agree,
+            const std::function<bool()>& after_piece) {
+    once_drained(Need::progress, terms, [&] {
+      const std::optional<policy::Standing::Turn> turn = agree();
+      if (!turn) return;
+      const policy::ProgramState own = participant_.state();
+      const bool takes_turns = own.is_busy || own.phase != policy::Phase::running;
+      configure(takes_turns ? std::optional{Device::Backups::plain} : std::nullopt);
+      release(bytes, *turn, terms, after_piece);
+    });
   }
 
   /// The same, and it gives back the contexts too. False if it was no longer wanted.
   bool sleep_deeply(const SleepTerms& terms) {
     return once_drained(Need::nothing, terms, [&] {
       if (steps_.state() == State::deep) return;
-      release(nullptr, unlimited);
+      release_all(terms);
       steps_.give_back_contexts();
+      log_event("deep_sleep", {{"reason", terms.reason}});
+      participant_.notify_waiters();
       // So it runs before libvmm's, which cannot ask for room, and without room cuts the exit
       // short.
       register_exit_handler();
     });
   }
 
-  /// Brings back what `need` asks for, or throws `Shortage`. False if it is not this thread's turn.
+  [[nodiscard]] Demand bytes_to_wake(Need need) const {
+    return steps_.bytes_to_wake(exits_without_contexts() ? Need::nothing : need);
+  }
+
+  /// Brings back what `need` asks for, or throws `Shortage`. False if another thread is at work.
   ///
   /// The work is done by a thread of the shim's own. So a signal handler can run on this one and
   /// wait for the wake in `exit`, and a profiler does not take the work for part of the program's
   /// call. But a call from a library's constructor does the work itself, since its thread has the
   /// loader's lock.
-  bool try_to_wake(Need need, const RoomWait& wait, const DeferredSignals& signals) {
+  bool try_to_wake(Need need, const WaitForPiece& wait_for_piece, const DeferredSignals& signals) {
     if (!gate_.try_lock()) return false;
     if (must_let_exit_end()) {
       gate_.unlock();
@@ -68,8 +89,8 @@ class Sleeper {
       return false;
     }
     const auto work = [&] {
-      const Turn turn{*this};
-      wake(need, wait);
+      const Exclusive exclusive{*this};
+      wake(need, wait_for_piece);
     };
     if (loader_.is_free()) {
       run_on_own_thread(signals, work);
@@ -96,7 +117,7 @@ class Sleeper {
   [[nodiscard]] bool is_exiting() const noexcept { return exiting_thread_ != std::thread::id{}; }
 
   /// If so, its calls must not wait at the gate.
-  [[nodiscard]] static bool is_at_work_on_this_thread() noexcept { return has_turn; }
+  [[nodiscard]] static bool is_at_work_on_this_thread() noexcept { return is_at_work; }
 
   void forget_context(CUcontext context) { drain_.forget_context(context); }
 
@@ -105,19 +126,48 @@ class Sleeper {
     status_.last_use = gate_.last_use();
   }
 
-  /// When the process started, woke, or last got room from others.
-  [[nodiscard]] Time staying_since() const noexcept { return staying_since_; }
-  void begin_stay() noexcept { staying_since_ = now(); }
+  /// Publishes whether the program is busy, and returns when that may next change by itself.
+  Time update_activity() {
+    if (steps_.state() != State::awake) return now() + forever;
+    const Time use = drain_.has_found_work() ? now() : gate_.last_use();
+    bool has_become_idle = false;
+    const Time idle_from = participant_.update([&](policy::Standing& own) {
+      // The calls of one that is giving stand at the gate.
+      if (own.is_giving && own.is_busy) return now() + forever;
+      has_become_idle = own.is_busy;
+      own.note_use(now(), use);
+      has_become_idle &= !own.is_busy;
+      return own.is_busy ? use + own.idle_after : now() + forever;
+    });
+    if (has_become_idle) participant_.notify_waiters();
+    return idle_from;
+  }
+
+  /// Runs `work` beside the program, unless it sleeps or captures. It keeps sleeps, captures and
+  /// the end of a context from beginning meanwhile.
+  void while_awake(const std::function<void()>& work) {
+    if (!gate_.try_lock()) return;
+    const Exclusive exclusive{*this};
+    const std::unique_lock no_context_ends{objects_.primary_mutex, std::try_to_lock};
+    const std::optional<Captures::Exclusion> no_captures = objects_.captures.try_exclude();
+    if (!no_context_ends || !no_captures || is_exiting() || steps_.state() != State::awake) return;
+    if (!loader_.is_free() || LIBVMM(vmm_deep_sleep_is_asleep)()) return;
+    work();
+    steps_.publish();
+  }
+
+  /// For a thread that calls the program's libraries: an exit waits a while for the result's end.
+  [[nodiscard]] std::shared_ptr<void> delay_exit() const { return exit_delays_; }
 
  private:
   /// Takes over the gate's lock. At the end the gate allows what the state does.
-  class Turn {
+  class Exclusive {
    public:
-    explicit Turn(Sleeper& sleeper) noexcept : sleeper_(sleeper) { has_turn = true; }
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn() {
-      has_turn = false;
+    explicit Exclusive(Sleeper& sleeper) noexcept : sleeper_(sleeper) { is_at_work = true; }
+    Exclusive(const Exclusive&) = delete;
+    Exclusive& operator=(const Exclusive&) = delete;
+    ~Exclusive() {
+      is_at_work = false;
       sleeper_.gate_.open(sleeper_.allowed());
       sleeper_.gate_.unlock();
     }
@@ -151,7 +201,7 @@ class Sleeper {
   bool once_drained(Need most, const SleepTerms& given, const std::function<void()>& change) {
     const SleepTerms terms{[&] { return !is_exiting() && given.is_wanted(); }, given.give_up_at};
     if (!lock_gate(terms.is_wanted, [](auto wait) { wait(); })) return false;
-    const Turn turn{*this};
+    const Exclusive exclusive{*this};
     if (!terms.is_wanted()) return false;
     if (!loader_.is_free()) throw HeldUp{"the loading of a library has not ended"};
     // The driver would hold back the calls of this sleep, or crash in them.
@@ -166,27 +216,50 @@ class Sleeper {
     return true;
   }
 
-  std::size_t release(Device* device, std::size_t bytes) {
+  void configure(std::optional<Device::Backups> backups) {
     // The runtime that loads libvmm's kernels has exit handlers, which must not run before ours.
-    if (!has_loaded_kernels_ && steps_.load_kernels()) {
-      has_loaded_kernels_ = true;
+    if (steps_.configure(backups) && !std::exchange(has_loaded_kernels_, true))
       register_exit_handler();
-    }
-    return steps_.release(device, bytes);
   }
 
-  void wake(Need need, const RoomWait& wait) {
-    // A wait would keep the later exit handlers from running in the time that libvmm leaves them.
-    if (has_prepared_exit_ && steps_.state() == State::deep)
+  void release_all(const SleepTerms& terms) {
+    configure(Device::Backups::packed);
+    release(Demand(participant_.devices.size(), unlimited), policy::Standing::Turn::ends, terms);
+    participant_.notify_waiters();
+  }
+
+  void release(const Demand& bytes, policy::Standing::Turn turn, const SleepTerms& terms,
+               const std::function<bool()>& after_piece = {}) {
+    const Time start = now();
+    const bool was_awake = steps_.state() == State::awake;
+    update_activity();
+    if (was_awake)
+      participant_.update([&](policy::Standing& own) { own.fall_asleep(start, turn); });
+    const std::size_t released = steps_.release(bytes, after_piece);
+    if (!was_awake && released == 0) return;
+    log_event("sleep",
+              {{"reason", terms.reason},
+               {"bytes", released},
+               {"seconds", now() - start},
+               terms.taker.empty() ? EventField{"for", nullptr} : EventField{"for", terms.taker}});
+  }
+
+  void wake(Need need, const WaitForPiece& wait_for_piece) {
+    if (exits_without_contexts())
       throw Failure{CUDA_ERROR_DEINITIALIZED, "the program is exiting without its contexts"};
     const SpareDescriptors::Loan descriptors;
-    steps_.restore_contexts_in_turn(wait);
+    steps_.restore_contexts(wait_for_piece);
     if (need < Need::memory || steps_.state() == State::awake) return;
     gate_.open(Need::progress);
-    steps_.resume_in_turn(wait);
-    begin_stay();
+    steps_.resume(wait_for_piece);
     gate_.note_use();
     status_.last_use = now();
+    participant_.update([](policy::Standing& own) { own.note_wake(now()); });
+  }
+
+  /// A wait would keep the later exit handlers from running in the time that libvmm leaves them.
+  [[nodiscard]] bool exits_without_contexts() const noexcept {
+    return has_prepared_exit_ && steps_.state() == State::deep;
   }
 
   /// Libraries are unloading, so a wake is not safe. But an exit handler may be joining this
@@ -206,29 +279,45 @@ class Sleeper {
     // A signal handler may have interrupted a call, which then keeps its locks.
     const Time deadline = now() + (Gate::is_this_thread_inside() ? exit_patience : forever);
     const auto goes_on = [&] { return now() < deadline; };
+    for (const Time end = now() + exit_patience; exit_delays_.use_count() > 1 && now() < end;) {
+      std::this_thread::sleep_for(std::chrono::milliseconds{1});
+    }
     const bool has_lock = lock_gate(goes_on, [&](auto wait) { signals.allow(wait); });
     has_prepared_exit_ = true;
     if (!has_lock) return;
-    const Turn turn{*this};
+    const Exclusive exclusive{*this};
     const AtEnd hold_back_wakes{[&] { exiting_since_ = now(); }};
     const SpareDescriptors::Loan descriptors;
-    RoomWait wait{registration_.id()};
-    steps_.restore_contexts_by(now() + exit_patience, wait);
+    restore_contexts_by(now() + exit_patience);
   } catch (const std::exception& error) {
     warn(std::string{"the contexts cannot be restored for the exit: "} + error.what());
   } catch (const ForkedInHandler&) {  // NOLINT(bugprone-empty-catch): the child has nothing to do.
   }
 
-  static inline thread_local bool has_turn = false;
+  /// It takes what other programs give at once, and does not wait for a turn.
+  void restore_contexts_by(Time deadline) {
+    if (steps_.state() != State::deep) return;
+    const auto is_in_time = [&] { return now() < deadline; };
+    RoomWait room{participant_, policy::long_pause};
+    const Demand bytes = steps_.bytes_to_wake(Need::context);
+    const bool needs_room = std::ranges::any_of(bytes, [](auto each) { return each != 0; });
+    while (needs_room && is_in_time() && room.ask({bytes}, is_in_time) == RoomWait::Outcome::soon) {
+      room.wait_for_news();
+    }
+    steps_.restore_contexts([&] { return room.wait_for_piece(is_in_time); });
+  }
+
+  static inline thread_local bool is_at_work = false;
 
   Gate& gate_;
-  const Registration& registration_;
+  Objects& objects_;
+  Participant& participant_;
   Status& status_;
   SleepSteps steps_;
   Drain drain_;
   LoaderWatch loader_;
   bool has_loaded_kernels_ = false;
-  std::atomic<Time> staying_since_ = now();
+  const std::shared_ptr<void> exit_delays_ = std::make_shared<char>();
   std::atomic<Time> exiting_since_{};
   std::atomic<std::thread::id> exiting_thread_;
   std::atomic<bool> has_prepared_exit_ = false;

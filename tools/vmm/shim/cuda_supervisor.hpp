@@ -12,11 +12,14 @@
 #include "shim/cuda_idle_watch.hpp"
 #include "shim/cuda_program.hpp"
 #include "shim/signals.hpp"
+#include "shim/turns/backup_preparer.hpp"
+#include "shim/turns/cache_watch.hpp"
+#include "shim/turns/giver.hpp"
 
 namespace vmm::run {
 
-/// The threads that keep the process in the registry, answer other processes, and put an idle
-/// program to sleep.
+/// The threads that keep the process in the registry, answer other processes, put an idle program
+/// to sleep, and get ready for hand-overs.
 class Supervisor {
  public:
   explicit Supervisor(Program& program) : program_(program) {
@@ -25,7 +28,8 @@ class Supervisor {
     start_thread([this, published = std::move(published)]() mutable {
       try {
         program_.registration.publish();
-        start_thread([this] { watch(); });
+        start_thread([this] { watch_idleness(); });
+        start_thread([this] { watch_neighbours(); });
       } catch (...) {
         return published.set_exception(std::current_exception());
       }
@@ -38,9 +42,6 @@ class Supervisor {
   void close_in_forked_child() noexcept { program_.registration.close_in_forked_child(); }
 
  private:
-  /// A program that has made no call for this long gives room to any other.
-  static constexpr Duration idle_for_others = std::chrono::milliseconds{100};
-
   [[noreturn]] void serve() {
     while (true) {
       program_.status().heartbeat = now();
@@ -49,6 +50,8 @@ class Supervisor {
       try {
         auto channel = Channel::accept(program_.registration.listener(), publishing_interval);
         if (!channel) continue;
+        program_.participant.news.advance();
+        if (!channel->is_connected()) continue;
         start_thread([this, channel = std::move(channel)]() mutable {
           answer(*channel);
           channel.reset();
@@ -77,7 +80,27 @@ class Supervisor {
     if (std::exchange(complaint_, text) != text && !text.empty()) warn(text);
   }
 
-  void watch() {
+  void watch_neighbours() {
+    BackupPreparer backups{program_};
+    Participant& participant = program_.participant;
+    while (true) {
+      const std::uint32_t seen = participant.news.value();
+      Duration pause = publishing_interval;
+      try {
+        const std::shared_ptr<void> exit_delay = program_.sleeper.delay_exit();
+        if (program_.sleeper.is_exiting()) break;
+        pause = std::min(pause, program_.sleeper.update_activity() - now());
+        const Survey survey = participant.survey();
+        caches_.look(survey);
+        if (backups.look(survey)) pause = {};
+      } catch (const std::exception&) {  // The program is out of memory or of threads.
+        pause = publishing_interval;
+      }
+      participant.news.wait(seen, std::max(pause, clock_resolution));
+    }
+  }
+
+  void watch_idleness() {
     IdleWatch idleness{program_};
     for (; !program_.sleeper.is_exiting(); std::this_thread::sleep_for(publishing_interval)) {
       idleness.look();
@@ -101,8 +124,12 @@ class Supervisor {
     switch (request.command) {
       case Command::sleep:
       case Command::sleep_deeply: sleep(request, channel); break;
-      case Command::wake: program_.run(Need::memory, [] {}); break;
-      case Command::give_room: return channel.send(Reply{give_room(request, channel)});
+      case Command::hold: hold(request, channel); break;
+      case Command::wake:
+        set_held(false);
+        program_.run(Need::memory, [] {});
+        break;
+      case Command::give_room: Giver{program_, channel}.answer(); break;
       case Command::set_priority: program_.steering.set_priority(request.priority); break;
       case Command::set_limit: program_.steering.set_limit(request.bytes); break;
       case Command::export_buffer:
@@ -115,13 +142,14 @@ class Supervisor {
 
   /// After some seconds it throws `HeldUp`, so that the command can say why it waits.
   void sleep(const Request& request, const Channel& channel) {
-    const SleepTerms terms{[&] { return channel.is_connected(); },
-                           request.waiting_since + settings().timeout};
+    const SleepTerms terms{.is_wanted = [&] { return channel.is_connected(); },
+                           .give_up_at = request.waiting_since + settings().reply_timeout,
+                           .reason = "command"};
     for (const Time start = now();; std::this_thread::sleep_for(std::chrono::milliseconds{2})) {
       try {
-        const bool has_slept = request.command == Command::sleep
-                                   ? program_.sleeper.sleep(nullptr, unlimited, terms).has_value()
-                                   : program_.sleeper.sleep_deeply(terms);
+        const bool has_slept = request.command == Command::sleep_deeply
+                                   ? program_.sleeper.sleep_deeply(terms)
+                                   : program_.sleeper.sleep(terms);
         if (has_slept) return;
         throw std::runtime_error{"it is exiting"};  // Or else nobody is listening.
       } catch (const HeldUp& obstacle) {
@@ -132,26 +160,25 @@ class Supervisor {
     }
   }
 
-  /// It makes one attempt, since the other process has others to ask, and asks again.
-  std::size_t give_room(const Request& request, const Channel& channel) {
-    Device* device = program_.find_device(request.device);
-    if (device == nullptr) return 0;
-    const auto gives = [&] { return channel.is_connected() && yields_to(request, *device); };
-    return program_.sleeper.sleep(device, request.bytes, {gives, request.answer_by}).value_or(0);
+  void hold(const Request& request, const Channel& channel) {
+    const bool was_held = program_.status().is_held;
+    set_held(true);
+    try {
+      sleep(request, channel);
+    } catch (...) {
+      set_held(was_held);
+      throw;
+    }
+    log_event("hold");
   }
 
-  [[nodiscard]] bool yields_to(const Request& request, const Device& device) const {
-    const int priority = program_.status().priority;
-    if (device.status().is_waiting()) {
-      return place_in_line(request.priority, request.waiting_since) <
-             place_in_line(priority, device.status().waiting_since);
-    }
-    if (program_.status().state == State::asleep) return true;
-    if (now() < program_.sleeper.staying_since() + settings().minimum_stay) return false;
-    return request.priority > priority || is_idle_for(program_, idle_for_others);
+  void set_held(bool is_held) {
+    program_.status().is_held = is_held;
+    program_.participant.news.advance();
   }
 
   Program& program_;
+  CacheWatch caches_{program_};
   std::string complaint_;
 };
 

@@ -1,18 +1,18 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <deque>
 #include <functional>
 #include <optional>
 #include <string>
-#include <thread>
 #include <utility>
 
-#include "shim/cuda_room.hpp"
 #include "shim/cuda_sleeper.hpp"
 #include "shim/interrupt_watch.hpp"
 #include "shim/signals.hpp"
+#include "shim/turns/room_wait.hpp"
+#include "shim/turns/torch_cache.hpp"
 
 namespace vmm::run {
 
@@ -20,89 +20,184 @@ namespace vmm::run {
 /// to sleep meanwhile, and signal handlers run whenever it waits.
 class WaitingCall {
  public:
-  enum class Cause { gate, room };
+  /// `shortage` is what the call has lacked, if the gate has let it through.
+  WaitingCall(Gate& gate, Sleeper& sleeper, Participant& participant, Need need,
+              std::optional<Shortage> shortage)
+      : gate_(gate),
+        sleeper_(sleeper),
+        participant_(participant),
+        need_(need),
+        shortage_(std::move(shortage)),
+        room_(participant, shortage_ ? Duration{} : now() - gate.last_use()) {}
 
-  WaitingCall(Gate& gate, Sleeper& sleeper, const std::deque<Device>& devices,
-              const std::string& own_id, Need need)
-      : gate_(gate), sleeper_(sleeper), devices_(devices), need_(need), room_(own_id) {}
-
-  void make(const std::function<void()>& call, Cause cause) try {
-    std::optional<Shortage> awaited;
-    for (bool was_hopeless = false;;) {
-      wait_for_gate();
-      try {
-        const Gate::Pass pass{gate_, need_};
-        if (!pass) continue;
-        if (awaited && !room_.is_turn(device_of(*awaited), awaited->bytes))
-          throw Shortage{*awaited};
-        // A first try can wait for the device. One that has lacked room is made many times.
-        cause == Cause::gate ? signals_.allow(call) : call();
-        if (room_.has_waited()) sleeper_.begin_stay();
-        return;
-      } catch (const Shortage& shortage) {
-        cause = Cause::room;
-        // A program expects what cannot fit to fail at once. It is tried twice, because the others
-        // may have nothing left for the very reason that they have just made the room.
-        const bool is_hopeless = !room_.can_help(device_of(shortage), shortage.bytes);
-        if (std::exchange(was_hopeless, is_hopeless) && is_hopeless) throw;
-        awaited = is_hopeless ? std::nullopt : std::optional{shortage};
-        if (awaited) wait_for_room(shortage);
-      }
-    }
+  void make(const std::function<void()>& call) try {
+    sleeper_.update_activity();
+    while (!try_to_make(call)) continue;
   } catch (const ForkedInHandler&) {
     throw Failure{CUDA_ERROR_NOT_INITIALIZED, "a forked child cannot use the driver"};
   }
 
  private:
-  [[nodiscard]] const Device& device_of(const Shortage& shortage) const {
-    return devices_.at(static_cast<std::size_t>(shortage.device));
-  }
+  using Outcome = RoomWait::Outcome;
 
-  /// It wakes the program if need be, and for that waits for room whoever has the memory.
-  void wait_for_gate() {
-    while (true) {
-      try {
-        return wait_or_wake();
-      } catch (const Shortage& shortage) {
-        wait_for_room(shortage);
+  bool try_to_make(const std::function<void()>& call) {
+    const bool is_open = wait_while_sleep_begins();
+    // A sleep may have let it through for one call, and waits until it has used that.
+    if (is_open && shortage_) static_cast<void>(Gate::Pass{gate_, need_});
+    if (!is_open && is_held()) {
+      wait_until_let_go();
+      return false;
+    }
+    if (!get_room(is_open)) return false;
+    if (!is_open && !wake()) return false;
+    while (shortage_ && room_.wait_for_piece([&] { return goes_on(); })) continue;
+    try {
+      const Gate::Pass pass{gate_, need_};
+      if (!pass) {
+        room_.fail(RoomWait::Attempt::not_made);
+        return false;
       }
+      if (shortage_) {
+        call();
+        room_.succeed();
+      } else {  // A first try can wait for the device, which is no part of the hand-over.
+        room_.succeed();
+        signals_.allow(call);
+      }
+      return true;
+    } catch (const Shortage& shortage) {
+      if (is_last_try_) throw;
+      shortage_ = shortage;
+      room_.fail(RoomWait::Attempt::lacked_room);
+      return false;
     }
   }
 
-  void wait_or_wake() {
+  /// True if the gate lets the call through, and false if the program must wake for it.
+  bool wait_while_sleep_begins() {
     const Gate::Waiter waiter{gate_, need_};
     while (true) {
       const std::uint32_t seen = gate_.changes().value();
-      if (waiter.may_pass() || sleeper_.try_to_wake(need_, room_, signals_)) return;
+      if (waiter.may_pass()) return true;
+      if (!gate_.is_locked()) return waiter.may_pass();
       signals_.allow([&] { gate_.changes().wait(seen); });
     }
   }
 
-  void wait_for_room(const Shortage& shortage) {
-    if (!interrupts_) interrupts_.emplace();
-    const bool is_interrupted = interrupts_->is_interrupted();
-    if (is_interrupted || room_.has_timed_out()) {
-      room_.report_delays();
-      warn(std::string{shortage.what()} + (is_interrupted
-                                               ? ", and a signal has ended the wait for it"
-                                               : ", and the time to wait for it is over"));
-      throw Shortage{shortage};
+  [[nodiscard]] bool is_held() const {
+    return participant_.status().is_held && !sleeper_.is_exiting();
+  }
+
+  void wait_until_let_go() {
+    room_.withdraw();
+    const std::uint32_t seen = participant_.news.value();
+    if (is_interrupted()) {
+      warn(settings().name + " is held asleep, and a signal has ended the wait for its wake");
+      throw Failure{CUDA_ERROR_OUT_OF_MEMORY, "it is held asleep"};
     }
-    const auto is_wanted = [&] {
-      signals_.allow([] {});
-      return !interrupts_->is_interrupted();
+    if (is_held())
+      signals_.allow([&] { participant_.news.wait(seen, RoomWait::polling_interval); });
+    room_.withdraw();
+  }
+
+  /// False if the call is to look again.
+  bool get_room(bool is_open) {
+    RoomWait::Wish wish{.bytes = sleeper_.bytes_to_wake(is_open ? Need::nothing : need_)};
+    if (shortage_) {
+      // The driver does not always say how much it lacks.
+      wish.bytes.at(static_cast<std::size_t>(shortage_->device)) +=
+          std::clamp<std::size_t>(shortage_->bytes, 1, unlimited / 4);
+      wish.purpose = policy::Purpose::allocation;
+      wish.can_empty_cache = shortage_->is_from_plain_allocation && is_open && !has_tried_cache_;
+    }
+    const auto first = std::ranges::find_if(wish.bytes, [](auto bytes) { return bytes != 0; });
+    if (first == wish.bytes.end()) return true;
+    const Shortage lacking =
+        shortage_.value_or(Shortage{static_cast<int>(first - wish.bytes.begin()), *first});
+    if (std::exchange(has_asked_, true)) give_up_if_due(lacking);
+
+    const Outcome outcome = room_.ask(std::move(wish), [&] { return goes_on(); });
+    // A program expects what cannot fit to fail at once. It is tried once more, because the others
+    // may have nothing left for the very reason that they have just made the room.
+    is_last_try_ = outcome == Outcome::hopeless && was_hopeless_;
+    was_hopeless_ = outcome == Outcome::hopeless;
+    switch (outcome) {
+      case Outcome::granted: return true;
+      case Outcome::hopeless:
+        if (is_last_try_ && !is_open) throw lacking;
+        return is_open;
+      case Outcome::empty_own_cache: return empty_own_cache();
+      default: break;
+    }
+    if (!is_interrupted()) signals_.allow([&] { room_.wait_for_news(); });
+    return false;
+  }
+
+  /// False if it has none that the shim can empty.
+  bool empty_own_cache() {
+    has_tried_cache_ = true;
+    has_asked_ = false;
+    const std::optional<TorchCache> cache =
+        TorchCache::is_caller() ? TorchCache::find() : std::nullopt;
+    if (!cache) return false;
+    room_.withdraw();
+    cache->empty();
+    return true;
+  }
+
+  /// It loads each piece as soon as a giver has released it. False if the call is to look again.
+  bool wake() {
+    const bool was_exiting = sleeper_.is_exiting();
+    const auto wait_for_piece = [&] {
+      return room_.wait_for_piece([&] {
+        return sleeper_.is_exiting() == was_exiting && !room_.has_timed_out() &&
+               !(interrupts_ && interrupts_->is_interrupted());
+      });
     };
-    if (room_.ask_once(device_of(shortage), shortage.bytes, is_wanted)) return;
-    signals_.allow([] { std::this_thread::sleep_for(std::chrono::milliseconds{10}); });
+    try {
+      if (sleeper_.try_to_wake(need_, room_.has_givers() ? wait_for_piece : WaitForPiece{},
+                               signals_))
+        return true;
+      room_.fail(RoomWait::Attempt::not_made);
+    } catch (const Shortage& shortage) {
+      // With nothing to load, only the driver's own tables can have lacked room.
+      if (!room_.is_granted()) shortage_ = shortage;
+      room_.fail(RoomWait::Attempt::lacked_room);
+    }
+    return false;
+  }
+
+  bool goes_on() {
+    signals_.allow([] {});
+    return !is_interrupted() && !room_.has_timed_out();
+  }
+
+  bool is_interrupted() {
+    if (!interrupts_) interrupts_.emplace();
+    return interrupts_->is_interrupted();
+  }
+
+  void give_up_if_due(const Shortage& lacking) {
+    const bool is_signalled = is_interrupted();
+    if (was_hopeless_ || (!is_signalled && !room_.has_timed_out())) return;
+    room_.report_timeout();
+    warn(std::string{lacking.what()} + (is_signalled ? ", and a signal has ended the wait for it"
+                                                     : ", and the time to wait for it is over"));
+    throw lacking;
   }
 
   const DeferredSignals signals_;  // It comes first, since the others' destructors need it too.
   Gate& gate_;
   Sleeper& sleeper_;
-  const std::deque<Device>& devices_;
+  Participant& participant_;
   const Need need_;
+  std::optional<Shortage> shortage_;
   RoomWait room_;
   std::optional<InterruptWatch> interrupts_;
+  bool has_asked_ = false;
+  bool has_tried_cache_ = false;
+  bool was_hopeless_ = false;
+  bool is_last_try_ = false;
 };
 
 }  // namespace vmm::run

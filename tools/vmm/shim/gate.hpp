@@ -122,6 +122,7 @@ class Gate {
 
   // The lock is for a sleep or a wake. Any thread can unlock it.
   [[nodiscard]] bool try_lock() noexcept { return !is_locked_.exchange(true); }
+  [[nodiscard]] bool is_locked() const noexcept { return is_locked_; }
   void unlock() noexcept {
     is_locked_ = false;
     changes_.advance();

@@ -25,7 +25,12 @@ CUresult allocate(Program& program, const DriverCall& call) {
   auto* const address = call.get<CUdeviceptr*>(0);
   const auto size = call.get<std::size_t>(1);
   if (address == nullptr || size == 0) return call.forward();
-  *address = allocate_plain(program, call, size);
+  try {
+    *address = allocate_plain(program, call, size);
+  } catch (Shortage& shortage) {
+    shortage.is_from_plain_allocation = true;
+    throw;
+  }
   return CUDA_SUCCESS;
 }
 

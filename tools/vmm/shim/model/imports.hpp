@@ -161,7 +161,7 @@ class Imports {
   }
 
   static Mapping fetch(const IpcHandle& handle, Device& device) {
-    const Time deadline = now() + settings().timeout;
+    const Time deadline = now() + settings().reply_timeout;
     const std::optional<Channel> owner = Channel::connect(std::string{handle.owner.view()});
     if (owner) {
       owner->send(Request{

@@ -1,0 +1,183 @@
+#pragma once
+
+// What a program publishes about its turns, and how each event changes that. Nothing in this folder
+// reads a clock, takes a lock or calls the driver. docs/turns.md gives the rules in prose.
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <utility>
+
+#include "common/system.hpp"
+
+namespace vmm::run::policy {
+
+using namespace std::chrono_literals;
+
+/// A turn lasts this many times two hand-overs, so they take about a 16th of the time.
+inline constexpr int turn_factor = 8;
+inline constexpr Duration shortest_turn = 200ms;
+inline constexpr Duration longest_turn = 120s;
+/// A program is idle once it has made no call for `Standing::idle_after`, which starts at this.
+inline constexpr Duration shortest_idle_after = 100ms;
+/// A call after a pause this long is a request, whatever the program did before.
+inline constexpr Duration long_pause = 1s;
+/// How long a program that has not managed to give is left alone.
+inline constexpr Duration retry_when_held_up = 100ms;
+inline constexpr Duration retry_after_failure = 5s;
+
+/// The two highest costs of a hand-over among the programs that take turns with one program.
+struct RivalCosts {
+  void add(Duration cost) {
+    second = std::max(second, std::min(highest, cost));
+    highest = std::max(highest, cost);
+  }
+
+  Duration highest{};
+  Duration second{};
+};
+
+enum class Urgency : std::uint8_t {
+  regular,
+  request,  ///< It was idle, and has got something to do.
+  overdue,  ///< It has lost a whole turn to the requests of others, and now ranks as one.
+};
+
+enum class Phase : std::uint8_t {
+  running,  ///< It lacks nothing. It may be idle or asleep.
+  waiting,  ///< It is in the queue.
+  taking,   ///< The plan has granted its memory, which is on its way.
+};
+
+/// What a program waits for.
+enum class Purpose : std::uint8_t { wake, allocation };
+
+/// Why a program may be asked for memory. Those that come first are asked first.
+enum class Offer : std::uint8_t {
+  idle,
+  waiting_behind,
+  busy,           ///< Its turn is over, or the taker outranks it.
+  waiting_ahead,  ///< It cannot be served yet, and gets the memory back as soon as it can.
+  none,
+};
+
+struct Standing {
+  /// It is the same for all who take turns together. A program that has had no hand-over counts as
+  /// zero. That halves the first turn, so that each of two programs is ahead half of the time.
+  [[nodiscard]] Duration turn_length() const {
+    const Duration two_highest = rival_costs.highest + std::max(cost, rival_costs.second);
+    return std::clamp(turn_factor * two_highest, shortest_turn, longest_turn);
+  }
+
+  /// Its allocator is then locked, so its cache cannot be emptied for others.
+  [[nodiscard]] bool is_allocating() const {
+    return phase != Phase::running && purpose == Purpose::allocation;
+  }
+
+  /// For a call that lacks memory. `pause` is how long the program had made none.
+  void join_queue(Time now, Purpose wanted_for, Duration pause) {
+    const bool is_request = slept_while_idle || pause >= long_pause;
+    interrupt_turn(now);
+    if (is_request || turn_left == Duration{}) {
+      urgency = is_request ? Urgency::request : Urgency::regular;
+      queued_at = now;
+      turn_left = {};
+    }
+    passed_over = std::max(passed_over - (now - stay_start), Duration{});
+    last_pause = pause;
+    waiting_since = now;
+    purpose = wanted_for;
+    phase = Phase::waiting;
+  }
+
+  /// For a wait that has failed.
+  void leave_queue() {
+    turn_left = {};
+    phase = Phase::running;
+  }
+
+  /// `measured` is how long the memory took to arrive.
+  void be_served(Time now, Duration measured, RivalCosts rivals) {
+    if (turn_left == Duration{}) {
+      cost = measured;
+      rival_costs = rivals;
+      turn_left = turn_length();
+    } else if (purpose == Purpose::allocation) {  // One that grows has paid for all its steps.
+      const Duration length_before = turn_length();
+      cost += measured;
+      turn_left += turn_length() - length_before;
+    }
+    turn_end = now + std::exchange(turn_left, {});
+    if (std::exchange(slept_while_idle, false)) learn_from_pause(measured);
+    note_wake(now);
+    phase = Phase::running;
+  }
+
+  void note_wake(Time now) {
+    stay_start = last_use = now;
+    is_busy = true;
+  }
+
+  /// For a program that was awake. One that is interrupted has the rest of its turn afterwards.
+  enum class Turn : std::uint8_t { ends, is_interrupted };
+  void fall_asleep(Time now, Turn turn) {
+    if (phase == Phase::running) {
+      slept_while_idle = !is_busy;
+      if (turn == Turn::is_interrupted) interrupt_turn(now);
+    }
+    turn_end = {};
+    is_busy = false;
+  }
+
+  /// For a program that is awake. `use` is the last time at which it had a call or work in flight.
+  void note_use(Time now, Time use) {
+    const bool was_busy = std::exchange(is_busy, now < use + idle_after);
+    if (is_busy && !was_busy && phase == Phase::running && use >= last_use + long_pause) {
+      urgency = Urgency::request;
+      queued_at = now;
+      turn_end = now + turn_length();
+      cost = {};
+    }
+    last_use = use;
+  }
+
+  Phase phase = Phase::running;
+  Purpose purpose = Purpose::wake;
+  Urgency urgency = Urgency::regular;
+  bool is_busy = true;
+  bool is_giving = false;
+  bool has_cache = false;   ///< Emptying its own caches may free memory.
+  bool has_failed = false;  ///< It could not save its memory when it was last asked.
+  bool slept_while_idle = false;
+
+  Time queued_at{};  ///< It keeps this place, and its urgency, for the whole turn.
+  Time waiting_since{};
+  Time turn_end{};
+  Time stay_start{};  ///< When it started, or last got memory.
+  Time last_use{};
+  Time unable_until{};  ///< It is not asked to give before this.
+  Duration minimum_stay{};
+  Duration turn_left{};  ///< Of a turn that is interrupted.
+  RivalCosts rival_costs;
+  Duration cost{};         ///< Of the hand-overs that gave it its memory.
+  Duration passed_over{};  ///< How long it has waited for requests, less how long it has run since.
+  Duration idle_after = shortest_idle_after;
+  Duration last_pause{};
+
+ private:
+  void interrupt_turn(Time now) {
+    turn_left = std::max(turn_left, std::exchange(turn_end, {}) - now);
+  }
+
+  /// A pause that is shorter than the way out and back was not worth a hand-over, as when a trainer
+  /// waits for its data. Such a pause no longer counts as idle.
+  void learn_from_pause(Duration hand_over) {
+    const Duration round_trip = 2 * hand_over;
+    idle_after = last_pause < round_trip
+                     ? std::max(idle_after, std::min(2 * last_pause, round_trip))
+                     : idle_after - idle_after / 4;
+    idle_after = std::clamp(idle_after, shortest_idle_after, longest_turn);
+  }
+};
+
+}  // namespace vmm::run::policy

@@ -1,0 +1,89 @@
+#pragma once
+
+// What else follows from a snapshot: when a wait is pointless, when it has been too long, and when
+// emptying a cache may end it.
+
+#include <algorithm>
+#include <cstdint>
+
+#include "policy/offers.hpp"
+
+namespace vmm::run::policy {
+
+/// What `taker` could have on a GPU, if it waited for as long as that takes. A program that has
+/// failed to save its memory may still end, and one that has begun its work waits for that.
+inline std::uint64_t attainable_bytes(const Snapshot& snapshot, const ProgramState& taker,
+                                      std::size_t gpu) {
+  const bool has_begun = taker.is_asleep || taker.on(gpu).resident != 0;
+  std::uint64_t bytes = snapshot.free[gpu];
+  for (const ProgramState& other : snapshot.programs) {
+    const bool cannot_give = other.has_failed && snapshot.now < other.unable_until;
+    const bool is_awaited = has_begun && other.phase == Phase::running;
+    if (&other != &taker && (!cannot_give || is_awaited)) bytes += other.on(gpu).resident;
+  }
+  return bytes;
+}
+
+/// What the length of `taker`'s turn follows from, besides its own hand-over.
+inline RivalCosts rival_costs_of(const Snapshot& snapshot, const ProgramState& taker) {
+  RivalCosts costs;
+  for (const ProgramState& other : snapshot.programs) {
+    const bool is_rival = other.is_busy || other.phase != Phase::running;
+    if (&other != &taker && is_rival && taker.competes_with(other)) costs.add(other.cost);
+  }
+  return costs;
+}
+
+/// Adds `elapsed` to the time that `waiter` has lost to requests, if it is waiting for one. Once
+/// that is a whole turn, it is overdue. So requests cannot starve a busy program.
+inline void count_wait(Standing& standing, const Snapshot& snapshot, const ProgramState& waiter,
+                       Duration elapsed) {
+  if (standing.urgency != Urgency::regular) return;
+  const auto request = std::ranges::find_if(snapshot.programs, [&](const ProgramState& other) {
+    const bool is_in_turn = other.is_busy && snapshot.now < other.turn_end;
+    return other.urgency == Urgency::request && other.priority == waiter.priority &&
+           !other.is_stopped && (other.phase == Phase::taking || is_in_turn) &&
+           waiter.competes_with(other);
+  });
+  if (request == snapshot.programs.end()) return;
+  standing.passed_over += elapsed;
+  // The cost of a hand-over is not known until it has ended.
+  if (request->phase == Phase::taking) return;
+  if (standing.passed_over < std::max(standing.turn_length(), request->turn_length())) return;
+  standing.urgency = Urgency::overdue;
+  standing.queued_at = snapshot.now;
+  standing.passed_over = {};
+  standing.turn_left = {};
+}
+
+/// Whether an allocation should first empty its own program's cache, as it would after a refusal
+/// by the driver. It need not where idle programs have the memory, and it is too late where
+/// programs are taking turns already.
+inline bool empties_own_cache_first(const Snapshot& snapshot, const ProgramState& taker) {
+  const auto is_waiting = [&](const ProgramState& other) {
+    return &other != &taker && other.phase != Phase::running && taker.competes_with(other);
+  };
+  const auto needs_busy_programs = [&](const Usage& usage) {
+    std::uint64_t bytes = snapshot.free[usage.gpu];
+    for (const ProgramState& other : snapshot.programs) {
+      if (&other != &taker && offer_of(other, taker, snapshot.now) == Offer::idle)
+        bytes += other.on(usage.gpu).resident;
+    }
+    return bytes < usage.wanted;
+  };
+  return std::ranges::none_of(snapshot.programs, is_waiting) &&
+         std::ranges::any_of(taker.gpus, needs_busy_programs);
+}
+
+/// Whether there is a wait for which `holder` should empty its caches. It may be its own. A request
+/// that only has to wake would be delayed by that.
+inline bool is_cache_wanted(const Snapshot& snapshot, const ProgramState& holder) {
+  if (holder.is_allocating()) return false;
+  return std::ranges::any_of(snapshot.programs, [&](const ProgramState& waiter) {
+    if (waiter.phase != Phase::waiting || waiter.is_stopped) return false;
+    return (waiter.is_allocating() || waiter.urgency != Urgency::request) &&
+           waiter.competes_with(holder);
+  });
+}
+
+}  // namespace vmm::run::policy

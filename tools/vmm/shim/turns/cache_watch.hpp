@@ -1,0 +1,100 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <vector>
+
+#include "policy/plan.hpp"
+#include "policy/waits.hpp"
+#include "shim/cuda_program.hpp"
+#include "shim/turns/torch_cache.hpp"
+
+namespace vmm::run {
+
+/// Empties the program's caches when programs begin to wait for each other, in case they then fit
+/// together. A cache that the program needs fills up again, so it is not emptied a second time
+/// unless the program has grown, or nobody has waited for a while.
+class CacheWatch {
+ public:
+  explicit CacheWatch(Program& program) noexcept : program_(program) {}
+
+  /// Call it several times a second.
+  void look(const Survey& survey) {
+    const bool is_wanted = policy::is_cache_wanted(survey.snapshot, survey.self());
+    if (is_emptying_) {
+      if (now() > started_at_ + policy::patience_for_caches) set_has_cache(false);
+      return;
+    }
+    std::uint64_t charged = 0;
+    for (const Device& device : program_.participant.devices) charged += device.status().charged;
+    const bool has_cache = charged > charged_before_ + charged_before_ / 10 ||
+                           (charged != 0 && now() > wanted_at_ + quiet_span);
+    if (is_wanted) wanted_at_ = now();
+    const bool can_empty = program_.status().state != State::deep && program_.has_arena();
+    if (has_cache && is_wanted && can_empty) return start_emptying(charged);
+    // One that has not allocated yet may do so before the next look.
+    const bool may_have_cache = (has_cache && can_empty) || (charged_before_ == 0 && !is_wanted);
+    if (survey.self().has_cache != may_have_cache) set_has_cache(may_have_cache);
+  }
+
+ private:
+  static constexpr Duration quiet_span = std::chrono::minutes{1};
+
+  void set_has_cache(bool has_cache) {
+    program_.participant.update([&](policy::Standing& own) { own.has_cache = has_cache; });
+    if (!has_cache) program_.participant.notify_waiters();
+  }
+
+  /// On a thread of its own, since each free waits for the device.
+  void start_emptying(std::uint64_t charged) {
+    charged_before_ = charged;
+    started_at_ = now();
+    is_emptying_ = true;
+    start_thread([this, exit_delay = program_.sleeper.delay_exit()] {
+      try {
+        if (!program_.sleeper.is_exiting()) empty_caches();
+      } catch (const std::exception& error) {
+        warn(settings().name + " cannot empty its caches: " + error.what());
+      }
+      set_has_cache(false);
+      is_emptying_ = false;
+    });
+  }
+
+  void empty_caches() {
+    const std::optional<TorchCache> torch = TorchCache::find();
+    const std::optional<Captures::Exclusion> no_captures = program_.objects.captures.try_exclude();
+    if (!no_captures) return;
+    CUcontext context = nullptr;
+    program_.run(Need::context, [&] { context = give_back_unused(); });
+    if (!torch || context == nullptr) return;
+    // Without one, the CUDA runtime would make a context on the first device.
+    program_.run(Need::context, [&] { REAL(cuCtxSetCurrent)(context); });
+    torch->empty();
+  }
+
+  /// Returns the context of a device that the program uses.
+  CUcontext give_back_unused() {
+    const std::unique_lock no_context_ends{program_.objects.primary_mutex, std::try_to_lock};
+    if (!no_context_ends) return nullptr;
+    CUcontext context = nullptr;
+    for (const Device& device : program_.participant.devices) {
+      if (device.arena() == nullptr) continue;
+      context = device.context();
+      if (program_.status().state != State::awake) continue;  // The sleep has done this.
+      const ContextScope scope{context};
+      program_.objects.give_back_unused(device);
+    }
+    return context;
+  }
+
+  Program& program_;
+  std::atomic<bool> is_emptying_ = false;
+  std::uint64_t charged_before_ = 0;  // When it last emptied them.
+  Time started_at_{};
+  Time wanted_at_ = now();
+};
+
+}  // namespace vmm::run

@@ -1,0 +1,121 @@
+#pragma once
+
+// The giver's side of a hand-over. hand_over.hpp lists the messages.
+
+#include <algorithm>
+#include <exception>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "policy/offers.hpp"
+#include "shim/cuda_program.hpp"
+
+namespace vmm::run {
+
+/// Answers one request for room, with one attempt: the taker has others to ask, and asks again.
+class Giver {
+ public:
+  Giver(Program& program, const Channel& channel) noexcept
+      : program_(program), participant_(program.participant), channel_(channel) {}
+
+  /// It sends all replies but the last.
+  void answer() {
+    const Time deadline = now() + longest_heartbeat_gap;
+    const auto request = channel_.receive<RoomRequest>([&] { return now() < deadline; });
+    if (!request) return;
+    request_ = *request;
+    const std::shared_ptr<const Listing> listing = ListingCache::current();
+    const auto taker = std::ranges::find(listing->processes, request_.taker.view(), &Process::id);
+    if (taker == listing->processes.end()) return;
+    taker_ = *taker;
+    taker_state_ = state_of(*taker_.status, taker_.id);
+    if (!is_willing() || !begin_giving()) return;
+    const AtEnd end{[&] { end_giving(); }};
+    try {
+      give();
+    } catch (const HeldUp&) {
+      leave_alone_for(policy::retry_when_held_up);
+      throw;
+    } catch (const std::exception&) {
+      has_failed_ = true;
+      leave_alone_for(policy::retry_after_failure);
+      throw;
+    }
+  }
+
+ private:
+  [[nodiscard]] bool is_taker_there() const {
+    const Status& status = *taker_.status;
+    return channel_.is_connected() && !status.life.shows_death() &&
+           now() < status.heartbeat.load() + longest_heartbeat_gap;
+  }
+
+  /// The taker has planned with a standing that may be a moment old.
+  [[nodiscard]] bool is_willing() const {
+    program_.sleeper.update_activity();
+    const policy::Offer offer = policy::offer_of(participant_.state(), taker_state_, now());
+    const bool is_as_planned = !request_.is_taken_for_idle || offer != policy::Offer::busy;
+    return offer != policy::Offer::none && is_as_planned && is_taker_there();
+  }
+
+  bool begin_giving() {
+    return participant_.update([](policy::Standing& own) {
+      return own.phase != policy::Phase::taking && !std::exchange(own.is_giving, true);
+    });
+  }
+
+  void end_giving() noexcept {
+    participant_.update([&](policy::Standing& own) {
+      own.is_giving = false;
+      own.has_failed = has_failed_;
+    });
+    participant_.news.advance();
+    if (has_given_) participant_.notify_waiters();
+  }
+
+  void leave_alone_for(Duration duration) {
+    program_.sleeper.update_activity();
+    participant_.update([&](policy::Standing& own) { own.unable_until = now() + duration; });
+  }
+
+  void give() {
+    // One that seems idle and turns out to have work on the GPU is busy, and is not waited for.
+    const SleepTerms terms{.is_wanted = [&] { return is_willing(); },
+                           .give_up_at = request_.is_taken_for_idle ? now() : request_.answer_by,
+                           .reason = "room",
+                           .taker = std::string{taker_.status->name.view()}};
+    const auto agree = [&]() -> std::optional<policy::Standing::Turn> {
+      channel_.send(Reply{.has_more = true});
+      if (!channel_.receive<Proceed>([&] { return is_taker_there(); })) return std::nullopt;
+      return policy::turn_after_giving(participant_.state(), taker_state_);
+    };
+    const auto after_piece = [&] {
+      has_given_ = true;
+      channel_.send(Reply{.has_more = true});
+      return channel_.is_connected() && !program_.sleeper.is_exiting();
+    };
+    if (program_.sleeper.is_exiting()) throw HeldUp{"it is exiting"};
+    program_.sleeper.give(demand(), terms, agree, after_piece);
+  }
+
+  [[nodiscard]] Demand demand() const {
+    Demand bytes;
+    for (const Device& device : participant_.devices) {
+      const auto share = std::ranges::find(request_.shares, device.status().uuid, &Share::device);
+      bytes.push_back(share != request_.shares.end() ? share->bytes : 0);
+    }
+    return bytes;
+  }
+
+  Program& program_;
+  Participant& participant_;
+  const Channel& channel_;
+  RoomRequest request_;
+  Process taker_;
+  policy::ProgramState taker_state_;
+  bool has_given_ = false;
+  bool has_failed_ = false;
+};
+
+}  // namespace vmm::run
