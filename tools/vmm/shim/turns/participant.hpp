@@ -73,8 +73,9 @@ class Participant {
   template <class Change>
   bool use_place(const void* call, Change change) {
     return update([&](policy::Standing& standing) {
-      if (place_.call == call) change(standing);
-      return place_.call == call;
+      if (place_.call != call) return false;
+      change(standing);
+      return true;
     });
   }
 

@@ -102,9 +102,9 @@ class RoomWait {
     });
     if (!was_waiting || !first_gpu_) return;
     ++participant_.status().turns;
-    log_event("turn", {{"gpu", *std::exchange(first_gpu_, std::nullopt)},
-                       {"seconds", waited()},
-                       {"hand_over_seconds", cost}});
+    log_event("turn",
+              {{"gpu", first_gpu_->view()}, {"seconds", waited()}, {"hand_over_seconds", cost}});
+    first_gpu_.reset();
   }
 
   /// What was granted has not been enough, or could not be used. It keeps its place.
@@ -125,7 +125,7 @@ class RoomWait {
   /// For a wait that ends without the memory.
   void report_timeout() {
     report_.say_delays();
-    log_event("timeout", {{"gpu", first_gpu_.value_or(0)}, {"seconds", waited()}});
+    log_event("timeout", {{"gpu", first_gpu_.value_or(Uuid{}).view()}, {"seconds", waited()}});
   }
 
  private:
@@ -219,8 +219,8 @@ class RoomWait {
   void note_start(const Survey& survey) {
     if (first_gpu_) return;
     const policy::Usage& first = *std::ranges::find_if(survey.self().gpus, &policy::Usage::wanted);
-    first_gpu_ = first.gpu;
-    log_event("wait", {{"gpu", first.gpu}, {"bytes", first.wanted}});
+    first_gpu_ = survey.uuid(first.gpu);
+    log_event("wait", {{"gpu", first_gpu_->view()}, {"bytes", first.wanted}});
     if (survey.self().purpose != policy::Purpose::allocation) return;
     survey.notify([&](const policy::ProgramState& other) {
       return other.has_cache && survey.self().competes_with(other);
@@ -287,7 +287,7 @@ class RoomWait {
   std::optional<HandOver> hand_over_;
   std::optional<PreciseClock::time_point> granted_at_;
   policy::RivalCosts rival_costs_;
-  std::optional<std::size_t> first_gpu_;  // Once it depends on others.
+  std::optional<Uuid> first_gpu_;  // Once it depends on others.
   std::uint64_t margin_ = 0;
   bool has_lacked_room_ = false;
   std::set<std::uint64_t> neighbour_ids_;
