@@ -78,7 +78,8 @@ class Drain {
 
   /// Whether work that has outlasted an attempt is still on a device.
   [[nodiscard]] bool has_found_work() {
-    return !is_attempting_ && !marks_.are_reached() && !is_attempting_;
+    if (is_attempting_ || marks_.empty() || LIBVMM(vmm_deep_sleep_is_asleep)()) return false;
+    return !marks_.are_reached() && !is_attempting_;  // A new attempt has marks of its own.
   }
 
   void forget_context(CUcontext context) { marks_.forget(context); }

@@ -156,6 +156,14 @@ class Sleeper {
     steps_.publish();
   }
 
+  /// Runs `work` while the devices are idle, and the program can only ask, wait and free. It can
+  /// throw `HeldUp`.
+  void while_drained(const SleepTerms& terms, const std::function<void()>& work) {
+    once_drained(Need::progress, terms, [&] {
+      if (steps_.state() != State::deep) work();
+    });
+  }
+
   /// For a thread that calls the program's libraries: an exit waits a while for the result's end.
   [[nodiscard]] std::shared_ptr<void> delay_exit() const { return exit_delays_; }
 

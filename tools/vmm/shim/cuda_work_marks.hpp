@@ -95,6 +95,11 @@ class WorkMarks {
     for (CUcontext context : contexts) marks_.emplace_back(context);
   }
 
+  [[nodiscard]] bool empty() {
+    const std::lock_guard lock{mutex_};
+    return marks_.empty();
+  }
+
   [[nodiscard]] bool are_reached() {
     const std::lock_guard lock{mutex_};
     marks_.remove_if([](const WorkMark& mark) { return mark.is_reached(); });

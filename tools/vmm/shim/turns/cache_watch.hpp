@@ -1,10 +1,12 @@
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <exception>
-#include <vector>
+#include <future>
+#include <mutex>
+#include <optional>
+#include <utility>
 
 #include "policy/plan.hpp"
 #include "policy/waits.hpp"
@@ -27,8 +29,7 @@ class CacheWatch {
       if (now() > started_at_ + policy::patience_for_caches) set_has_cache(false);
       return;
     }
-    std::uint64_t charged = 0;
-    for (const Device& device : program_.participant.devices) charged += device.status().charged;
+    const std::uint64_t charged = this->charged();
     const bool has_cache = charged > charged_before_ + charged_before_ / 10 ||
                            (charged != 0 && now() > wanted_at_ + quiet_span);
     if (is_wanted) wanted_at_ = now();
@@ -41,6 +42,7 @@ class CacheWatch {
 
  private:
   static constexpr Duration quiet_span = std::chrono::minutes{1};
+  static constexpr Duration longest_free = std::chrono::milliseconds{200};
 
   void set_has_cache(bool has_cache) {
     program_.participant.update([&](policy::Standing& own) { own.has_cache = has_cache; });
@@ -64,21 +66,50 @@ class CacheWatch {
   }
 
   void empty_caches() {
-    const std::optional<TorchCache> torch = TorchCache::find();
-    const std::optional<Captures::Exclusion> no_captures = program_.objects.captures.try_exclude();
-    if (!no_captures) return;
     CUcontext context = nullptr;
     program_.run(Need::context, [&] { context = give_back_unused(); });
+    const std::optional<TorchCache> torch = TorchCache::find();
     if (!torch || context == nullptr) return;
-    // Without one, the CUDA runtime would make a context on the first device.
-    program_.run(Need::context, [&] { REAL(cuCtxSetCurrent)(context); });
-    torch->empty();
+    // A free waits for the device with the allocator locked, and work there may be waiting for the
+    // program's next allocation. So that work must end first.
+    const SleepTerms terms{[] { return true; }, started_at_ + policy::patience_for_caches};
+    try {
+      program_.sleeper.while_drained(terms, [&] { empty_torch_cache(*torch, context); });
+    } catch (const HeldUp&) {
+      return;  // The cache goes with the rest of the memory.
+    }
+  }
+
+  /// A thread that stands at the gate may have the allocator's lock. So yet another thread takes
+  /// that, and this one waits only for as long as memory is being freed.
+  void empty_torch_cache(const TorchCache& torch, CUcontext context) {
+    std::promise<void> promise;
+    const std::future<void> ended = promise.get_future();
+    start_thread([this, torch, context, promise = std::move(promise),
+                  exit_delay = program_.sleeper.delay_exit()]() mutable {
+      const std::optional<Captures::Exclusion> no_captures =
+          program_.objects.captures.try_exclude();
+      // Without a context, the CUDA runtime would make one on the first device.
+      if (no_captures && REAL(cuCtxSetCurrent)(context) == CUDA_SUCCESS) torch.empty();
+      promise.set_value();
+    });
+    for (std::uint64_t before = unlimited; charged() < before;) {
+      before = charged();
+      if (ended.wait_for(longest_free) == std::future_status::ready) return;
+    }
+  }
+
+  [[nodiscard]] std::uint64_t charged() const {
+    std::uint64_t bytes = 0;
+    for (const Device& device : program_.participant.devices) bytes += device.status().charged;
+    return bytes;
   }
 
   /// Returns the context of a device that the program uses.
   CUcontext give_back_unused() {
     const std::unique_lock no_context_ends{program_.objects.primary_mutex, std::try_to_lock};
-    if (!no_context_ends) return nullptr;
+    const std::optional<Captures::Exclusion> no_captures = program_.objects.captures.try_exclude();
+    if (!no_context_ends || !no_captures || LIBVMM(vmm_deep_sleep_is_asleep)()) return nullptr;
     CUcontext context = nullptr;
     for (const Device& device : program_.participant.devices) {
       if (device.arena() == nullptr) continue;
