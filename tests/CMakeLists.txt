@@ -5,8 +5,8 @@ set(host_sources unit/*.cpp coding/*.cpp)
 set(cuda_sources cuda/*.cpp cuda/*.cu support/cuda/*.cu)
 set(hip_sources hip/*.cpp)
 
-# On a GPU, the suite makes and compares gigabytes.
-set_source_files_properties(support/bytes.cpp PROPERTIES
+# On a GPU, the suite makes and compares gigabytes. The simulation runs for simulated hours.
+set_source_files_properties(support/bytes.cpp unit/command_simulation.cpp PROPERTIES
                             COMPILE_OPTIONS -O2 SKIP_UNITY_BUILD_INCLUSION ON)
 
 foreach(backend IN LISTS vmm_backends)

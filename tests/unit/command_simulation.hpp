@@ -129,6 +129,7 @@ class Machine {
     Time looked_at{};
     Time look_at{};
     Duration work_left{};
+    Duration waited{};
     bool is_saved = false;
     bool has_ended = false;
     std::optional<HandOver> hand_over;
@@ -145,6 +146,8 @@ class Machine {
     state(i).is_stopped = script.stopped_from <= elapsed() && elapsed() < script.stopped_until;
     if (state(i).is_stopped) return give_up_hand_over(i);
 
+    life.waited = state(i).phase == Phase::running ? Duration{} : life.waited + tick;
+    life.record.longest_wait = std::max(life.record.longest_wait, life.waited);
     if (life.work_left <= Duration{} && world_.now >= life.next_burst) {
       life.work_left = script.burst;
       life.burst_start = world_.now;
@@ -190,7 +193,6 @@ class Machine {
   void end(std::size_t i) {
     give_up_hand_over(i);
     for (Usage& usage : state(i).gpus) world_.free[usage.gpu] += usage.resident;
-    if (state(i).phase != Phase::running) note_wait(i);
     state(i) = {};
     lives_[i].has_ended = true;
     lives_[i].record.ended_at = elapsed();
@@ -214,7 +216,23 @@ class Machine {
       // Those that look in the same tick see the same plan, which is out of date for all but one.
       if (decisions.empty()) decisions = plan(world_);
       life.look_at = std::min(world_.now + polling_interval, decisions[i].look_again_at);
-      if (decisions[i].step == Step::take && !state(i).is_giving) ask_givers(i, decisions[i].gifts);
+      if (decisions[i].step != Step::take || state(i).is_giving) continue;
+      check(state(i), decisions[i]);
+      ask_givers(i, decisions[i].gifts);
+    }
+  }
+
+  /// Throws unless the gifts complete the request, and take no more than it lacks.
+  void check(const ProgramState& taker, const Decision& decision) const {
+    for (const Usage& usage : taker.gpus) {
+      std::uint64_t given = 0;
+      for (const Gift& gift : decision.gifts) given += gift.gpu == usage.gpu ? gift.bytes : 0;
+      if (given + world_.free[usage.gpu] < usage.wanted || given > usage.wanted)
+        throw std::logic_error{"the gifts do not match the request"};
+    }
+    for (const Gift& gift : decision.gifts) {
+      if (gift.offer == Offer::busy && world_.programs[gift.giver].priority > taker.priority)
+        throw std::logic_error{"a busy program gives to one of a lower priority"};
     }
   }
 
@@ -317,15 +335,9 @@ class Machine {
     if (!hand_over.gifts.empty()) life.record.hand_overs.push_back(cost);
     const RivalCosts rival_costs = hand_over.rival_costs;
     give_up_hand_over(i);
-    note_wait(i);
     state(i).be_served(world_.now, cost, rival_costs);
     state(i).is_asleep = false;
     life.last_use = world_.now;
-  }
-
-  void note_wait(std::size_t i) {
-    Duration& longest = lives_[i].record.longest_wait;
-    longest = std::max(longest, world_.now - state(i).waiting_since);
   }
 
   [[nodiscard]] bool is_working(std::size_t i) const {

@@ -1,9 +1,11 @@
 """Programs that do not fit together. They need a device whose size the test can choose."""
 
+import json
 import random
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from programs import CLIENT, COMMAND, MIB, OUT_OF_MEMORY, Machine, needs_command, wait_until
@@ -32,6 +34,31 @@ def keep_busy(client):
     """A wait for a stream that does not go on is a call in flight."""
     client("call('cuda_stand_in_hold_stream', held := get('cuStreamCreate', 1))")
     client("threading.Thread(target=lambda: (use(), call('cuStreamSynchronize', held))).start()")
+
+
+def train(client):
+    """It counts its steps, each of which checks and rewrites the end of every buffer."""
+    client.define("""
+        steps, is_training = 0, True
+        def step_on():
+            global steps
+            use()
+            for address in buffers:
+                fill(address + 19 * MIB, 4096, 0)
+            while is_training:
+                for address in buffers:
+                    assert read(address + 19 * MIB, 4096) == [steps % 256]
+                    fill(address + 19 * MIB, 4096, (steps + 1) % 256)
+                steps += 1
+                time.sleep(0.005)
+        (trainer := threading.Thread(target=step_on, daemon=True)).start()
+    """)
+    return client
+
+
+def events(log, kind):
+    lines = log.read_text().splitlines() if log.exists() else []
+    return [event for event in map(json.loads, lines) if event["event"] == kind]
 
 
 def test_an_idle_program_gives_only_the_shortfall_and_takes_it_back():
@@ -69,7 +96,7 @@ def test_what_can_never_fit_fails_at_once_and_disturbs_nobody():
         assert machine.state("first") == "awake"
 
 
-def test_a_call_waits_for_a_busy_program_or_times_out():
+def test_a_call_waits_for_one_that_is_in_flight_in_another_program_or_times_out():
     with Machine(100) as machine:
         busy = start(machine, "busy", 4)
         keep_busy(busy)
@@ -238,3 +265,223 @@ def test_a_thread_that_is_cancelled_while_it_waits_for_room_finishes_its_call():
         other.kill()
         assert client("libc.pthread_join(thread, None)") == 0
         assert client(CHECK)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_busy_programs_take_turns_at_the_defaults(count):
+    with Machine(40 * count - 10) as machine:
+        clients = [machine.start(f"p{i}") for i in range(count)]
+        for client in clients:
+            assert client(HOLD.format(2)) == 2
+            train(client)
+        wait_until(lambda: all(row["turns"] >= 2 for row in machine.rows()))
+        for client in clients:
+            before = client("steps")
+            wait_until(lambda client=client, before=before: client("steps") > before)
+
+
+def test_a_request_goes_ahead_of_a_program_that_waits_for_its_turn(tmp_path):
+    log = tmp_path / "log"
+    with Machine(60) as machine:
+        server = start(machine, "server", 2, f"--log={log}")
+        time.sleep(0.2)
+        machine.do("sleep", "server")
+        waiter = start(machine, "waiter", 0, f"--log={log}")
+        waiter.define("""
+            def keep_calling():
+                use()
+                while True:
+                    synchronize(), time.sleep(0.01)
+            threading.Thread(target=keep_calling, daemon=True).start()
+        """)
+        keeper = start(machine, "keeper", 2, "--minimum-stay=1h")
+        waiter.send(HOLD.format(2))
+        wait_until(lambda: machine.state("waiter") == "waiting")
+        server.send(CHECK)
+        wait_until(lambda: machine.state("server") == "waiting")
+        keeper.kill()
+        assert (server.answer(), waiter.answer()) == (True, 2)
+    assert events(log, "turn")[0]["name"] == "server"
+
+
+def test_a_busy_program_keeps_its_memory_from_a_lower_priority_and_the_wait_says_so(capfd):
+    with Machine(100) as machine:
+        busy = start(machine, "busy", 4, "--priority=1")
+        keep_busy(busy)
+        waiter = machine.start("waiter")
+        waiter.send("read(allocate(40 * MIB), MIB)")
+        said = []
+        wait_until(lambda: said.append(capfd.readouterr().err) or said[-1].endswith("\n"))
+        assert "".join(said) == (
+            "vmm run: waiter waits for 40 MiB on device 0, where 20 MiB is free; "
+            "busy has 80 MiB, and is busy with a higher priority\n"
+        )
+        busy("function('cuda_stand_in_release_streams')()")
+        assert waiter.answer() == [1]
+
+
+def test_a_waiter_that_cannot_be_served_takes_nothing_and_holds_up_nobody():
+    with Machine(200) as machine:
+        keeper, server = start(machine, "keeper", 5, "--minimum-stay=1h"), start(machine, "idle", 1)
+        large = machine.start("large")
+        large.send("read(allocate(160 * MIB), MIB)")
+        wait_until(lambda: machine.state("large") == "waiting")
+        time.sleep(0.3)
+        assert machine.row("idle")["sleeps"] == 0
+        machine.do("sleep", "idle")
+        assert server(CHECK)
+        keeper.kill()
+        assert large.answer() == [1]
+
+
+def test_nobody_gives_while_another_giver_is_held_up():
+    with Machine(130) as machine:
+        held_up, _ = start(machine, "held up", 3), start(machine, "idle", 3)
+        keep_busy(held_up)
+        assert machine.start("asker", "--timeout=0.5")("allocate(100 * MIB)") == OUT_OF_MEMORY
+        assert machine.row("idle")["sleeps"] == 0
+
+
+def test_a_program_with_work_on_the_gpu_is_busy_although_it_makes_no_call():
+    with Machine(130) as machine:
+        working = start(machine, "working", 3)
+        working("call('cuda_stand_in_hold_stream', held := get('cuStreamCreate', 1))")
+        working("fill(buffers[0], 1, 0, held)")
+        start(machine, "idle", 3)
+        time.sleep(0.3)
+        assert start(machine, "asker", 2)(CHECK)
+        assert (machine.state("working"), machine.state("idle")) == ("awake", "asleep")
+
+
+def test_a_program_whose_calls_outlast_the_first_attempts_still_gives():
+    with Machine(100) as machine:
+        slow = start(machine, "slow", 4)
+        slow.define("""
+            def run_long_kernels():
+                use()
+                while True:
+                    call("cuLaunchHostFunc", 0, ctypes.CDLL(None).usleep, 2_100_000)
+                    synchronize()
+            threading.Thread(target=run_long_kernels, daemon=True).start()
+        """)
+        assert machine.start("asker")("read(allocate(40 * MIB), MIB)") == [1]
+
+
+def test_a_program_that_has_begun_waits_for_one_that_cannot_save_its_memory(capfd):
+    with Machine(128) as machine:
+        giver, asker = machine.start("giver", "--max-host=0"), start(machine, "asker", 1)
+        giver("scramble(allocate(80 * MIB), 80 * MIB)")
+        asker.send("read(allocate(60 * MIB), MIB)")
+        wait_until(lambda: "giver cannot give room" in capfd.readouterr().err)
+        time.sleep(0.3)
+        giver.kill()
+        assert asker.answer() == [1]
+
+
+def test_a_small_allocation_is_not_kept_behind_a_large_one_of_the_same_program():
+    with Machine(200) as machine:
+        start(machine, "keeper", 4, "--minimum-stay=1h")
+        start(machine, "idle", 5)
+        both = machine.start("both")
+        both("threading.Thread(target=lambda: (use(), allocate(160 * MIB)), daemon=True).start()")
+        wait_until(lambda: machine.state("both") == "waiting")
+        assert both("read(allocate(40 * MIB), MIB)") == [1]
+        assert both("allocate(202 * MIB)") == OUT_OF_MEMORY
+
+
+def test_programs_that_want_two_gpus_in_opposite_orders_both_get_them():
+    with Machine(60, VMM_CUDA_STAND_IN_DEVICES="2") as machine:
+        clients = [machine.start(name) for name in "ab"]
+        for client, order in zip(clients, ((0, 1), (1, 0)), strict=True):
+            client.send(f"len(both := [(use(i), allocate(40 * MIB, i + 5)) for i in {order}])")
+        assert [client.answer() for client in clients] == [2, 2]
+        for _ in range(2):
+            for client in clients:
+                client.send("[call('cuCtxSetCurrent', c) or read(a, MIB) for c, a in both]")
+            assert [client.answer() for client in clients] == [[[5], [6]], [[6], [5]]]
+
+
+def test_a_pool_gives_up_what_it_keeps_before_anybody_sleeps():
+    with Machine(128) as machine:
+        holder = start(machine, "holder", 1)
+        holder("(pool := keep_in_pool(create_pool()))")
+        holder("call('cuMemFreeAsync', from_pool(pool, 64 * MIB), 0), synchronize()")
+        train(holder)
+        assert start(machine, "asker", 3)(CHECK)
+        assert machine.row("holder")["sleeps"] == 0
+
+
+TORCH = """
+import sys, torch
+def allocate(mib): return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+for line in sys.stdin: print(repr(eval(line)), flush=True)
+"""
+
+
+def start_torch(machine, *options):
+    pytest.importorskip("torch")
+    client = machine.spawn(COMMAND, "run", "--name=torch", *options, sys.executable, "-c", TORCH)
+    assert client("len(kept := allocate(20).copy_(torch.full([20 << 20], 7))), len(allocate(80))")
+    return client
+
+
+def test_pytorch_empties_its_own_cache_before_it_waits():
+    with Machine(220) as machine:
+        torch = start_torch(machine, "--timeout=20s")
+        start(machine, "keeper", 5, "--minimum-stay=1h")
+        assert torch("len(allocate(90)) >> 20, kept.cpu().min().item()") == (90, 7)
+        assert machine.row("torch")["turns"] == 0
+
+
+def test_pytorch_empties_its_cache_for_another_program_before_it_sleeps():
+    with Machine(160) as machine:
+        torch = start_torch(machine)
+        assert start(machine, "asker", 6)(CHECK)
+        assert torch("torch.cuda.memory_reserved() >> 20, kept.cpu().min().item()") == (20, 7)
+        assert machine.row("torch")["sleeps"] == 0
+
+
+def test_pytorch_can_allocate_while_its_cache_is_wanted_and_its_work_waits_for_it():
+    with Machine(160) as machine:
+        torch = start_torch(machine)
+        torch.define("""
+            import ctypes
+            libc, semaphore = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+            ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(None, libc.sem_wait, semaphore)
+        """)
+        asker = machine.start("asker")
+        asker.send(HOLD.format(6))
+        wait_until(lambda: machine.state("asker") == "waiting")
+        time.sleep(0.2)
+        assert torch("len(allocate(2)) >> 20, libc.sem_post(semaphore)") == (2, 0)
+        assert asker.answer() == 6
+
+
+def test_a_busy_program_gets_host_memory_ahead_for_what_a_sleeper_will_need():
+    with Machine(200) as machine:
+        server = start(machine, "server", 4)
+        machine.do("sleep", "server")
+        train(start(machine, "trainer", 8))
+        wait_until(lambda: machine.row("trainer")["host_bytes"] >= 40 * MIB)
+        row = machine.row("trainer")
+        assert (row["sleeps"], row["host_bytes"] <= 60 * MIB) == (0, True)
+        assert server(CHECK)
+
+
+def test_waiters_leave_the_processor_alone():
+    """Each time that a thread waits, the kernel counts a switch."""
+
+    def switches(client):
+        files = Path(f"/proc/{client.pid}/task").glob("*/status")
+        lines = [line for file in files for line in file.read_text().splitlines()]
+        return sum(int(line.split()[1]) for line in lines if line.startswith("voluntary_ctxt"))
+
+    with Machine(100) as machine:
+        start(machine, "keeper", 4, "--minimum-stay=1h")
+        waiter = machine.start("waiter")
+        waiter.send("allocate(40 * MIB)")
+        wait_until(lambda: machine.state("waiter") == "waiting")
+        time.sleep(0.2)
+        before, begun = switches(waiter), time.monotonic()
+        time.sleep(1)
+        assert switches(waiter) - before <= 40 * (time.monotonic() - begun)

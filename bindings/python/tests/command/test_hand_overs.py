@@ -1,0 +1,108 @@
+"""One side of a hand-over is killed or stopped at one of its steps.
+
+A step is a call of the driver, at which the stand-in holds the thread that makes it. Each test
+takes a few of the steps. With VMM_EVERY_STEP=1 it takes them all.
+"""
+
+import itertools
+import os
+import signal
+import time
+from collections.abc import Iterator
+
+import pytest
+from programs import MIB, Client, Machine, needs_command, wait_until
+
+pytestmark = [pytest.mark.stand_in, needs_command]
+
+# Two of them do not fit on a device of 20 MiB.
+PROGRAM = """
+    stand_in = ctypes.CDLL(os.environ["VMM_RUN_DRIVER"])
+    buffers = [allocate(4 * MIB), allocate(4 * MIB), allocate_mapped(4 * MIB)]
+    expected = [scramble(address, 4 * MIB) for address in buffers]
+
+    def is_intact():
+        return [checksum(address, 4 * MIB) for address in buffers] == expected
+
+    def signal_at(step, number, witness):
+        def act():
+            while not stand_in.cuda_stand_in_is_call_held():
+                time.sleep(0.001)
+            open(witness, "w").close()
+            os.kill(os.getpid(), number)
+            stand_in.cuda_stand_in_release_call()
+        stand_in.cuda_stand_in_hold_call(step)
+        threading.Thread(target=act, daemon=True).start()
+"""
+
+
+def steps(first: int) -> Iterator[int]:
+    every = os.environ.get("VMM_EVERY_STEP") == "1"
+    return itertools.count(1) if every else (first * 2**n for n in itertools.count())
+
+
+def start(machine: Machine, name: str) -> Client:
+    client = machine.start(name)
+    client.define(PROGRAM)
+    return client
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("side", ["giver", "taker"])
+def test_the_others_go_on_and_nothing_is_lost(tmp_path, side, blow):
+    for count, step in enumerate(steps(first=3 if blow == signal.SIGKILL else 5)):
+        witness = tmp_path / str(step)
+        with Machine(20) as machine:
+            taker = start(machine, "taker")
+            machine.do("sleep", "taker")
+            giver = start(machine, "giver")
+            victim, other = (giver, taker) if side == "giver" else (taker, giver)
+            victim(f"signal_at({step}, {blow:d}, {str(witness)!r})")
+            taker.send("is_intact()")
+            wait_until(
+                lambda taker=taker, witness=witness: witness.exists() or taker.has_answered()
+            )
+            if not witness.exists():
+                assert count > 2
+                break
+            if other is giver:
+                giver.send("is_intact()")
+            if blow == signal.SIGSTOP:
+                wait_until(lambda: machine.state(side) == "stopped")
+                victim.send_signal(signal.SIGCONT)
+                assert (victim.answer() if victim is taker else victim("is_intact()")) is True, step
+            assert other.answer() is True, step
+
+
+def test_a_taker_that_stays_stopped_holds_up_nobody(tmp_path):
+    """It has been granted the memory, and has not taken any yet."""
+    with Machine(20) as machine:
+        taker = start(machine, "taker")
+        machine.do("sleep", "taker")
+        giver = start(machine, "giver")
+        giver(f"signal_at(1, {signal.SIGSTOP:d}, {str(tmp_path / 'held')!r})")
+        taker.send("is_intact()")
+        wait_until(lambda: machine.state("giver") == "stopped")
+        taker.send_signal(signal.SIGSTOP)
+        giver.send_signal(signal.SIGCONT)
+        assert giver("is_intact()") is True
+        assert machine.start("third")("read(allocate(16 * MIB), MIB)") == [1]
+        taker.send_signal(signal.SIGCONT)
+        assert taker.answer() is True
+
+
+def test_the_taker_loads_while_the_giver_still_saves():
+    """At some step of the giver's, the taker has loaded a part of what it lacked."""
+    for step in itertools.count(20, 10):
+        with Machine(14) as machine:
+            taker = start(machine, "taker")
+            machine.do("sleep", "taker")
+            giver = start(machine, "giver")
+            giver(f"stand_in.cuda_stand_in_hold_call({step})")
+            taker("(reader := threading.Thread(target=lambda: (use(), is_intact()))).start()")
+            while not giver("stand_in.cuda_stand_in_is_call_held()"):
+                assert taker("reader.is_alive()"), "the hand-over has ended"
+            time.sleep(0.2)
+            has_some = taker("stand_in.cuda_stand_in_bytes_in_use()") >= 4 * MIB
+            if has_some and giver("stand_in.cuda_stand_in_bytes_in_use()") >= 4 * MIB:
+                break
