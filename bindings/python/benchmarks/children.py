@@ -9,7 +9,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import vmm
 
@@ -38,36 +38,51 @@ def python_program(source: str, launcher: Sequence[str] = ()) -> Iterator[Callab
         yield run
 
 
-@contextlib.contextmanager
+def unused_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        return unused.getsockname()[1]
+
+
 def http_server(
     command: Sequence[str], environment: Mapping[str, str] | None = None
-) -> Iterator[Callable[[str, object], Any]]:
-    """Yields a function that posts JSON to a path, once the server says that it is healthy."""
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
+) -> contextlib.AbstractContextManager[Callable[..., Any]]:
+    """For a server that takes `--host` and `--port`, and answers at /health."""
+    port = unused_port()
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    return running_server(command, port, "/health", environment)
+
+
+@contextlib.contextmanager
+def running_server(
+    command: Sequence[str],
+    port: int,
+    health_path: str,
+    environment: Mapping[str, str] | None = None,
+    output: IO[str] | None = None,
+) -> Iterator[Callable[..., Any]]:
+    """Yields a function that posts JSON to a path, or gets the path if it is given no body."""
     url = f"http://127.0.0.1:{port}"
 
-    def post(path: str, body: object) -> Any:
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(url + path, json.dumps(body).encode(), headers)
+    def send(path: str, body: object = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(url + path, data, {"Content-Type": "application/json"})
         with urllib.request.urlopen(request) as response:
             return json.loads(response.read() or "null")
 
-    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(command, env=environment) as server:
+    with subprocess.Popen(command, env=environment, stdout=output, stderr=output) as server:
         try:
-            while not _is_healthy(url):
+            while not _answers(url + health_path):
                 if server.poll() is not None:
                     raise RuntimeError(f"the server has ended with status {server.returncode}")
                 time.sleep(0.1)
-            yield post
+            yield send
         finally:
             server.terminate()
 
 
-def _is_healthy(url: str) -> bool:
+def _answers(url: str) -> bool:
     try:
-        urllib.request.urlopen(f"{url}/health").close()
+        urllib.request.urlopen(url).close()
     except OSError:
         return False
     return True

@@ -14,7 +14,8 @@ import ctypes
 nvml, old, new = ctypes.CDLL("libnvidia-ml.so.1"), (ctypes.c_uint64 * 3)(), (ctypes.c_uint64 * 5)()
 assert nvml.nvmlInit_v2() == 0
 device = ctypes.c_void_p({device})
-assert nvml.nvmlDeviceGetMemoryInfo(device, old) == nvml.nvmlDeviceGetMemoryInfo_v2(device, new) == 0
+assert nvml.nvmlDeviceGetMemoryInfo(device, old) == 0
+assert nvml.nvmlDeviceGetMemoryInfo_v2(device, new) == 0
 assert [new[1], new[3], new[4]] == list(old) and new[2] == 0
 print([size >> 20 for size in old])
 """
