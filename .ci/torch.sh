@@ -12,7 +12,7 @@ stage_torch() {
   local without_pytorch=(bindings/python/tests/command/test_{backing_off,constructors,differential}.py
     bindings/python/tests/command/test_{entry_library,objects,registry,signals_and_exit}.py
     bindings/python/tests/command/test_{sleep,stand_in_driver,turns}.py
-    bindings/python/tests/command/test_{containers,nvml,steering,watching}.py)
+    bindings/python/tests/command/test_{containers,nvml,recipes,steering,watching}.py)
   VMM_PACKAGES=$wheels VMM_WALK_SEEDS=2,3 scripts/test-torch newest -- --numprocesses="$(nproc)" \
     "${without_pytorch[@]/#/--ignore=}"
 }

@@ -4,7 +4,7 @@ pip install gguf jax[cuda13]
 python turns.py --llama-server PATH --ollama PATH [--rows two cache chat ollama four]
 
 A ballast outside vmm shrinks the GPU to --card, beside the contexts that exist by then. The
-programs start ahead of their rows. docs/benchmarks.md has the method.
+programs start ahead of their rows. docs/turns_benchmark.md has the method.
 """
 
 import argparse

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 from programs import CLIENT, COMMAND, MIB, Machine, needs_command, wait_until
 
-# What follows it is process 1. It has its own /proc, network, /dev/shm and /var/tmp.
+# What follows it is process 1, with no capabilities and its own /proc, network, /dev/shm and /var/tmp.
 CONTAINER = [
     *("unshare", "--map-current-user", "--keep-caps", "--pid", "--kill-child", "--mount-proc"),
     *("--net", "--ipc", "--uts", "sh", "-ec"),
     'mount -t tmpfs none /dev/shm; mount -t tmpfs none /var/tmp; exec "$@"',
-    "sh",
+    *("sh", "setpriv", "--no-new-privs", "--bounding-set=-all", "--inh-caps=-all"),
 ]
 
 pytestmark = [pytest.mark.gpu, pytest.mark.stand_in, needs_command]
@@ -32,6 +32,7 @@ def start_in_container(machine, name, *options):
     program = [sys.executable, "-S", CLIENT]
     client = machine.spawn(*CONTAINER, COMMAND, "run", f"--name={name}", *options, *program)
     assert client("os.getpid()") == 1
+    assert "CapEff:\t0000000000000000" in client("open('/proc/self/status').read()")
     return client
 
 
