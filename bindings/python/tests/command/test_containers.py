@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 from programs import CLIENT, COMMAND, MIB, Machine, needs_command, wait_until
 
-# What follows it is process 1, with no capabilities and its own /proc, network, /dev/shm and /var/tmp.
+# What follows it is process 1, with no capabilities. It has its own /proc, network, /dev/shm and
+# /var/tmp.
 CONTAINER = [
     *("unshare", "--map-current-user", "--keep-caps", "--pid", "--kill-child", "--mount-proc"),
     *("--net", "--ipc", "--uts", "sh", "-ec"),
