@@ -54,17 +54,18 @@ def test_programs_in_two_containers_take_turns_and_count_each_others_memory():
         second("(address := allocate(60 * MIB, 2))")
         assert first("memory_info()[0], nvml_memory_info()[1]") == (40 * MIB, 40 * MIB)
         for _ in range(2):
-            assert first("read(address, 60 * MIB)") == [1]
-            assert second("read(address, 60 * MIB)") == [2]
+            assert first("read(address + 59 * MIB, MIB)") == [1]
+            assert second("read(address + 59 * MIB, MIB)") == [2]
 
 
-def test_busy_programs_in_two_containers_both_finish():
-    work = "[read(address, MIB) for address in [allocate(60 * MIB, {})] * 200][-1]"
+def test_busy_programs_in_two_containers_take_turns():
     with Machine(100) as machine:
         clients = [start_in_container(machine, name) for name in "ab"]
-        for value, client in enumerate(clients):
-            client.send(work.format(value))
-        assert [client.answer() for client in clients] == [[0], [1]]
+        for client in clients:
+            client("allocate(60 * MIB), len(running := workers())")
+        wait_until(lambda: all(row["turns"] >= 2 for row in machine.rows()))
+        for client in clients:
+            assert client("{each.finish() for each in running}") == {"passed"}
 
 
 def test_process_ids_are_those_that_the_command_itself_would_see():

@@ -10,6 +10,8 @@ pytestmark = needs_command
 RUN_OPTIONS = {
     "--name": "chat",
     "--idle": "30s",
+    "--deep-idle": "never",
+    "--log": "-",
     "--limit": "20g",
     "--priority": "-1",
     "--minimum-stay": "200ms",
@@ -17,7 +19,7 @@ RUN_OPTIONS = {
     "--max-host": "512MiB",
     "--spill": ".",
 }
-OTHER_OPTIONS = {"--json", "--deep", "--version"}
+OTHER_OPTIONS = {"--json", "--deep", "--hold", "--interval", "--count", "--version"}
 JSON_TYPES = {
     "name": str,
     "pid": int,
@@ -27,6 +29,23 @@ JSON_TYPES = {
     "paused_bytes": int,
     "host_bytes": int,
     "disk_bytes": int,
+    "id": str,
+    "partial": bool,
+    "held": bool,
+    "priority": int,
+    "limit_bytes": int,
+    "waited_seconds": float,
+    "sleeps": int,
+    "turns": int,
+    "gpus": list,
+}
+GPU_KEYS = {
+    "uuid",
+    "limit_bytes",
+    "resident_bytes",
+    "unpausable_bytes",
+    "paused_bytes",
+    "wanted_bytes",
 }
 
 
@@ -36,13 +55,20 @@ def test_the_options_are_those_that_were_promised():
         machine.do("run", *(word for pair in RUN_OPTIONS.items() for word in pair), "--", "true")
         machine.do("run", *map("=".join, RUN_OPTIONS.items()), "true")
         assert re.fullmatch(r"vmm \d+\.\d+\.\d+\n", machine.do("--version"))
-        for command in (["sleep"], ["sleep", "--deep"], ["wake"]):
+        for command in (
+            ["sleep"],
+            ["sleep", "--deep"],
+            ["sleep", "--hold"],
+            ["wake"],
+            ["set", "--limit=1g"],
+        ):
             assert machine.vmm(*command, "nobody").returncode == 1
 
 
 @pytest.mark.gpu
 def test_the_json_has_the_keys_that_were_promised():
     with Machine() as machine:
-        machine.start("a")("allocate(2 * MIB)")
+        machine.start("a", "--limit=1g")("allocate(2 * MIB)")
         row = machine.row("a")
     assert {key: type(value) for key, value in row.items()} == JSON_TYPES
+    assert set(row["gpus"][0]) == GPU_KEYS

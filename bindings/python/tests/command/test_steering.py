@@ -68,6 +68,38 @@ def test_a_stopped_program_is_not_changed_behind_the_back_of_whoever_asked():
         assert machine.row("a")["priority"] == 0
 
 
+@pytest.mark.stand_in
+def test_a_raised_priority_ends_a_wait():
+    with Machine(100) as machine:
+        busy = machine.start("busy", "--priority=1")
+        busy("allocate(60 * MIB), len(running := workers())")
+        waiter = machine.start("waiter", "--timeout=never")
+        waiter.send("read(allocate(60 * MIB, 4), 1)")
+        wait_until(lambda: machine.state("waiter") == "waiting")
+        time.sleep(0.5)
+        assert not waiter.has_answered()
+        machine.do("set", "waiter", "--priority=2")
+        assert waiter.answer() == [4]
+        assert busy("{each.finish() for each in running}") == {"passed"}
+
+
+@pytest.mark.parametrize(("options", "state"), [([], "asleep"), (["--deep"], "deep")])
+def test_a_held_program_stays_asleep_until_it_is_woken(options, state):
+    with Machine() as machine:
+        client = machine.start("a")
+        address = client("allocate(4 * MIB, 9)")
+        machine.do("sleep", "--hold", *options, "a")
+        client.send(f"read({address}, 4 * MIB)")
+        time.sleep(0.5)
+        row = machine.row("a")
+        assert (row["state"], row["held"], row["resident_bytes"]) == (state, True, 0)
+        assert f" {state},held " in machine.do("ps")
+        assert not client.has_answered()
+        machine.do("wake", "a")
+        assert client.answer() == [9]
+        assert not machine.row("a")["held"]
+
+
 @pytest.mark.parametrize("options", [[], ["--idle=100ms"]])
 def test_an_idle_program_goes_on_to_a_deep_sleep_each_time(options):
     with Machine() as machine:

@@ -87,6 +87,36 @@ def test_a_partial_sleep_is_told_from_a_whole_one():
         assert seen() == ("asleep", False, "asleep", 0)
 
 
+def test_a_wait_a_turn_and_a_sleep_are_counted_and_logged(tmp_path):
+    log = tmp_path / "events"
+    with Machine(100) as machine:
+        busy = machine.start("busy", "--priority=1", f"--log={log}")
+        busy("allocate(60 * MIB), len(running := workers())")
+        waiter = machine.start("waiter", "--timeout=never", f"--log={log}")
+        waiter.send("allocate(60 * MIB)")
+        wait_until(lambda: machine.row("waiter")["waited_seconds"] > 0.3)
+        values = metrics(machine)
+        assert values["vmm_state", "waiter", "waiting"] == 1
+        assert values["vmm_state", "waiter", "awake"] == 0
+        assert values["vmm_wanted_bytes", "waiter", FIRST_GPU] >= 60 * MIB
+        assert values["vmm_current_wait_seconds", "waiter"] > 0.3
+        assert ("vmm_limit_bytes", "waiter", FIRST_GPU) not in values
+
+        busy("[each.finish() for each in running]")
+        waiter.answer()
+        counts = {row["name"]: (row["sleeps"], row["turns"]) for row in machine.rows()}
+        assert counts == {"busy": (1, 0), "waiter": (0, 1)}
+        values = metrics(machine)
+        assert values["vmm_waited_seconds_total", "waiter"] > 0.3
+        assert values["vmm_current_wait_seconds", "waiter"] == 0
+        assert values["vmm_given_bytes_total", "busy"] == machine.row("busy")["paused_bytes"] > 0
+
+        by_kind = {(event["name"], event["event"]): event for event in events(log)}
+        assert by_kind["waiter", "wait"]["gpu"] == FIRST_GPU
+        assert by_kind["waiter", "turn"]["seconds"] > 0.3
+        assert by_kind["busy", "sleep"].items() >= {"reason": "room", "for": "waiter"}.items()
+
+
 def test_the_log_can_be_rotated_and_its_loss_is_said_once(tmp_path, capfd):
     (log := tmp_path / "logs" / "events").parent.mkdir()
     with Machine() as machine:
