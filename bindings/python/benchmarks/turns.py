@@ -68,12 +68,14 @@ def largest_lead(runs: Sequence[list[float]]) -> float:
 
 
 def print_hand_overs(programs: Programs) -> None:
-    seconds = [event["hand_over_seconds"] for event in programs.events("turn")]
-    print_figure("  turns", len(seconds))
-    if len(seconds) > 2:
-        print_figure("  the median hand-over: s", statistics.median(seconds))
-        print_figure("  the first: s", seconds[0])
-        print_figure("  the longest: s", max(seconds))
+    """A wake lasts as long as its hand-over, since it loads each piece when another has left."""
+    wakes = [event for event in programs.events("wake") if event["bytes"] != 0]
+    print_figure("  hand-overs", len(wakes))
+    if len(wakes) > 2:
+        first, *later = (wake["seconds"] / wake["bytes"] for wake in wakes)
+        print_figure("  median GiB", statistics.median(wake["bytes"] for wake in wakes) / GIB)
+        print_figure("  median ms for each GiB", statistics.median(later) * GIB * 1e3)
+        print_figure("  the first, relative to that", first / statistics.median(later), at_most=2)
 
 
 def start_trainers(

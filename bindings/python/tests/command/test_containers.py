@@ -59,13 +59,20 @@ def test_programs_in_two_containers_take_turns_and_count_each_others_memory():
 
 
 def test_busy_programs_in_two_containers_take_turns():
-    with Machine(100) as machine:
+    keep_busy = """
+        address, seen = allocate(12 * MIB, 5), set()
+        def work():
+            use()
+            while True:
+                seen.update(read(address, MIB))
+        threading.Thread(target=work, daemon=True).start()
+    """
+    with Machine(20) as machine:
         clients = [start_in_container(machine, name) for name in "ab"]
         for client in clients:
-            client("allocate(60 * MIB), len(running := workers())")
+            client.define(keep_busy)
         wait_until(lambda: all(row["turns"] >= 2 for row in machine.rows()))
-        for client in clients:
-            assert client("{each.finish() for each in running}") == {"passed"}
+        assert [client("seen") for client in clients] == [{5}, {5}]
 
 
 def test_process_ids_are_those_that_the_command_itself_would_see():

@@ -109,12 +109,12 @@ def test_a_wait_a_turn_and_a_sleep_are_counted_and_logged(tmp_path):
         values = metrics(machine)
         assert values["vmm_waited_seconds_total", "waiter"] > 0.3
         assert values["vmm_current_wait_seconds", "waiter"] == 0
-        assert values["vmm_given_bytes_total", "busy"] == machine.row("busy")["paused_bytes"] > 0
 
         by_kind = {(event["name"], event["event"]): event for event in events(log)}
         assert by_kind["waiter", "wait"]["gpu"] == FIRST_GPU
         assert by_kind["waiter", "turn"]["seconds"] > 0.3
         assert by_kind["busy", "sleep"].items() >= {"reason": "room", "for": "waiter"}.items()
+        assert values["vmm_given_bytes_total", "busy"] == by_kind["busy", "sleep"]["bytes"] > 0
 
 
 def test_the_log_can_be_rotated_and_its_loss_is_said_once(tmp_path, capfd):
