@@ -1,5 +1,6 @@
 """`vmm set`, `vmm sleep --hold` and `--deep-idle`."""
 
+import json
 import os
 import signal
 import time
@@ -8,6 +9,11 @@ import pytest
 from programs import MIB, OUT_OF_MEMORY, Machine, needs_command, wait_until
 
 pytestmark = [pytest.mark.gpu, needs_command]
+
+
+def values_in(log, kind, key):
+    events = map(json.loads, log.read_text().splitlines())
+    return [event[key] for event in events if event["event"] == kind]
 
 
 def test_a_limit_can_be_given_lowered_raised_and_lifted():
@@ -69,28 +75,29 @@ def test_a_stopped_program_is_not_changed_behind_the_back_of_whoever_asked():
 
 
 @pytest.mark.stand_in
-def test_a_raised_priority_ends_a_wait():
+def test_a_raised_priority_moves_a_waiting_call_to_the_front(tmp_path):
+    log = tmp_path / "events"
     with Machine(100) as machine:
-        busy = machine.start("busy", "--priority=1")
-        busy("allocate(60 * MIB), len(running := workers())")
-        waiter = machine.start("waiter", "--timeout=never")
-        waiter.send("read(allocate(60 * MIB, 4), 1)")
-        wait_until(lambda: machine.state("waiter") == "waiting")
-        time.sleep(0.5)
-        assert not waiter.has_answered()
-        machine.do("set", "waiter", "--priority=2")
-        assert waiter.answer() == [4]
-        assert busy("{each.finish() for each in running}") == {"passed"}
+        holder, first, second = (machine.start(name, f"--log={log}") for name in "hab")
+        holder("allocate(60 * MIB)")
+        os.kill(holder.pid, signal.SIGSTOP)
+        for name, waiter in (("a", first), ("b", second)):
+            waiter.send("read(allocate(60 * MIB, 4), 1)")
+            wait_until(lambda name=name: machine.state(name) == "waiting")
+        machine.do("set", "b", "--priority=1")
+        os.kill(holder.pid, signal.SIGCONT)
+        assert first.answer() == second.answer() == [4]
+        assert values_in(log, "turn", "name")[:2] == ["b", "a"]
 
 
 @pytest.mark.parametrize(("options", "state"), [([], "asleep"), (["--deep"], "deep")])
-def test_a_held_program_stays_asleep_until_it_is_woken(options, state):
+def test_a_held_program_stays_asleep_past_its_timeout_until_it_is_woken(options, state):
     with Machine() as machine:
-        client = machine.start("a")
+        client = machine.start("a", "--timeout=1s")
         address = client("allocate(4 * MIB, 9)")
         machine.do("sleep", "--hold", *options, "a")
         client.send(f"read({address}, 4 * MIB)")
-        time.sleep(0.5)
+        time.sleep(1.5)
         row = machine.row("a")
         assert (row["state"], row["held"], row["resident_bytes"]) == (state, True, 0)
         assert f" {state},held " in machine.do("ps")
@@ -101,18 +108,18 @@ def test_a_held_program_stays_asleep_until_it_is_woken(options, state):
 
 
 @pytest.mark.parametrize("options", [[], ["--idle=100ms"]])
-def test_an_idle_program_goes_on_to_a_deep_sleep_each_time(options):
+def test_an_idle_program_goes_on_to_a_deep_sleep_each_time(options, tmp_path):
+    log = tmp_path / "events"
     with Machine() as machine:
-        client = machine.start("a", "--deep-idle=1s", *options)
+        client = machine.start("a", "--deep-idle=1s", f"--log={log}", *options)
         address = client("allocate(4 * MIB, 9)")
-        if options:
-            wait_until(lambda: machine.state("a") == "asleep")
         for use in (f"read({address}, 4 * MIB) == [9]", "memory_info()[0] > 0"):
             wait_until(lambda: machine.state("a") == "deep")
             start = time.monotonic()
             assert client(use) is True
         wait_until(lambda: machine.state("a") == "deep")
         assert time.monotonic() - start > 0.5
+        wait_until(lambda: values_in(log, "deep_sleep", "reason")[:3] == ["idle"] * 3)
 
 
 @pytest.mark.stand_in

@@ -6,6 +6,7 @@ import json
 import os
 import pty
 import re
+import signal
 import struct
 import subprocess
 import sys
@@ -90,8 +91,9 @@ def test_a_partial_sleep_is_told_from_a_whole_one():
 def test_a_wait_a_turn_and_a_sleep_are_counted_and_logged(tmp_path):
     log = tmp_path / "events"
     with Machine(100) as machine:
-        busy = machine.start("busy", "--priority=1", f"--log={log}")
-        busy("allocate(60 * MIB), len(running := workers())")
+        holder = machine.start("holder", f"--log={log}")
+        holder("allocate(60 * MIB)")
+        os.kill(holder.pid, signal.SIGSTOP)
         waiter = machine.start("waiter", "--timeout=never", f"--log={log}")
         waiter.send("allocate(60 * MIB)")
         wait_until(lambda: machine.row("waiter")["waited_seconds"] > 0.3)
@@ -102,10 +104,11 @@ def test_a_wait_a_turn_and_a_sleep_are_counted_and_logged(tmp_path):
         assert values["vmm_current_wait_seconds", "waiter"] > 0.3
         assert ("vmm_limit_bytes", "waiter", FIRST_GPU) not in values
 
-        busy("[each.finish() for each in running]")
+        os.kill(holder.pid, signal.SIGCONT)
         waiter.answer()
+        wait_until(lambda: any(event["event"] == "sleep" for event in events(log)))
         counts = {row["name"]: (row["sleeps"], row["turns"]) for row in machine.rows()}
-        assert counts == {"busy": (1, 0), "waiter": (0, 1)}
+        assert counts == {"holder": (1, 0), "waiter": (0, 1)}
         values = metrics(machine)
         assert values["vmm_waited_seconds_total", "waiter"] > 0.3
         assert values["vmm_current_wait_seconds", "waiter"] == 0
@@ -113,8 +116,8 @@ def test_a_wait_a_turn_and_a_sleep_are_counted_and_logged(tmp_path):
         by_kind = {(event["name"], event["event"]): event for event in events(log)}
         assert by_kind["waiter", "wait"]["gpu"] == FIRST_GPU
         assert by_kind["waiter", "turn"]["seconds"] > 0.3
-        assert by_kind["busy", "sleep"].items() >= {"reason": "room", "for": "waiter"}.items()
-        assert values["vmm_given_bytes_total", "busy"] == by_kind["busy", "sleep"]["bytes"] > 0
+        assert by_kind["holder", "sleep"].items() >= {"reason": "room", "for": "waiter"}.items()
+        assert values["vmm_given_bytes_total", "holder"] == by_kind["holder", "sleep"]["bytes"] > 0
 
 
 def test_the_log_can_be_rotated_and_its_loss_is_said_once(tmp_path, capfd):
