@@ -58,9 +58,18 @@ TEST_CASE("simulated trainers that need 1.3 cards lose little time, and keep lev
   const auto [count, share, most_time] = GENERATE(table<std::size_t, double, double>(
       {{2, 0.65, 1.10}, {3, 0.433, 1.10}, {4, 0.325, 1.15}, {4, 0.335, 1.15}}));
   CAPTURE(count, share);
-  Machine machine{1, std::vector(count, trainer(share, 90s))};
+  // They allocate all at once, or one after another and then begin their work together.
+  const Duration stagger = GENERATE(0s, 3s, 20s);
+  CAPTURE(seconds(stagger));
+  std::vector scripts(count, trainer(share, 90s));
+  const Duration begin = stagger * static_cast<int>(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    scripts[i].start = stagger * static_cast<int>(i);
+    scripts[i].works_from = begin;
+  }
+  Machine machine{1, scripts};
   CHECK(seconds(run_and_compare(machine, count)) <= 9);
-  CHECK(seconds(machine.elapsed()) <= most_time * 90 * static_cast<double>(count));
+  CHECK(seconds(machine.elapsed() - begin) <= most_time * 90 * static_cast<double>(count));
 }
 
 TEST_CASE("a simulated hand-over moves only the overflow, and the first is not much slower") {
@@ -188,7 +197,7 @@ TEST_CASE("of up to 100 simulated programs that never end, none waits longer tha
   const auto seed = GENERATE(range(0U, 4U));
   CAPTURE(seed);
   RandomScripts random{seed};
-  std::vector<Script> scripts(25 * (seed + 1));
+  std::vector<Script> scripts(std::size_t{25} * (seed + 1));
   for (Script& script : scripts) script = random.next();
   Machine machine{RandomScripts::gpus, scripts, seed};
   machine.run_for(40min);

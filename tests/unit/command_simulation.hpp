@@ -47,7 +47,8 @@ struct Script {
   std::vector<std::size_t> gpus = {0};
   std::uint64_t allocations = 20;
   Duration start{};
-  Duration burst{};  ///< Of work, with its GPUs to itself.
+  Duration works_from{};  ///< Until then it only allocates.
+  Duration burst{};       ///< Of work, with its GPUs to itself.
   int bursts = 1;
   Duration pause{};   ///< After each burst.
   Duration period{};  ///< The least time from the start of one burst to the next.
@@ -150,10 +151,10 @@ class Machine {
     life.record.longest_wait = std::max(life.record.longest_wait, life.waited);
     if (life.work_left <= Duration{} && world_.now >= life.next_burst) {
       life.work_left = script.burst;
-      life.burst_start = world_.now;
+      life.burst_start = std::max(world_.now, boot + script.works_from);
       ++life.bursts;
     }
-    if (life.work_left > Duration{} && state(i).phase == Phase::running) ask_for_memory(i);
+    if (has_calls(i) && state(i).phase == Phase::running) ask_for_memory(i);
     if (state(i).is_asleep || state(i).phase != Phase::running) return;
     const bool was_busy = state(i).is_busy;
     state(i).note_use(world_.now, life.last_use);
@@ -175,7 +176,7 @@ class Machine {
       return;
     }
     own.join_queue(world_.now, allocates ? Purpose::allocation : Purpose::wake,
-                   life.burst_start - life.last_use);
+                   std::min(life.burst_start, world_.now) - life.last_use);
     life.looked_at = life.look_at = world_.now;
   }
 
@@ -340,10 +341,15 @@ class Machine {
     life.last_use = world_.now;
   }
 
+  [[nodiscard]] bool has_calls(std::size_t i) const {
+    const bool allocates = lives_[i].allocations < scripts_[i].allocations;
+    return lives_[i].work_left > Duration{} && (allocates || elapsed() >= scripts_[i].works_from);
+  }
+
   [[nodiscard]] bool is_working(std::size_t i) const {
     const ProgramState& own = world_.programs[i];
-    return lives_[i].work_left > Duration{} && own.phase == Phase::running && !own.is_asleep &&
-           !own.is_stopped && !lives_[i].has_ended;
+    return has_calls(i) && own.phase == Phase::running && !own.is_asleep && !own.is_stopped &&
+           !lives_[i].has_ended;
   }
 
   /// The driver divides a GPU's time evenly among the programs that have work on it.

@@ -62,8 +62,7 @@ enum class Offer : std::uint8_t {
 };
 
 struct Standing {
-  /// It is the same for all who take turns together. A program that has had no hand-over counts as
-  /// zero. That halves the first turn, so that each of two programs is ahead half of the time.
+  /// It is the same for all who take turns together.
   [[nodiscard]] Duration turn_length() const {
     const Duration two_highest = rival_costs.highest + std::max(cost, rival_costs.second);
     return std::clamp(turn_factor * two_highest, shortest_turn, longest_turn);
@@ -98,13 +97,17 @@ struct Standing {
 
   /// `measured` is how long the memory took to arrive.
   void be_served(Time now, Duration measured, RivalCosts rivals) {
+    // An allocation's hand-over pins host memory, and so takes about twice as long as later ones.
+    const Duration paid = purpose == Purpose::allocation ? measured / 2 : measured;
     if (turn_left == Duration{}) {
-      cost = measured;
+      cost = paid;
       rival_costs = rivals;
-      turn_left = turn_length();
+      // One that has not had to wait gets half, so that each of two is ahead half of the time.
+      turn_left =
+          std::clamp(turn_length() / 2 + (now - waiting_since), shortest_turn, turn_length());
     } else if (purpose == Purpose::allocation) {  // One that grows has paid for all its steps.
       const Duration length_before = turn_length();
-      cost += measured;
+      cost += paid;
       turn_left += turn_length() - length_before;
     }
     turn_end = now + std::exchange(turn_left, {});

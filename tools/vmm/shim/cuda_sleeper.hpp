@@ -136,7 +136,7 @@ class Sleeper {
       if (own.is_giving && own.is_busy) return now() + forever;
       has_become_idle = own.is_busy;
       own.note_use(now(), use);
-      has_become_idle &= !own.is_busy;
+      has_become_idle &= !own.is_busy && own.phase == policy::Phase::running;
       return own.is_busy ? use + own.idle_after : now() + forever;
     });
     if (has_become_idle) participant_.notify_waiters();

@@ -43,7 +43,7 @@ class WaitingCall {
   bool try_to_make(const std::function<void()>& call) {
     const bool is_open = wait_while_sleep_begins();
     // A sleep may have let it through for one call, and waits until it has used that.
-    if (is_open && shortage_) static_cast<void>(Gate::Pass{gate_, need_});
+    if (is_open && shortage_ && gate_.is_locked()) static_cast<void>(Gate::Pass{gate_, need_});
     if (!is_open && is_held()) {
       wait_until_let_go();
       return false;
@@ -116,7 +116,7 @@ class WaitingCall {
         shortage_.value_or(Shortage{static_cast<int>(first - wish.bytes.begin()), *first});
     if (std::exchange(has_asked_, true)) give_up_if_due(lacking);
 
-    const Outcome outcome = room_.ask(std::move(wish), [&] { return goes_on(); });
+    const Outcome outcome = room_.ask(wish, [&] { return goes_on(); });
     // A program expects what cannot fit to fail at once. It is tried once more, because the others
     // may have nothing left for the very reason that they have just made the room.
     is_last_try_ = outcome == Outcome::hopeless && was_hopeless_;
@@ -124,7 +124,7 @@ class WaitingCall {
     switch (outcome) {
       case Outcome::granted: return true;
       case Outcome::hopeless:
-        if (is_last_try_ && !is_open) throw lacking;
+        if (is_last_try_ && !is_open) throw Shortage{lacking};
         return is_open;
       case Outcome::empty_own_cache: return empty_own_cache();
       default: break;
@@ -183,7 +183,7 @@ class WaitingCall {
     room_.report_timeout();
     warn(std::string{lacking.what()} + (is_signalled ? ", and a signal has ended the wait for it"
                                                      : ", and the time to wait for it is over"));
-    throw lacking;
+    throw Shortage{lacking};
   }
 
   const DeferredSignals signals_;  // It comes first, since the others' destructors need it too.

@@ -47,6 +47,7 @@ def start(machine: Machine, name: str) -> Client:
     return client
 
 
+@pytest.mark.time_limit(900)  # For every step.
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("side", ["giver", "taker"])
 def test_the_others_go_on_and_nothing_is_lost(tmp_path, side, blow):

@@ -478,10 +478,11 @@ def test_waiters_leave_the_processor_alone():
 
     with Machine(100) as machine:
         start(machine, "keeper", 4, "--minimum-stay=1h")
-        waiter = machine.start("waiter")
-        waiter.send("allocate(40 * MIB)")
-        wait_until(lambda: machine.state("waiter") == "waiting")
+        waiters = [machine.start(f"waiter {i}") for i in range(6)]
+        for waiter in waiters:
+            waiter.send("allocate(40 * MIB)")
+        wait_until(lambda: [row["state"] for row in machine.rows()].count("waiting") == 6)
         time.sleep(0.2)
         before, begun = switches(waiter), time.monotonic()
         time.sleep(1)
-        assert switches(waiter) - before <= 40 * (time.monotonic() - begun)
+        assert switches(waiter) - before <= 30 * (time.monotonic() - begun)

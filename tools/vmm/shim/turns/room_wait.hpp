@@ -51,7 +51,7 @@ class RoomWait {
   [[nodiscard]] bool has_timed_out() const noexcept { return waited() > settings().timeout; }
 
   /// Looks at the plan once. While givers get ready, it asks `goes_on` every 20 ms.
-  Outcome ask(Wish wish, const HandOver::GoesOn& goes_on) {
+  Outcome ask(const Wish& wish, const HandOver::GoesOn& goes_on) {
     seen_news_ = participant_.news.value();
     look_again_at_ = now() + polling_interval;
     Survey survey = participant_.survey();

@@ -25,7 +25,7 @@ class TorchCache {
   /// Nothing unless the program has loaded PyTorch's own allocator, of release 2.8 or later.
   [[nodiscard]] static std::optional<TorchCache> find() {
     if (!is_loaded()) return std::nullopt;
-    void* const library = ::dlopen(main_library.data(), RTLD_LAZY | RTLD_NOLOAD);
+    void* const library = ::dlopen(main_library, RTLD_LAZY | RTLD_NOLOAD);
     if (library == nullptr) return std::nullopt;
     const AtEnd close{[&] { ::dlclose(library); }};
     void* const current = ::dlsym(library, "_ZN3c104cuda20CUDACachingAllocator9allocatorE");
@@ -56,7 +56,7 @@ class TorchCache {
   using Pool = std::pair<unsigned long long, unsigned long long>;
   using EmptyCache = void (*)(void* allocator, Pool pool);
 
-  static constexpr std::string_view main_library = "libtorch_cuda.so";
+  static constexpr const char* main_library = "libtorch_cuda.so";
   static constexpr std::string_view allocator_library = "libc10_cuda.so";
 
   TorchCache(void* allocator, EmptyCache empty_cache)
