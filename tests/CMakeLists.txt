@@ -42,10 +42,8 @@ endforeach()
 
 if("hip" IN_LIST vmm_backends)
   include(support/hip/device_jobs.cmake)
-  add_subdirectory(hip_stand_in)
+  add_subdirectory(stand_ins/hip)
 endif()
 
-add_subdirectory(compatibility)
-add_subdirectory(readme)
 add_subdirectory(shared_libraries)
 add_subdirectory(system_faults)

@@ -28,7 +28,9 @@ namespace vmm {
 template <Backend B>
 class VmmAllocator {
  public:
-  explicit VmmAllocator(const Device<B>& device, const AllocatorOptions& options = {});
+  explicit VmmAllocator(const Device<B>& device, const AllocatorOptions& options = {})
+      : device_(std::make_unique<const Device<B>>(device)),
+        impl_(detail::AllocatorImpl::create(erase_backend(device), options)) {}
   VmmAllocator(VmmAllocator&&) noexcept = default;
   VmmAllocator& operator=(VmmAllocator&&) noexcept = default;
   ~VmmAllocator() = default;
@@ -39,7 +41,9 @@ class VmmAllocator {
   }
 
   /// The memory can be used at once, on any stream.
-  [[nodiscard]] Buffer allocate(std::size_t size, TagName tag = default_tag);
+  [[nodiscard]] Buffer allocate(std::size_t size, TagName tag = default_tag) {
+    return own(allocator_impl()->allocate(size, tag, std::nullopt), size);
+  }
 
   /// The same at a multiple of `alignment`: a power of two, and at most the device's granularity.
   [[nodiscard]] Buffer allocate_aligned(std::size_t size, std::size_t alignment,
@@ -98,6 +102,18 @@ class VmmAllocator {
     allocator_impl()->release_held(tags);
   }
 
+  /// As `Device::copy` and `Device::fill`, but safe beside pauses. For a pointer into one of this
+  /// allocator's buffers, they throw if the bytes leave the buffer or are not committed, if its tag
+  /// is paused or in a model with no lease, or if they would write to a frozen tag. Like an
+  /// allocation, they wait for a call that is changing the tag; one that comes later waits for
+  /// them. In a callback they throw instead of waiting for a pause, a resume or a swap.
+  void copy(void* to, const void* from, std::size_t size) const {
+    allocator_impl()->copy(to, from, size);
+  }
+  void fill(void* to, std::byte value, std::size_t size) const {
+    allocator_impl()->fill(to, value, size);
+  }
+
   /// Gives back cached pages that streams are done with, until at most `keep` bytes are cached. It
   /// returns the bytes given back. It waits for the device only to finish a free that could not.
   std::size_t trim(std::size_t keep = 0) { return allocator_impl()->trim(keep); }
@@ -132,7 +148,7 @@ class VmmAllocator {
   /// Waits for the device, then sets a peer's rights on a tag's present and future memory. No work
   /// may be queued on the tag meanwhile, not even work that only reads.
   void set_access(TagName tag, const Device<B>& peer, Access access) {
-    allocator_impl()->set_access(tag, detail::erase_backend(peer), access);
+    allocator_impl()->set_access(tag, erase_backend(peer), access);
   }
 
   /// Forgets a tag that has no live or held buffers, with its limit, properties and peers. If it
@@ -166,17 +182,5 @@ class VmmAllocator {
   std::unique_ptr<const Device<B>> device_;  // On the heap, so that `device()` outlasts a move.
   std::shared_ptr<detail::AllocatorImpl> impl_;
 };
-
-// Compilers instantiate inline members in spite of `extern template`, so these are not inline.
-
-template <Backend B>
-VmmAllocator<B>::VmmAllocator(const Device<B>& device, const AllocatorOptions& options)
-    : device_(std::make_unique<const Device<B>>(device)),
-      impl_(detail::AllocatorImpl::create(detail::erase_backend(device), options)) {}
-
-template <Backend B>
-Buffer VmmAllocator<B>::allocate(std::size_t size, TagName tag) {
-  return own(allocator_impl()->allocate(size, tag, std::nullopt), size);
-}
 
 }  // namespace vmm

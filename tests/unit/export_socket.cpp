@@ -2,13 +2,13 @@
 #include <sys/socket.h>
 #include <array>
 #include <catch2/catch_test_macros.hpp>
-#include <cstddef>
 #include <span>
 
 #include "small.hpp"
 #include "support/bytes.hpp"
 #include "support/child.hpp"
 #include "support/errors.hpp"
+#include "vmm/detail/os/descriptor_socket.hpp"
 #include "vmm/imported_buffer.hpp"
 #include "vmm/vmm_allocator.hpp"
 

@@ -9,11 +9,6 @@ import vmm
 from vmm._durations import seconds_of
 
 
-@pytest.fixture
-def arena():
-    return vmm.Arena(backend="host")
-
-
 def test_a_whole_float_is_a_size_everywhere(tmp_path):
     quota = vmm.Quota(20e9)
     arena = vmm.Arena(backend="host", quota=quota, margin=1e3, max_host_bytes=2e9)
@@ -83,7 +78,18 @@ def test_a_residency_goes_by_times_with_units():
 @pytest.mark.parametrize("option", ["idle_timeout", "minimum_stay"])
 def test_a_wrong_time_is_refused_by_name(arena, option):
     residency = vmm.Residency(arena)
-    for wrong in ("soon", "", "30 parsecs", "-1s", "1M", "1m30s", -1, timedelta(seconds=-1)):
+    for wrong in (
+        "soon",
+        "",
+        "30 parsecs",
+        "-1s",
+        "1M",
+        "1m30s",
+        ".",
+        "1.2.3",
+        -1,
+        timedelta(seconds=-1),
+    ):
         with pytest.raises(vmm.InvalidArgument, match=option):
             residency.add("a", "a", **{option: wrong})
     for wrong in (True, [30], b"30s"):

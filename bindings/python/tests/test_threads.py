@@ -99,7 +99,7 @@ def test_hooks_can_copy_and_progress_cannot(in_background: bool) -> None:
     refusals = []
 
     def on_progress(done: int, total: int) -> None:
-        with pytest.raises(vmm.InvalidState, match="paused") as refusal:
+        with pytest.raises(vmm.InvalidState, match="busy with the call") as refusal:
             buffer.write(b"lost")
         refusals.append(refusal)
 
@@ -113,6 +113,16 @@ def test_hooks_can_copy_and_progress_cannot(in_background: bool) -> None:
     arena.pause_async().wait() if in_background else arena.pause()
     arena.resume()
     assert (seen, len(refusals)) == ([b"kept"], 2)
+
+
+def test_a_hook_does_not_wait_for_another_arena_of_its_group() -> None:
+    group = vmm.ArenaGroup(vmm.Arena(backend="host") for _ in range(2))
+    leaving, arriving = group.arenas[0].allocate(4, "a"), group.arenas[1].allocate(4, "b")
+    group.arenas[1].pause()
+    group.arenas[0].configure("a", before_unmap=lambda: leaving.write(arriving.read()))
+    with pytest.raises(vmm.InvalidState, match="a callback cannot wait"):
+        group.swap("a", "b")
+    assert not group.arenas[0].is_paused("a")
 
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, vmm.OutOfMemory])

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import importlib
 import os
 import sys
 import warnings
@@ -11,7 +12,7 @@ from unittest import mock
 
 import pytest
 from support import MIB, filled, holds, is_rdma_capable, torch
-from tensors import Product, empty, resident_bytes, tag_of
+from tensors import Product, empty, resident_bytes, stats, tag_of
 
 import vmm
 from torch_memory_saver import torch_memory_saver as saver
@@ -24,10 +25,6 @@ in_both_modes = pytest.mark.parametrize(
 
 def is_pausable(tensor):
     return tag_of(tensor) is not None
-
-
-def stats():
-    return vmm.Arena.of_process().stats()
 
 
 @in_both_modes
@@ -207,6 +204,34 @@ def test_the_c_settings_hold_inside_a_region(mode):
         made.append(empty(512))
     assert [*map(tag_of, made)] == ["a/discard", None, "b/discard", None]
     assert cdll.tms_get_current_tag() == b"default"
+
+
+@pytest.mark.parametrize("given", ["backups", "~/backups"])
+def test_the_directory_is_resolved_when_it_is_set(tmp_path, monkeypatch, given):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    saver.set_disk_backup_dir(given)
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    with saver.region(enable_disk_backup=True):
+        tensor = filled(2 * MIB, 1)
+    saver.pause()
+    assert ((tmp_path / "backups").is_dir(), os.listdir()) == (True, [])
+    saver.resume()
+    assert holds(tensor, 1)
+
+
+@pytest.mark.parametrize("pause", ["drop-in", "vmm.torch"])
+def test_calls_that_read_no_bytes_work_while_paused(pause):
+    with saver.region(enable_cpu_backup=True):
+        tensor, dropped = filled(MIB, 1), filled(MIB, 2)
+    (saver if pause == "drop-in" else importlib.import_module(pause)).pause()
+    tensor.record_stream(torch.cuda.Stream())
+    alias = empty(0).set_(tensor.untyped_storage())
+    assert tensor.__cuda_array_interface__["data"][0] == alias.data_ptr()
+    dropped.untyped_storage().resize_(0)
+    saver.resume()
+    assert holds(alias, 1)
 
 
 def test_a_forked_child_reads_a_zero_copy_backup():

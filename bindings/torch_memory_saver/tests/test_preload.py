@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import os
+import re
 import subprocess
 import threading
 from importlib import metadata
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +15,7 @@ import pytest
 import vmm
 from torch_memory_saver import _requirement, configure_subprocess, torch_memory_saver, utils
 from torch_memory_saver._binary import BinaryWrapper
-from torch_memory_saver._directory import make_backup_directory
+from vmm._errors import check
 
 MIB = 1 << 20
 INVALID_VALUE, OUT_OF_MEMORY, ILLEGAL_STATE = 1, 2, 401
@@ -71,6 +73,10 @@ def test_the_library_loads_into_any_program(variant):
     done = subprocess.run(["/bin/true"], env=environment, capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
     assert b"TMS_INIT_ENABLE_DISK_BACKUP" in path.read_bytes()
+    needed = re.findall(rb"NEEDED.*\[(.*?)\.so", subprocess.check_output(["readelf", "-d", path]))
+    assert {name for name in needed if not name.startswith(b"ld-")} - {b"libdl", b"libpthread"} == {
+        b"libc"
+    }
 
 
 @pytest.mark.parametrize("before", [None, "other.so"])
@@ -182,8 +188,10 @@ def test_renewing_addresses_accepts_an_arena_that_is_open(tmp_path):
     assert p.arena.stats().live_bytes == 2 * MIB
 
 
-@pytest.mark.isolated(TMS_INIT_ENABLE="maybe")
-def test_a_flag_that_means_nothing_raises():
+@pytest.mark.isolated
+@pytest.mark.parametrize("value", ["maybe", "1 0", "falsehood"])
+def test_a_flag_that_means_nothing_raises(monkeypatch, value):
+    monkeypatch.setenv("TMS_INIT_ENABLE", value)
     with pytest.raises(ValueError, match="TMS_INIT_ENABLE"):
         BinaryWrapper()
 
@@ -198,16 +206,14 @@ def test_a_flag_that_means_nothing_refuses_memory_rather_than_discard_it(tmp_pat
 
 @pytest.mark.preload
 @pytest.mark.parametrize("given", ["backups", "~/backups"])
-@pytest.mark.parametrize("by", ["variable", "C", "Python"])
+@pytest.mark.parametrize("by", ["variable", "C"])
 def test_the_directory_is_resolved_when_it_is_given(tmp_path, monkeypatch, given, by):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("TMS_DISK_BACKUP_DIR", given if by == "variable" else "")
     p = start(tmp_path)
-    if by != "variable":
-        p.cdll.tms_set_disk_backup_dir(
-            (given if by == "C" else make_backup_directory(given)).encode()
-        )
+    if by == "C":
+        p.cdll.tms_set_disk_backup_dir(given.encode())
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     with p.region(enable_disk_backup=True):
@@ -217,11 +223,41 @@ def test_the_directory_is_resolved_when_it_is_given(tmp_path, monkeypatch, given
 
 
 @pytest.mark.preload
+def test_a_directory_that_is_given_after_the_allocation_is_made_by_the_pause(tmp_path):
+    p = start(tmp_path)
+    p.cdll.tms_set_disk_backup_dir(bytes(tmp_path / "first"))
+    with p.region(enable_disk_backup=True):
+        data = p.malloc(2 * MIB, 1)
+    p.cdll.tms_set_disk_backup_dir(bytes(tmp_path / "second"))
+    assert p.cdll.tms_pause(None) == p.cdll.tms_resume(None) == 0
+    assert ((tmp_path / "second").is_dir(), ctypes.string_at(data, 1)) == (True, b"\1")
+
+
+@pytest.mark.preload
 @pytest.mark.isolated(TMS_DISK_BACKUP_DIR="/dev/null/backups")
 def test_a_directory_that_cannot_be_made_refuses_the_allocation_and_not_the_pause(tmp_path):
     p = start(tmp_path)
     with p.region(enable_disk_backup=True):
         p.malloc(2 * MIB, expect=INVALID_VALUE)
+
+
+@pytest.mark.isolated
+def test_a_libvmm_of_another_release_is_refused(tmp_path):
+    bindings, path = Path(__file__).parents[2], tmp_path / "other_release.so"
+    source = """
+        #include <vmm.h>
+        #undef VMM_HEADER_VERSION
+        #define VMM_HEADER_VERSION "0.0.1"
+        #include "torch_memory_saver/src/preload.c"
+    """
+    flags = ["-shared", "-fPIC", "-D_GNU_SOURCE", f"-I{bindings}", f"-I{bindings}/c/include"]
+    subprocess.run(
+        ["cc", *flags, "-xc", "-", "-ldl", "-o", path], input=source.encode(), check=True
+    )
+    vmm.built_backend()  # Loads libvmm.
+    settings, name = BinaryWrapper().settings("a"), ctypes.c_char_p()
+    with pytest.raises(vmm.Unavailable, match=r"release 0\.0\.1"):
+        check(ctypes.CDLL(path).tms_vmm_open_part(settings, 0, ctypes.byref(name)))
 
 
 @pytest.mark.parametrize("installed", [None, "0.0.1"])

@@ -14,6 +14,9 @@
 #include <system_error>
 #include <utility>
 
+#include "vmm/detail/base/arithmetic.hpp"
+#include "vmm/detail/os/file_descriptor.hpp"
+
 namespace vmm::run {
 
 using Duration = std::chrono::nanoseconds;
@@ -40,10 +43,7 @@ inline std::uint64_t own_pid_namespace() noexcept {
   return ::stat("/proc/self/ns/pid", &found) == 0 ? found.st_ino : 0;
 }
 
-/// `a - b`, or 0.
-constexpr std::uint64_t excess(std::uint64_t a, std::uint64_t b) noexcept {
-  return a > b ? a - b : 0;
-}
+using detail::excess;
 
 /// A size that would overflow stays as it is, for whoever gets it to refuse.
 constexpr std::uint64_t round_up(std::uint64_t size, std::uint64_t unit) noexcept {
@@ -69,24 +69,6 @@ class AtEnd {
   Function function_;
 };
 
-class Descriptor {
- public:
-  Descriptor() = default;
-  explicit Descriptor(int fd) noexcept : fd_(fd) {}
-  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
-  Descriptor& operator=(Descriptor other) noexcept {
-    std::swap(fd_, other.fd_);
-    return *this;
-  }
-  ~Descriptor() {
-    if (fd_ >= 0) ::close(fd_);
-  }
-
-  [[nodiscard]] int get() const noexcept { return fd_; }
-  explicit operator bool() const noexcept { return fd_ >= 0; }
-
- private:
-  int fd_ = -1;
-};
+using Descriptor = detail::FileDescriptor;
 
 }  // namespace vmm::run

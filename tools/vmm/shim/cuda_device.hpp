@@ -12,6 +12,7 @@
 #include "common/cuda_devices.hpp"
 #include "common/registry.hpp"
 #include "shim/cuda_libraries.hpp"
+#include "shim/libvmm_references.hpp"
 #include "shim/limit.hpp"
 #include "shim/model/side_stream.hpp"
 
@@ -114,9 +115,9 @@ class Device {
     return paused;
   }
 
-  [[nodiscard]] vmm_statistics statistics() const {
+  [[nodiscard]] struct vmm_stats statistics() const {
     const std::lock_guard lock{mutex_};
-    vmm_statistics statistics{};
+    struct vmm_stats statistics{};
     statistics.struct_size = sizeof statistics;
     if (vmm_arena* open = arena_) check(LIBVMM(vmm_stats)(open, pausable_tags.data(), &statistics));
     return statistics;
@@ -152,9 +153,9 @@ class Device {
   }
 
   /// Updates the counters that other processes see, and returns them.
-  vmm_statistics publish() const {
+  struct vmm_stats publish() const {
     const std::lock_guard lock{mutex_};
-    const vmm_statistics now = statistics();
+    const struct vmm_stats now = statistics();
     status_.pausable = now.resident_bytes;
     status_.paused = now.paused_bytes;
     return now;
@@ -254,6 +255,7 @@ class Device {
   }
 
   vmm_arena* make_arena() {
+    const LibvmmReferences::OfShim references;
     vmm_arena_options options = VMM_ARENA_OPTIONS_INIT;
     options.backend = VMM_GPU;
     options.max_host_bytes = settings().max_host;

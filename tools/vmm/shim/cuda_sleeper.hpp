@@ -212,7 +212,7 @@ class Sleeper {
     const Exclusive exclusive{*this};
     if (!terms.is_wanted()) return false;
     if (!loader_.is_free()) throw HeldUp{"the loading of a library has not ended"};
-    // The driver would hold back the calls of this sleep, or crash in them.
+    // The driver would hold back the calls of this sleep.
     if (steps_.state() != State::deep && LIBVMM(vmm_deep_sleep_is_asleep)())
       throw HeldUp{"the program's own deep sleep has not ended"};
     if (allowed() > most) {
@@ -265,7 +265,7 @@ class Sleeper {
     participant_.update([](policy::Standing& own) { own.note_wake(now()); });
   }
 
-  /// A wait would keep the later exit handlers from running in the time that libvmm leaves them.
+  /// A wait for room would then keep the later exit handlers from running.
   [[nodiscard]] bool exits_without_contexts() const noexcept {
     return has_prepared_exit_ && steps_.state() == State::deep;
   }

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "callbacks.hpp"
-#include "copy_guard.hpp"
+#include "common/object.hpp"
 #include "handle.hpp"
-#include "object.hpp"
+#include "structs.hpp"
 #include "vmm.h"
 
 namespace vmm::python {
@@ -14,7 +14,6 @@ struct Arena {
   [[nodiscard]] vmm_arena* get() const { return handle.get(); }
 
   Callbacks callbacks;
-  CopyGuard copies;
   Handle<vmm_arena, vmm_arena_destroy> handle;
 };
 

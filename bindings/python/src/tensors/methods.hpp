@@ -8,9 +8,14 @@
 #include <string>
 #include <vector>
 
-#include "../native/python.hpp"
+#include "common/python.hpp"
 
 namespace vmm::torch {
+
+template <class To, class From>
+[[nodiscard]] To function_cast(From function) {
+  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
+}
 
 [[nodiscard]] PyMethodDef* methods_of(PyObject* type);
 

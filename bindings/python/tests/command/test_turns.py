@@ -411,52 +411,6 @@ def test_a_pool_gives_up_what_it_keeps_before_anybody_sleeps():
         assert machine.row("holder")["sleeps"] == 0
 
 
-TORCH = """
-import sys, torch
-def allocate(mib): return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
-for line in sys.stdin: print(repr(eval(line)), flush=True)
-"""
-
-
-def start_torch(machine, *options):
-    pytest.importorskip("torch")
-    client = machine.spawn(COMMAND, "run", "--name=torch", *options, sys.executable, "-c", TORCH)
-    assert client("len(kept := allocate(20).copy_(torch.full([20 << 20], 7))), len(allocate(80))")
-    return client
-
-
-def test_pytorch_empties_its_own_cache_before_it_waits():
-    with Machine(220) as machine:
-        torch = start_torch(machine, "--timeout=20s")
-        start(machine, "keeper", 5, "--minimum-stay=1h")
-        assert torch("len(allocate(90)) >> 20, kept.cpu().min().item()") == (90, 7)
-        assert machine.row("torch")["turns"] == 0
-
-
-def test_pytorch_empties_its_cache_for_another_program_before_it_sleeps():
-    with Machine(160) as machine:
-        torch = start_torch(machine)
-        assert start(machine, "asker", 6)(CHECK)
-        assert torch("torch.cuda.memory_reserved() >> 20, kept.cpu().min().item()") == (20, 7)
-        assert machine.row("torch")["sleeps"] == 0
-
-
-def test_pytorch_can_allocate_while_its_cache_is_wanted_and_its_work_waits_for_it():
-    with Machine(160) as machine:
-        torch = start_torch(machine)
-        torch.define("""
-            import ctypes
-            libc, semaphore = ctypes.CDLL(None), ctypes.create_string_buffer(64)
-            ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(None, libc.sem_wait, semaphore)
-        """)
-        asker = machine.start("asker")
-        asker.send(HOLD.format(6))
-        wait_until(lambda: machine.state("asker") == "waiting")
-        time.sleep(0.2)
-        assert torch("len(allocate(2)) >> 20, libc.sem_post(semaphore)") == (2, 0)
-        assert asker.answer() == 6
-
-
 def test_a_busy_program_gets_host_memory_ahead_for_what_a_sleeper_will_need():
     with Machine(200) as machine:
         server = start(machine, "server", 4)

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "vmm/detail/allocator/allocator_impl.hpp"
+#include "vmm/detail/allocator/buffer_access.hpp"
 #include "vmm/detail/allocator/cache.hpp"
 #include "vmm/detail/allocator/held_blocks-inl.hpp"
 #include "vmm/detail/allocator/json_dump.hpp"
@@ -233,6 +234,35 @@ VMM_INLINE void AllocatorImpl::record_use(const void* data, StreamHandle stream)
   if (!fence.is_pending()) block.uses->in_graph = true;
 }
 
+VMM_INLINE void AllocatorImpl::run_copy_check(const void* data, Lock& lock) const {
+  if (copy_check_.expired() || TagLock::is_held_by_this_thread()) return;
+  const Block* block = registry_->find_buffer(data);
+  if (block == nullptr) return;
+  const std::string tag = block->segment->tag().name;
+  const std::weak_ptr<const CopyCheck> weak_check = copy_check_;
+  const Unlocked unlocked{lock};
+  if (const auto check = weak_check.lock()) (*check)(tag);
+}
+
+VMM_INLINE void AllocatorImpl::copy(void* to, const void* from, std::size_t size) const {
+  if (size == 0) return;
+  Lock lock = registry_->lock();
+  run_copy_check(to, lock);
+  run_copy_check(from, lock);
+  const BufferAccess access{*registry_, lock, to, from, size, "copy"};
+  const Unlocked unlocked{lock};
+  device_.copy(to, from, size);
+}
+
+VMM_INLINE void AllocatorImpl::fill(void* to, std::byte value, std::size_t size) const {
+  if (size == 0) return;
+  Lock lock = registry_->lock();
+  run_copy_check(to, lock);
+  const BufferAccess access{*registry_, lock, to, nullptr, size, "fill"};
+  const Unlocked unlocked{lock};
+  device_.fill(to, value, size);
+}
+
 VMM_INLINE std::size_t AllocatorImpl::trim(std::size_t keep) {
   free_postponed();
   Lock lock = registry_->lock();
@@ -285,7 +315,7 @@ VMM_INLINE void AllocatorImpl::remove_tag(std::string_view tag) {
       fail(Cause::invalid_state, "remove_tag: " + quoted_tag(tag) +
                                      " has state in an arena, so call this on the PausableArena");
     }
-    locked.release_everything();
+    locked.free_everything();
     locked.remove();
   }
 }
@@ -429,7 +459,7 @@ VMM_INLINE std::vector<std::string> AllocatorImpl::resident_tags() const {
   return names;
 }
 
-VMM_INLINE std::size_t AllocatorImpl::release_cache(std::size_t bytes) {
+VMM_INLINE std::size_t AllocatorImpl::trim_by(std::size_t bytes) {
   std::size_t cached = 0;
   {
     const Lock lock = registry_->lock();
@@ -444,6 +474,11 @@ VMM_INLINE bool AllocatorImpl::set_pressure_handler(
   if (!pressure_handler_.expired()) return false;
   pressure_handler_ = handler;
   return true;
+}
+
+VMM_INLINE void AllocatorImpl::set_copy_check(const std::shared_ptr<const CopyCheck>& check) {
+  const Lock lock = registry_->lock();
+  copy_check_ = check;
 }
 
 }  // namespace vmm::detail

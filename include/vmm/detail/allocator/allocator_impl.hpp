@@ -11,11 +11,9 @@
 #include <vector>
 
 #include "vmm/allocator_options.hpp"
+#include "vmm/any_backend.hpp"
 #include "vmm/buffer.hpp"
 #include "vmm/detail/base/mutex.hpp"
-#include "vmm/detail/base/range.hpp"
-#include "vmm/detail/driver/any_backend.hpp"
-#include "vmm/detail/region/access_list.hpp"
 #include "vmm/exported_buffer.hpp"
 #include "vmm/stats.hpp"
 #include "vmm/tags.hpp"
@@ -30,16 +28,10 @@ class RegionImpl;
 class Registry;
 class TagExtension;
 struct Block;
+struct BufferLocation;
+struct Range;
 struct Segment;
 struct Tag;
-
-/// Where a live buffer is, for the layer above.
-struct BufferLocation {
-  std::string tag;
-  RegionImpl* segment;  ///< Valid while the buffer is live, or the tag is quiesced.
-  Range addresses;      ///< Of the bytes that its user may touch.
-  bool is_growable;
-};
 
 /// The memory that an allocator can get: under its quota, and on the device beyond its margin.
 struct Room {
@@ -51,6 +43,9 @@ struct Room {
 /// Is asked to give back `shortfall` bytes so that `tag` can grow, and returns whether it gave back
 /// any. It runs on the allocating thread, under no lock.
 using PressureHandler = std::function<bool(std::string_view tag, std::size_t shortfall)>;
+
+/// Throws to refuse a copy or a fill in `tag`. It runs on the copying thread, under no lock.
+using CopyCheck = std::function<void(std::string_view tag)>;
 
 /// What a `VmmAllocator` forwards to. Its buffers share it.
 class AllocatorImpl final : public BufferSource,
@@ -72,6 +67,8 @@ class AllocatorImpl final : public BufferSource,
   void free_async(BufferId id, StreamHandle stream);
   void record_use(const void* data, StreamHandle stream);
   void release_held(const Tags& tags);
+  void copy(void* to, const void* from, std::size_t size) const;
+  void fill(void* to, std::byte value, std::size_t size) const;
   std::size_t trim(std::size_t keep);
   [[nodiscard]] std::optional<BufferInfo> find(const void* pointer) const;
   [[nodiscard]] Stats stats(const Tags& tags) const;
@@ -113,9 +110,11 @@ class AllocatorImpl final : public BufferSource,
   /// The tags that have device memory. Neither this nor the next takes time for paused tags.
   [[nodiscard]] std::vector<std::string> resident_tags() const;
   /// Gives back about `bytes` of the cache, and returns how much.
-  std::size_t release_cache(std::size_t bytes);
+  std::size_t trim_by(std::size_t bytes);
   /// The handler is called for as long as it exists. Returns false if there is one already.
   [[nodiscard]] bool set_pressure_handler(const std::shared_ptr<const PressureHandler>& handler);
+  /// It is called for as long as it exists, except in the callbacks of a call that has locked tags.
+  void set_copy_check(const std::shared_ptr<const CopyCheck>& check);
 
  private:
   friend class GrowableImpl;
@@ -130,6 +129,7 @@ class AllocatorImpl final : public BufferSource,
                          std::size_t alignment);
   /// After `tag` has failed to grow: whether the pressure handler has made room for another try.
   bool ask_for_room(std::string_view tag, const OutOfMemory& error);
+  void run_copy_check(const void* data, Lock& lock) const;
   void hold(Block& block) noexcept;
   void postpone(Block& block) noexcept;
   /// Waits for the devices, and frees the blocks that were on one of the tag's lists before that.
@@ -144,6 +144,7 @@ class AllocatorImpl final : public BufferSource,
   const std::unique_ptr<Registry> registry_;
   const std::unique_ptr<Cache> cache_;
   std::weak_ptr<const PressureHandler> pressure_handler_;  // Under the registry's lock.
+  std::weak_ptr<const CopyCheck> copy_check_;              // Likewise.
   std::atomic<bool> has_postponed_{false};                 // Set under the registry's lock.
   const std::unique_ptr<BackgroundThread> background_;     // Last, so that its tasks end first.
 };

@@ -4,8 +4,6 @@
 #include <cstddef>
 #include <optional>
 #include <span>
-#include <string>
-#include <vector>
 
 #include "vmm/detail/allocator/tag_lock.hpp"
 #include "vmm/detail/arena/arena_state.hpp"
@@ -57,7 +55,7 @@ class PauseSteps {
     if (traits_of(device()).may_hoard_reserved) hoarding_.emplace(arena_);
     for (const ArenaTag& tag : tags_) {
       const auto timer = reporter_.mapping();
-      tag.memory.release_cache();
+      tag.memory.trim_cache();
     }
     plan();
     saver_->scan(order);

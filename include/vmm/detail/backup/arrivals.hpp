@@ -1,7 +1,6 @@
 #pragma once
 
 #include <condition_variable>
-#include <cstddef>
 #include <cstdint>
 #include <exception>
 #include <map>
@@ -9,8 +8,8 @@
 #include <span>
 #include <utility>
 
+#include "vmm/any_backend.hpp"
 #include "vmm/detail/base/range.hpp"
-#include "vmm/detail/driver/any_backend.hpp"
 
 namespace vmm::detail {
 

@@ -5,8 +5,8 @@
 #include <optional>
 #include <utility>
 
+#include "vmm/any_backend.hpp"
 #include "vmm/detail/base/range.hpp"
-#include "vmm/detail/driver/any_backend.hpp"
 #include "vmm/detail/os/host_pages.hpp"
 #include "vmm/detail/quota/account.hpp"
 #include "vmm/detail/quota/host_memory_budget.hpp"
@@ -48,7 +48,7 @@ class PinnedBuffer {
     const std::size_t page = system_page_size();
     volatile std::byte* bytes = data();
     for (std::size_t at = range.begin; at < range.end; at += page) bytes[at] = std::byte{0};
-    claim_->release(range.size());
+    claim_->refund(range.size());
   }
 
   /// Where the driver cannot register memory, as in confidential computing, the buffer stays

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "vmm/backend/backend.hpp"
+#include "vmm/detail/backend/make_driver.hpp"
 #include "vmm/detail/driver/driver.hpp"
 
 namespace vmm::detail {
@@ -23,7 +24,8 @@ template <Backend B>
 class DriverFor final : public Driver {
  public:
   explicit DriverFor(typename B::Context context)
-      : Driver({B::name, B::needs_equal_chunks, B::tracks_streams, B::may_hoard_reserved}),
+      : Driver({B::name, B::needs_equal_chunks, B::tracks_streams, B::may_hoard_reserved,
+                has_host_streams<B>}),
         context_(std::move(context)) {}
 
   std::shared_ptr<void> make_scope() const override {
@@ -45,6 +47,11 @@ class DriverFor final : public Driver {
   }
   int export_handle(const MemoryHandle& memory) const override {
     return B::export_handle(context_, as_handle(memory));
+  }
+  MemoryHandle import_handle(int fd, std::size_t size) const override {
+    auto memory = std::make_shared<typename B::Handle>();
+    *memory = B::import_handle(context_, fd, size);
+    return memory;
   }
 
   std::byte* reserve(std::size_t size, std::byte* hint) const override {
@@ -141,5 +148,10 @@ class DriverFor final : public Driver {
 
   const typename B::Context context_;
 };
+
+template <class B>
+std::shared_ptr<const Driver> make_driver(const typename B::Context& context) {
+  return std::make_shared<DriverFor<B>>(context);
+}
 
 }  // namespace vmm::detail

@@ -6,13 +6,10 @@
 #include <utility>
 #include <vector>
 
-#include "vmm/detail/driver/any_backend.hpp"
+#include "vmm/any_backend.hpp"
 #include "vmm/mapping.hpp"
 
 namespace vmm::detail {
-
-/// Keeps announced captures out on some devices.
-using CaptureExclusions = std::vector<CaptureQueue::Place>;
 
 /// Waits for the announced captures on `devices`, in one order for all callers.
 inline CaptureExclusions exclude_captures_on(std::vector<AnyDevice> devices) {

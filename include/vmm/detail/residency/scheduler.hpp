@@ -2,12 +2,9 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <exception>
 #include <memory>
 #include <string_view>
 #include <thread>
-#include <utility>
-#include <vector>
 
 #include "vmm/detail/base/start_thread.hpp"
 #include "vmm/detail/residency/evictions.hpp"
@@ -17,7 +14,7 @@
 namespace vmm::detail {
 
 /// A residency's thread, which serves the queue of wakes and the idle timeouts. While this lives,
-/// idle models also make room for allocations.
+/// idle models also make room for allocations, and a copy in a model needs a lease.
 class Scheduler {
  public:
   explicit Scheduler(const ArenaImpl& arena)
@@ -25,10 +22,13 @@ class Scheduler {
         pressure_handler_(std::make_shared<PressureHandler>(
             [state = state_](std::string_view tag, std::size_t shortfall) {
               return evict_for_allocation(*state, tag, shortfall);
-            })) {
+            })),
+        copy_check_(std::make_shared<CopyCheck>(
+            [state = state_](std::string_view tag) { state->require_lease(tag); })) {
     if (!state_->allocator().set_pressure_handler(pressure_handler_)) {
       fail(Cause::invalid_state, "the arena has a residency already");
     }
+    state_->allocator().set_copy_check(copy_check_);
     thread_ = start_thread([this] { run(); });
   }
   Scheduler(const Scheduler&) = delete;
@@ -111,6 +111,7 @@ class Scheduler {
 
   const std::shared_ptr<ResidencyState> state_;
   const std::shared_ptr<const PressureHandler> pressure_handler_;
+  const std::shared_ptr<const CopyCheck> copy_check_;
   bool is_closing_ = false;  // Under the state's lock.
   std::thread thread_;
 };
