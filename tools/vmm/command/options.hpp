@@ -20,11 +20,12 @@
 
 namespace vmm::run {
 
-/// It can also be "never".
-inline Duration parse_duration(std::string_view text) {
+inline Duration parse_duration(std::string_view text) try {
   if (text == "never") return forever;
   const auto seconds = vmm::parse_duration(text);
   return seconds < forever ? std::chrono::duration_cast<Duration>(seconds) : forever;
+} catch (const Error& error) {
+  throw std::invalid_argument{error.what() + std::string{". It can also be never"}};
 }
 
 inline int parse_integer(std::string_view text) {

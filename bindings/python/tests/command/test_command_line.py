@@ -47,7 +47,7 @@ def test_the_script_that_pip_installs_leaves_no_signal_ignored():
         (["ps", "chat"], "only --json"),
         (["sleep"], "one name"),
         (["wake", "--deep", "chat"], "no such option"),
-        (["run", "--deep-idle=sometimes", "true"], "such as 30s, 5m or never"),
+        (["run", "--deep-idle=sometimes", "true"], "as in 30s. It can also be never"),
         (["run", "--log", "/no/such/folder/log", "true"], '--log: cannot write to "/no/such/'),
         (["run", "--log", "/", "true"], "is not a regular file"),
         (["sleep", "--hold=1", "chat"], "--hold takes no value"),
