@@ -23,7 +23,12 @@ std::vector<const void*> order_of(const void* const* order) {
 
 vmm::ResumeOptions resume_options_of(const vmm_resume_options* options) {
   const vmm_resume_options given = read_struct(options);
-  return {ranges_of(given.order, given.order_count, "the order"), confirm_of(given)};
+  vmm::ResumeOptions converted{ranges_of(given.order, given.order_count, "the order"),
+                               confirm_of(given)};
+  if (given.wait_for_room != nullptr) {
+    converted.wait_for_room = [given] { return given.wait_for_room(given.user); };
+  }
+  return converted;
 }
 
 /// `start` takes the C++ arena.
@@ -82,6 +87,11 @@ vmm_status vmm_release(vmm_arena* arena, vmm_tags tags, size_t bytes,
   return run_reporting(arena, report, [&](auto& a) {
     return a.release_with(tags_of(tags), bytes, pause_options_of(options));
   });
+}
+
+vmm_status vmm_prepare_release(vmm_arena* arena, vmm_tags tags, size_t bytes, vmm_report* report) {
+  return run_reporting(arena, report,
+                       [&](auto& a) { return a.prepare_release(tags_of(tags), bytes); });
 }
 
 vmm_status vmm_load_all(vmm_arena* arena, const vmm_file* file, const vmm_load_range* ranges,

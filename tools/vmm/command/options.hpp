@@ -1,23 +1,31 @@
 #pragma once
 
-// The options of `vmm run`.
+// How the subcommands read their options, and the kinds of values that those have.
 
-#include <algorithm>
 #include <charconv>
 #include <filesystem>
+#include <functional>
+#include <map>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "command/commands.hpp"
-#include "common/settings.hpp"
+#include "common/event_log.hpp"
 #include "common/status.hpp"
+#include "common/text.hpp"
 #include "vmm/parse_duration.hpp"
+#include "vmm/parse_size.hpp"
 
 namespace vmm::run {
 
-inline Duration parse_duration(std::string_view text) {
+inline Duration parse_duration(std::string_view text) try {
+  if (text == "never") return forever;
   const auto seconds = vmm::parse_duration(text);
   return seconds < forever ? std::chrono::duration_cast<Duration>(seconds) : forever;
+} catch (const Error& error) {
+  throw std::invalid_argument{error.what() + std::string{". It can also be never"}};
 }
 
 inline int parse_integer(std::string_view text) {
@@ -29,17 +37,12 @@ inline int parse_integer(std::string_view text) {
   return number;
 }
 
-/// Such a name can be printed, and put in JSON, as it is.
+inline std::size_t parse_limit(const std::string& text) {
+  return text == "none" ? unlimited : parse_size(text);
+}
+
 inline bool is_name(std::string_view text) {
-  try {
-    const std::u32string characters =
-        std::filesystem::path{std::u8string{text.begin(), text.end()}}.u32string();
-    const auto is_control = [](char32_t c) { return c < 0x20 || (c >= 0x7f && c < 0xa0); };
-    return !text.empty() && text.size() <= Name::max_size &&
-           std::ranges::none_of(characters, is_control);
-  } catch (const std::filesystem::filesystem_error&) {
-    return false;  // It is not UTF-8.
-  }
+  return !text.empty() && printable(text, Name::max_size) == text;
 }
 
 inline std::string parse_name(const std::string& text) {
@@ -48,58 +51,81 @@ inline std::string parse_name(const std::string& text) {
                               " bytes of UTF-8, with no control characters"};
 }
 
+/// A shell leaves the `~` of `--option=~/path` as it is.
+inline std::filesystem::path parse_path(const std::string& text) {
+  return text.starts_with("~/") ? variable("HOME") + text.substr(1) : text;
+}
+
+/// It makes the file, so that a wrong path is noticed before the program starts.
+inline std::string parse_log(const std::string& text) {
+  if (text == log_to_standard_error) return text;
+  const std::filesystem::path file = parse_path(text);
+  if (std::filesystem::exists(file) && !std::filesystem::is_regular_file(file)) {
+    throw std::invalid_argument{'"' + text + "\" is not a regular file. For standard error say -"};
+  }
+  open_log(file);
+  return std::filesystem::canonical(file);
+}
+
 inline std::string parse_directory(const std::string& text) {
-  const std::filesystem::path directory{text.starts_with("~/") ? variable("HOME") + text.substr(1)
-                                                               : text};
+  const std::filesystem::path directory = parse_path(text);
   checked(::access((directory / ".").c_str(), W_OK | X_OK), "cannot write to \"" + text + '"');
   return std::filesystem::canonical(directory);
 }
 
-inline void set_option(Settings& settings, std::string_view option, const std::string& value) {
-  if (option == "--name") {
-    settings.name = parse_name(value);
-  } else if (option == "--idle") {
-    settings.idle = parse_duration(value);
-  } else if (option == "--limit") {
-    settings.limit = parse_size(value);
-  } else if (option == "--priority") {
-    settings.priority = parse_integer(value);
-  } else if (option == "--minimum-stay") {
-    settings.minimum_stay = parse_duration(value);
-  } else if (option == "--timeout") {
-    settings.timeout = parse_duration(value);
-  } else if (option == "--max-host") {
-    settings.max_host = parse_size(value);
-  } else if (option == "--spill") {
-    settings.spill = parse_directory(value);
-  } else {
-    throw std::invalid_argument{"there is no such option"};
-  }
-}
+/// The options of one subcommand. A value follows its option, or is joined to it by `=`.
+struct Options {
+  /// Each function takes the option's value, and throws if that is wrong.
+  std::map<std::string, std::function<void(const std::string&)>> values = {};
+  std::map<std::string, bool*> flags = {};
 
-/// Takes the options off the front of `arguments`, which leaves the program and its own.
-inline Settings take_options(Arguments& arguments) {
-  const auto take = [&] { return std::string{std::exchange(arguments, arguments.subspan(1))[0]}; };
-  Settings settings;
-  while (!arguments.empty() && arguments[0][0] == '-') {
-    const std::string word = take();
-    if (word == "--") break;
+  /// Stops at the first other word, or after `--`. Returns whether it was the latter.
+  bool take_from_front(Arguments& arguments) const {
+    while (!arguments.empty() && arguments[0][0] == '-') {
+      const std::string word = take_word(arguments);
+      if (word == "--") return true;
+      take_option(word, arguments);
+    }
+    return false;
+  }
+
+  /// Returns the other words. After `--`, they may look like options.
+  [[nodiscard]] std::vector<std::string> take_from_anywhere(Arguments arguments) const {
+    std::vector<std::string> others;
+    while (!take_from_front(arguments) && !arguments.empty())
+      others.push_back(take_word(arguments));
+    others.insert(others.end(), arguments.begin(), arguments.end());
+    return others;
+  }
+
+ private:
+  static std::string take_word(Arguments& arguments) {
+    return std::exchange(arguments, arguments.subspan(1))[0];
+  }
+
+  void take_option(const std::string& word, Arguments& rest) const {
     const std::size_t equals = word.find('=');
+    const bool is_joined = equals != std::string::npos;
     const std::string option = word.substr(0, equals);
-    if (equals == std::string::npos && arguments.empty())
-      throw UsageError{option + " needs a value"};
+    if (flags.contains(option)) {
+      if (is_joined) throw UsageError{option + " takes no value"};
+      *flags.at(option) = true;
+      return;
+    }
+    if (!values.contains(option)) throw UsageError{option + ": there is no such option"};
+    if (!is_joined && rest.empty()) throw UsageError{option + " needs a value"};
     try {
-      set_option(settings, option, equals != std::string::npos ? word.substr(equals + 1) : take());
+      values.at(option)(is_joined ? word.substr(equals + 1) : take_word(rest));
     } catch (const std::exception& error) {
       throw UsageError{option + ": " + error.what()};
     }
   }
-  if (arguments.empty()) throw UsageError{"run needs a program"};
-  if (settings.name.empty()) {
-    const std::string file = std::filesystem::path{arguments[0]}.filename();
-    settings.name = is_name(file) ? file : "program";
-  }
-  return settings;
+};
+
+/// For `Options::values`: it parses the value into `place`.
+template <class Place, class Parse>
+auto store_in(Place& place, Parse parse) {
+  return [&place, parse](const std::string& text) { place = parse(text); };
 }
 
 }  // namespace vmm::run

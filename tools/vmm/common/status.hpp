@@ -11,12 +11,14 @@
 #include <string_view>
 
 #include "common/life_sign.hpp"
+#include "common/published.hpp"
 #include "common/system.hpp"
+#include "policy/standing.hpp"
 
 namespace vmm::run {
 
 /// Of `Status`, and of the messages in channel.hpp. Processes with another are refused.
-inline constexpr std::uint32_t format_version = 2;
+inline constexpr std::uint32_t format_version = 3;
 inline constexpr int max_devices = 32;
 
 /// Text of at most `Size - 1` bytes, which can be shared.
@@ -44,17 +46,18 @@ enum class State : std::uint32_t { awake, waking, asleep, deep };
 
 struct DeviceStatus {
   Uuid uuid;
+  std::atomic<std::uint64_t> limit;
   std::atomic<std::uint64_t> charged;     ///< What counts against the limit, resident or not.
   std::atomic<std::uint64_t> pausable;    ///< Resident, and given back by a sleep.
   std::atomic<std::uint64_t> unpausable;  ///< Resident, and not.
   std::atomic<std::uint64_t> paused;
 
-  // A wait for room. It lapses at `waiting_until`, unless the process renews it.
+  // A wait for room.
   std::atomic<std::uint64_t> wanted;
-  std::atomic<Time> waiting_since;
-  std::atomic<Time> waiting_until;
+  std::atomic<std::uint64_t> seen_free;  ///< For the processes that have no context here.
+  std::atomic<Time> waiting_since;       ///< Zero once the memory is on its way.
 
-  [[nodiscard]] bool is_waiting() const { return now() < waiting_until.load(); }
+  [[nodiscard]] bool is_waiting() const { return waiting_since.load() != Time{}; }
 };
 
 /// It is the same in every format.
@@ -65,13 +68,25 @@ struct StatusHeader {
 
 struct Status : StatusHeader {
   LifeSign life;
-  std::int32_t priority = 0;
+  std::atomic<Time> heartbeat;  ///< It is renewed at every `publishing_interval`.
+  std::uint64_t pid_namespace = 0;
+  std::atomic<std::int32_t> priority;
   std::atomic<State> state;
+  std::atomic<bool> is_held;  ///< It does not wake until a command tells it to.
   Name name;
   Token group;
+  Published<policy::Standing> standing;
   std::atomic<Time> last_use;
   std::atomic<std::uint64_t> host_bytes;
   std::atomic<std::uint64_t> disk_bytes;
+
+  // Since the process started.
+  std::atomic<std::uint64_t> sleeps;  ///< Changes from awake to asleep, in whole or in part.
+  std::atomic<std::uint64_t> turns;   ///< The times it got memory after waiting for others.
+  std::atomic<std::uint64_t> bytes_given;
+  std::atomic<std::uint64_t> bytes_restored;
+  std::atomic<Duration> waited;  ///< In the waits for room that have ended.
+
   std::array<DeviceStatus, max_devices> devices;
 
   /// Null if the process does not see that device.

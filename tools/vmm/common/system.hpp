@@ -1,7 +1,8 @@
 #pragma once
 
-// Descriptors, errors and time.
+// Descriptors, errors, time and process ids.
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -25,11 +26,21 @@ using Time = std::chrono::nanoseconds;
 /// Longer than any process lives, and safe to add to a time.
 inline constexpr Duration forever = std::chrono::years{100};
 
+/// Of `now`, on most kernels.
+inline constexpr Duration clock_resolution = std::chrono::milliseconds{4};
+
 /// It is good to a few milliseconds, and cheap enough for every call of the driver.
 inline Time now() noexcept {
   timespec time{};
   ::clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
   return std::chrono::seconds{time.tv_sec} + Time{time.tv_nsec};
+}
+
+/// A process id means something only to processes for which this is the same. Each container has
+/// its own. It is 0 without /proc.
+inline std::uint64_t own_pid_namespace() noexcept {
+  struct stat found{};
+  return ::stat("/proc/self/ns/pid", &found) == 0 ? found.st_ino : 0;
 }
 
 using detail::excess;

@@ -19,6 +19,7 @@
 
 #include "common/entry_library.hpp"
 #include "common/settings.hpp"
+#include "common/text.hpp"
 #include "vmm.h"
 
 // The driver's names are expanded, so `cuMemFree` is version 2.
@@ -52,16 +53,11 @@ struct Shortage : Failure {
 
   int device;
   std::size_t bytes;
+  bool is_from_plain_allocation = false;  ///< The call is `cuMemAlloc`.
 };
 
 inline void warn(const std::string& message) {
-  std::fprintf(stderr, "vmm run: %s\n", message.c_str());
-}
-
-/// Like all else here it is never destroyed, since programs call the driver while they exit.
-inline const Settings& settings() {
-  static const Settings* const values = new Settings{Settings::from_environment()};
-  return *values;
+  std::fprintf(stderr, "vmm run: %s\n", printable(message).c_str());
 }
 
 inline void* load(std::string_view path, int flags) {

@@ -4,13 +4,17 @@
 #include <cstddef>
 #include <deque>
 #include <functional>
+#include <optional>
 #include <stdexcept>
+#include <utility>
 
+#include "common/event_log.hpp"
 #include "common/registration.hpp"
 #include "shim/cuda_sleeper.hpp"
 #include "shim/cuda_waiting_call.hpp"
 #include "shim/gate.hpp"
 #include "shim/model/objects.hpp"
+#include "shim/steering.hpp"
 
 namespace vmm::run {
 
@@ -27,13 +31,16 @@ class Program {
     UsedFunction::look_up_all();
     Status& own = status();
     own.pid = ::getpid();
-    own.priority = settings().priority;
+    own.heartbeat = now();
+    own.pid_namespace = own_pid_namespace();
     own.name = Name{settings().name};
     own.group = Token{settings().group};
     int count = 0;
     check(REAL(cuDeviceGetCount)(&count), "cuDeviceGetCount");
     if (count > max_devices) throw std::runtime_error{"there are more than 32 devices"};
     for (int i = 0; i < count; ++i) devices_.emplace_back(i, own.devices.at(devices_.size()));
+    steering.publish();
+    log_event("start", {{"id", registration.id()}});
   }
 
   [[nodiscard]] Status& status() const noexcept { return registration.status(); }
@@ -47,26 +54,19 @@ class Program {
 
   [[nodiscard]] bool has_arena() const { return std::ranges::any_of(devices_, &Device::arena); }
 
-  /// Null if this process does not see it.
-  Device* find_device(const Uuid& uuid) {
-    const auto has_uuid = [&](const Device& each) { return each.status().uuid == uuid; };
-    const auto found = std::ranges::find_if(devices_, has_uuid);
-    return found != devices_.end() ? &*found : nullptr;
-  }
-
   /// Makes a call once what it needs is there. If it throws `Shortage`, it is made again when
   /// other programs have given room.
   template <class Call>
   void run(Need need, Call call) {
-    auto cause = WaitingCall::Cause::gate;
+    std::optional<Shortage> shortage;
     try {
       if (const Gate::Pass pass{gate, need}) return call();
-    } catch (const Shortage&) {
-      cause = WaitingCall::Cause::room;
+    } catch (const Shortage& caught) {
+      shortage = caught;
     }
     // The CUDA runtime inside libvmm makes a few calls through the shim's exports.
     if (Sleeper::is_at_work_on_this_thread()) return call();
-    WaitingCall{gate, sleeper, devices_, registration.id(), need}.make(std::ref(call), cause);
+    WaitingCall{gate, sleeper, participant, need, std::move(shortage)}.make(std::ref(call));
   }
 
   /// Call it inside the gate, before a context is destroyed or reset.
@@ -75,9 +75,11 @@ class Program {
   void register_exit_handler() noexcept { sleeper.register_exit_handler(); }
 
   Registration registration;
+  Steering steering{registration.status(), devices_};
   Gate gate;
   Objects objects{devices_};
-  Sleeper sleeper{gate, devices_, objects, registration};
+  Participant participant{registration, devices_};
+  Sleeper sleeper{gate, devices_, objects, participant};
 };
 
 }  // namespace vmm::run

@@ -1,0 +1,56 @@
+"""Programs that fit together once PyTorch has emptied its cache."""
+
+import sys
+import time
+
+import pytest
+from programs import COMMAND, Client, Machine, needs_command, wait_until
+
+pytestmark = [pytest.mark.stand_in, needs_command]
+
+ALLOCATE = "read(allocate(120 * MIB), MIB)"
+TORCH = """
+import sys, torch
+def allocate(mib): return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+for line in sys.stdin: print(repr(eval(line)), flush=True)
+"""
+
+
+def start_torch(machine: Machine, *options: str) -> Client:
+    """It has 20 MiB in use, and 80 MiB in its cache."""
+    pytest.importorskip("torch")
+    client = machine.spawn(COMMAND, "run", "--name=torch", *options, sys.executable, "-c", TORCH)
+    assert client("len(kept := allocate(20).copy_(torch.full([20 << 20], 7))), len(allocate(80))")
+    return client
+
+
+def test_pytorch_empties_its_own_cache_before_it_waits():
+    with Machine(220) as machine:
+        torch = start_torch(machine, "--timeout=20s")
+        machine.start("keeper", "--minimum-stay=1h")("allocate(100 * MIB)")
+        assert torch("len(allocate(90)) >> 20, kept.cpu().min().item()") == (90, 7)
+        assert machine.row("torch")["turns"] == 0
+
+
+def test_pytorch_empties_its_cache_for_another_program_before_it_sleeps():
+    with Machine(160) as machine:
+        torch = start_torch(machine)
+        assert machine.start("asker")(ALLOCATE) == [1]
+        assert torch("torch.cuda.memory_reserved() >> 20, kept.cpu().min().item()") == (20, 7)
+        assert machine.row("torch")["sleeps"] == 0
+
+
+def test_pytorch_can_allocate_while_its_cache_is_wanted_and_its_work_waits_for_it():
+    with Machine(160) as machine:
+        torch = start_torch(machine)
+        torch.define("""
+            import ctypes
+            libc, semaphore = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+            ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(None, libc.sem_wait, semaphore)
+        """)
+        asker = machine.start("asker")
+        asker.send(ALLOCATE)
+        wait_until(lambda: machine.state("asker") == "waiting")
+        time.sleep(0.2)
+        assert torch("len(allocate(2)) >> 20, libc.sem_post(semaphore)") == (2, 0)
+        assert asker.answer() == [1]
