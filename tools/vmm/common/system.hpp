@@ -43,11 +43,12 @@ inline std::uint64_t own_pid_namespace() noexcept {
   return ::stat("/proc/self/ns/pid", &found) == 0 ? found.st_ino : 0;
 }
 
+using detail::address_of;
 using detail::excess;
 
 /// A size that would overflow stays as it is, for whoever gets it to refuse.
 constexpr std::uint64_t round_up(std::uint64_t size, std::uint64_t unit) noexcept {
-  return std::max(size, (size + unit - 1) / unit * unit);
+  return std::max(size, detail::round_up(size, unit));
 }
 
 /// Returns the result of a system call, unless it is negative.

@@ -85,8 +85,14 @@ struct Standing {
     passed_over = std::max(passed_over - (now - stay_start), Duration{});
     last_pause = pause;
     waiting_since = now;
+    capturing_since = forever;
     purpose = wanted_for;
     phase = Phase::waiting;
+  }
+
+  /// For each look of a waiting call.
+  void note_capture(Time now, bool is_capturing) {
+    capturing_since = is_capturing ? std::min(capturing_since, now) : forever;
   }
 
   /// For a wait that has failed.
@@ -155,6 +161,7 @@ struct Standing {
 
   Time queued_at{};  ///< It keeps this place, and its urgency, for the whole turn.
   Time waiting_since{};
+  Time capturing_since = forever;  ///< Since when it has been waiting during a graph capture.
   Time turn_end{};
   Time stay_start{};  ///< When it started, or last got memory.
   Time last_use{};

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <vector>
 
 #include "policy/offers.hpp"
 
@@ -22,6 +23,40 @@ inline std::uint64_t attainable_bytes(const Snapshot& snapshot, const ProgramSta
     if (&other != &taker && (!cannot_give || is_awaited)) bytes += other.on(gpu).resident;
   }
   return bytes;
+}
+
+/// A capture that lasts this long beside a waiting call is taken to be waiting for that call.
+inline constexpr Duration patience_for_captures = 2s;
+
+/// A program cannot give during a graph capture, so two that allocate in theirs may each wait for
+/// the other. Only a failure ends that, and it falls to the one that is last in the queue.
+inline bool must_end_deadlock(const Snapshot& snapshot, const ProgramState& taker) {
+  std::vector<const ProgramState*> stuck;
+  for (const ProgramState& program : snapshot.programs) {
+    if (program.phase == Phase::waiting && !program.is_stopped &&
+        snapshot.now >= program.capturing_since + patience_for_captures)
+      stuck.push_back(&program);
+  }
+  const auto is_stuck = [&](const ProgramState& program) {
+    return std::ranges::find(stuck, &program) != stuck.end();
+  };
+  const auto can_be_served = [&](const ProgramState* waiter) {
+    return std::ranges::all_of(waiter->gpus, [&](const Usage& usage) {
+      std::uint64_t bytes = snapshot.free[usage.gpu];
+      for (const ProgramState& other : snapshot.programs) {
+        if (!is_stuck(other)) bytes += other.on(usage.gpu).resident;
+      }
+      return usage.wanted <= bytes;
+    });
+  };
+  // One that can be served will end its capture, and can give after that.
+  for (auto served = std::ranges::find_if(stuck, can_be_served); served != stuck.end();
+       served = std::ranges::find_if(stuck, can_be_served)) {
+    stuck.erase(served);
+  }
+  return is_stuck(taker) && std::ranges::none_of(stuck, [&](const ProgramState* other) {
+           return taker.outranks(*other) && taker.competes_with(*other);
+         });
 }
 
 /// What the length of `taker`'s turn follows from, besides its own hand-over.

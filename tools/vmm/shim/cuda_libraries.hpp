@@ -184,8 +184,5 @@ inline int current_device() {
 }
 
 inline void* pointer_to(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
-inline CUdeviceptr address_of(const void* pointer) {
-  return reinterpret_cast<CUdeviceptr>(pointer);
-}
 
 }  // namespace vmm::run

@@ -66,7 +66,8 @@ class Program {
     }
     // The CUDA runtime inside libvmm makes a few calls through the shim's exports.
     if (Sleeper::is_at_work_on_this_thread()) return call();
-    WaitingCall{gate, sleeper, participant, need, std::move(shortage)}.make(std::ref(call));
+    WaitingCall{gate, sleeper, participant, objects, need, std::move(shortage)}.make(
+        std::ref(call));
   }
 
   /// Call it inside the gate, before a context is destroyed or reset.

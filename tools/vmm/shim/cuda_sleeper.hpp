@@ -255,6 +255,7 @@ class Sleeper {
   void wake(Need need, const WaitForPiece& wait_for_piece) {
     if (exits_without_contexts())
       throw Failure{CUDA_ERROR_DEINITIALIZED, "the program is exiting without its contexts"};
+    if (status_.is_held && !is_exiting()) return;  // The hold has come while it waited for room.
     const SpareDescriptors::Loan descriptors;
     steps_.restore_contexts(wait_for_piece);
     if (need < Need::memory || steps_.state() == State::awake) return;

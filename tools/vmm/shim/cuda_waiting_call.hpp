@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -21,11 +22,12 @@ namespace vmm::run {
 class WaitingCall {
  public:
   /// `shortage` is what the call has lacked, if the gate has let it through.
-  WaitingCall(Gate& gate, Sleeper& sleeper, Participant& participant, Need need,
-              std::optional<Shortage> shortage)
+  WaitingCall(Gate& gate, Sleeper& sleeper, Participant& participant, const Objects& objects,
+              Need need, std::optional<Shortage> shortage)
       : gate_(gate),
         sleeper_(sleeper),
         participant_(participant),
+        objects_(objects),
         need_(need),
         shortage_(std::move(shortage)),
         room_(participant, shortage_ ? Duration{} : now() - gate.last_use()) {}
@@ -108,7 +110,10 @@ class WaitingCall {
       wish.bytes.at(static_cast<std::size_t>(shortage_->device)) +=
           std::clamp<std::size_t>(shortage_->bytes, 1, unlimited / 4);
       wish.purpose = policy::Purpose::allocation;
-      wish.can_empty_cache = shortage_->is_from_plain_allocation && is_open && !has_tried_cache_;
+      wish.is_capturing = objects_.has_capture();
+      // Emptying a cache waits for events and frees, which a capture may not survive.
+      wish.can_empty_cache =
+          shortage_->is_from_plain_allocation && is_open && !has_tried_cache_ && !wish.is_capturing;
     }
     const auto first = std::ranges::find_if(wish.bytes, [](auto bytes) { return bytes != 0; });
     if (first == wish.bytes.end()) return true;
@@ -139,7 +144,11 @@ class WaitingCall {
     has_asked_ = false;
     const std::optional<TorchCache> cache =
         TorchCache::is_caller() ? TorchCache::find() : std::nullopt;
-    if (!cache) return false;
+    // This thread has the allocator's lock for one device, and takes those for all the others. Two
+    // such threads would wait for each other.
+    static std::atomic<bool> is_emptying = false;
+    if (!cache || is_emptying.exchange(true)) return false;
+    const AtEnd end{[] { is_emptying = false; }};
     room_.withdraw();
     cache->empty();
     return true;
@@ -190,6 +199,7 @@ class WaitingCall {
   Gate& gate_;
   Sleeper& sleeper_;
   Participant& participant_;
+  const Objects& objects_;
   const Need need_;
   std::optional<Shortage> shortage_;
   RoomWait room_;

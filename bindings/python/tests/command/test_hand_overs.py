@@ -107,3 +107,19 @@ def test_the_taker_loads_while_the_giver_still_saves():
             has_some = taker("stand_in.cuda_stand_in_bytes_in_use()") >= 4 * MIB
             if has_some and giver("stand_in.cuda_stand_in_bytes_in_use()") >= 4 * MIB:
                 break
+
+
+def test_a_hold_that_comes_while_the_giver_gets_ready_keeps_the_taker_asleep():
+    with Machine(20) as machine:
+        taker = start(machine, "taker")
+        machine.do("sleep", "taker")
+        giver = start(machine, "giver")
+        giver("stand_in.cuda_stand_in_hold_call(1)")
+        taker.send("is_intact()")
+        wait_until(lambda: giver("stand_in.cuda_stand_in_is_call_held()"))
+        machine.do("sleep", "--hold", "taker")
+        giver("stand_in.cuda_stand_in_release_call()")
+        time.sleep(0.5)
+        assert (machine.state("taker"), taker.has_answered()) == ("asleep", False)
+        machine.do("wake", "taker")
+        assert taker.answer() is True

@@ -440,3 +440,62 @@ def test_waiters_leave_the_processor_alone():
         before, begun = switches(waiter), time.monotonic()
         time.sleep(1)
         assert switches(waiter) - before <= 30 * (time.monotonic() - begun)
+
+
+def begin_capture(client):
+    """In the relaxed mode, in which it may allocate, as PyTorch does."""
+    assert (
+        client("call('cuStreamBeginCapture_v2', captured := get('cuStreamCreate', 1), 2)") is None
+    )
+
+
+END_CAPTURE = "call('cuStreamEndCapture', captured, byref(c_void_p()))"
+GROW = "get('cuMemAlloc_v2', 40 * MIB) > 0"
+
+
+def test_of_two_captures_that_need_each_others_memory_the_later_fails(capfd):
+    with Machine(100) as machine:
+        first, second = start(machine, "first", 2), start(machine, "second", 2)
+        begin_capture(first)
+        begin_capture(second)
+        first.send(GROW)
+        wait_until(lambda: machine.state("first") == "waiting")
+        assert second(GROW) == OUT_OF_MEMORY
+        assert second(END_CAPTURE) is None
+        assert (first.answer(), first(END_CAPTURE)) == (True, None)
+        assert (first(CHECK), second(CHECK)) == (True, True)
+    assert capfd.readouterr().err.count("second gets no room: it and another program") == 1
+
+
+def test_captures_wait_for_each_other_if_a_third_program_can_serve_one():
+    with Machine(140) as machine:
+        keeper = start(machine, "keeper", 2, "--minimum-stay=1h")
+        clients = [start(machine, name, 2) for name in "ab"]
+        for client in clients:
+            begin_capture(client)
+        for client in clients:
+            client.send(f"{GROW}, {END_CAPTURE}")
+        time.sleep(3)
+        keeper.kill()
+        assert [client.answer() for client in clients] == [(True, None)] * 2
+
+
+def test_a_capture_that_lacks_room_borrows_from_one_that_waits_for_its_end():
+    with Machine(100) as machine:
+        plain, capturing = start(machine, "plain", 2), start(machine, "capturing", 2)
+        begin_capture(capturing)
+        plain.send(GROW)
+        wait_until(lambda: machine.state("plain") == "waiting")
+        assert capturing(f"{GROW}, {END_CAPTURE}") == (True, None)
+        assert (plain.answer(), plain(CHECK), capturing(CHECK)) == (True, True, True)
+
+
+def test_a_wake_that_no_turn_can_serve_says_what_would_help(capfd):
+    with Machine(200, VMM_CUDA_STAND_IN_CONTEXT_MIB="40") as machine:
+        large = start(machine, "large", 7)
+        machine.do("sleep", "large")
+        start(machine, "small", 1)
+        large.send(CHECK)
+        wait_until(lambda: "vmm sleep --deep" in capfd.readouterr().err)
+        machine.do("sleep", "--deep", "small")
+        assert large.answer() is True

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <exception>
 #include <future>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <utility>
@@ -54,14 +55,15 @@ class CacheWatch {
     charged_before_ = charged;
     started_at_ = now();
     is_emptying_ = true;
-    start_thread([this, exit_delay = program_.sleeper.delay_exit()] {
+    // It ends with the thread, or at once if none can be started.
+    const std::shared_ptr<void> emptying{nullptr, [this](void*) { is_emptying_ = false; }};
+    start_thread([this, emptying, exit_delay = program_.sleeper.delay_exit()] {
       try {
         if (!program_.sleeper.is_exiting()) empty_caches();
       } catch (const std::exception& error) {
         warn(settings().name + " cannot empty its caches: " + error.what());
       }
       set_has_cache(false);
-      is_emptying_ = false;
     });
   }
 

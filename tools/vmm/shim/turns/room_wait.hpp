@@ -38,6 +38,7 @@ class RoomWait {
     Demand bytes;
     policy::Purpose purpose = policy::Purpose::wake;
     bool can_empty_cache = false;
+    bool is_capturing = false;
   };
 
   /// `pause` is how long the program had made no call.
@@ -58,10 +59,16 @@ class RoomWait {
     survey.set_demand(wish.bytes, participant_.devices);
     note_neighbours(survey);
     const bool is_allocation = wish.purpose == policy::Purpose::allocation;
-    const bool can_help = add_margin(survey, wish.bytes);
+    // The room may also have come only just after the attempt, as when a giver was killed.
+    const bool can_help = add_margin(survey, wish.bytes) || !std::exchange(has_tried_again_, true);
     has_lacked_room_ &= is_allocation && !can_help;  // A wake tries again after a while.
     if (is_allocation && (!can_help || !can_fit(survey)) && now() >= freed_by_) {
       report_.say_failures(survey);
+      return Outcome::hopeless;
+    }
+    if (wish.is_capturing && now() >= freed_by_ &&
+        policy::must_end_deadlock(survey.snapshot, survey.self())) {
+      report_.say_deadlock();
       return Outcome::hopeless;
     }
     if (!join_queue(survey, wish)) return Outcome::later;
@@ -75,6 +82,7 @@ class RoomWait {
     look_again_at_ = std::min(look_again_at_, decision.look_again_at);
     if (waited() > silent_wait) {
       report_.say_what_is_awaited(survey, decision.step);
+      if (!can_fit(survey) && now() >= freed_by_) report_.say_that_turns_cannot_help(survey);
       report_.say_delays();
     }
     return decision.step <= policy::Step::wait_ahead ? Outcome::soon : Outcome::later;
@@ -193,6 +201,7 @@ class RoomWait {
         standing.join_queue(now(), wish.purpose, pause_);
       standing.phase = policy::Phase::waiting;
       standing.purpose = wish.purpose;
+      standing.note_capture(now(), wish.is_capturing);
       for (const policy::Usage& usage : self.gpus) {
         DeviceStatus& status = participant_.devices[usage.gpu].status();
         status.wanted = usage.wanted;
@@ -238,6 +247,11 @@ class RoomWait {
     if (!decision.gifts.empty() && !begin_hand_over(survey, decision, goes_on)) {
       stop_taking();
       look_again_at_ = now() + std::chrono::milliseconds{10};  // Others may be able to give.
+      // One that cannot give while it waits may now borrow from this process instead.
+      for (const policy::Gift& gift : decision.gifts) {
+        if (gift.offer == policy::Offer::waiting_behind)
+          Channel::notify(survey.process(gift.giver).id);
+      }
       return false;
     }
     for (const Device& device : participant_.devices) device.status().waiting_since = Time{};
@@ -290,6 +304,7 @@ class RoomWait {
   std::optional<Uuid> first_gpu_;  // Once it depends on others.
   std::uint64_t margin_ = 0;
   bool has_lacked_room_ = false;
+  bool has_tried_again_ = false;  // Although all that it could ask for was free.
   std::set<std::uint64_t> neighbour_ids_;
   Time freed_by_{};  // When the memory of the neighbours that have ended should be free.
   std::uint32_t seen_news_ = 0;

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <map>
 #include <set>
 #include <string>
+#include <utility>
 
 #include "policy/plan.hpp"
 #include "shim/turns/survey.hpp"
@@ -53,6 +55,23 @@ class WaitReport {
     }
   }
 
+  /// For a wake that needs more than the others could give.
+  void say_that_turns_cannot_help(const Survey& survey) {
+    // Those have been named as the cause already.
+    if (std::ranges::any_of(survey.snapshot.programs, &policy::ProgramState::has_failed)) return;
+    if (std::exchange(has_said_no_help_, true)) return;
+    warn(settings().name +
+         " does not fit beside the contexts and the other memory that cannot sleep. It waits until "
+         "another program ends, or gives its context back with `vmm sleep --deep`");
+  }
+
+  void say_deadlock() {
+    if (std::exchange(has_said_deadlock_, true)) return;
+    warn(settings().name +
+         " gets no room: it and another program need each other's memory, and neither can give "
+         "any during its graph capture");
+  }
+
  private:
   static constexpr const char* cannot_save = "it has failed to save its memory";
 
@@ -83,6 +102,8 @@ class WaitReport {
   std::set<std::string> delayed_ids_;
   std::set<std::string> failed_ids_;
   bool has_said_what_ = false;
+  bool has_said_no_help_ = false;
+  bool has_said_deadlock_ = false;
 };
 
 }  // namespace vmm::run
