@@ -115,6 +115,7 @@ class WaitingCall {
       wish.can_empty_cache =
           shortage_->is_from_plain_allocation && is_open && !has_tried_cache_ && !wish.is_capturing;
     }
+    if (!is_open) wish.dispensable = headroom_in(wish.bytes);
     const auto first = std::ranges::find_if(wish.bytes, [](auto bytes) { return bytes != 0; });
     if (first == wish.bytes.end()) return true;
     const Shortage lacking =
@@ -136,6 +137,16 @@ class WaitingCall {
     }
     if (!is_interrupted()) signals_.allow([&] { room_.wait_for_news(); });
     return false;
+  }
+
+  /// The figure for restoring a context has headroom, which is free again for what comes next.
+  [[nodiscard]] Demand headroom_in(const Demand& bytes) const {
+    constexpr std::uint64_t most = std::uint64_t{64} << 20U;  // As in cuda_checkpoint.hpp.
+    Demand headroom = sleeper_.bytes_to_wake(Need::context);
+    for (std::size_t i = 0; i < bytes.size(); ++i) {
+      headroom[i] = std::min({most, headroom[i], excess(bytes[i], headroom[i])});
+    }
+    return headroom;
   }
 
   /// False if it has none that the shim can empty.

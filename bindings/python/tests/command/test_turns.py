@@ -188,6 +188,13 @@ def test_a_deep_sleeper_gets_room_for_its_context_from_an_idle_program():
         assert idle(CHECK) is True
 
 
+def test_a_deep_sleeper_that_fills_the_device_wakes():
+    with Machine(210, VMM_CUDA_STAND_IN_CONTEXT_MIB="100") as machine:
+        sleeper = start(machine, "sleeper", 5, "--timeout=20s")
+        machine.do("sleep", "--deep", "sleeper")
+        assert sleeper(CHECK) is True
+
+
 def test_a_deep_sleeper_that_gets_no_room_can_wake_later_and_can_exit():
     with Machine(400, VMM_CUDA_STAND_IN_CONTEXT_MIB="100") as machine:
         sleeper = start_deep_sleeper(machine, "--timeout=100ms")

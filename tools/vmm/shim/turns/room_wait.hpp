@@ -36,6 +36,7 @@ class RoomWait {
 
   struct Wish {
     Demand bytes;
+    Demand dispensable = {};  ///< Of those, the ones that it does without if they cannot be had.
     policy::Purpose purpose = policy::Purpose::wake;
     bool can_empty_cache = false;
     bool is_capturing = false;
@@ -60,7 +61,7 @@ class RoomWait {
     note_neighbours(survey);
     const bool is_allocation = wish.purpose == policy::Purpose::allocation;
     // The room may also have come only just after the attempt, as when a giver was killed.
-    const bool can_help = add_margin(survey, wish.bytes) || !std::exchange(has_tried_again_, true);
+    const bool can_help = add_margin(survey, wish) || !std::exchange(has_tried_again_, true);
     has_lacked_room_ &= is_allocation && !can_help;  // A wake tries again after a while.
     if (is_allocation && (!can_help || !can_fit(survey)) && now() >= freed_by_) {
       report_.say_failures(survey);
@@ -167,12 +168,14 @@ class RoomWait {
 
   /// Where the room seemed to be there and the call has failed all the same, it needs more, for the
   /// driver's own tables. False if asking for more cannot help, so that the cause is another.
-  bool add_margin(Survey& survey, const Demand& bytes) {
+  bool add_margin(Survey& survey, const Wish& wish) {
     const auto apply = [&] {
       for (policy::Usage& usage : survey.snapshot.programs[0].gpus) {
-        if (bytes[usage.gpu] == 0) continue;
+        const std::uint64_t bytes = wish.bytes[usage.gpu];
+        if (bytes == 0) continue;
+        const auto least = bytes - (wish.dispensable.empty() ? 0 : wish.dispensable[usage.gpu]);
         const auto most = policy::attainable_bytes(survey.snapshot, survey.self(), usage.gpu);
-        usage.wanted = std::max(bytes[usage.gpu], std::min(bytes[usage.gpu] + margin_, most));
+        usage.wanted = std::max(least, std::min(bytes + margin_, most));
       }
     };
     apply();
