@@ -54,3 +54,27 @@ def test_pytorch_can_allocate_while_its_cache_is_wanted_and_its_work_waits_for_i
         time.sleep(0.2)
         assert torch("len(allocate(2)) >> 20, libc.sem_post(semaphore)") == (2, 0)
         assert asker.answer() == [1]
+
+
+def test_threads_that_lack_room_on_two_devices_do_not_deadlock_in_the_allocator():
+    """Each has the allocator's lock for its own device, and `empty_cache` takes both."""
+    with Machine(220, VMM_CUDA_STAND_IN_DEVICES="2") as machine:
+        torch = start_torch(machine)
+        keeper = machine.start("keeper", "--minimum-stay=1h")
+        keeper("allocate(100 * MIB), use(1), allocate(100 * MIB)")
+        torch.define("""
+            import concurrent.futures, ctypes, time
+            def allocate_on(device, mib):
+                with torch.cuda.device(device):
+                    return len(allocate(mib)) >> 20
+            allocate_on(1, 2)
+            libc, semaphore = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+            ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(None, libc.sem_wait, semaphore)
+            threads, results = concurrent.futures.ThreadPoolExecutor(2), []
+            for device, mib in enumerate((90, 130)):
+                results.append(threads.submit(allocate_on, device, mib))
+                time.sleep(0.3)
+            libc.sem_post(semaphore)
+        """)
+        keeper.kill()
+        assert torch("[result.result(20) for result in results]") == [90, 130]
