@@ -25,11 +25,11 @@ class Supervisor {
   explicit Supervisor(Program& program) : program_(program) {
     std::promise<void> published;
     std::future<void> outcome = published.get_future();
-    start_thread([this, published = std::move(published)]() mutable {
+    start_detached_thread([this, published = std::move(published)]() mutable {
       try {
         program_.registration.publish();
-        start_thread([this] { watch_idleness(); });
-        start_thread([this] { watch_neighbours(); });
+        start_detached_thread([this] { watch_idleness(); });
+        start_detached_thread([this] { watch_neighbours(); });
       } catch (...) {
         return published.set_exception(std::current_exception());
       }
@@ -52,7 +52,7 @@ class Supervisor {
         if (!channel) continue;
         program_.participant.news.advance();
         if (!channel->is_connected()) continue;
-        start_thread([this, channel = std::move(channel)]() mutable {
+        start_detached_thread([this, channel = std::move(channel)]() mutable {
           answer(*channel);
           channel.reset();
           SpareDescriptors::refill();

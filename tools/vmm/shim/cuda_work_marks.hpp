@@ -70,7 +70,7 @@ class WorkMark {
     std::promise<void> ended;
     const std::future<void> thread_begun = begun.get_future();
     thread_ended_ = ended.get_future();
-    start_thread(
+    start_detached_thread(
         [context = context_, begun = std::move(begun), ended = std::move(ended)]() mutable {
           const bool has_context = REAL(cuCtxSetCurrent)(context) == CUDA_SUCCESS;
           begun.set_value();

@@ -43,7 +43,7 @@ class LoaderWatch {
 
   void start_attempt() {
     const auto steps = std::make_shared<ChangeCounter>();
-    start_thread([steps] {
+    start_detached_thread([steps] {
       steps->advance();
       wait_for_loader();
       steps->advance();

@@ -22,7 +22,7 @@ namespace vmm::run {
 
 /// Starts a detached thread that gets none of the program's signals.
 template <class Body>
-void start_thread(Body body) {
+void start_detached_thread(Body body) {
   sigset_t all;
   sigset_t before;
   ::sigfillset(&all);
@@ -87,7 +87,7 @@ inline void run_on_own_thread(const DeferredSignals& signals, const std::functio
   std::shared_ptr<Outcome> outcome;
   try {
     outcome = std::make_shared<Outcome>();
-    start_thread([&work, outcome] {
+    start_detached_thread([&work, outcome] {
       try {
         work();
       } catch (...) {

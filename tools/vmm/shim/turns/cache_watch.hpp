@@ -57,7 +57,7 @@ class CacheWatch {
     is_emptying_ = true;
     // It ends with the thread, or at once if none can be started.
     const std::shared_ptr<void> emptying{nullptr, [this](void*) { is_emptying_ = false; }};
-    start_thread([this, emptying, exit_delay = program_.sleeper.delay_exit()] {
+    start_detached_thread([this, emptying, exit_delay = program_.sleeper.delay_exit()] {
       try {
         if (!program_.sleeper.is_exiting()) empty_caches();
       } catch (const std::exception& error) {
@@ -87,8 +87,8 @@ class CacheWatch {
   void empty_torch_cache(const TorchCache& torch, CUcontext context) {
     std::promise<void> promise;
     const std::future<void> ended = promise.get_future();
-    start_thread([this, torch, context, promise = std::move(promise),
-                  exit_delay = program_.sleeper.delay_exit()]() mutable {
+    start_detached_thread([this, torch, context, promise = std::move(promise),
+                           exit_delay = program_.sleeper.delay_exit()]() mutable {
       const std::optional<Captures::Exclusion> no_captures =
           program_.objects.captures.try_exclude();
       // Without a context, the CUDA runtime would make one on the first device.
