@@ -112,6 +112,9 @@ def compare_allocations(program: Path, neighbours: int) -> None:
             for size in [MIB] * 32 + [512]:
                 ask(loop, "keep", size)
         compare_pairs("cudaMalloc of 4 KiB, with 32 MiB of small ones", loops, "plain", 4 * KIB)
+        for loop in loops:
+            ask(loop, "keep", 4 * MIB)
+        compare_pairs("cudaMalloc of 8 MiB, with another buffer", loops, "plain", 8 * MIB)
 
 
 def time_allocations() -> None:
