@@ -273,7 +273,7 @@ def test_a_forked_child_does_not_keep_a_killed_program_listed():
             client.wait()
             wait_until(lambda: machine.rows() == [])
             left = {path.suffix for path in machine.registry.iterdir()}
-            # The real driver can keep a dead process's mappings, and so its share of the limit.
+            # The real driver keeps the parent's memory for the child, so it still counts.
             assert left <= (set() if "VMM_CUDA_STAND_IN" in os.environ else {".limit"})
         finally:
             os.kill(child, signal.SIGKILL)
