@@ -18,6 +18,7 @@ import vmm
 MIB = 1 << 20
 COMMAND = Path(vmm.__file__).with_name("bin") / "vmm"
 CLIENT = Path(__file__).with_name("cuda_client.py")
+INVALID_VALUE = 1
 OUT_OF_MEMORY = "error 2"
 
 needs_command = pytest.mark.skipif(not COMMAND.exists(), reason="this build has no command")
@@ -109,6 +110,10 @@ class Machine:
     def row(self, name):
         (row,) = (row for row in self.rows() if row["name"] == name)
         return row
+
+    def mib(self, *figures, program="a"):
+        row = self.row(program)
+        return [row[f"{figure}_bytes"] // MIB for figure in figures]
 
     def state(self, name):
         return self.row(name)["state"]
