@@ -137,7 +137,7 @@ stage_packaging() {
   tests/packaging/run find_package hip "${hip_cmake_flags[@]}"
   tests/packaging/c_library static cuda
   tests/packaging/command
-  tests/packaging/rmm/run
+  CLANG_TIDY=clang-tidy-$llvm tests/packaging/rmm/run
   wait $!
 }
 
@@ -170,6 +170,7 @@ $({ sources cuda include tests && sources nvcc include tests && sources nvcc ben
 $({ sources host include tests && sources host examples; } | combine host.cpp) $host
 $(sources host tests/packaging) --checks=-*,clang-analyzer-*,-clang-analyzer-optin.* $host
 $(sources hip include tests | combine hip.cpp) $hip
+$(all_sources tests/implementation | xargs) $host -DVMM_COMPILED
 $(all_sources tests/stand_ins/cuda | combine cuda_stand_in.cpp) $stand_in
 $(all_sources tools | combine command.cpp) $command
 EOF

@@ -26,8 +26,9 @@
 
 #include "vmm/vmm.hpp"
 
-#define EXPECT(...) \
-  if (!(__VA_ARGS__)) throw std::logic_error("line " + std::to_string(__LINE__) + ": " #__VA_ARGS__)
+#define EXPECT(...)                    \
+  if (!static_cast<bool>(__VA_ARGS__)) \
+  throw std::logic_error("line " + std::to_string(__LINE__) + ": " #__VA_ARGS__)
 
 namespace {
 
@@ -187,10 +188,10 @@ int main(int argc, char** argv) {
         run(rig);
         EXPECT(rig.arena.stats("rmm").live_buffers == 0 && rig.failed_frees == 0);
       }
-      std::cout << (left_out.contains(name) ? "left out" : "passed") << std::endl;
+      std::cout << (left_out.contains(name) ? "left out" : "passed") << '\n' << std::flush;
     } catch (const std::exception& error) {
       ++failures;
-      std::cout << "FAILED: " << error.what() << std::endl;
+      std::cout << "FAILED: " << error.what() << '\n' << std::flush;
     }
   }
   return failures;
