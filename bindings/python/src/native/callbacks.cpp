@@ -237,7 +237,12 @@ PauseOptions::PauseOptions(Callbacks& owner, const Ref& given)
 }
 
 vmm_resume_options PauseOptions::for_resume(std::span<const vmm_range> order) const {
-  return {sizeof(vmm_resume_options), options_.confirm, options_.user, order.data(), order.size()};
+  return {sizeof(vmm_resume_options),
+          options_.confirm,
+          options_.user,
+          order.data(),
+          order.size(),
+          nullptr};
 }
 
 int PauseOptions::confirm(void* user) noexcept {
