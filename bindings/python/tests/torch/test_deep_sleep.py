@@ -62,6 +62,8 @@ def test_pytorchs_waits_and_queries_are_answered_in_the_sleep():
         assert (each.synchronize(), each.query()) == (None, True)
     torch.cuda.synchronize()
     torch.accelerator.synchronize()
+    if torch.cuda.device_count() == 1:
+        synchronize()  # As imported by its name, or entered by a thread before the sleep.
     assert process_state() == CHECKPOINTED
     vmm.torch.resume()
     assert torch.cuda.synchronize is synchronize

@@ -17,12 +17,15 @@ Answer = Callable[[], object]
 """It returns `NotImplemented` where PyTorch is to answer."""
 
 _beginning = threading.RLock()
+_sleeps = 0
 _originals: dict[tuple[ModuleType, str], Callable[..., object]] = {}
 
 
 def begin_deep_sleep() -> None:
+    global _sleeps
     torch._C._host_emptyCache()  # Or else the next pinned allocation would query its events.
     with _beginning:
+        _sleeps += 1
         _wrap_methods()
         if not _originals:
             _wrap_functions()
@@ -39,17 +42,27 @@ def restore_functions() -> None:
             setattr(module, name, original)
 
 
-def _known_answer(value: object) -> Answer:
+def _unless_awake(answer_in_sleep: Answer) -> Answer:
     def answer() -> object:
-        with _beginning:
-            return value if _deep_sleep.is_asleep() else NotImplemented
+        while True:
+            with _beginning:
+                seen = _sleeps
+                result = answer_in_sleep() if _deep_sleep.is_asleep() else NotImplemented
+            # PyTorch must not wait for the driver with the GIL, since nobody could end the sleep.
+            # So this check comes last: Python switches no threads between it and PyTorch's call.
+            if seen == _sleeps:
+                return result
 
     return answer
 
 
+def _known_answer(value: object) -> Answer:
+    return _unless_awake(lambda: value)
+
+
+@_unless_awake
 def _end_sleep() -> object:
-    with _beginning:
-        _deep_sleep.end()
+    _deep_sleep.end()
     return NotImplemented
 
 
@@ -74,6 +87,11 @@ def _wrap_functions() -> None:
     _wrap(torch._C, "_accelerator_synchronizeDevice", _known_answer(None))
     _wrap(torch._C, "_cuda_emptyCache", _end_sleep)
     _wrap(torch._C, "_accelerator_emptyCache", _end_sleep)
+    # The public `synchronize` calls these with the GIL, and another thread may be in it already.
+    current_device = _known_answer(0) if torch.cuda.device_count() == 1 else _end_sleep
+    _wrap(torch._C, "_cuda_getDevice", current_device)
+    _wrap(torch.cuda, "_exchange_device", current_device)
+    _wrap(torch.cuda, "_maybe_exchange_device", current_device)
 
 
 def _wrap(module: ModuleType, name: str, answer: Answer) -> None:
