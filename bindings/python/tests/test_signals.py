@@ -161,7 +161,37 @@ def test_ctrl_c_ends_a_wait_and_the_transfer_goes_on() -> None:
     assert transfer.wait().kept_bytes >= buffer.size
 
 
-def test_check_raises_whAtCallbacks_raised_in_a_call_through_ctypes() -> None:
+@pytest.mark.parametrize(
+    "copy", [vmm.Buffer.read, lambda buffer: buffer.write(b"lost"), lambda buffer: buffer.fill(0)]
+)
+@pytest.mark.parametrize("tags", [None, "default"])
+def test_ctrl_c_ends_a_copy_that_waits_for_a_transfer(
+    copy: Callable[[vmm.Buffer], object], tags: vmm.Tags
+) -> None:
+    arena = vmm.Arena(backend="host")
+    loaded, copying, go_on = threading.Event(), threading.Event(), threading.Event()
+    buffer = arena.allocate(4)
+    buffer.write(b"kept")
+    arena.pause()
+
+    def confirm() -> None:
+        loaded.set()
+        copying.wait()
+        ctrl_c()
+        go_on.wait()
+
+    transfer = arena.resume_async(tags, confirm=confirm)
+    loaded.wait()
+    sys.setswitchinterval(60)  # So `confirm` goes on only once the copy has released the GIL.
+    copying.set()
+    with pytest.raises(KeyboardInterrupt):
+        copy(buffer)
+    assert not transfer.is_done()
+    go_on.set()
+    assert buffer.read() == b"kept"
+
+
+def test_check_raises_what_callbacks_raised_in_a_call_through_ctypes() -> None:
     arena = vmm.Arena.of_process(backend="host")
     library, handle = ctypes.CDLL(Path(vmm.__file__).with_name("libvmm.so")), ctypes.c_void_p()
     check(library.vmm_process_arena(0, None, ctypes.byref(handle)))

@@ -115,6 +115,22 @@ def test_hooks_can_copy_and_progress_cannot(in_background: bool) -> None:
     assert (seen, len(refusals)) == ([b"kept"], 2)
 
 
+def test_a_copy_does_not_wait_for_the_transfer_of_another_tag(arena: vmm.Arena) -> None:
+    frozen, paused, _arriving = (arena.allocate(4, tag) for tag in ("frozen", "paused", "arriving"))
+    frozen.write(b"kept")
+    arena.freeze("frozen")
+    arena.pause(["paused", "arriving"])
+    go_on = threading.Event()
+    transfer = arena.resume_async("arriving", confirm=go_on.wait)
+    try:
+        assert frozen.read() == b"kept"
+        with pytest.raises(vmm.InvalidState, match="is paused"):
+            paused.read()
+    finally:
+        go_on.set()
+    transfer.wait()
+
+
 def test_a_hook_does_not_wait_for_another_arena_of_its_group() -> None:
     group = vmm.ArenaGroup(vmm.Arena(backend="host") for _ in range(2))
     leaving, arriving = group.arenas[0].allocate(4, "a"), group.arenas[1].allocate(4, "b")

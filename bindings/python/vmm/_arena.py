@@ -254,6 +254,10 @@ class Arena:
         options = native_pause_options(find_unused, None)
         return Report(**native.prepare(self._handle, native_tags(tags), options))
 
+    def prepare_release(self, tags: Tags, size: Size) -> Report:
+        """As `prepare`, but only for what a `release` of `size` would save."""
+        return Report(**native.prepare_release(self._handle, native_tags(tags), parse_size(size)))
+
     def save_ahead(self, tags: Tags = None, *, find_unused: FindUnused | None = None) -> Report:
         """Saves while the device works, so that the next pause copies only what changed since."""
         options = native_pause_options(find_unused, None)
@@ -290,9 +294,19 @@ class Arena:
         options = native_pause_options(find_unused, contents, confirm)
         return Report(**native.release(self._handle, native_tags(tags), parse_size(size), options))
 
-    def resume(self, tags: Tags = None, *, confirm: Callable[[], object] | None = None) -> Report:
-        """After a failure the tags are all still paused, and their backups whole."""
-        options = native_pause_options(None, None, confirm)
+    def resume(
+        self,
+        tags: Tags = None,
+        *,
+        confirm: Callable[[], object] | None = None,
+        wait_for_room: Callable[[], bool] | None = None,
+    ) -> Report:
+        """After a failure the tags are all still paused, and their backups whole.
+
+        With `wait_for_room` it loads what fits, and calls that whenever the device or the quota is
+        full. If that returns true the resume tries again, and otherwise it fails as usual.
+        """
+        options = native_pause_options(None, None, confirm, wait_for_room)
         return Report(**native.resume(self._handle, native_tags(tags), options))
 
     def swap(

@@ -145,10 +145,14 @@ def native_model_options(options: ModelOptions) -> dict[str, object]:
 
 
 def native_pause_options(
-    find_unused: object, contents: Contents | None, confirm: object = None
+    find_unused: object,
+    contents: Contents | None,
+    confirm: object = None,
+    wait_for_room: object = None,
 ) -> dict[str, object]:
     return {
         "confirm": callback("confirm", confirm),
+        "wait_for_room": callback("wait_for_room", wait_for_room),
         "find_unused": callback("find_unused", find_unused),
         "contents": None if contents is None else choice(contents, Contents),
     }

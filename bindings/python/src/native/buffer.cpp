@@ -9,6 +9,7 @@
 
 #include "arena.hpp"
 #include "host_memory.hpp"
+#include "transfer.hpp"
 
 namespace vmm::python {
 namespace {
@@ -100,6 +101,8 @@ void access(const Buffer& buffer, std::size_t offset, std::size_t size, Copy cop
   }
   const auto handle = buffer.live();
   std::byte* address = static_cast<std::byte*>(vmm_buffer_data(handle->get())) + offset;
+  // The name is copied, since another thread can move the buffer meanwhile.
+  if (size != 0) wait_for_transfers(*buffer.arena, std::string{buffer.tag}, address);
   run([&] { return copy(buffer.arena->get(), address); });
 }
 

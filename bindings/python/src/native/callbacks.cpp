@@ -226,6 +226,7 @@ PauseOptions::PauseOptions(Callbacks& owner, const Ref& given)
     : owner_(owner),
       find_unused_(item_of<Ref>(given, "find_unused")),
       confirm_(item_of<Ref>(given, "confirm")),
+      wait_for_room_(item_of<Ref>(given, "wait_for_room")),
       options_(sized<vmm_pause_options>()) {
   if (find_unused_) options_.find_unused = find;
   if (confirm_) options_.confirm = confirm;
@@ -242,12 +243,24 @@ vmm_resume_options PauseOptions::for_resume(std::span<const vmm_range> order) co
           options_.user,
           order.data(),
           order.size(),
-          nullptr};
+          wait_for_room_ ? wait_for_room : nullptr};
 }
 
 int PauseOptions::confirm(void* user) noexcept {
   PauseOptions& self = *static_cast<PauseOptions*>(user);
   return self.owner_.call_back([&] { checked(PyObject_CallNoArgs(self.confirm_.get())); });
+}
+
+bool PauseOptions::wait_for_room(void* user) noexcept {
+  PauseOptions& self = *static_cast<PauseOptions*>(user);
+  int answer = 0;
+  self.owner_.call_back([&] {
+    const Ref result = Ref::adopt(PyObject_CallNoArgs(self.wait_for_room_.get()));
+    answer = result ? PyObject_IsTrue(result.get()) : -1;
+    // The resume fails for lack of memory, and the exception is raised in place of that error.
+    if (answer < 0) keep_interrupt(take_exception());
+  });
+  return answer > 0;
 }
 
 int PauseOptions::find(const vmm_range** ranges, std::size_t* count, void* user) noexcept {

@@ -110,7 +110,7 @@ class BackgroundFailures {
   std::vector<Callbacks*> owners_;
 };
 
-/// The options of one call, with its `find_unused` and `confirm` functions.
+/// The options of one call, with its `find_unused`, `confirm` and `wait_for_room` functions.
 class PauseOptions {
  public:
   /// `given` is a dictionary.
@@ -125,15 +125,18 @@ class PauseOptions {
   void traverse(Visitor& visit) const {
     visit(find_unused_);
     visit(confirm_);
+    visit(wait_for_room_);
   }
 
  private:
   static int find(const vmm_range** ranges, std::size_t* count, void* user) noexcept;
   static int confirm(void* user) noexcept;
+  static bool wait_for_room(void* user) noexcept;
 
   Callbacks& owner_;
   Ref find_unused_;
   Ref confirm_;
+  Ref wait_for_room_;
   vmm_pause_options options_;
 };
 

@@ -36,6 +36,10 @@ Ref release_tags(const Held<Arena>& arena, const Tags& tags, std::size_t bytes, 
   return run_reporting(vmm_release, arena->get(), TagArray{tags}.get(), bytes, options.get());
 }
 
+Ref prepare_release(const Held<Arena>& arena, const Tags& tags, std::size_t bytes) {
+  return run_reporting(vmm_prepare_release, arena->get(), TagArray{tags}.get(), bytes);
+}
+
 /// `triples` gives the address, size and offset of each range. `read` may be null.
 Ref load(const Held<Arena>& arena, const std::string& path, const Ref& read,
          const std::vector<std::tuple<void*, std::size_t, std::uint64_t>>& triples,
@@ -68,30 +72,31 @@ Ref swap_tags(const Held<Arena>& arena, const Tags& out, const Tags& in, const R
 }
 
 Ref pause_async(const Held<Arena>& arena, const Tags& tags) {
-  return start_transfer(arena, nullptr, [&](vmm_transfer** transfer) {
+  return start_transfer(arena, {.out = tags}, nullptr, [&](vmm_transfer** transfer) {
     return vmm_pause_async(arena->get(), TagArray{tags}.get(), transfer);
   });
 }
 
 /// `start` takes the options and the place for the transfer.
 template <class Start>
-Ref start_wake(const Held<Arena>& arena, const Ref& given, const Ref& order, Start start) {
+Ref start_wake(const Held<Arena>& arena, TransferTags tags, const Ref& given, const Ref& order,
+               Start start) {
   const std::vector<vmm_range> first = ranges_of(order, "order");
   auto callbacks = std::make_unique<PauseOptions>(arena->callbacks, given);
   const vmm_resume_options options = callbacks->for_resume(first);
-  return start_transfer(arena, std::move(callbacks),
+  return start_transfer(arena, std::move(tags), std::move(callbacks),
                         [&](vmm_transfer** transfer) { return start(&options, transfer); });
 }
 
 Ref resume_async(const Held<Arena>& arena, const Tags& tags, const Ref& given, const Ref& order) {
-  return start_wake(arena, given, order, [&](auto... rest) {
+  return start_wake(arena, {.in = tags}, given, order, [&](auto... rest) {
     return vmm_resume_async_with(arena->get(), TagArray{tags}.get(), rest...);
   });
 }
 
 Ref swap_async(const Held<Arena>& arena, const Tags& out, const Tags& in, const Ref& given,
                const Ref& order) {
-  return start_wake(arena, given, order, [&](auto... rest) {
+  return start_wake(arena, {out, in}, given, order, [&](auto... rest) {
     return vmm_swap_async_with(arena->get(), TagArray{out}.get(), TagArray{in}.get(), rest...);
   });
 }
@@ -104,12 +109,13 @@ void read_backup(const Held<Arena>& arena, const void* data, const Ref& target) 
 }  // namespace
 
 void define_pausing(PyObject* module) {
-  add_functions(module, {bind<save_early<vmm_prepare_with>>("prepare"),
-                         bind<save_early<vmm_save_ahead>>("save_ahead"), bind<load>("load"),
-                         bind<move_backups>("move_backups"), bind<release_tags>("release"),
-                         bind<resume_tags>("resume"), bind<swap_tags>("swap"),
-                         bind<pause_async>("pause_async"), bind<resume_async>("resume_async"),
-                         bind<swap_async>("swap_async"), bind<read_backup>("read_backup")});
+  add_functions(
+      module, {bind<save_early<vmm_prepare_with>>("prepare"),
+               bind<save_early<vmm_save_ahead>>("save_ahead"), bind<load>("load"),
+               bind<prepare_release>("prepare_release"), bind<move_backups>("move_backups"),
+               bind<release_tags>("release"), bind<resume_tags>("resume"), bind<swap_tags>("swap"),
+               bind<pause_async>("pause_async"), bind<resume_async>("resume_async"),
+               bind<swap_async>("swap_async"), bind<read_backup>("read_backup")});
 }
 
 }  // namespace vmm::python

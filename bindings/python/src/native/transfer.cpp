@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <memory>
+#include <string>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -16,9 +17,15 @@ namespace {
 
 using TransferHandle = Handle<vmm_transfer, vmm_transfer_destroy>;
 
-/// Those that exit has to wait for.
-std::vector<std::weak_ptr<TransferHandle>>& started_transfers() {
-  static auto* list = new std::vector<std::weak_ptr<TransferHandle>>;
+struct StartedTransfer {
+  std::weak_ptr<TransferHandle> handle;
+  const vmm_arena* arena;
+  TransferTags tags;
+};
+
+/// Those that exit and copies have to wait for.
+std::vector<StartedTransfer>& started_transfers() {
+  static auto* list = new std::vector<StartedTransfer>;
   return *list;
 }
 
@@ -30,20 +37,24 @@ bool is_over(const vmm_transfer* transfer) {
 
 /// Lets signal handlers run meanwhile, which a wait in libvmm would not. It asks less often the
 /// longer it has waited, and so adds at most 2% to that time.
-void wait_interruptibly(const vmm_transfer* transfer) {
+void wait_interruptibly(const std::function<bool()>& is_done) {
   using Clock = std::chrono::steady_clock;
   constexpr Clock::duration signal_interval = std::chrono::milliseconds{20};
   const auto start = Clock::now();
-  while (!is_over(transfer)) {
+  while (!is_done()) {
     refuse_if_threads_were_stopped();
     if (PyErr_CheckSignals() != 0) throw PythonError{};
     without_gil([&] {
       const auto until = Clock::now() + signal_interval;
-      while (!is_over(transfer) && Clock::now() < until) {
+      while (!is_done() && Clock::now() < until) {
         std::this_thread::sleep_for(std::min((Clock::now() - start) / 50, signal_interval));
       }
     });
   }
+}
+
+void wait_interruptibly(const vmm_transfer* transfer) {
+  wait_interruptibly([&] { return is_over(transfer); });
 }
 
 class Transfer {
@@ -65,10 +76,10 @@ class Transfer {
     end();
   }
 
-  void start(const std::function<vmm_status(vmm_transfer**)>& call) {
-    std::erase_if(started_transfers(), [](const auto& one) { return one.expired(); });
+  void start(TransferTags tags, const std::function<vmm_status(vmm_transfer**)>& call) {
+    std::erase_if(started_transfers(), [](const auto& one) { return one.handle.expired(); });
     acquire(*handle_, call);
-    started_transfers().push_back(handle_);
+    started_transfers().push_back({handle_, arena_->get(), std::move(tags)});
   }
 
   void block(void* stream, const void* data, std::size_t size) {
@@ -158,17 +169,34 @@ void finish(const Held<Transfer>& transfer) {
 void at_exit() {
   CallbackScope::exit_begins();
   for (const auto& one : std::vector{started_transfers()}) {
-    if (const auto handle = one.lock()) wait_interruptibly(handle->get());
+    if (const auto handle = one.handle.lock()) wait_interruptibly(handle->get());
   }
 }
 
 }  // namespace
 
-Ref start_transfer(const Held<Arena>& arena, std::unique_ptr<PauseOptions> options,
+Ref start_transfer(const Held<Arena>& arena, TransferTags tags,
+                   std::unique_ptr<PauseOptions> options,
                    const std::function<vmm_status(vmm_transfer**)>& start) {
   Ref object = Object<Transfer>::wrap(std::make_unique<Transfer>(arena, std::move(options)));
-  Object<Transfer>::of(object.get()).start(start);
+  Object<Transfer>::of(object.get()).start(std::move(tags), start);
   return object;
+}
+
+void wait_for_transfers(const Arena& arena, const std::string& tag, const void* data) {
+  if (CallbackScope::depth() != 0) return;  // libvmm refuses a callback's wait.
+  for (const StartedTransfer& one : std::vector{started_transfers()}) {
+    const auto handle = one.handle.lock();
+    if (!handle || one.arena != arena.get() || is_over(handle->get())) continue;
+    const bool is_paused = ask<bool>(vmm_is_paused, arena.get(), tag.c_str());
+    const Tags& changed = is_paused ? one.tags.in : one.tags.out;
+    if (changed && std::ranges::count(*changed, tag) == 0) continue;
+    wait_interruptibly([&] {
+      bool is_writable = false;
+      return vmm_is_writable(arena.get(), data, &is_writable) != VMM_OK || is_writable ||
+             is_over(handle->get());
+    });
+  }
 }
 
 void define_transfer(PyObject* module) {
