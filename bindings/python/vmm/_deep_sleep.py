@@ -16,12 +16,15 @@ from ._library import native
 _GPU_PACKAGES = frozenset(("cuda", "cupy", "cupy_backends", "torch", "vmm"))
 
 
-def begin() -> None:
-    """Does nothing in a deep sleep. After a failure the process goes on with its contexts."""
+def begin(afterwards: int = 0) -> None:
+    """Does nothing in a deep sleep. After a failure the process goes on with its contexts.
+
+    `afterwards` is the address of a C function, which runs before the GIL is taken again.
+    """
     # Each time, so that it runs before the handlers of all that has been imported by now.
     atexit.unregister(_end_at_exit)
     atexit.register(_end_at_exit)
-    native.begin_deep_sleep()
+    native.begin_deep_sleep(afterwards)
 
 
 def end() -> None:

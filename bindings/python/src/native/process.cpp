@@ -28,7 +28,13 @@ using Capture = Announcement<vmm_capture, vmm_capture_begin, vmm_capture_end>;
 using Exclusion =
     Announcement<vmm_capture_exclusion, vmm_capture_exclusion_begin, vmm_capture_exclusion_end>;
 
-void begin_deep_sleep() { run(vmm_deep_sleep_begin); }
+void begin_deep_sleep(void* afterwards) {
+  run([&] {
+    const vmm_status status = vmm_deep_sleep_begin();
+    if (status == VMM_OK && afterwards != nullptr) reinterpret_cast<void (*)()>(afterwards)();
+    return status;
+  });
+}
 
 void end_deep_sleep() {
   if (vmm_deep_sleep_is_asleep()) run(vmm_deep_sleep_end);

@@ -1,18 +1,10 @@
 #include "error_translation.hpp"
 
-#include <elf.h>
-#include <link.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
-#include <algorithm>
-#include <cerrno>
-#include <cstddef>
-#include <span>
 #include <stdexcept>
 #include <string_view>
-#include <system_error>
 #include <utility>
+
+#include "loaded_library.hpp"
 
 namespace vmm::torch {
 namespace {
@@ -30,78 +22,16 @@ void set_translated_error(PyObject* type, const char* message) {
   PyErr_SetString(type, message);
 }
 
-/// A shared library as it is loaded.
-class LoadedLibrary {
- public:
-  explicit LoadedLibrary(const void* address) : address_(reinterpret_cast<ElfW(Addr)>(address)) {
-    const auto take_if_it = [](dl_phdr_info* info, std::size_t /*size*/, void* argument) {
-      auto& self = *static_cast<LoadedLibrary*>(argument);
-      self.base_ = info->dlpi_addr;
-      self.headers_ = {info->dlpi_phdr, info->dlpi_phnum};
-      return self.has(PT_LOAD, self.address_) ? 1 : 0;
-    };
-    if (::dl_iterate_phdr(take_if_it, this) == 0) throw std::runtime_error{"no such library"};
-  }
-
-  /// Sends the library's calls of an imported function to `replacement`. False if it has none.
-  [[nodiscard]] bool redirect(std::string_view name, void* replacement) const {
-    const auto* symbols = reinterpret_cast<const ElfW(Sym)*>(dynamic_entry(DT_SYMTAB));
-    const auto* names = reinterpret_cast<const char*>(dynamic_entry(DT_STRTAB));
-    bool found = false;
-    // A build with -fno-plt has its entry in the second table.
-    for (const auto& [table, size] : {std::pair{DT_JMPREL, DT_PLTRELSZ}, {DT_RELA, DT_RELASZ}}) {
-      const std::span relocations{reinterpret_cast<const ElfW(Rela)*>(dynamic_entry(table)),
-                                  dynamic_entry(size) / sizeof(ElfW(Rela))};
-      for (const ElfW(Rela) & relocation : relocations) {
-        if (names + symbols[ELF64_R_SYM(relocation.r_info)].st_name != name) continue;
-        write(base_ + relocation.r_offset, replacement);
-        found = true;
-      }
-    }
-    return found;
-  }
-
- private:
-  [[nodiscard]] bool has(ElfW(Word) type, ElfW(Addr) address) const {
-    return std::ranges::any_of(headers_, [&](const ElfW(Phdr) & header) {
-      return header.p_type == type && address - base_ - header.p_vaddr < header.p_memsz;
-    });
-  }
-
-  /// Zero if there is none. glibc has added the base to those that are addresses.
-  [[nodiscard]] ElfW(Addr) dynamic_entry(int tag) const {
-    const auto header = std::ranges::find(headers_, ElfW(Word){PT_DYNAMIC}, &ElfW(Phdr)::p_type);
-    const auto* entry = reinterpret_cast<const ElfW(Dyn)*>(base_ + header->p_vaddr);
-    while (entry->d_tag != DT_NULL && entry->d_tag != tag) ++entry;
-    return entry->d_tag == tag ? entry->d_un.d_ptr : 0;
-  }
-
-  void write(ElfW(Addr) slot, void* value) const {
-    const auto page_size = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-    const ElfW(Addr) page = slot - (slot % page_size);
-    const bool is_read_only = has(PT_GNU_RELRO, page + page_size - 1);
-    const auto protect = [&](int access) {
-      if (!is_read_only || ::mprotect(reinterpret_cast<void*>(page), page_size, access) == 0)
-        return;
-      throw std::system_error{errno, std::generic_category(), "mprotect"};
-    };
-    protect(PROT_READ | PROT_WRITE);
-    *reinterpret_cast<void**>(slot) = value;
-    protect(PROT_READ);
-  }
-
-  ElfW(Addr) address_;
-  ElfW(Addr) base_ = 0;
-  std::span<const ElfW(Phdr)> headers_;
-};
-
 }  // namespace
 
 void translate_errors(const void* library, std::string marker, PyObject* callback) {
   error_marker = std::move(marker);
   error_callback = Py_NewRef(callback);
   void* const wrapper = reinterpret_cast<void*>(set_translated_error);
-  if (!LoadedLibrary{library}.redirect("PyErr_SetString", wrapper)) {
+  const auto choose = [&](std::string_view name, void* /*function*/) {
+    return name == "PyErr_SetString" ? wrapper : nullptr;
+  };
+  if (!LoadedLibrary{library}.redirect(choose)) {
     throw std::runtime_error{"vmm does not know this build of PyTorch: it sets errors another way"};
   }
 }

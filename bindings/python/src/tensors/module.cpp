@@ -13,6 +13,7 @@
 #include "graph_addresses.hpp"
 #include "layout.hpp"
 #include "methods.hpp"
+#include "runtime_calls.hpp"
 #include "storage_table.hpp"
 #include "waits.hpp"
 
@@ -80,18 +81,28 @@ std::optional<GraphAddresses> read_capture(void* stream) {
 }
 
 void define_tensors(PyObject* module) {
-  python::add_functions(
-      module,
-      {bind<address_of_storage>("address_of_storage"), bind<address_of_tensor>("address_of_tensor"),
-       bind<read_capture>("addresses_in_capture"), bind<on_rows<allow>>("allow"),
-       bind<answer_in_place_of>("answer_in_place_of"), bind<on_rows<are_in_place>>("are_in_place"),
-       bind<check_function>("check_function"), bind<wrap_writes>("check_writes"),
-       bind<clear_unused_stack>("clear_unused_stack"), bind<dlpack_exports>("dlpack_exports"),
-       bind<explain_refusals>("explain_refusals"), bind<on_rows<forbid>>("forbid"),
-       bind<forbidden_storage_of>("forbidden_storage_of"), bind<is_sole_owner>("is_sole_owner"),
-       bind<set_layout>("set_layout"), bind<unwritable>("unwritable"),
-       bind<watch_dlpack_exports>("watch_dlpack_exports"), bind<watch_range>("watch_range"),
-       bind<watch_writes>("watch_writes")});
+  python::add_functions(module, {bind<address_of_storage>("address_of_storage"),
+                                 bind<address_of_tensor>("address_of_tensor"),
+                                 bind<read_capture>("addresses_in_capture"),
+                                 bind<on_rows<allow>>("allow"),
+                                 bind<answer_in_place_of>("answer_in_place_of"),
+                                 bind<on_rows<are_in_place>>("are_in_place"),
+                                 bind<check_function>("check_function"),
+                                 bind<wrap_writes>("check_writes"),
+                                 bind<clear_unused_stack>("clear_unused_stack"),
+                                 bind<dlpack_exports>("dlpack_exports"),
+                                 bind<explain_refusals>("explain_refusals"),
+                                 bind<on_rows<forbid>>("forbid"),
+                                 bind<forbidden_storage_of>("forbidden_storage_of"),
+                                 bind<is_sole_owner>("is_sole_owner"),
+                                 bind<set_layout>("set_layout"),
+                                 bind<unwritable>("unwritable"),
+                                 bind<watch_dlpack_exports>("watch_dlpack_exports"),
+                                 bind<watch_range>("watch_range"),
+                                 bind<watch_writes>("watch_writes"),
+                                 bind<wrap_runtime_calls>("wrap_runtime_calls")});
+  python::add_value(module, {"END_SLEEP_FOR_RUNNING_CALLS",
+                             reinterpret_cast<std::uintptr_t>(end_sleep_for_running_calls)});
 }
 
 }  // namespace

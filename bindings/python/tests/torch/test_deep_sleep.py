@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -109,9 +110,61 @@ def test_what_only_the_driver_can_answer_ends_the_sleep():
     start.record()
     end.record()
     for call in (lambda: start.elapsed_time(end), torch.cuda.empty_cache):
+        cached = filled(32 * MIB, 1)
         vmm.torch.pause(deep=True)
+        del cached
+        assert process_state() == CHECKPOINTED
         call()
         assert process_state() == RUNNING
+
+
+def test_any_use_of_the_gpu_through_pytorch_ends_the_sleep():
+    outside, stream, graph = filled(MIB, 2), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with vmm.torch.region("a"):
+        paused = filled(MIB, 1)
+    with torch.cuda.graph(graph):
+        copy = outside.clone()
+    used_elsewhere = [filled(MIB, 3)]
+    used_elsewhere[0].record_stream(stream)
+    uses = [
+        lambda: filled(MIB, 4),
+        stream.record_event,  # It holds the GIL.
+        used_elsewhere.clear,
+        graph.replay,
+        outside.cpu,
+        lambda: outside.fill_(2),
+        lambda: torch.empty(MIB, pin_memory=True),
+        lambda: torch.cuda.caching_allocator_alloc(MIB),
+        torch.cuda.mem_get_info,
+        torch.cuda.is_current_stream_capturing,
+        graph.reset,
+    ]
+    for use in uses if on_stand_in else uses[:4]:  # A deep sleep takes over a second on a GPU.
+        vmm.torch.pause("a", deep=True)
+        assert process_state() == CHECKPOINTED
+        use()
+        assert process_state() == RUNNING
+    with pytest.raises(vmm.InvalidState, match="paused"):
+        paused.cpu()
+    vmm.torch.resume()
+    assert (holds(paused, 1), holds(outside, 2), holds(copy, 2)) == (True, True, True)
+
+
+@pytest.mark.stand_in
+def test_a_call_that_began_just_before_the_sleep_ends_it():
+    tensor = filled(MIB, 1)
+    vmm.torch.pause(deep=True)
+    vmm.torch.resume()
+    with ThreadPoolExecutor() as pool:
+        driver().cuda_stand_in_hold_call(1)
+        copy = pool.submit(tensor.cpu)
+        while not driver().cuda_stand_in_is_call_held():
+            time.sleep(0.001)
+        vmm.torch.pause(deep=True)
+        state = process_state()
+        driver().cuda_stand_in_release_call()
+        vmm.torch.resume()
+    assert (state, copy.result().unique().tolist()) == (RUNNING, [1])
 
 
 def test_a_process_can_exit_in_a_deep_sleep():

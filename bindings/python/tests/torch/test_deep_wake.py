@@ -6,12 +6,13 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from neighbours import Neighbour, share_device
-from support import MIB
+from support import MIB, filled
 
-import vmm
+import vmm.torch
 from vmm import _deep_sleep
 
 pytestmark = [
@@ -148,6 +149,17 @@ def test_a_thread_that_keeps_calling_is_never_left_waiting(arena):
     assert not _deep_sleep.is_asleep()
 
 
+def test_a_use_of_pytorch_waits_for_room_to_end_the_sleep(arena):
+    tensor = filled(MIB, 7)
+    with Neighbour() as other, ThreadPoolExecutor() as pool:
+        vmm.torch.pause(deep=True)
+        other("leave_free(200)")
+        copy = pool.submit(tensor.cpu)
+        assert wait([copy], timeout=0.7).not_done
+        other("give_back()")
+        assert copy.result().unique().tolist() == [7]
+
+
 def test_a_forked_child_is_not_asleep_and_leaves_its_parent_so(arena):
     _deep_sleep.begin()
     if (child := os.fork()) == 0:
@@ -158,10 +170,10 @@ def test_a_forked_child_is_not_asleep_and_leaves_its_parent_so(arena):
     _deep_sleep.end()
 
 
-def test_a_process_exits_with_its_status_where_there_is_no_room_to_wake(arena, tmp_path):
+@pytest.mark.parametrize("begin", ["vmm._deep_sleep.begin()", "vmm.torch.pause(deep=True)"])
+def test_a_process_exits_with_its_status_where_there_is_no_room_to_wake(arena, tmp_path, begin):
     program = """
-import ctypes, sys, torch, vmm
-from vmm import _deep_sleep
+import ctypes, sys, torch, vmm.torch
 buffer = vmm.Arena(backend="gpu").allocate("2MiB")
 tensor, graph, event = torch.ones(9).cuda(), torch.cuda.CUDAGraph(), torch.cuda.Event()
 with torch.cuda.graph(graph):
@@ -171,12 +183,12 @@ waits = ctypes.CDLL("libcuda.so.1").cuCtxSynchronize
 ctypes.CDLL(None).__cxa_atexit(waits, None, None)
 unflushed = open(sys.argv[1], "w")
 unflushed.write("kept")
-_deep_sleep.begin()
+exec(sys.argv[2])
 print("asleep", flush=True)
 sys.stdin.read()
 sys.exit(42)
 """
-    command = [sys.executable, "-c", program, tmp_path / "output"]
+    command = [sys.executable, "-c", program, tmp_path / "output", begin]
     pipe = subprocess.PIPE
     with Neighbour() as other, subprocess.Popen(command, stdin=pipe, stdout=pipe) as sleeper:
         try:

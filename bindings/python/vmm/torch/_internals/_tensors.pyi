@@ -44,6 +44,12 @@ def explain_refusals(
 def answer_in_place_of(kind: type, name: str, answer: Callable[[], object], /) -> None:
     """See waits.hpp."""
 
+def wrap_runtime_calls(path: str, /) -> None:
+    """See runtime_calls.hpp."""
+
+END_SLEEP_FOR_RUNNING_CALLS: int
+"""The address of that function."""
+
 def check_writes(
     tensor_type: type, names: list[str], check: Callable[[torch.Tensor], None], /
 ) -> None:
