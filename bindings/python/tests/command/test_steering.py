@@ -81,6 +81,7 @@ def test_a_raised_priority_moves_a_waiting_call_to_the_front(tmp_path):
         holder, first, second = (machine.start(name, f"--log={log}") for name in "hab")
         holder("allocate(60 * MIB)")
         os.kill(holder.pid, signal.SIGSTOP)
+        wait_until(lambda: machine.state("h") == "stopped")
         for name, waiter in (("a", first), ("b", second)):
             waiter.send("read(allocate(60 * MIB, 4), 1)")
             wait_until(lambda name=name: machine.state(name) == "waiting")

@@ -94,6 +94,7 @@ def test_a_wait_a_turn_and_a_sleep_are_counted_and_logged(tmp_path):
         holder = machine.start("holder", f"--log={log}")
         holder("allocate(60 * MIB)")
         os.kill(holder.pid, signal.SIGSTOP)
+        wait_until(lambda: machine.state("holder") == "stopped")
         waiter = machine.start("waiter", "--timeout=never", f"--log={log}")
         waiter.send("allocate(60 * MIB)")
         wait_until(lambda: machine.row("waiter")["waited_seconds"] > 0.3)
