@@ -130,6 +130,26 @@ TEST_CASE("simulated small programs do not keep a large one waiting") {
   CHECK(machine.record(0).work >= 5min);
 }
 
+TEST_CASE(
+    "of two simulated waiters that get their chance together, the higher priority goes first") {
+  Script holder = trainer(0.8, 1s);
+  holder.bursts = 2;
+  holder.pause = 1h;
+  holder.priority = 2;
+  Script waiter = starting_at(500ms, trainer(0.6, 1s));
+  waiter.allocations = 1;
+  Script preferred = waiter;
+  preferred.priority = 1;
+  for (unsigned seed = 0; seed < 50; ++seed) {
+    CAPTURE(seed);
+    Machine machine{1, {holder, waiter, preferred}, seed};
+    while (machine.record(0).bytes_given < of_card(0.39)) machine.step();
+    machine.run_for(machine.elapsed() + 100ms);
+    CHECK(machine.record(1).hand_overs.empty());
+    CHECK(machine.record(2).hand_overs.size() == 1);
+  }
+}
+
 TEST_CASE("a minimum stay does not hold against a waiter that was passed") {
   ProgramState waiter;
   waiter.join_queue(100s, Purpose::wake, {});

@@ -1,8 +1,8 @@
 #pragma once
 
 // Programs that share GPUs under the policy of `vmm run`, in simulated time. Each does what the
-// shim does: it publishes its standing, looks at the plan a little late, and is asked again by
-// itself before it gives.
+// shim does: it publishes its standing, looks at the plan a little late, gets a request for room a
+// little late too, and checks its own state again before it gives.
 
 #include <algorithm>
 #include <chrono>
@@ -115,7 +115,9 @@ class Machine {
   struct HandOver {
     std::vector<Gift> gifts;
     RivalCosts rival_costs;
-    Time agreed_at;
+    Time asked_at;  ///< When the request reaches the givers.
+    Time agreed_at = forever;
+    bool is_asked = false;
     bool is_agreed = false;
   };
 
@@ -219,7 +221,9 @@ class Machine {
       life.look_at = std::min(world_.now + polling_interval, decisions[i].look_again_at);
       if (decisions[i].step != Step::take || state(i).is_giving) continue;
       check(state(i), decisions[i]);
-      ask_givers(i, decisions[i].gifts);
+      state(i).phase = Phase::taking;
+      const Duration delay = static_cast<int>(random_() % 2) * tick;
+      life.hand_over = {decisions[i].gifts, rival_costs_of(world_, state(i)), world_.now + delay};
     }
   }
 
@@ -237,18 +241,20 @@ class Machine {
     }
   }
 
-  void ask_givers(std::size_t i, const std::vector<Gift>& gifts) {
+  /// False if one of them refuses.
+  bool ask_givers(std::size_t i, HandOver& hand_over) {
     Duration drain{};
-    for (const Gift& gift : gifts) {
-      const Offer offer = offer_of(state(gift.giver), state(i), world_.now);
-      if (offer == Offer::none || state(gift.giver).is_giving) return;
+    for (const Gift& gift : hand_over.gifts) {
+      const ProgramState& giver = state(gift.giver);
+      const Offer offer = offer_of(giver, state(i), world_.now);
+      if (offer == Offer::none || giver.is_giving || giver.on(gift.gpu).resident < gift.bytes)
+        return false;
       if (offer == Offer::busy) drain = std::max(drain, scripts_[gift.giver].queued_work);
     }
-    for (const Gift& gift : gifts) {
-      state(gift.giver).is_giving = true;
-    }
-    state(i).phase = Phase::taking;
-    lives_[i].hand_over = HandOver{gifts, rival_costs_of(world_, state(i)), world_.now + drain};
+    for (const Gift& gift : hand_over.gifts) state(gift.giver).is_giving = true;
+    hand_over.is_asked = true;
+    hand_over.agreed_at = world_.now + drain;
+    return true;
   }
 
   void agree(std::size_t i, HandOver& hand_over) {
@@ -262,7 +268,9 @@ class Machine {
 
   void give_up_hand_over(std::size_t i) {
     if (!lives_[i].hand_over) return;
-    for (const Gift& gift : lives_[i].hand_over->gifts) state(gift.giver).is_giving = false;
+    if (lives_[i].hand_over->is_asked) {
+      for (const Gift& gift : lives_[i].hand_over->gifts) state(gift.giver).is_giving = false;
+    }
     lives_[i].hand_over.reset();
     state(i).phase = Phase::waiting;
     notify_waiters();
@@ -284,6 +292,8 @@ class Machine {
       return lives_[gift.giver].has_ended || state(gift.giver).is_stopped;
     };
     if (std::ranges::any_of(hand_over.gifts, is_lost)) return give_up_hand_over(i);
+    if (world_.now < hand_over.asked_at) return;
+    if (!hand_over.is_asked && !ask_givers(i, hand_over)) return give_up_hand_over(i);
     if (world_.now < hand_over.agreed_at) return;
     if (!hand_over.is_agreed) agree(i, hand_over);
 

@@ -57,7 +57,7 @@ class Planner {
       if (program.is_stopped) continue;
       is_engaged_[i] = program.is_giving;
       if (program.phase == Phase::taking) grant(i, {});
-      if (program.phase == Phase::waiting) queue_.push_back(i);
+      if (program.phase != Phase::running) queue_.push_back(i);
     }
     std::ranges::sort(
         queue_, [&](std::size_t a, std::size_t b) { return programs_[a].outranks(programs_[b]); });
@@ -65,6 +65,11 @@ class Planner {
 
   [[nodiscard]] std::vector<Decision> run() && {
     for (const std::size_t waiter : queue_) {
+      if (programs_[waiter].phase == Phase::taking) {
+        // The plan cannot tell whom it has asked, so those behind it could get the same memory.
+        if (!awaits_work_of_givers(programs_[waiter])) close_gpus_of(waiter);
+        continue;
+      }
       const Decision& decision = decisions_[waiter] = decide(waiter);
       if (decision.step == Step::take) grant(waiter, decision.gifts);
       if (decision.step == Step::wait_ahead) close_gpus_of(waiter);
@@ -150,6 +155,24 @@ class Planner {
     });
   }
 
+  /// Whether all of its givers have been asked, and are waiting for their work to end. That can
+  /// take long, and their memory is then known to be promised.
+  [[nodiscard]] bool awaits_work_of_givers(const ProgramState& taker) const {
+    bool is_any_awake = false;
+    for (const Usage& usage : taker.gpus) {
+      if (usage.wanted == 0) continue;
+      std::uint64_t promised = snapshot_.free[usage.gpu];
+      for (const std::size_t index : holders_[usage.gpu]) {
+        const ProgramState& holder = programs_[index];
+        if (!holder.is_giving) continue;
+        promised += holder.on(usage.gpu).resident;
+        is_any_awake |= !holder.is_asleep;
+      }
+      if (promised < usage.wanted) return false;
+    }
+    return is_any_awake;
+  }
+
   void grant(std::size_t taker, const std::vector<Gift>& gifts) {
     is_engaged_[taker] = true;
     for (const Gift& gift : gifts) is_engaged_[gift.giver] = true;
@@ -170,7 +193,7 @@ class Planner {
   std::vector<bool> is_closed_;                    // By GPU: it is kept for a waiter further ahead.
   std::vector<std::vector<std::size_t>> holders_;  // By GPU.
   std::vector<bool> is_engaged_;                   // By program: it takes part in a hand-over.
-  std::vector<std::size_t> queue_;
+  std::vector<std::size_t> queue_;                 // With those that are taking.
   std::vector<Decision> decisions_;
 };
 
