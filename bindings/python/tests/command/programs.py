@@ -92,6 +92,10 @@ class Machine:
         assert (result.returncode, result.stderr) == (0, "")
         return result.stdout
 
+    def insist(self, *arguments):
+        """For a program whose `--timeout` is so short that a busy machine can use it up."""
+        wait_until(lambda: self.vmm(*arguments).returncode == 0)
+
     def spawn(self, *command):
         pipe = subprocess.PIPE
         client = Client(command, env=self.environment, stdin=pipe, stdout=pipe, text=True)

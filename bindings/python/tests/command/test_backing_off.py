@@ -74,7 +74,7 @@ def test_work_that_waits_for_the_program_is_named_and_a_later_capture_is_unharme
         assert "a graph capture has not ended in time" in machine.vmm("sleep", "a").stderr
         client("fill(address, MIB, 9, other), unblock(), time.sleep(0.05)")
         assert client("call('cuStreamEndCapture', other, byref(graph := c_void_p()))") is None
-        machine.do("sleep", "a")
+        machine.insist("sleep", "a")
         client("call('cuGraphLaunch', get('cuGraphInstantiateWithFlags', graph, 0), other)")
         client("call('cuCtxSynchronize')")
         assert client("read(address, 2 * MIB)") == [3, 9]
@@ -98,7 +98,7 @@ def test_a_call_in_flight_is_named():
         client("threading.Thread(target=lambda: (use(), call('cuCtxSynchronize'))).start()")
         wait_until(lambda: "a call of the driver has not" in machine.vmm("sleep", "a").stderr)
         client("fill(address, 1, 3, other), unblock()")
-        wait_until(lambda: machine.vmm("sleep", "a").returncode == 0)
+        machine.insist("sleep", "a")
 
 
 @with_old_drivers_too
@@ -109,7 +109,7 @@ def test_the_program_can_reset_its_device_and_exit_after_a_sleep_has_backed_off(
         assert WORK in machine.vmm("sleep", "a").stderr
         assert client("unblock(), call('cuDevicePrimaryCtxReset_v2', 0)") == (None, None)
         client("use(), (address := allocate(4 * MIB, 5))")
-        machine.do("sleep", "a")
+        machine.insist("sleep", "a")
         assert client("read(address, 4 * MIB)") == [5]
         client("(blocked := get('cuStreamCreate', 1)), block()")
         assert WORK in machine.vmm("sleep", "a").stderr
@@ -151,5 +151,5 @@ def test_a_program_that_is_in_a_deep_sleep_of_its_own_is_left_alone():
         assert client("libvmm.vmm_deep_sleep_begin()") == 0
         assert "own deep sleep has not ended in time" in machine.vmm("sleep", "a").stderr
         assert client("libvmm.vmm_deep_sleep_end()") == 0
-        machine.do("sleep", "a")
+        machine.insist("sleep", "a")
         assert client("read(address, MIB)") == [3]

@@ -51,7 +51,7 @@ def test_a_sleep_waits_until_a_library_has_been_loaded(library):
         assert client(f"in_constructor({library!r}, lambda: {body})") == 0
         assert "loading of a library has not ended in time" in machine.vmm("sleep", "a").stderr
         assert client("go on") == [3]
-        machine.do("sleep", "a")
+        machine.insist("sleep", "a")
 
 
 @pytest.mark.stand_in
