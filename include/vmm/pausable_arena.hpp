@@ -29,6 +29,8 @@ template <Backend B>
 class ArenaGroup;
 template <Backend B>
 class Residency;
+template <Backend B>
+class WeightStreamer;
 
 /// An allocator whose tags can give their device memory back, and later take it again at the same
 /// addresses. Every call is thread-safe. While one changes a tag, others on that tag wait their
@@ -225,6 +227,7 @@ class PausableArena : public VmmAllocator<B> {
  private:
   friend class ArenaGroup<B>;
   friend class Residency<B>;
+  friend class WeightStreamer<B>;
 
   using Saved = detail::ArenaImpl::Saved;
 

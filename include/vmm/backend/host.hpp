@@ -42,7 +42,8 @@ struct Host {
   /// Queues `kernel` on `stream`. If it throws, the stream has faulted.
   static void launch(Stream stream, std::function<void()> kernel);
 
-  /// Until `end_capture`, work given to `stream` is recorded instead of run.
+  /// Until `end_capture`, work given to `stream` is recorded instead of run. So is that of a
+  /// stream that waits for an event which was recorded meanwhile.
   static void begin_capture(Stream stream);
 
   static Graph end_capture(Stream stream);

@@ -59,7 +59,7 @@ hipError_t hipEventRecord(hipEvent_t handle, hipStream_t stream) {
     const auto queue = queue_of(stream);
     require(queue->device == event.device, hipErrorInvalidHandle);
     if (!queue->capture) take_turn(*queue);
-    event = {event.device, queue, queue->end(), queue->capture.has_value()};
+    event = {event.device, queue, queue->end(), queue->capture != nullptr};
   });
 }
 
@@ -84,7 +84,10 @@ hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t handle, unsigned fl
     const auto queue = queue_of(stream);
     require(flags == 0);
     if (event.captured && event.queue->capture && event.queue != queue) {
-      crash("a second stream would join the capture, which the stand-in cannot do");
+      require(!queue->capture || queue->capture == event.queue->capture,
+              hipErrorStreamCaptureMerge);
+      queue->capture = event.queue->capture;
+      return;
     }
     submit(*queue, [point = event.point] { point.wait(); });
   });

@@ -1,4 +1,4 @@
-// Capture and replay. A graph is the work of one stream, in order.
+// Capture and replay. A graph is the work of its streams, in the order in which it was given.
 
 #include <utility>
 
@@ -37,7 +37,7 @@ hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) 
     require(!queue->is_null, hipErrorStreamCaptureUnsupported);
     require(is_capture_mode(mode));
     require(!queue->capture, hipErrorIllegalState);
-    queue->capture = Capture{mode};
+    queue->capture = std::make_shared<Capture>(Capture{mode});
   });
 }
 
@@ -59,14 +59,17 @@ hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) {
   return serve(__func__, [&](RuntimeLock&) {
     require(graph != nullptr);
     const auto queue = queue_of(stream);
-    require(queue->capture.has_value(), hipErrorIllegalState);
+    require(queue->capture != nullptr, hipErrorIllegalState);
     require(queue->capture->mode == hipStreamCaptureModeRelaxed ||
                 queue->capture->thread == std::this_thread::get_id(),
             hipErrorStreamCaptureWrongThread);
-    Capture capture = *std::exchange(queue->capture, std::nullopt);
+    const std::shared_ptr<Capture> capture = queue->capture;
+    for (const auto& other : all_queues()) {
+      if (other->capture == capture) other->capture.reset();
+    }
     *graph = nullptr;
-    require(!capture.invalidated, hipErrorStreamCaptureInvalidated);
-    *graph = new ihipGraph{std::move(capture.nodes)};
+    require(!capture->invalidated, hipErrorStreamCaptureInvalidated);
+    *graph = new ihipGraph{std::move(capture->nodes)};
   });
 }
 

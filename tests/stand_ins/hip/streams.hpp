@@ -4,7 +4,6 @@
 
 #include <functional>
 #include <memory>
-#include <optional>
 #include <thread>
 #include <vector>
 
@@ -29,7 +28,7 @@ struct Queue {
   bool blocking = true;
   bool is_null = false;
   bool destroyed = false;
-  std::optional<Capture> capture = {};
+  std::shared_ptr<Capture> capture = {};  ///< Shared with the streams that have joined it.
   std::shared_ptr<detail::HostQueue> tasks = std::make_shared<detail::HostQueue>(0);
 
   [[nodiscard]] Point end() const { return {tasks, tasks->position()}; }

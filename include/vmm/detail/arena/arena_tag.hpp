@@ -34,12 +34,16 @@ struct ArenaTag {
   void freeze() const {
     if (state->is_frozen()) return;
     const LeaseBlock no_leases = block_leases("freeze");
+    if (state->is_streamed()) {
+      fail(Cause::invalid_state, "freeze: " + quoted_tag(memory.name()) + " is streamed");
+    }
     memory.limit_access(Access::read);
     state->mark_frozen();
   }
 
   /// For a paused tag, whose resume changes the access to any memory that it still has.
   void freeze_when_resumed() const {
+    if (state->is_streamed()) return;
     memory.limit_access_later(Access::read);
     state->mark_frozen();
   }

@@ -48,6 +48,10 @@ class TagState final : public TagExtension {
     return has_device_memory_ ? backups_.usage().host_bytes.load() : 0;
   }
   [[nodiscard]] LeaseFlag& lease_flag() noexcept { return lease_flag_; }
+  /// A streamer writes to its slots, so a tag that has one is never frozen.
+  [[nodiscard]] bool is_streamed() const noexcept { return streamers_ != 0; }
+  void add_streamer() noexcept { ++streamers_; }
+  void remove_streamer() noexcept { --streamers_; }
   [[nodiscard]] Access access() const noexcept override {
     return paused_ ? Access::none : frozen_ ? Access::read : Access::read_write;
   }
@@ -197,6 +201,7 @@ class TagState final : public TagExtension {
   std::atomic<bool> has_device_memory_{true};
   std::atomic<bool> awaits_hook_{false};
   std::atomic<std::uint64_t> generation_{0};
+  std::atomic<int> streamers_{0};
   LeaseFlag lease_flag_;
   Contents saved_contents_ = Contents::keep;
   bool needs_clean_up_ = false;

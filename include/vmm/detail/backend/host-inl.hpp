@@ -156,12 +156,12 @@ VMM_INLINE bool Host::is_complete(Context /*unused*/, Event event) {
 VMM_INLINE void Host::synchronize_event(Context /*unused*/, Event event) { event->point().wait(); }
 
 VMM_INLINE void Host::wait(Context /*unused*/, Stream stream, Event event) {
-  launch(stream, [point = event->point()] { point.wait(); });
+  event->block(queue(stream));
 }
 
 /// Libraries share a driver only if they agree on its layout. Raise the number when that changes.
 inline std::string Host::driver_name() {
-  return "vmm-host-1-" + std::to_string(sizeof(Driver)) + "-" +
+  return "vmm-host-2-" + std::to_string(sizeof(Driver)) + "-" +
          std::to_string(sizeof(detail::HostQueue));
 }
 

@@ -17,6 +17,31 @@
 
 namespace vmm::detail {
 
+/// What the streams of one graph capture have been given, in that order. Thread-safe.
+class HostCapture {
+ public:
+  using Task = std::function<void()>;
+
+  [[nodiscard]] bool is_open() const {
+    const std::lock_guard lock{mutex_};
+    return is_open_;
+  }
+  void add(Task task) {
+    const std::lock_guard lock{mutex_};
+    tasks_.push_back(std::move(task));
+  }
+  std::vector<Task> close() {
+    const std::lock_guard lock{mutex_};
+    is_open_ = false;
+    return std::move(tasks_);
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::vector<Task> tasks_;
+  bool is_open_ = true;
+};
+
 /// A stream of the `Host` backend: tasks that run in order, on a thread of their own. A task that
 /// throws faults the stream: later tasks are skipped, and every wait for them is an error.
 class HostQueue : public std::enable_shared_from_this<HostQueue> {
@@ -27,13 +52,13 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
 
   [[nodiscard]] std::optional<std::uint64_t> id_unless_capturing() const {
     const std::lock_guard lock{mutex_};
-    return capture_ ? std::nullopt : std::optional{id_};
+    return is_capturing() ? std::nullopt : std::optional{id_};
   }
 
   void push(Task task) {
     const std::lock_guard lock{mutex_};
-    if (capture_) {
-      capture_->push_back(std::move(task));
+    if (is_capturing()) {
+      capture_->add(std::move(task));
       return;
     }
     if (!started_) start_thread([self = shared_from_this()] { self->run(); }).detach();
@@ -46,7 +71,7 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
   /// The point after everything pushed so far.
   [[nodiscard]] std::uint64_t position() const {
     const std::lock_guard lock{mutex_};
-    if (capture_) fail(Cause::invalid_state, "cannot wait: a graph capture is in progress");
+    if (is_capturing()) fail(Cause::invalid_state, "cannot wait: a graph capture is in progress");
     return pushed_;
   }
 
@@ -64,16 +89,29 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
 
   void begin_capture() {
     const std::lock_guard lock{mutex_};
-    if (capture_) fail(Cause::invalid_state, "begin_capture: the stream is capturing already");
-    capture_.emplace();
+    if (is_capturing()) fail(Cause::invalid_state, "begin_capture: the stream is capturing already");
+    capture_ = std::make_shared<HostCapture>();
   }
 
   std::vector<Task> end_capture() {
     const std::lock_guard lock{mutex_};
-    if (!capture_) fail(Cause::invalid_state, "end_capture: the stream is not capturing");
-    std::vector<Task> tasks = std::move(*capture_);
-    capture_.reset();
-    return tasks;
+    if (!is_capturing()) fail(Cause::invalid_state, "end_capture: the stream is not capturing");
+    return std::exchange(capture_, nullptr)->close();
+  }
+
+  /// Null unless it is capturing.
+  [[nodiscard]] std::shared_ptr<HostCapture> capture() const {
+    const std::lock_guard lock{mutex_};
+    return is_capturing() ? capture_ : nullptr;
+  }
+
+  /// Makes it a part of another stream's capture, until that ends.
+  void join(std::shared_ptr<HostCapture> capture) {
+    const std::lock_guard lock{mutex_};
+    if (!capture->is_open() || (is_capturing() && capture_ != capture)) {
+      fail(Cause::invalid_state, "wait: the event was recorded in another graph capture");
+    }
+    capture_ = std::move(capture);
   }
 
   /// The thread ends once the tasks already pushed have run.
@@ -90,6 +128,8 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
   }
 
  private:
+  [[nodiscard]] bool is_capturing() const { return capture_ && capture_->is_open(); }
+
   void check_health() const {
     if (faulted_) fail(Cause::driver, "work on a Host stream faulted");
   }
@@ -120,7 +160,7 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
   std::deque<Task> tasks_;
-  std::optional<std::vector<Task>> capture_;
+  std::shared_ptr<HostCapture> capture_;
   std::uint64_t pushed_ = 0;
   std::uint64_t finished_ = 0;
   bool started_ = false;
@@ -142,19 +182,29 @@ class HostEvent {
   };
 
   void record(HostQueue& queue) {
-    Point point{queue.shared_from_this(), queue.position()};
+    std::shared_ptr<HostCapture> capture = queue.capture();
+    Point point = capture ? Point{} : Point{queue.shared_from_this(), queue.position()};
     const std::lock_guard lock{mutex_};
     point_ = std::move(point);
+    capture_ = std::move(capture);
   }
 
   [[nodiscard]] Point point() const {
     const std::lock_guard lock{mutex_};
+    if (capture_) fail(Cause::invalid_state, "cannot wait: the event is part of a graph capture");
     return point_;
+  }
+
+  /// Holds back later work on `queue`. As on a GPU, a captured event takes it into that capture.
+  void block(HostQueue& queue) const {
+    const std::lock_guard lock{mutex_};
+    capture_ ? queue.join(capture_) : queue.push([point = point_] { point.wait(); });
   }
 
  private:
   mutable std::mutex mutex_;
   Point point_;
+  std::shared_ptr<HostCapture> capture_;  // If that is where it was last recorded.
 };
 
 /// The events of one device. Those that owners abandon at exit stay here, so they are no leak.
