@@ -44,7 +44,11 @@ LAYERS = {
     "arena": ("allocator backup", "detail/arena/* pausable_arena.hpp transfer.hpp"),
     "group": ("arena", "detail/group/* arena_group.hpp"),
     "residency": ("arena", "detail/residency/* lease.hpp residency.hpp residency_options.hpp"),
-    "top": ("group residency", "implementation.hpp interop/* vmm.hpp"),
+    "streaming": (
+        "arena",
+        "detail/streaming/* layer_use.hpp streaming_options.hpp weight_streamer.hpp",
+    ),
+    "top": ("group residency streaming", "implementation.hpp interop/* vmm.hpp"),
 }
 
 

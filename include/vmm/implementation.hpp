@@ -30,6 +30,7 @@ void vmm::detail::include_vmm_implementation_hpp_in_exactly_one_file() {}
 #include "vmm/detail/region/checked_region-inl.hpp"
 #include "vmm/detail/region/region_impl-inl.hpp"
 #include "vmm/detail/residency/residency_impl-inl.hpp"
+#include "vmm/detail/streaming/streamer_impl-inl.hpp"
 
 template std::shared_ptr<const vmm::detail::Driver> vmm::detail::make_driver<vmm::Host>(
     const vmm::Host::Context&);

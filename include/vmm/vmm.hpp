@@ -21,3 +21,4 @@
 #include "vmm/residency.hpp"
 #include "vmm/stream.hpp"
 #include "vmm/vmm_allocator.hpp"
+#include "vmm/weight_streamer.hpp"

@@ -54,6 +54,7 @@ void scan_frames(Kernel kernel, const char* operation, void* stream, Frame* fram
     load(measure_kernel);
     load(pack_kernel);
     load(unpack_kernel);
+    load(unpack_layer_kernel);
   };
   kernels.digest = [](Frame* frames, std::size_t count, const DigestKey& key, void* stream) {
     scan_frames(digest_kernel, "digest", stream, frames, count, key);
@@ -66,6 +67,9 @@ void scan_frames(Kernel kernel, const char* operation, void* stream, Frame* fram
   };
   kernels.unpack = [](Frame* frames, std::size_t count, void* stream) {
     launch(unpack_kernel, over_frames("unpack", count, link_bound_blocks, stream), frames, count);
+  };
+  kernels.unpack_layer = [](const detail::LayerUnpacking& job, void* stream) {
+    launch(unpack_layer_kernel, over_frames("unpack a layer", job.count, ~0U, stream), job);
   };
   return kernels;
 }

@@ -89,7 +89,8 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
 
   void begin_capture() {
     const std::lock_guard lock{mutex_};
-    if (is_capturing()) fail(Cause::invalid_state, "begin_capture: the stream is capturing already");
+    if (is_capturing())
+      fail(Cause::invalid_state, "begin_capture: the stream is capturing already");
     capture_ = std::make_shared<HostCapture>();
   }
 

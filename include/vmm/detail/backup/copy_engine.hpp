@@ -180,7 +180,7 @@ class CopyEngine {
     }
   }
 
-  // These queue work. The first two need their rows filled.
+  // These queue work. The first three need their rows filled.
 
   void digest(Range range, const AnyStream& stream) const {
     const AnyBackend::Scope scope{context_.device().context()};
@@ -189,6 +189,13 @@ class CopyEngine {
 
   void measure(CodecId codec, Range rows, const AnyStream& stream) const {
     launch(codec_of(codec).measure, rows, stream);
+  }
+
+  /// `kernel` is one of a `Codec`'s launches.
+  template <class Kernel>
+  void launch(Kernel kernel, Range rows, const AnyStream& stream) const {
+    const AnyBackend::Scope scope{context_.device().context()};
+    kernel(context_.kernels(), rows_on_device(rows), rows.size(), stream.native());
   }
 
   /// Copies the frames that need it into `to`.
@@ -258,12 +265,6 @@ class CopyEngine {
 
   [[nodiscard]] Frame* rows_on_device(Range rows) const {
     return reinterpret_cast<Frame*>(streams_->frame_table->device_data()) + rows.begin;
-  }
-
-  template <class Kernel>
-  void launch(Kernel kernel, Range rows, const AnyStream& stream) const {
-    const AnyBackend::Scope scope{context_.device().context()};
-    kernel(context_.kernels(), rows_on_device(rows), rows.size(), stream.native());
   }
 
   /// A wait that fails again and again means a fault, after which nothing runs.

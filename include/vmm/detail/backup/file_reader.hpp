@@ -68,6 +68,12 @@ class FileReader {
     return engine_.rows(job.rows);
   }
 
+  /// In place of `reserve` and all calls of `finish`. It needs no kernels.
+  void finish_without_digests() {
+    threads_->wait_for(batches_.size());
+    for (std::size_t i = 0; i < streams; ++i) engine_.main_stream(i).synchronize();
+  }
+
  private:
   /// 2 MiB with the usual frames. Batches of 8 MiB took 1.4 times as long.
   static constexpr std::size_t frames_in_batch = 8;

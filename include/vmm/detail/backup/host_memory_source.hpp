@@ -34,15 +34,21 @@ class HostMemorySource {
     return pages.take_front(size);
   }
 
-  /// A ready buffer for the library's own use, outside the cap.
-  [[nodiscard]] std::shared_ptr<PinnedBuffer> make_scratch(std::size_t size) const {
+  /// A buffer outside the cap, which is yet to be touched and pinned.
+  [[nodiscard]] std::unique_ptr<PinnedBuffer> make_untouched(std::size_t size,
+                                                             const char* operation) const {
     size = round_up(size, system_page_size());
     HostMemoryBudget host = budget();
     host.wait_for_caches(size, size);
-    const auto claim = host.claim(size, "get staging memory");
+    const auto claim = host.claim(size, operation);
     HostPages pages = map(size);
-    auto buffer = std::make_shared<PinnedBuffer>(take_front(pages, size), size, Charge{}, claim);
-    buffer->touch({0, size});
+    return std::make_unique<PinnedBuffer>(take_front(pages, size), size, Charge{}, claim);
+  }
+
+  /// A ready buffer for the library's own use, outside the cap.
+  [[nodiscard]] std::shared_ptr<PinnedBuffer> make_scratch(std::size_t size) const {
+    std::shared_ptr<PinnedBuffer> buffer = make_untouched(size, "get staging memory");
+    buffer->touch({0, buffer->size()});
     buffer->pin(device_);
     return buffer;
   }

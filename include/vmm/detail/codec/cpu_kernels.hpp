@@ -5,6 +5,7 @@
 #include <span>
 
 #include "vmm/detail/codec/digest.hpp"
+#include "vmm/detail/codec/layer_unpacking.hpp"
 #include "vmm/detail/codec/packing.hpp"
 #include "vmm/kernels.hpp"
 
@@ -40,6 +41,14 @@ Kernels cpu_kernels() {
       for (Frame& frame : std::span{frames, count}) {
         const coding::Damage damage = coding::unpack<coding::SerialThreads>(frame, memory);
         if (damage != coding::Damage::none) frame.packed_size = coding_failed;
+      }
+    });
+  };
+  kernels.unpack_layer = [](const LayerUnpacking& job, void* stream) {
+    Launch(stream, [job] {
+      coding::UnpackingMemory memory;
+      for (std::size_t i = 0; i < job.count; ++i) {
+        coding::unpack_layer_frame<coding::SerialThreads>(job, i, memory);
       }
     });
   };

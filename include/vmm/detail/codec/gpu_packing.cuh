@@ -7,6 +7,7 @@
 #include "vmm/detail/codec/decoder.hpp"
 #include "vmm/detail/codec/encoder.hpp"
 #include "vmm/detail/codec/gpu_block.cuh"
+#include "vmm/detail/codec/layer_unpacking.hpp"
 
 namespace vmm::detail::coding::gpu {
 
@@ -39,6 +40,13 @@ static __global__ void __launch_bounds__(columns, resident_blocks)
     const Damage damage = unpack<BlockThreads>(fetch_frame(frames + i), memory);
     if (damage != Damage::none && threadIdx.x == 0) frames[i].packed_size = coding_failed;
   }
+}
+
+/// A block for each frame.
+static __global__ void __launch_bounds__(columns, resident_blocks)
+    unpack_layer_kernel(const LayerUnpacking job) {
+  __shared__ UnpackingMemory memory;
+  unpack_layer_frame<BlockThreads>(job, blockIdx.x, memory);
 }
 
 }  // namespace vmm::detail::coding::gpu
