@@ -38,8 +38,11 @@ class ArenaGroup {
   }
 
   /// No arena drops a backup until all have their contents back.
-  std::vector<Report> resume(const Tags& tags = Tags::all()) {
-    return impl_.run(nullptr, &tags, {});
+  std::vector<Report> resume(const Tags& tags = Tags::all()) { return impl_.resume(tags); }
+
+  /// Offloads `bytes` in each arena. None gives back device memory until all have moved theirs.
+  std::vector<Report> offload(const Tags& tags, std::size_t bytes = unlimited) {
+    return impl_.offload(tags, bytes);
   }
 
   /// After a failure `in` is still paused in every arena. Each tag of `out` is resident in all, or

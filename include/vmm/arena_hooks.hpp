@@ -15,7 +15,7 @@ struct ArenaHooks {
   /// Runs once in a pause, release or swap, with the tags that are to lose memory, even if they
   /// have lost some already. That is after their own `before_unmap`, and it can still allocate and
   /// free in them. It does not run if there are none, or one is leased. If it throws, the call
-  /// fails.
+  /// fails. It also runs before memory of tags that are not paused is offloaded or brought back.
   std::function<void(const std::vector<std::string>& tags)> before_unmap = {};
   /// Runs once at the end of each call that may have changed whether the tags are paused or frozen,
   /// also if that failed, and always if `before_unmap` ran. `is_paused` and `is_frozen` give the

@@ -23,8 +23,8 @@ struct ArenaOptions {
 
   /// `gpu_kernels()`, for the tag options that need them. `Host` has its own.
   Kernels kernels = {};
-  /// The most host memory that backups may take. A pause that needs more first takes the backups of
-  /// resident tags, if those make up the shortfall.
+  /// The most host memory that backups and offloaded memory may take. A pause or an offload that
+  /// needs more first takes the backups of resident tags, if those make up the shortfall.
   std::size_t max_host_bytes = unlimited;
   /// The threads that get host memory ready, and read files. Zero picks up to 14, by the number of
   /// cores.

@@ -45,6 +45,11 @@ class GrowableBuffer {
   /// Commits every page that the bytes touch. Pages that are committed cost no driver call.
   void commit(std::size_t offset, std::size_t bytes) { impl_.commit(offset, bytes); }
 
+  /// The same, but the new pages are offloaded: see `PausableArena::offload`.
+  void commit_offloaded(std::size_t offset, std::size_t bytes) {
+    impl_.commit(offset, bytes, Location::host);
+  }
+
   /// Starts committing the `bytes` after `size()` on a background thread, and returns at once. It
   /// stops quietly if memory runs out or the tag is paused; `resize` then commits for itself.
   void commit_ahead(std::size_t bytes) { impl_.commit_ahead(bytes); }

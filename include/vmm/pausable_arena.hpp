@@ -126,22 +126,68 @@ class PausableArena : public VmmAllocator<B> {
     return impl_for(tags, "prepare").prepare(tags, {}, bytes);
   }
 
+  /// Waits for the device, and moves `bytes` more of the tags to host memory at the same addresses,
+  /// where kernels, copies and graphs go on working at the link's speed. It takes whole chunks,
+  /// from the end of the latest buffer backwards, and passes over paused tags. No work may be
+  /// queued on the tags during the call. After a failure nothing has moved; a tag that the driver
+  /// also refuses to map again is paused, with nothing lost.
+  Report offload(const Tags& tags, std::size_t bytes = unlimited) {
+    return impl_for(tags, "offload").offload(tags, bytes);
+  }
+
+  /// As `offload`, for the chunks that some bytes of one buffer touch. With a size of `unlimited`
+  /// that is all of the buffer. Its tag must not be paused.
+  Report offload_range(const void* data, std::size_t size) {
+    const ByteRange range{data, size};
+    return offload_ranges({&range, 1});
+  }
+  /// The way back. It throws if they do not all fit, even in a tag that may overflow.
+  Report resume_range(const void* data, std::size_t size) {
+    const ByteRange range{data, size};
+    return resume_ranges({&range, 1});
+  }
+  // The same for many ranges, with one wait for the device.
+  Report offload_ranges(std::span<const ByteRange> ranges) {
+    return impl().relocate(ranges, Location::host);
+  }
+  Report resume_ranges(std::span<const ByteRange> ranges) {
+    return impl().relocate(ranges, Location::device);
+  }
+
+  /// Has a thread get the host memory for such an `offload`, which is most of its time, and returns
+  /// at once. The device can work meanwhile. The memory is a cache, like a retained backup.
+  void prepare_offload(const Tags& tags, std::size_t bytes = unlimited) {
+    impl_for(tags, "prepare_offload").prepare_offload(tags, bytes);
+  }
+
+  /// Lets the CPU read some offloaded bytes of one buffer, as they are at any moment, until their
+  /// chunk moves or is freed. It ends where that chunk does, and is empty if that is not offloaded.
+  /// It waits for no work, and needs CUDA or `Host`.
+  [[nodiscard]] std::span<const std::byte> view_offloaded(const void* data,
+                                                          std::size_t size) const {
+    return impl().view_offloaded(data, size);
+  }
+
   /// Returns once the contents are on the device; it does not wait for other work there. After a
   /// failure the tags are all still paused, and their backups whole.
-  Report resume(const Tags& tags = Tags::all()) { return run(nullptr, &tags, {}); }
+  ///
+  /// It also brings back what is offloaded, or with `TagOptions::overflow` as much as fits. For
+  /// that it does wait for the device, and no work may be queued on those tags during the call.
+  Report resume(const Tags& tags = Tags::all()) { return resume_with(tags, {}); }
   Report resume_with(const Tags& tags, const ResumeOptions& options) {
     return impl_for(tags, "resume").resume(tags, options);
   }
 
   /// Pauses `out` and resumes `in` at the same time, even if they do not fit together. As `out`,
   /// `Tags::all()` means all the others. After a failure `in` is still paused, and each tag of
-  /// `out` is resident, or paused if it had begun to make room.
+  /// `out` is resident, or paused if it had begun to make room. What is offloaded stays so.
   Report swap(const Tags& out, const Tags& in) { return swap_with(out, in, {}); }
   Report swap_with(const Tags& out, const Tags& in, const PauseOptions& options) {
     return run(&out, &in, options);
   }
 
-  // These return at once, unless another call is changing one of the tags.
+  // These return at once, unless another call is changing one of the tags. What is offloaded stays
+  // so, since work can start before they end.
   [[nodiscard]] Transfer<B> pause_async(const Tags& tags = Tags::all()) {
     return start(&tags, nullptr, {});
   }
@@ -171,7 +217,8 @@ class PausableArena : public VmmAllocator<B> {
   void unfreeze(TagName tag) { impl_for(tag, "unfreeze").unfreeze(tag); }
 
   /// Copies the saved bytes of a paused buffer, from `data` on, to host memory. It needs no device,
-  /// so it works after a fault, except for bytes that a `release` has left on the device.
+  /// so it works after a fault, except for bytes that a `release` has left on the device, or that
+  /// are offloaded.
   void read_backup(void* to, const void* data, std::size_t size) const {
     impl().read_backup(to, data, size);
   }
@@ -203,7 +250,8 @@ class PausableArena : public VmmAllocator<B> {
   /// Rises whenever the tag gets other physical memory, which voids a network card's registration.
   [[nodiscard]] std::uint64_t generation(TagName tag) const { return impl().generation(tag); }
 
-  /// What counts against the cap: `Stats::backup_bytes`, and memory that is still on its way back.
+  /// What counts against the cap: `Stats::backup_bytes` and `offloaded_bytes`, what is kept for
+  /// later offloads, and memory that is still on its way back.
   [[nodiscard]] std::size_t host_bytes() const { return impl().host_bytes(); }
   /// A cap below `host_bytes()` takes nothing away.
   void set_max_host_bytes(std::size_t bytes) { impl().set_max_host_bytes(bytes); }
@@ -216,7 +264,8 @@ class PausableArena : public VmmAllocator<B> {
   }
 
   /// Gives back the retained or prepared backups of resident tags, and waits until all host memory
-  /// that is on its way back has gone. On a GPU that waits for the device.
+  /// that is on its way back has gone. On a GPU that waits for the device. It also gives back all
+  /// that is kept for later offloads.
   void drop_backups(const Tags& tags = Tags::all()) {
     impl_for(tags, "drop_backups").drop_backups(tags);
   }

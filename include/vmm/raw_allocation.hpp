@@ -14,6 +14,16 @@ namespace vmm {
 template <Backend B>
 class Reservation;
 
+namespace detail {
+/// Throws unless the device can create physical memory at `Location::host`.
+inline void require_offloading(const Capabilities& capabilities) {
+  if (capabilities.offloading) return;
+  fail(Cause::unavailable,
+       "this device cannot map host memory at its own addresses: offloading needs a driver for "
+       "CUDA 12.2 or later, or ROCm 7.2 or later");
+}
+}  // namespace detail
+
 /// Owns physical memory, which has no address until a `Reservation` maps it. The memory goes back
 /// to the device when this and all its mappings are gone. Its first contents are unspecified.
 template <Backend B>
@@ -32,6 +42,7 @@ class RawAllocation {
     if (properties.rdma && !device.capabilities().rdma) {
       detail::fail(Cause::unavailable, "create: this device has no RDMA for such memory");
     }
+    if (properties.location == Location::host) detail::require_offloading(device.capabilities());
     state_ = std::make_shared<State>(device, size, properties);
     state_->handle = B::create(device.context(), size, properties);
   }

@@ -6,7 +6,7 @@
 
 namespace vmm {
 
-/// What a pause, a resume or a swap did. The bytes come from the library's own records.
+/// What a pause, a resume, a swap or an offload did. The bytes come from the library's own records.
 struct Report {
   std::size_t released_bytes = 0;  ///< Device memory given back.
   std::size_t restored_bytes = 0;  ///< Device memory taken.
@@ -16,6 +16,7 @@ struct Report {
   /// The part of `released_bytes` that the driver seems to have kept, by its figure for free
   /// memory. See `ArenaOptions::renew_addresses`.
   std::size_t hoarded_bytes = 0;
+  std::size_t offloaded_bytes = 0;  ///< Host memory taken in place of device memory.
 
   // Where the thread that ran the call spent its time. Copies also run during other phases.
   double wait_seconds = 0;  ///< For hooks, and for work on the device.

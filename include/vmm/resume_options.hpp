@@ -19,6 +19,8 @@ struct ResumeOptions {
   /// and calls this whenever the device is full. If it returns true the resume tries again, and
   /// otherwise it fails as usual.
   std::function<bool()> wait_for_room = {};
+  /// For `resume_with`: it only ends the pause, as the other two do in any case.
+  bool keep_offloaded = false;
 };
 
 }  // namespace vmm

@@ -13,9 +13,9 @@ struct Stats {
   std::size_t live_bytes = 0;
   /// Device memory held, in whole pages. This is what quotas are charged.
   std::size_t resident_bytes = 0;
-  /// Device memory that resuming will take.
+  /// Device memory that ending the pause will take.
   std::size_t paused_bytes = 0;
-  /// Resident and free for reuse.
+  /// Resident or offloaded, and free for reuse.
   std::size_t cached_bytes = 0;
   /// The part of `cached_bytes` that its stream was not yet seen to have passed.
   std::size_t pending_bytes = 0;
@@ -27,6 +27,8 @@ struct Stats {
   std::size_t backup_bytes = 0;
   /// Disk space that backups hold.
   std::size_t disk_bytes = 0;
+  /// Host memory that stands in for device memory, paused or not. No quota is charged for it.
+  std::size_t offloaded_bytes = 0;
 
   Stats& operator+=(const Stats& other) noexcept {
     live_buffers += other.live_buffers;
@@ -39,6 +41,7 @@ struct Stats {
     reserved_bytes += other.reserved_bytes;
     backup_bytes += other.backup_bytes;
     disk_bytes += other.disk_bytes;
+    offloaded_bytes += other.offloaded_bytes;
     return *this;
   }
 

@@ -30,7 +30,8 @@ enum class Storage {
 struct TagOptions {
   Contents contents = Contents::keep;
   /// Holds on to the backup's memory after a resume, so that the next pause need not get it again.
-  /// It is a cache, which gives way when the machine or the cgroup runs short of memory.
+  /// It is a cache, which gives way when the machine or the cgroup runs short of memory. The
+  /// same goes for the host memory of offloaded chunks that return to the device.
   bool retain = false;
   /// Copies only what differs from the retained backup. Implies `retain`. Needs kernels.
   bool detect_changes = false;
@@ -42,10 +43,13 @@ struct TagOptions {
   Storage storage = Storage::host;
   /// For backups on disk. It must exist, on a file system that supports direct I/O.
   std::string directory = "/var/tmp";
+  /// What does not fit the device, the margin or a quota is offloaded, when it is allocated or
+  /// resumed. Each `resume` brings back as much as fits then.
+  bool overflow = false;
 
-  /// Runs before a pause touches the tag. If it throws, the pause fails.
+  /// Runs before a pause, an offload or its way back touches the tag. If it throws, the call fails.
   std::function<void()> before_unmap = {};
-  /// Runs once the tag can be used again: after a resume, or after a pause that called
+  /// Runs once the tag can be used again: after a resume or an offload, or after a call that ran
   /// `before_unmap` and then failed. If it throws, the tag is resident all the same.
   std::function<void()> after_remap = {};
 };

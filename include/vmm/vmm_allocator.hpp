@@ -51,6 +51,12 @@ class VmmAllocator {
     return own(allocator_impl()->allocate_aligned(size, alignment, tag), size);
   }
 
+  /// The same with new pages of its own, which can start offloaded: see `PausableArena::offload`.
+  [[nodiscard]] Buffer allocate_with(std::size_t size, TagName tag,
+                                     const AllocateOptions& options) {
+    return own(allocator_impl()->allocate_with(size, tag, options), size);
+  }
+
   /// The memory can be used by work that is ordered after what `stream` holds now. Under pressure
   /// it waits for earlier frees, but only until they make up the shortfall.
   [[nodiscard]] Buffer allocate_async(std::size_t size, typename B::Stream stream,

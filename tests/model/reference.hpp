@@ -34,6 +34,7 @@ struct Tag {
   std::list<Item> items = {};
   Contents contents = Contents::keep;
   bool retains = false;
+  bool overflows = false;
   bool used = false;
   bool paused = false;
   bool frozen = false;

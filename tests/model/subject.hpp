@@ -99,7 +99,8 @@ class Subject {
       expect(rig.arena.is_frozen(tag.name) == tag.frozen, "is_frozen is right");
       expect(stats.live_buffers == tag.items.size(), "live_buffers is right");
       expect(stats.live_bytes == tag.live_bytes(rig.page), "live_bytes is right");
-      expect(stats.resident_bytes + stats.paused_bytes >= stats.live_bytes + stats.cached_bytes,
+      expect(stats.resident_bytes + stats.offloaded_bytes + stats.paused_bytes >=
+                 stats.live_bytes + stats.cached_bytes,
              "there is memory for what is live or cached");
       expect(tag.stranded || tag.is_partial ||
                  (tag.paused ? stats.resident_bytes : stats.paused_bytes) == 0,
@@ -110,7 +111,11 @@ class Subject {
     expect(total.resident_bytes == quota.used(), "the quota is charged what is resident");
     expect(total.resident_bytes == rig.faults.bytes(Object::handle), "no handle is astray");
     expect(total.reserved_bytes == rig.faults.bytes(Object::reservation), "no range is astray");
-    expect(total.backup_bytes <= rig.arena.host_bytes(), "backups count against the cap");
+    expect(total.backup_bytes + total.offloaded_bytes <= rig.arena.host_bytes(),
+           "backups and offloaded memory count against the cap");
+    const std::size_t on_host = rig.faults.bytes(Object::host_handle);
+    expect(total.offloaded_bytes == on_host || (may_have_spares && total.offloaded_bytes < on_host),
+           "no host handle is astray");
     expect(total.backup_bytes <= rig.faults.bytes(Object::registration) || any_stranded(),
            "backups are pinned");
   }
@@ -127,6 +132,7 @@ class Subject {
                                  device_is_host ? small_machine : Machine{}};
   std::array<Tag, 3> tags{Tag{"a"}, Tag{"b"}, Tag{"c"}};
   bool host_is_capped = false;
+  bool may_have_spares = false;  ///< Host chunks that are kept for later offloads.
   bool rollback_may_have_failed = false;
 
  private:

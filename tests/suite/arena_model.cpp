@@ -39,6 +39,7 @@ TEST_CASE("random operations with failures agree with a simple model", "[model]"
   std::cout << walk.rig.faults.calls() << " driver calls; " << walk.injected_failures
             << " operations failed by injection, and " << walk.shortages << " at a limit\n";
   CHECK(walk.rig.faults.live(Object::handle) == 0);
+  CHECK(walk.rig.faults.live(Object::host_handle) == 0);
   CHECK(walk.rig.faults.live(Object::reservation) == 0);
 }
 

@@ -22,9 +22,9 @@ template <>
 struct Catch::StringMaker<vmm::Stats> {
   static std::string convert(const vmm::Stats& s) {
     std::string text;
-    for (const std::size_t value :
-         {s.live_buffers, s.live_bytes, s.resident_bytes, s.paused_bytes, s.cached_bytes,
-          s.pending_bytes, s.held_bytes, s.reserved_bytes, s.backup_bytes, s.disk_bytes}) {
+    for (const std::size_t value : {s.live_buffers, s.live_bytes, s.resident_bytes, s.paused_bytes,
+                                    s.cached_bytes, s.pending_bytes, s.held_bytes, s.reserved_bytes,
+                                    s.backup_bytes, s.disk_bytes, s.offloaded_bytes}) {
       text += (text.empty() ? "{" : ", ") + std::to_string(value);
     }
     return text + '}';

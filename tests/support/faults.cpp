@@ -14,14 +14,17 @@ namespace {
 std::atomic<Faults*> faults_in_force{nullptr};
 
 std::string name_of_object(Object kind) {
-  constexpr std::array names{"handle", "reservation", "mapping", "registration", "stream", "event"};
+  constexpr std::array names{"handle", "reservation", "mapping",    "registration",
+                             "stream", "event",       "host handle"};
   return names.at(static_cast<std::size_t>(kind));
 }
 
-[[noreturn]] void throw_injected(Call call, std::size_t size) {
+[[noreturn]] void throw_injected(Call call, std::size_t size, Location location) {
   const std::string text = "injected failure of Call " + std::to_string(static_cast<int>(call));
   switch (call) {
-    case Call::create: throw OutOfMemory(Resource::device, text, size, 0, 2);
+    case Call::create:
+      throw OutOfMemory(location == Location::host ? Resource::host : Resource::device, text, size,
+                        0, 2);
     case Call::reserve: throw OutOfMemory(Resource::address_space, text, size, 0, 2);
     case Call::register_host: throw OutOfMemory(Resource::host, text, size, 0, 2);
     default: detail::fail(Cause::driver, text, 999);
@@ -138,7 +141,7 @@ std::string Faults::leaks() const {
   return text;
 }
 
-void Faults::enter(Call call, std::size_t size) {
+void Faults::enter(Call call, std::size_t size, Location location) {
   Kind& kind = kinds_.at(static_cast<std::size_t>(call));
   std::unique_lock lock{mutex_};
   if (const std::function<void()> hook = kind.hook) {
@@ -152,17 +155,19 @@ void Faults::enter(Call call, std::size_t size) {
   }
   if (!fails) return;
   ++injected_;
-  throw_injected(call, size);
+  throw_injected(call, size, location);
 }
 
-std::uintptr_t Faults::add_handle(std::size_t size, MemoryProperties properties) {
+Faults::Key Faults::add_handle(std::size_t size, MemoryProperties properties) {
   const std::lock_guard lock{mutex_};
-  if (machine_.memory != unlimited) {
+  const bool is_on_host = properties.location == Location::host;
+  if (machine_.memory != unlimited && !is_on_host) {
     const std::size_t room = detail::excess(machine_.memory, bytes_locked(Object::handle));
     if (size > room) throw OutOfMemory(Resource::device, "create", size, room, 2);
   }
-  records_[{Object::handle, ++last_handle_}] = {size, properties};
-  return last_handle_;
+  const Key key{is_on_host ? Object::host_handle : Object::handle, ++last_handle_};
+  records_[key] = {size, properties};
+  return key;
 }
 
 void Faults::add(Key key, std::size_t size) {
@@ -170,9 +175,9 @@ void Faults::add(Key key, std::size_t size) {
   records_[key] = {size};
 }
 
-void Faults::add_mapping(std::uintptr_t address, std::size_t size, std::uintptr_t handle) {
+void Faults::add_mapping(std::uintptr_t address, std::size_t size, Key handle) {
   const std::lock_guard lock{mutex_};
-  const auto memory = records_.find({Object::handle, handle});
+  const auto memory = records_.find(handle);
   const Record* range = around(Object::reservation, address);
   const auto next = records_.lower_bound({Object::mapping, address});
   if (memory == records_.end() || memory->second.size != size || range == nullptr ||

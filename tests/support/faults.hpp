@@ -45,8 +45,9 @@ enum class Call {
   wait,
 };
 
-/// What a driver hands out.
-enum class Object { handle, reservation, mapping, registration, stream, event };
+/// What a driver hands out. A `handle` is device memory, and a `host_handle` is at
+/// `Location::host`.
+enum class Object { handle, reservation, mapping, registration, stream, event, host_handle };
 
 /// The machine that `Faulty` shows.
 struct Machine {
@@ -58,6 +59,8 @@ struct Machine {
   bool peer_access = true;
   /// Offer RDMA, whatever the backend says.
   bool rdma = false;
+  /// Offer offloading, if the backend does.
+  bool offloading = true;
 };
 
 /// For `Faulty<Host>`: pages of 64 KiB and so chunks of 8 MiB, and a peer.
@@ -122,11 +125,11 @@ class Faults {
   static Faults& current();
 
   /// Counts a call, and throws if it is to fail.
-  void enter(Call call, std::size_t size = 0);
-  /// Returns the id of a new handle, or throws if the memory is used up.
-  std::uintptr_t add_handle(std::size_t size, MemoryProperties properties);
+  void enter(Call call, std::size_t size = 0, Location location = Location::device);
+  /// Returns the key of a new handle, or throws if the memory is used up.
+  Key add_handle(std::size_t size, MemoryProperties properties);
   void add(Key key, std::size_t size = 0);
-  void add_mapping(std::uintptr_t address, std::size_t size, std::uintptr_t handle);
+  void add_mapping(std::uintptr_t address, std::size_t size, Key handle);
   void grant(std::uintptr_t address, std::size_t size, int device, Access access);
   /// Runs a call that destroys an object.
   void destroy(Call call, Key key, const std::function<void()>& really);

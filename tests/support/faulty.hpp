@@ -25,7 +25,7 @@ struct Faulty {
 
   struct Handle {
     typename B::Handle real = {};
-    std::uintptr_t id = 0;
+    Faults::Key key = {};
   };
 
   struct Context {
@@ -45,6 +45,7 @@ struct Faulty {
   static Capabilities capabilities(const Context& c) {
     Capabilities offered = B::capabilities(c.real);
     offered.rdma = offered.rdma || machine().rdma;
+    offered.offloading = offered.offloading && machine().offloading;
     return offered;
   }
   static bool can_access(const Context& /*user*/, const Context& /*owner*/) {
@@ -60,18 +61,17 @@ struct Faulty {
   }
 
   static Handle create(const Context& c, std::size_t size, MemoryProperties properties) {
-    faults().enter(Call::create, size);
-    const std::uintptr_t id = faults().add_handle(size, properties);
+    faults().enter(Call::create, size, properties.location);
+    const Faults::Key key = faults().add_handle(size, properties);
     try {
-      return {B::create(c.real, size, properties), id};
+      return {B::create(c.real, size, properties), key};
     } catch (...) {
-      faults().remove({Object::handle, id});
+      faults().remove(key);
       throw;
     }
   }
   static void release(const Context& c, Handle handle) {
-    faults().destroy(Call::release, {Object::handle, handle.id},
-                     [=] { B::release(c.real, handle.real); });
+    faults().destroy(Call::release, handle.key, [=] { B::release(c.real, handle.real); });
   }
   static int export_handle(const Context& c, Handle handle) {
     faults().enter(Call::export_handle);
@@ -93,13 +93,19 @@ struct Faulty {
   static void map(const Context& c, std::byte* address, std::size_t size, Handle handle) {
     faults().enter(Call::map);
     B::map(c.real, address, size, handle.real);
-    faults().add_mapping(detail::address_of(address), size, handle.id);
+    faults().add_mapping(detail::address_of(address), size, handle.key);
   }
   static void set_access(const Context& c, std::byte* address, std::size_t size,
                          const Context& user, Access access) {
     faults().enter(Call::set_access);
     if (user.ordinal == c.ordinal) B::set_access(c.real, address, size, user.real, access);
     faults().grant(detail::address_of(address), size, user.ordinal, access);
+  }
+  static void allow_host_reads(const Context& c, std::byte* address, std::size_t size)
+    requires requires { B::allow_host_reads(c.real, address, size); }
+  {
+    faults().enter(Call::set_access);
+    B::allow_host_reads(c.real, address, size);
   }
   static void unmap(const Context& c, std::byte* address, std::size_t size) {
     faults().destroy(Call::unmap, {Object::mapping, detail::address_of(address)},

@@ -26,7 +26,14 @@ enum class SweptCall {
   save_ahead,
   release,
   resume_released,
-  move_back
+  move_back,
+  prepare_release,
+  resume_waiting,
+  offload,
+  bring_back,
+  pause_offloaded,
+  resume_offloaded,
+  resume_overflowing
 };
 enum class SweptForm { blocking, async };
 
@@ -83,7 +90,7 @@ class SweptTag {
     INFO("tag " << name_);
     const bool paused = is_paused();
     const Stats stats = rig_.arena.stats(name_);
-    CHECK(stats.resident_bytes + stats.paused_bytes == resident);
+    CHECK(stats.resident_bytes + stats.offloaded_bytes + stats.paused_bytes == resident);
     if (!paused) CHECK(stats.paused_bytes == 0);
     for (std::size_t i = 0; i < places; ++i) {
       CHECK(same_bytes(paused ? rig_.backup_of(place(i), size) : download(rig_.gpu, place(i), size),
@@ -111,6 +118,16 @@ class SweptTag {
   std::array<Bytes, places> bytes_;
 };
 
+/// As if another process gave back a page at each call.
+void resume_waiting_for_room(PausableArena<small::Fake>& arena) {
+  std::size_t limit = 0;
+  arena.set_limit("a", limit);
+  arena.resume_with("a", {.wait_for_room = [&] {
+                      arena.set_limit("a", limit += small::page);
+                      return true;
+                    }});
+}
+
 void run_swept(PausableArena<small::Fake>& arena, SweptCall call, SweptForm form) {
   const bool async = form == SweptForm::async;
   switch (call) {
@@ -124,6 +141,13 @@ void run_swept(PausableArena<small::Fake>& arena, SweptCall call, SweptForm form
     case SweptCall::release: arena.release("a", 2 * small::page); break;
     case SweptCall::resume_released: arena.resume("a"); break;
     case SweptCall::move_back: arena.move_backups("a", Storage::host); break;
+    case SweptCall::prepare_release: arena.prepare_release("a", 2 * small::page); break;
+    case SweptCall::resume_waiting: resume_waiting_for_room(arena); break;
+    case SweptCall::offload: arena.offload("a", 2 * small::page); break;
+    case SweptCall::pause_offloaded: arena.pause("a"); break;
+    case SweptCall::bring_back:
+    case SweptCall::resume_offloaded:
+    case SweptCall::resume_overflowing: arena.resume("a"); break;
   }
 }
 
@@ -142,7 +166,19 @@ void run_trial(Trial& trial, SweptKind kind, SweptCall call, SweptForm form) {
     if (kind != SweptKind::frozen) a.write(1);
   }
   if (call == SweptCall::unfreeze) rig.arena.freeze("a");
-  if (call == SweptCall::resume || call == SweptCall::move_back) rig.arena.pause();
+  if (call == SweptCall::bring_back || call == SweptCall::pause_offloaded ||
+      call == SweptCall::resume_offloaded) {
+    rig.arena.offload("a", 2 * small::page);
+  }
+  if (call == SweptCall::resume || call == SweptCall::move_back ||
+      call == SweptCall::resume_waiting || call == SweptCall::resume_offloaded ||
+      call == SweptCall::resume_overflowing) {
+    rig.arena.pause();
+  }
+  if (call == SweptCall::resume_overflowing) {
+    rig.arena.update("a", [](TagOptions& options) { options.overflow = true; });
+    quota.set_limit(small::page);
+  }
   if (call == SweptCall::resume_released) rig.arena.release("a", small::page);
   if (call == SweptCall::move_back) rig.arena.move_backups("a", Storage::disk);
   const Stats before = rig.arena.stats();
@@ -165,15 +201,19 @@ void run_trial(Trial& trial, SweptKind kind, SweptCall call, SweptForm form) {
 
   // After an odd number of calls it tries again, and after an even one it gives up.
   if (done || trial.faults.calls() % 2 != 0) {
+    // An offload whose rollback failed has paused the tag, and would now pass over it.
+    if (!done && call == SweptCall::offload) rig.arena.resume("a");
     if (!done) run_swept(rig.arena, call, form);
     CHECK(a.is_paused() == (call == SweptCall::pause || call == SweptCall::swap ||
-                            call == SweptCall::release || call == SweptCall::move_back));
+                            call == SweptCall::release || call == SweptCall::move_back ||
+                            call == SweptCall::pause_offloaded));
     a.check();
     if (b) b->check();
   } else if (!a.is_paused()) {
     rig.arena.pause("a");
   }
   quota.set_limit(unlimited);
+  rig.arena.set_limit("a", unlimited);
   rig.arena.resume();
   a.check();
   a.check_access(trial.faults);
@@ -192,13 +232,28 @@ void sweep_arena(SweptKind kind, SweptCall call, SweptForm form, std::size_t sec
 constexpr std::array swept_kinds{SweptKind::plain, SweptKind::packed,   SweptKind::frozen,
                                  SweptKind::disk,  SweptKind::detected, SweptKind::loaded};
 constexpr std::array swept_calls{
-    SweptCall::prepare,         SweptCall::pause,    SweptCall::resume,     SweptCall::swap,
-    SweptCall::freeze,          SweptCall::unfreeze, SweptCall::save_ahead, SweptCall::release,
-    SweptCall::resume_released, SweptCall::move_back};
+    SweptCall::prepare,    SweptCall::pause,           SweptCall::resume,
+    SweptCall::swap,       SweptCall::freeze,          SweptCall::unfreeze,
+    SweptCall::save_ahead, SweptCall::release,         SweptCall::resume_released,
+    SweptCall::move_back,  SweptCall::prepare_release, SweptCall::resume_waiting};
+constexpr std::array offloading_calls{SweptCall::offload, SweptCall::bring_back,
+                                      SweptCall::pause_offloaded, SweptCall::resume_offloaded,
+                                      SweptCall::resume_overflowing};
 
 TEST_CASE("an arena loses nothing whichever driver call fails") {
   const SweptKind kind = GENERATE(from_range(swept_kinds));
   for (const SweptCall call : swept_calls) sweep_arena(kind, call, SweptForm::blocking, 0);
+}
+
+TEST_CASE("offloading loses nothing whichever driver call fails") {
+  const SweptKind kind = GENERATE(SweptKind::plain, SweptKind::frozen, SweptKind::loaded);
+  for (const SweptCall call : offloading_calls) sweep_arena(kind, call, SweptForm::blocking, 0);
+}
+
+TEST_CASE("offloading loses nothing when its rollback fails too") {
+  for (const SweptCall call : offloading_calls) {
+    sweep_arena(SweptKind::plain, call, SweptForm::blocking, 4);
+  }
 }
 
 TEST_CASE("a load loses nothing whichever driver call fails") {
@@ -301,6 +356,7 @@ TEST_CASE("a page that a rollback left mapped with no access is usable after a p
 TEST_CASE("an arena loses nothing whichever two driver calls fail", "[.long]") {
   const SweptKind kind = GENERATE(from_range(swept_kinds));
   for (const SweptCall call : swept_calls) sweep_arena(kind, call, SweptForm::blocking, 30);
+  for (const SweptCall call : offloading_calls) sweep_arena(kind, call, SweptForm::blocking, 30);
 }
 
 }  // namespace

@@ -22,21 +22,23 @@ TEST_CASE("the dump gives each tag with its counters and regions and the states 
         R"({"backend":"host","device":0,"tags":[{"name":"t","state":"resident","stats":{)"
         R"("live_buffers":2,"live_bytes":456,"resident_bytes":65536,"paused_bytes":0,)"
         R"("cached_bytes":65024,"pending_bytes":1024,"held_bytes":0,"reserved_bytes":33554432,)"
-        R"("backup_bytes":0,"disk_bytes":0},"regions":[{"address":")" +
+        R"("backup_bytes":0,"disk_bytes":0,"offloaded_bytes":0},"regions":[{"address":")" +
             detail::format_address(first.data()) +
             R"(","size":33554432,"chunk_size":65536,"kind":"heap","runs":[)"
             R"({"offset":0,"size":512,"state":"live"},)"
             R"({"offset":512,"size":1024,"state":"pending"},)"
-            R"({"offset":1536,"size":64000,"state":"cached"}]}]}]})");
+            R"({"offset":1536,"size":64000,"state":"cached"}],"offloaded":[]}]}]})");
 }
 
-TEST_CASE("the dump shows only the committed pages of a growable buffer") {
+TEST_CASE("the dump shows only the committed pages of a growable buffer, and which are offloaded") {
   const Faults faults{small_machine};
   VmmAllocator allocator{Device<Fake>{}};
   GrowableBuffer kv = allocator.allocate_growable(8 * page);
-  kv.commit(page, 2 * page);
+  kv.commit(page, page);
+  kv.commit_offloaded(2 * page, page);
   CHECK(allocator.to_json().ends_with(
-      R"("kind":"growable","runs":[{"offset":65536,"size":131072,"state":"live"}]}]}]})"));
+      R"("kind":"growable","runs":[{"offset":65536,"size":131072,"state":"live"}],)"
+      R"("offloaded":[{"offset":131072,"size":65536}]}]}]})"));
 }
 
 TEST_CASE("any tag text stays valid JSON") {

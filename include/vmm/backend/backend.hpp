@@ -12,6 +12,9 @@ namespace vmm {
 /// What a device may do with mapped memory. Each value includes the ones before it.
 enum class Access { none, read, read_write };
 
+/// Where physical memory lies. The device reaches host memory too, but at the link's speed.
+enum class Location { device, host };
+
 struct Capabilities {
   bool shareable = false;  ///< Memory can be exported as file descriptors.
   bool rdma = false;       ///< A network card can reach the memory directly.
@@ -19,6 +22,7 @@ struct Capabilities {
   /// This version of the driver is known to keep released memory while its addresses are reserved.
   /// The backend works round that, and a pause renews the addresses if that has not helped.
   bool hoards_reserved = false;
+  bool offloading = false;  ///< Physical memory can be created at `Location::host`.
 };
 
 /// What physical memory is made able to do. It cannot be changed afterwards.
@@ -27,6 +31,8 @@ struct MemoryProperties {
   bool rdma = false;
   /// A tag's shareable buffers are not filled with zeros, so an importer may see earlier contents.
   bool uncleared = false;
+  /// Only a `RawAllocation` takes `Location::host`. A tag gets there by being offloaded.
+  Location location = Location::device;
 
   friend bool operator==(const MemoryProperties&, const MemoryProperties&) = default;
 };
@@ -43,7 +49,8 @@ struct MemoryInfo {
 /// all ranges first: a backend sees whole handles and whole mappings, one at a time.
 ///
 /// One that can give back its contexts also has a type `DeepSleep`, with the functions of
-/// `vmm::DeepSleep`.
+/// `vmm::DeepSleep`. One that can let the CPU read a mapping of host memory also has
+/// `allow_host_reads(context, address, size)`.
 template <class B>
 concept Backend = requires(const typename B::Context& context, typename B::Handle handle,
                            typename B::Stream stream, typename B::Event event, std::byte* address,

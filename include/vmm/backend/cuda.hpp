@@ -23,6 +23,8 @@ struct Cuda {
   static constexpr bool needs_equal_chunks = false;
   static constexpr bool tracks_streams = true;
   static constexpr bool may_hoard_reserved = false;
+  /// The device memory that must be free for `create_stream`.
+  static constexpr std::size_t stream_bytes = std::size_t{8} << 20U;
 
   using Handle = CUmemGenericAllocationHandle;
   using Stream = CUstream;  ///< The same type as `cudaStream_t`.
@@ -77,12 +79,13 @@ struct Cuda {
   static void map(const Context& c, std::byte* address, std::size_t size, Handle handle);
   static void set_access(const Context& c, std::byte* address, std::size_t size,
                          const Context& user, Access access);
+  static void allow_host_reads(const Context& c, std::byte* address, std::size_t size);
   static void unmap(const Context& c, std::byte* address, std::size_t size);
 
   static std::byte* register_host(const Context& c, std::byte* data, std::size_t size);
   static void unregister_host(const Context& c, std::byte* data);
 
-  /// Throws `OutOfMemory` if less than 8 MiB is free.
+  /// Throws `OutOfMemory` if less than `stream_bytes` are free.
   static Stream create_stream(const Context& c);
   static void destroy_stream(const Context& c, Stream stream);
   static void synchronize_stream(const Context& c, Stream stream);
@@ -119,7 +122,10 @@ struct Cuda {
   template <class Function, class... Args>
   static CUresult in_scope(const Context& c, Function function, Args... args);
   static bool has(const Context& c, CUdevice_attribute attribute);
+  static std::optional<int> query(const Context& c, int attribute);
+  static bool can_offload(const Context& c);
   static CUmemLocation location_of(const Context& c);
+  static CUmemLocation host_location_near(const Context& c);
   static CUmemAllocationProp describe(const Context& c, MemoryProperties wanted);
 };
 

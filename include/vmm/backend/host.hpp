@@ -53,6 +53,7 @@ struct Host {
   static Context open(int ordinal);
   static std::size_t granularity(Context c);
   static Capabilities capabilities(Context c);
+  /// This process's memory at `Location::host` counts as free, as it would beside a GPU.
   static MemoryInfo memory_info(Context c);
   static bool can_access(Context c, Context owner);
   static void synchronize_device(Context c);
@@ -67,6 +68,7 @@ struct Host {
   static void map(Context c, std::byte* address, std::size_t size, Handle handle);
   static void set_access(Context c, std::byte* address, std::size_t size, Context user,
                          Access access);
+  static void allow_host_reads(Context c, std::byte* address, std::size_t size);
   static void unmap(Context c, std::byte* address, std::size_t size);
 
   /// Streams reach all of the process's memory as it is.

@@ -90,7 +90,8 @@ void grant(const Run& run, const hipMemAccessDesc& rights) {
           rights.flags == hipMemAccessFlagsProtReadWrite);
   for (auto* entry : run.mappings) {
     Mapped& mapped = entry->second;
-    require(device == mapped.memory->device || are_peers(device, mapped.memory->device));
+    require(mapped.memory->is_on_host || device == mapped.memory->device ||
+            are_peers(device, mapped.memory->device));
     mapped.access.at(static_cast<std::size_t>(device)) =
         rights.flags == hipMemAccessFlagsProtReadWrite ? Access::read_write
         : rights.flags == hipMemAccessFlagsProtRead    ? Access::read

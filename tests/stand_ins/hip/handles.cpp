@@ -8,6 +8,8 @@
 #include <map>
 #include <utility>
 
+#include "vmm/detail/backend/hip_access.hpp"
+
 namespace vmm::stand_in {
 namespace {
 
@@ -34,9 +36,15 @@ struct HandleTable {
   }
 };
 
+bool is_on_host(const hipMemAllocationProp& properties) {
+  return profile().has_host_location &&
+         properties.location.type == detail::hip_host_location().type;
+}
+
 void check_properties(const hipMemAllocationProp* properties) {
-  require(properties != nullptr && properties->type == hipMemAllocationTypePinned &&
-          properties->location.type == hipMemLocationTypeDevice);
+  require(properties != nullptr && properties->type == hipMemAllocationTypePinned);
+  if (is_on_host(*properties)) return;
+  require(properties->location.type == hipMemLocationTypeDevice);
   require(is_device(properties->location.id),
           profile().creates_on_current_device ? hipErrorInvalidDevice : hipErrorInvalidValue);
 }
@@ -99,7 +107,8 @@ hipError_t hipMemCreate(hipMemGenericAllocationHandle_t* handle, std::size_t siz
     memory->device =
         profile().creates_on_current_device ? this_thread().device : properties->location.id;
     memory->export_type = type;
-    memory->charge = std::make_shared<DeviceCharge>(memory->device, size);
+    memory->is_on_host = is_on_host(*properties);
+    if (!memory->is_on_host) memory->charge = std::make_shared<DeviceCharge>(memory->device, size);
     const auto length = static_cast<off_t>(size);
     if (type == hipMemHandleTypeNone) {
       memory->pages = {table.common_file.get(), table.common_end, length};

@@ -16,13 +16,14 @@ struct Physical {
   ~Physical();
 
   int device = 0;
+  bool is_on_host = false;
   hipMemAllocationHandleType export_type = hipMemHandleTypeNone;
   detail::HostMemory::Handle pages;
   /// Empty if the pages lie in the file that all unshared memory has in common.
   detail::FileDescriptor own_file;
   /// Only there to use up a descriptor.
   detail::FileDescriptor ballast;
-  /// Empty for an import, which its exporter pays for.
+  /// Empty for host memory, and for an import, which its exporter pays for.
   std::shared_ptr<DeviceCharge> charge;
 };
 

@@ -83,7 +83,8 @@ hipError_t hipPointerGetAttributes(hipPointerAttribute_t* attributes, const void
     attributes->type = hipMemoryTypeUnregistered;
     attributes->device = hipInvalidDeviceId;
     if (const auto* mapping = mapping_around(address)) {
-      attributes->type = hipMemoryTypeDevice;
+      attributes->type =
+          mapping->second.memory->is_on_host ? hipMemoryTypeHost : hipMemoryTypeDevice;
       attributes->device = mapping->second.memory->device;
     } else if (const auto* plain = entry_around(plain_memory(), address)) {
       attributes->type = plain->second.charge ? hipMemoryTypeDevice : hipMemoryTypeHost;

@@ -11,6 +11,8 @@ struct Profile {
   bool creates_on_current_device = version >= 700;
   /// The recommended granularity is 2 MiB, and not the 4 KiB minimum.
   bool recommends_large_pages = version >= 711;
+  /// Physical memory can be created in host memory.
+  bool has_host_location = version >= 702;
   bool holds_descriptor_per_handle = version >= 714;
   /// Import takes the descriptor's value, and not a pointer to it.
   bool imports_by_value = version >= 701;

@@ -74,8 +74,10 @@ VMM_INLINE std::shared_ptr<AllocatorImpl> AllocatorImpl::create(const AnyDevice&
 VMM_INLINE AllocatorImpl::AllocatorImpl(const AnyDevice& device, const AllocatorOptions& options)
     : device_(device),
       margin_(std::make_shared<Margin>(options.margin)),
-      registry_(
-          std::make_unique<Registry>(device, Accounts{account_of(options.quota), {}, margin_})),
+      registry_(std::make_unique<Registry>(
+          device, Accounts{.resident = account_of(options.quota),
+                           .margin = margin_,
+                           .host_chunks = std::make_shared<HostChunkPool>(device)})),
       cache_(std::make_unique<Cache>(*registry_, options.max_cached_bytes)),
       background_(std::make_unique<BackgroundThread>()) {}
 
@@ -90,14 +92,16 @@ VMM_INLINE AllocatorImpl::~AllocatorImpl() = default;
 // flattened, and what they seldom call is marked `noinline`.
 [[gnu::flatten]] VMM_INLINE BufferId AllocatorImpl::allocate(std::size_t size, std::string_view tag,
                                                              std::optional<StreamHandle> stream,
-                                                             std::size_t alignment) try {
-  while (true) {
+                                                             std::size_t alignment,
+                                                             const AllocateOptions* options) try {
+  for (Target target = Target::device;;) {
     try {
-      return allocate_once(size, tag, stream, alignment);
+      return allocate_once(size, tag, stream, alignment, options, target);
     } catch (const OutOfMemory& error) {
       // Making room waits for the device, which would end a capture.
       const bool is_capturing = stream && !AnyBackend::identify(device_.context(), *stream);
-      if (is_capturing || !ask_for_room(tag, error)) throw;
+      if (!is_capturing && ask_for_room(tag, error)) continue;
+      if (!allow_overflow(tag, error, target)) throw;
     }
   }
 } catch (Error& error) {
@@ -115,10 +119,20 @@ VMM_INLINE BufferId AllocatorImpl::allocate_aligned(std::size_t size, std::size_
   return allocate(size, tag, std::nullopt, std::max(alignment, buffer_alignment));
 }
 
+VMM_INLINE BufferId AllocatorImpl::allocate_with(std::size_t size, std::string_view tag,
+                                                 const AllocateOptions& options) {
+  check_aligned(checked_round_up(options.chunk_size, 1, "chunk_size"), device_.granularity(),
+                "chunk_size");
+  return allocate(size, tag, std::nullopt, buffer_alignment, &options);
+}
+
 inline BufferId AllocatorImpl::allocate_once(std::size_t size, std::string_view tag,
                                              std::optional<StreamHandle> stream,
-                                             std::size_t alignment) {
+                                             std::size_t alignment, const AllocateOptions* options,
+                                             Target target) {
   Placement::Request request{checked_round_up(size, buffer_alignment, "round")};
+  request.options = options;
+  request.target = target;
   std::unique_ptr<StreamUses> uses;
   if (stream) {
     request.stream = *stream;
@@ -137,7 +151,8 @@ inline BufferId AllocatorImpl::allocate_once(std::size_t size, std::string_view 
   registry.require_writable(owner, lock);
   if (size == 0) return {};
   const std::size_t page = device_.granularity();
-  request.own_segment = owner.properties.shareable || (!stream && size >= page);
+  request.own_segment =
+      options != nullptr || owner.properties.shareable || (!stream && size >= page);
   if (!request.own_segment) request.size += alignment - buffer_alignment;
   registry.reserve_buffer();
   // Before a much larger block is cut up, it pays to learn what other streams have passed.
@@ -153,7 +168,7 @@ inline BufferId AllocatorImpl::allocate_once(std::size_t size, std::string_view 
 
 [[gnu::noinline]] VMM_INLINE bool AllocatorImpl::ask_for_room(std::string_view tag,
                                                               const OutOfMemory& error) {
-  if (error.resource() != Resource::quota && error.resource() != Resource::device) return false;
+  if (!is_device_shortage(error)) return false;
   // The handler locks tags, and whoever has those may be waiting for this thread's.
   if (TagLock::is_held_by_this_thread()) return false;
   if (free_postponed()) return true;
@@ -167,6 +182,16 @@ inline BufferId AllocatorImpl::allocate_once(std::size_t size, std::string_view 
   return handler && (*handler)(tag, shortfall_of(error));
 }
 
+[[gnu::noinline]] VMM_INLINE bool AllocatorImpl::allow_overflow(std::string_view tag,
+                                                                const OutOfMemory& error,
+                                                                Target& target) {
+  if (target != Target::device || !is_device_shortage(error)) return false;
+  const Lock lock = registry_->lock();
+  if (!registry_->tag(tag).may_overflow()) return false;
+  target = Target::device_or_host;
+  return true;
+}
+
 VMM_INLINE void AllocatorImpl::free(BufferId id) {
   Lock lock = registry_->lock();
   Block& block = registry_->buffer(id, "deallocate");
@@ -174,7 +199,7 @@ VMM_INLINE void AllocatorImpl::free(BufferId id) {
   if (block.is_in_graph()) return hold(block);
   bool has_waited = false;
   // No work can be using a growable buffer that has no pages.
-  if (committed_size(block) != 0 && (tag.quiesced || tag.resident_bytes() != 0)) {
+  if (committed_size(block) != 0 && (tag.quiesced || tag.physical_bytes() != 0)) {
     const auto no_captures = exclude_captures_to_free(tag);
     if (!no_captures) return postpone(block);
     const AccessList users = tag.access_list;
@@ -331,6 +356,9 @@ VMM_INLINE void AllocatorImpl::set_max_cached_bytes(std::size_t bytes) {
 }
 
 VMM_INLINE void AllocatorImpl::set_properties(std::string_view tag, MemoryProperties properties) {
+  if (properties.location != Location::device) {
+    fail(Cause::invalid_argument, "set_properties: a tag has no location: offload it instead");
+  }
   add_tag(tag);
   TagLock tag_lock{shared_from_this(), tag};
   tag_lock.quiesce();
@@ -370,6 +398,9 @@ VMM_INLINE ExportedBuffer AllocatorImpl::export_buffer(const void* data) {
   if (tag.access() == Access::none) refuse(std::string(" is ") + tag.state_name());
   if (!tag.properties.shareable) refuse(" is not shareable");
   if (segment->kind != Segment::Kind::fixed) refuse("'s buffer is growable");
+  if (divide_up(block.size, segment->chunk_size) > ShareHeader::most_chunks) {
+    refuse("'s buffer has too many chunks: give it a larger chunk_size");
+  }
 
   ExportedBuffer exported;
   exported.header_.size = block.requested;
@@ -448,6 +479,10 @@ VMM_INLINE Room AllocatorImpl::room() const {
     room.capacity = std::min(room.capacity, quota->capacity());
   }
   return room;
+}
+
+VMM_INLINE HostChunkPool& AllocatorImpl::host_chunks() const noexcept {
+  return *registry_->accounts().host_chunks;
 }
 
 VMM_INLINE std::vector<std::string> AllocatorImpl::resident_tags() const {

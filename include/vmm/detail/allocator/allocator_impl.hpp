@@ -23,10 +23,12 @@ namespace vmm::detail {
 class BackgroundThread;
 class BlockList;
 class Cache;
+class HostChunkPool;
 class Margin;
 class RegionImpl;
 class Registry;
 class TagExtension;
+enum class Target;
 struct Block;
 struct BufferLocation;
 struct Range;
@@ -60,7 +62,9 @@ class AllocatorImpl final : public BufferSource,
 
   // See `VmmAllocator`. An allocation of zero bytes gives a null id.
   BufferId allocate(std::size_t size, std::string_view tag, std::optional<StreamHandle> stream,
-                    std::size_t alignment = buffer_alignment);
+                    std::size_t alignment = buffer_alignment,
+                    const AllocateOptions* options = nullptr);
+  BufferId allocate_with(std::size_t size, std::string_view tag, const AllocateOptions& options);
   BufferId allocate_aligned(std::size_t size, std::size_t alignment, std::string_view tag);
   void free(BufferId id);
   void free_quietly(BufferId id) noexcept;
@@ -107,6 +111,7 @@ class AllocatorImpl final : public BufferSource,
   /// Whether some process has an export or an import of a buffer in one of the tags.
   [[nodiscard]] bool is_exported(const Tags& tags) const;
   [[nodiscard]] Room room() const;
+  [[nodiscard]] HostChunkPool& host_chunks() const noexcept;
   /// The tags that have device memory. Neither this nor the next takes time for paused tags.
   [[nodiscard]] std::vector<std::string> resident_tags() const;
   /// Gives back about `bytes` of the cache, and returns how much.
@@ -126,9 +131,11 @@ class AllocatorImpl final : public BufferSource,
   void on_buffer_destroyed(BufferId id) noexcept override { free_quietly(id); }
 
   BufferId allocate_once(std::size_t size, std::string_view tag, std::optional<StreamHandle> stream,
-                         std::size_t alignment);
+                         std::size_t alignment, const AllocateOptions* options, Target target);
   /// After `tag` has failed to grow: whether the pressure handler has made room for another try.
   bool ask_for_room(std::string_view tag, const OutOfMemory& error);
+  /// After that too: whether another try may offload what does not fit. If so it changes `target`.
+  bool allow_overflow(std::string_view tag, const OutOfMemory& error, Target& target);
   void run_copy_check(const void* data, Lock& lock) const;
   void hold(Block& block) noexcept;
   void postpone(Block& block) noexcept;

@@ -12,6 +12,7 @@
 
 #include "vmm/detail/allocator/fence_tracker.hpp"
 #include "vmm/detail/allocator/registry.hpp"
+#include "vmm/detail/region/margin.hpp"
 
 namespace vmm::detail {
 
@@ -49,7 +50,7 @@ class Cache {
     Tag& tag = segment.tag();
     if (tag.quiesced) return tag.deferred.push(block);
     if (tag.extension) {
-      const bool is_evicted = tag.resident_bytes() == 0 && tag.access() == Access::none;
+      const bool is_evicted = tag.physical_bytes() == 0 && tag.access() == Access::none;
       if (is_evicted || tag.extension->is_idle()) block.fence = {};
       tag.extension->on_buffer_freed(segment.data, range_of(block));
     }
@@ -78,9 +79,11 @@ class Cache {
   template <class Usable>
   [[nodiscard]] static Block* find_segment(Tag& tag, std::size_t size, Usable usable) {
     if (tag.properties.shareable) return nullptr;  // Another process may still have it mapped.
+    const bool avoids_host = tag.offloaded_bytes() != 0 && !tag.may_overflow();
     return tag.cached_segments.find([&](const Block& block) {
       return block.segment->kind == Segment::Kind::fixed && block.size == size &&
-             usable(block.fence);
+             usable(block.fence) &&
+             (!avoids_host || block.segment->region.offloaded(range_of(block)).empty());
     });
   }
 
@@ -123,8 +126,11 @@ class Cache {
   void trim_before_growth(Tag& tag, std::size_t growth, std::size_t size, Lock& lock) {
     const std::size_t peak = std::max(tag.peak_live_bytes, tag.counters.live_bytes + size);
     const std::size_t spare = std::max(peak / 32 * 3, 128 * registry_.device().granularity());
-    trim_tag(tag, excess(tag.resident_bytes() + growth, peak + spare), lock);
+    trim_tag(tag, excess(tag.physical_bytes() + growth, peak + spare), lock);
   }
+
+  /// Gives back all the idle memory of a tag that the caller has pinned.
+  void trim_idle(Tag& tag, Lock& lock) { trim_tag(tag, unlimited, lock); }
 
   /// Gives back all the cache of a tag that the caller has quiesced, on an idle device.
   void trim_all(Tag& tag, Lock& lock) {
@@ -143,7 +149,7 @@ class Cache {
       try {
         return attempt();
       } catch (const OutOfMemory& error) {
-        if (error.resource() != Resource::quota && error.resource() != Resource::device) throw;
+        if (!is_device_shortage(error)) throw;
         if (!first_failure) first_failure = fences_.now();
         const bool own_limit = tag != nullptr && tag->accounts.resident->room() < error.requested();
         make_room(own_limit ? tag : nullptr, error, *first_failure, lock);

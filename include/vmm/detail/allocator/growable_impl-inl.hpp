@@ -37,7 +37,8 @@ inline void commit_in_background(Registry& registry, Segment& segment) {
     const TagPin pin{registry, tag};
     try {
       const Unlocked unlocked{lock};
-      segment.region.commit({offset, offset + segment.chunk_size});
+      segment.region.commit({offset, offset + segment.chunk_size},
+                            tag.may_overflow() ? Target::device_or_host : Target::device);
     } catch (const OutOfMemory&) {
       return;
     }
@@ -97,19 +98,21 @@ VMM_INLINE void GrowableImpl::resize(std::size_t bytes, Wait wait) {
   size_ = bytes;
 }
 
-VMM_INLINE void GrowableImpl::commit(std::size_t offset, std::size_t bytes) {
+VMM_INLINE void GrowableImpl::commit(std::size_t offset, std::size_t bytes, Location location) {
   check_within(offset, bytes, capacity(), "commit");
   if (bytes == 0) return;
-  while (true) {
+  for (Target target = location == Location::host ? Target::host : Target::device;;) {
     try {
-      return commit_once({offset, offset + bytes});
+      return commit_once({offset, offset + bytes}, target);
     } catch (const OutOfMemory& error) {
-      if (!allocator_->ask_for_room(segment_->tag().name, error)) throw;
+      const std::string_view tag = segment_->tag().name;
+      if (allocator_->ask_for_room(tag, error)) continue;
+      if (!allocator_->allow_overflow(tag, error, target)) throw;
     }
   }
 }
 
-VMM_INLINE void GrowableImpl::commit_once(Range range) {
+VMM_INLINE void GrowableImpl::commit_once(Range range, Target target) {
   const bool committed_already = region().is_committed(range);
   Registry& registry = *allocator_->registry_;
   Lock lock = registry.lock();
@@ -118,7 +121,7 @@ VMM_INLINE void GrowableImpl::commit_once(Range range) {
   const TagPin pin{registry, segment_->tag()};
   allocator_->cache_->retry_when_full(&segment_->tag(), lock, [&] {
     const Unlocked unlocked{lock};
-    segment_->region.commit(range);
+    segment_->region.commit(range, target);
   });
   update_live_bytes(*segment_);
 }
@@ -161,7 +164,7 @@ VMM_INLINE void GrowableImpl::decommit(std::size_t offset, std::size_t bytes, Wa
     const std::lock_guard resizing{segment_->resize_mutex};
     committed = region().committed(range);
     if (committed.empty()) return;
-    if (wait == Wait::device && tag.resident_bytes() != 0) region().access().synchronize();
+    if (wait == Wait::device && tag.physical_bytes() != 0) region().access().synchronize();
     region().decommit(range);
   }
   if (tag.extension) {

@@ -26,7 +26,7 @@ class GrowableImpl {
   [[nodiscard]] bool is_committed(std::size_t offset, std::size_t bytes) const;
 
   void resize(std::size_t bytes, Wait wait);
-  void commit(std::size_t offset, std::size_t bytes);
+  void commit(std::size_t offset, std::size_t bytes, Location location = Location::device);
   void commit_ahead(std::size_t bytes);
   void decommit(std::size_t offset, std::size_t bytes, Wait wait);
   void alias(std::size_t offset, const GrowableImpl& source, std::size_t source_offset,
@@ -36,7 +36,7 @@ class GrowableImpl {
 
  private:
   [[nodiscard]] CaptureExclusions exclude_captures(Wait wait) const;
-  void commit_once(Range range);
+  void commit_once(Range range, Target target);
   /// Throws if the buffer is empty.
   [[nodiscard]] RegionImpl& region() const;
 

@@ -21,6 +21,7 @@ inline std::string json_of(const Stats& stats) {
       .add("reserved_bytes", stats.reserved_bytes)
       .add("backup_bytes", stats.backup_bytes)
       .add("disk_bytes", stats.disk_bytes)
+      .add("offloaded_bytes", stats.offloaded_bytes)
       .object();
 }
 
@@ -54,6 +55,10 @@ inline std::string json_of(const Segment& segment) {
                    .object());
     }
   }
+  JsonList offloaded;
+  for (const Range range : segment.region.offloaded(segment.region.whole())) {
+    offloaded.add(JsonList{}.add("offset", range.begin).add("size", range.size()).object());
+  }
   return JsonList{}
       .add("address", json_string(format_address(segment.data)))
       .add("size", segment.region.size())
@@ -62,6 +67,7 @@ inline std::string json_of(const Segment& segment) {
                                : segment.kind == Kind::fixed ? "buffer"
                                                              : "growable"))
       .add("runs", runs.array())
+      .add("offloaded", offloaded.array())
       .object();
 }
 

@@ -32,6 +32,8 @@ class LockedTag {
   [[nodiscard]] const std::string& name() const noexcept { return tag_->name; }
   [[nodiscard]] MemoryProperties properties() const noexcept { return tag_->properties; }
   [[nodiscard]] std::size_t resident_bytes() const { return tag_->resident_bytes(); }
+  [[nodiscard]] std::size_t offloaded_bytes() const { return tag_->offloaded_bytes(); }
+  [[nodiscard]] std::size_t physical_bytes() const { return tag_->physical_bytes(); }
   [[nodiscard]] std::size_t evicted_bytes() const { return tag_->evicted_bytes(); }
 
   [[nodiscard]] bool has_had_buffer() const {
@@ -60,6 +62,11 @@ class LockedTag {
   }
 
   // The rest need the tag to be quiesced.
+
+  /// Whether allocations that do not fit are offloaded.
+  void set_overflow(bool may_overflow) const noexcept {
+    *tag_->accounts.may_overflow = may_overflow;
+  }
 
   /// Heap segments first, and then the others as they were allocated.
   [[nodiscard]] std::vector<SegmentView> segments() const {
@@ -108,6 +115,12 @@ class LockedTag {
     }
   }
 
+  /// The same question for one segment, with no wait.
+  [[nodiscard]] bool is_exported(const RegionImpl& region) const {
+    const Lock lock = registry().lock();
+    return tag_->segments.at(address_of(region.data()))->exports.is_exported();
+  }
+
   /// Whether any of its buffers has been exported since the last call.
   [[nodiscard]] bool forget_exports() const {
     if (!tag_->properties.shareable) return false;
@@ -146,7 +159,7 @@ class LockedTag {
     const Stats before = stats();
     refuse_if(before.live_buffers != 0, " has live buffers");
     refuse_if(before.held_bytes != 0, " has buffers that are held until release_held");
-    if (before.resident_bytes != 0) synchronize();
+    if (physical_bytes() != 0) synchronize();
     trim_cache();
     refuse_if(stats().reserved_bytes != 0, " has buffers that are still being freed");
   }
@@ -159,12 +172,13 @@ class LockedTag {
     tag_->is_to_be_removed = true;
   }
 
-  /// `RegionImpl::restore`, for which the cache makes room if need be.
-  std::vector<Range> restore(RegionImpl& region, Range range) const {
+  /// Returns `take_memory()`, for which the cache makes room on the device if need be.
+  template <class TakeMemory>
+  auto with_room_from_cache(TakeMemory take_memory) const {
     Lock lock = registry().lock();
     return allocator_->cache_->retry_when_full(tag_, lock, [&] {
       const Unlocked unlocked{lock};
-      return region.restore(range);
+      return take_memory();
     });
   }
 
@@ -195,7 +209,7 @@ class LockedTag {
   [[nodiscard]] Registry& registry() const noexcept { return *allocator_->registry_; }
 
   void change_access(AccessList access) const {
-    if (resident_bytes() != 0) synchronize();
+    if (physical_bytes() != 0) synchronize();
     auto segment = tag_->segments.begin();
     try {
       for (; segment != tag_->segments.end(); ++segment) segment->second->region.set_access(access);

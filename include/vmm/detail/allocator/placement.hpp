@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "vmm/allocator_options.hpp"
 #include "vmm/detail/allocator/cache.hpp"
 #include "vmm/detail/allocator/registry.hpp"
 #include "vmm/detail/region/chunk_size.hpp"
@@ -21,6 +22,8 @@ class Placement {
     bool own_segment = false;  ///< It needs a segment of its own.
     StreamHandle stream = {};
     std::optional<std::uint64_t> stream_id = {};  ///< Empty if the block must be idle now.
+    const AllocateOptions* options = nullptr;     ///< With these it needs a new segment.
+    Target target = Target::device;
   };
 
   Placement(Registry& registry, Cache& cache, Tag& tag, Lock& lock, const Request& request)
@@ -36,6 +39,8 @@ class Placement {
     const TagPin pin{registry_, tag_};
     if (tag_.heap.pending_bytes() != 0 || tag_.cached_segments.front() != nullptr)
       cache_.poll(lock_);
+    // Host memory is not given back under pressure, and such a request reuses none.
+    if (options().offloaded_bytes != 0) cache_.trim_idle(tag_, lock_);
     try {
       return *cache_.retry_when_full(&tag_, lock_, [&] { return attempt(); });
     } catch (const OutOfMemory&) {
@@ -52,18 +57,27 @@ class Placement {
 
   [[nodiscard]] std::size_t page() const noexcept { return registry_.device().granularity(); }
 
+  [[nodiscard]] AllocateOptions options() const noexcept {
+    return request_.options != nullptr ? *request_.options : AllocateOptions{};
+  }
+
+  /// For a fixed segment of `size` bytes, which are whole pages.
+  [[nodiscard]] std::size_t chunk_size_of(std::size_t size) const {
+    return options().chunk_size != 0 ? std::min(options().chunk_size, size)
+                                     : chunk_size_for(registry_.device(), size);
+  }
+
   [[nodiscard]] std::size_t fixed_segment_size() const {
     const std::size_t size = round_up(request_.size, page());
-    return traits_of(registry_.device()).needs_equal_chunks
-               ? round_up(size, chunk_size_for(registry_.device(), size))
-               : size;
+    return traits_of(registry_.device()).needs_equal_chunks ? round_up(size, chunk_size_of(size))
+                                                            : size;
   }
 
   /// Large stream-ordered requests can take over a cached fixed segment as well.
   template <class Usable>
   [[nodiscard]] Block* find_cached_segment(Usable usable) const {
-    return request_.size < page() ? nullptr
-                                  : Cache::find_segment(tag_, fixed_segment_size(), usable);
+    if (request_.size < page() || request_.options != nullptr) return nullptr;
+    return Cache::find_segment(tag_, fixed_segment_size(), usable);
   }
 
   Block* attempt() {
@@ -117,16 +131,22 @@ class Placement {
 
   Block* make_fixed_segment() {
     const std::size_t size = fixed_segment_size();
+    const std::size_t chunk_size = chunk_size_of(size);
+    const std::size_t offloaded = options().offloaded_bytes;
+    const std::size_t device_end =
+        offloaded != 0 ? round_down(excess(request_.size, offloaded), chunk_size) : size;
     // A refusal by the quota is clearer than one by the address space, so it comes first.
-    static_cast<void>(Charge{tag_.accounts.resident, size});
-    Segment& segment = registry_.add_segment(tag_, Kind::fixed, size,
-                                             chunk_size_for(registry_.device(), size), lock_);
+    if (request_.target == Target::device) {
+      static_cast<void>(Charge{tag_.accounts.resident, device_end});
+    }
+    Segment& segment = registry_.add_segment(tag_, Kind::fixed, size, chunk_size, lock_);
     try {
       const bool must_clear = tag_.properties.shareable && !tag_.properties.uncleared;
       {
         const Unlocked unlocked{lock_};
         const AnyStream* filler = must_clear ? cache_.fill_stream() : nullptr;
-        segment.region.commit(segment.region.whole());
+        segment.region.commit({0, device_end}, request_.target);
+        segment.region.commit({device_end, size}, Target::host);
         // An export shows every byte, so none may be left over from another user.
         if (filler != nullptr) {
           filler->fill(segment.data, std::byte{0}, segment.region.size());
@@ -179,7 +199,7 @@ class Placement {
       // Twice at most, since what is given back may be what the new pages were to join.
       if (growths_++ < 2) cache_.trim_before_growth(tag_, range.size(), request_.size, lock_);
       const Unlocked unlocked{lock_};
-      segment.region.commit(range);
+      segment.region.commit(range, request_.target);
     } catch (...) {
       tag_.heap.put_hole(*pages);
       cache_.remove_if_empty(segment, lock_);

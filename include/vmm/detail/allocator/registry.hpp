@@ -112,7 +112,7 @@ class Registry {
     tags_with_memory_.insert(emptied_tags_.extract(tag.name));
   }
   void on_unlocked(const Tag& tag) noexcept {
-    if (tag.access() != Access::none || tag.resident_bytes() != 0) return;
+    if (tag.access() != Access::none || tag.physical_bytes() != 0) return;
     emptied_tags_.insert(tags_with_memory_.extract(tag.name));
   }
 
@@ -327,7 +327,7 @@ class Registry {
   std::uint64_t searches_ = 0;  // Calls of `find_tags`.
   // With these three, tags that have no memory cost an allocation or a lookup nothing.
   std::map<std::string_view, Tag*> tags_with_memory_;
-  std::map<std::string_view, Tag*> emptied_tags_;  // Paused, with segments but no device memory.
+  std::map<std::string_view, Tag*> emptied_tags_;  // Paused, with segments but no memory.
   std::map<std::uintptr_t, Segment*> segments_;
   BlockTable buffers_;
   std::uint64_t last_serial_ = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -24,7 +25,11 @@ struct Tag {
       : name(text),
         accounts{std::make_shared<Account>(unlimited, of_allocator.resident,
                                            "the limit on " + quoted_tag(text)),
-                 std::make_shared<Account>(unlimited, nullptr, ""), of_allocator.margin},
+                 std::make_shared<Account>(unlimited, nullptr, ""),
+                 of_allocator.margin,
+                 std::make_shared<Account>(unlimited, nullptr, ""),
+                 of_allocator.host_chunks,
+                 std::make_shared<std::atomic<bool>>(false)},
         access_list(device) {}
 
   [[nodiscard]] Access access() const noexcept {
@@ -34,9 +39,14 @@ struct Tag {
     return extension ? extension->state_name() : "resident";
   }
 
+  [[nodiscard]] bool may_overflow() const noexcept { return *accounts.may_overflow; }
+
   [[nodiscard]] std::size_t resident_bytes() const { return accounts.resident->used(); }
+  [[nodiscard]] std::size_t offloaded_bytes() const { return accounts.offloaded->used(); }
+  /// All the memory that work may be using.
+  [[nodiscard]] std::size_t physical_bytes() const { return resident_bytes() + offloaded_bytes(); }
   [[nodiscard]] std::size_t evicted_bytes() const {
-    return excess(accounts.committed->used(), resident_bytes());
+    return excess(accounts.committed->used(), physical_bytes());
   }
   [[nodiscard]] std::size_t cached_bytes() const {
     if (access() == Access::none) return 0;
@@ -85,6 +95,7 @@ struct Tag {
   [[nodiscard]] Stats stats() const {
     Stats all = counters;
     all.resident_bytes = resident_bytes();
+    all.offloaded_bytes = offloaded_bytes();
     // At other times the two accounts differ only for a moment, while a chunk is being committed.
     all.paused_bytes = quiesced || access() == Access::none ? evicted_bytes() : 0;
     all.cached_bytes = cached_bytes();
@@ -100,6 +111,7 @@ struct Tag {
   void reset(const AnyDevice& device) {
     access_list = AccessList{device};
     accounts.resident->set_limit(unlimited);
+    *accounts.may_overflow = false;
     properties = {};
     extension.reset();
     peak_live_bytes = 0;

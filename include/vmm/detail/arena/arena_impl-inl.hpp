@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -40,6 +41,7 @@ inline void check_tag_options(const ArenaState& arena, std::string_view tag,
   if (options.detect_changes || options.verify || select_codec(options) != CodecId::plain) {
     require_kernels(arena, "detect_changes, pack and verify need");
   }
+  if (options.overflow) require_offloading(arena.device().capabilities());
   check_storage(arena.backup_context(), options);
 } catch (Error& error) {
   add_context(error, "configure " + quoted_tag(tag));
@@ -92,7 +94,9 @@ VMM_INLINE Report ArenaImpl::run(const Tags* out, const Tags* in,
 }
 
 VMM_INLINE Report ArenaImpl::resume(const Tags& tags, const ResumeOptions& options) const {
-  Operation operation{state_, TagSelection{nullptr, &tags}, options.order, options.confirm};
+  const TagSelection selection = options.keep_offloaded ? TagSelection{nullptr, &tags}
+                                                        : TagSelection::to_resume_on_device(tags);
+  Operation operation{state_, selection, options.order, options.confirm};
   operation.wait_for_room_with(options.wait_for_room);
   return operation.run();
 }
@@ -111,6 +115,50 @@ VMM_INLINE Report ArenaImpl::release(const Tags& tags, std::size_t bytes,
 VMM_INLINE Report ArenaImpl::prepare(const Tags& tags, const PauseOptions& options,
                                      std::size_t bytes) const {
   return save_early(*state_, tags, options, EarlySave::storage, {bytes});
+}
+
+VMM_INLINE Report ArenaImpl::offload(const Tags& tags, std::size_t bytes) const {
+  require_offloading(state_->device().capabilities());
+  return Operation{state_, TagSelection::to_relocate(tags, {Location::host, bytes})}.run();
+}
+
+VMM_INLINE Report ArenaImpl::relocate(std::span<const ByteRange> ranges, Location to) const {
+  require_offloading(state_->device().capabilities());
+  const char* operation = to == Location::host ? "offload" : "resume";
+  std::set<std::string> names;
+  for (const ByteRange bytes : ranges) {
+    if (bytes.size != 0) names.insert(locate_bytes(*state_->allocator(), bytes, operation).tag);
+  }
+  if (names.empty()) return {};
+  const Tags tags{std::vector<std::string>{names.begin(), names.end()}};
+  return Operation{state_, TagSelection::to_relocate(tags, {to, unlimited, ranges})}.run();
+}
+
+VMM_INLINE void ArenaImpl::prepare_offload(const Tags& tags, std::size_t bytes) const try {
+  std::vector<HostChunkPool::Request> requests;
+  {
+    TagLock lock{state_->allocator(), tags};
+    lock.quiesce();
+    const RelocationRequest request{Location::host, bytes};
+    RelocationPlan plan{*state_->allocator(), request};
+    for (const LockedTag& tag : lock.tags()) {
+      if (!is_paused(tag.name())) add_host_requests(plan.choose(state_->tag(tag)), requests);
+    }
+  }
+  HostChunkPool& pool = state_->allocator()->host_chunks();
+  pool.prepare(requests);
+  state_->backup_cache().admit_spares(pool.spare_bytes());
+} catch (Error& error) {
+  add_context(error, "prepare_offload");
+  throw;
+}
+
+VMM_INLINE std::span<const std::byte> ArenaImpl::view_offloaded(const void* data,
+                                                                std::size_t size) const {
+  if (size == 0) return {};
+  const RegionImpl& region = *state_->allocator()->locate(data, size, "view_offloaded").segment;
+  const std::size_t offset = address_of(data) - address_of(region.data());
+  return region.view_offloaded({offset, offset + size});
 }
 
 VMM_INLINE Report ArenaImpl::save_ahead(const Tags& tags, const PauseOptions& options) const {
@@ -273,6 +321,7 @@ VMM_INLINE void ArenaImpl::drop_backups(const Tags& tags) const {
       state->end_views();
     }
   }
+  state_->allocator()->host_chunks().drop_spares(unlimited);
   state_->backup_context().wait_for_background();
 }
 

@@ -64,6 +64,10 @@ class ArenaImpl {
                                const PauseOptions& options) const;
   [[nodiscard]] Report prepare(const Tags& tags, const PauseOptions& options,
                                std::size_t bytes = unlimited) const;
+  [[nodiscard]] Report offload(const Tags& tags, std::size_t bytes) const;
+  [[nodiscard]] Report relocate(std::span<const ByteRange> ranges, Location to) const;
+  void prepare_offload(const Tags& tags, std::size_t bytes) const;
+  [[nodiscard]] std::span<const std::byte> view_offloaded(const void* data, std::size_t size) const;
   [[nodiscard]] Report save_ahead(const Tags& tags, const PauseOptions& options) const;
   [[nodiscard]] Report load(std::span<const LoadRange> ranges) const;
 

@@ -26,7 +26,9 @@ class ArenaState {
   ArenaState(std::shared_ptr<AllocatorImpl> allocator, ArenaOptions options, const Kernels& kernels)
       : allocator_(std::move(allocator)),
         options_(std::move(options)),
-        backup_context_(make_process_local<BackupContext>(device(), options_, kernels)) {}
+        backup_context_(make_process_local<BackupContext>(device(), options_, kernels)) {
+    allocator_->host_chunks().set_cap(backup_context_->host_memory().cap());
+  }
 
   [[nodiscard]] const std::shared_ptr<AllocatorImpl>& allocator() const noexcept {
     return allocator_;
@@ -87,6 +89,8 @@ class ArenaState {
   }
 
   void set_options(const ArenaTag& tag, std::shared_ptr<const TagOptions> options) noexcept {
+    tag.memory.set_overflow(options->overflow);
+    tag.state->set_overflow(options->overflow);
     const std::lock_guard lock{mutex_};
     tags_.find(std::string_view{tag.memory.name()})->second.options.swap(options);
   }

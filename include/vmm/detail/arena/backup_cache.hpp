@@ -12,11 +12,13 @@
 #include "vmm/detail/arena/arena_tag.hpp"
 #include "vmm/detail/backup/backup_context.hpp"
 #include "vmm/detail/quota/host_memory_watcher.hpp"
+#include "vmm/detail/region/host_chunk_pool.hpp"
 
 namespace vmm::detail {
 
-/// An arena's backups in host memory of what the device has too. They give way when the host runs
-/// short, unless a user has a view of them or a call is working on their tag. Thread-safe.
+/// An arena's backups in host memory of what the device has too, and its spare host chunks. They
+/// give way when the host runs short, unless a user has a view of them or a call is working on
+/// their tag. Thread-safe.
 class BackupCache final : private HostMemoryCache {
  public:
   struct Holder {
@@ -39,22 +41,33 @@ class BackupCache final : private HostMemoryCache {
     std::size_t bytes = 0;
     for (const ArenaTag& tag : tags) bytes += tag.state->cache_size();
     if (bytes == 0) return;
-    std::size_t shortfall = unlimited;
-    context_.device().quietly([&] { shortfall = watcher_.add(bytes); });
+    std::size_t shortfall = watch(bytes);
     for (const ArenaTag& tag : tags) {
       if (shortfall != 0) shortfall = excess(shortfall, tag.state->shrink_cache(shortfall));
     }
   }
 
+  /// The same for `bytes` that have just become spare host chunks.
+  void admit_spares(std::size_t bytes) noexcept {
+    if (bytes != 0) allocator_->host_chunks().drop_spares(watch(bytes));
+  }
+
  private:
+  /// Returns the bytes that have to go.
+  std::size_t watch(std::size_t bytes) noexcept {
+    std::size_t shortfall = unlimited;
+    context_.device().quietly([&] { shortfall = watcher_.add(bytes); });
+    return shortfall;
+  }
+
   [[nodiscard]] std::size_t size() const override {
-    std::size_t bytes = 0;
+    std::size_t bytes = allocator_->host_chunks().spare_bytes();
     for (const Holder& holder : find_holders_()) bytes += holder.state->cache_size();
     return bytes;
   }
 
   std::size_t shrink(std::size_t bytes) override {
-    std::size_t dropped = 0;
+    std::size_t dropped = allocator_->host_chunks().drop_spares(bytes);
     for (const Holder& holder : find_holders_()) {
       if (dropped >= bytes) break;
       TagLock lock{allocator_, holder.name, TagLock::IfBusy::leave_out};

@@ -8,6 +8,14 @@
 
 namespace vmm::detail {
 
+/// Drops host chunks that are kept for later offloads, until `needed` bytes fit under the cap or
+/// none is left. Returns whether it has dropped any.
+inline bool drop_spares_over_cap(ArenaState& arena, std::size_t needed) {
+  const Account& cap = *arena.backup_context().host_memory().cap();
+  return arena.allocator()->host_chunks().drop_spares(excess(cap.used() + needed, cap.limit())) !=
+         0;
+}
+
 /// Drops backups of resident tags until `needed` bytes fit under the cap, and returns true. If they
 /// would not fit even so, or it is not the cap that is short, it drops none. It waits for no other
 /// call, so its caller may hold a `TagLock`.

@@ -16,6 +16,7 @@ class BackupPlan {
     Backup* backup;
     std::byte* data = nullptr;  ///< One of its addresses that still has the contents, if any has.
     RangeMap<bool> kept = {};   ///< What any alias keeps.
+    bool is_left_on_host = false;
   };
 
   /// `unused` is by address. `views` are all of the tag's segments, unless it has no aliases and
@@ -32,16 +33,18 @@ class BackupPlan {
       std::vector<Range> kept = kept_ranges(view, segment.files, unused);
       segment.keeps_nothing = kept.empty();
       segment.is_growable = view.is_growable;
+      leave_on_host(segment, kept);
       const bool notes_unkept = is_filled(contents) && !has_aliases_;
       segment.unkept =
           notes_unkept ? subtract({segment.region.whole()}, kept) : std::vector<Range>{};
       if (has_aliases_ && view.is_growable) kept = without_shared_chunks(segment, kept);
       if (!segment.files.frames().empty()) kept = without_file_frames(segment, kept);
-      plan(segment.backup, kept, segment.released_end);
+      plan(segment.backup, kept, segment.released_end, segment.left_on_host);
       segments_.push_back(&segment);
     }
     for (const SharedChunk& chunk : shared_chunks_) {
-      plan(*chunk.backup, ranges_of(chunk.kept), chunk.data != nullptr ? 0 : unlimited);
+      const bool is_on_device = chunk.data != nullptr && !chunk.is_left_on_host;
+      plan(*chunk.backup, ranges_of(chunk.kept), is_on_device ? 0 : unlimited, {});
     }
   }
 
@@ -107,6 +110,19 @@ class BackupPlan {
     return kept;
   }
 
+  /// Chooses the offloaded chunks that hold something to keep. Where the other bytes have to be
+  /// filled it chooses none, so they are saved and get new memory like any other chunk.
+  void leave_on_host(SegmentBackup& segment, const std::vector<Range>& kept) const {
+    const Range rest{segment.released_end, segment.region.size()};
+    std::vector<Range> left = subtract(segment.left_on_host, {rest});
+    if (tag_.memory.offloaded_bytes() != 0 && !is_filled(contents_)) {
+      for (const RegionImpl::Chunk& chunk : segment.region.committed_chunks(rest)) {
+        if (chunk.is_offloaded && touches(kept, chunk.range)) append(left, chunk.range);
+      }
+    }
+    segment.left_on_host = std::move(left);
+  }
+
   /// Moves what lies in shared chunks from `kept` to `shared_chunks_`, and returns the rest.
   std::vector<Range> without_shared_chunks(const SegmentBackup& segment,
                                            const std::vector<Range>& kept) {
@@ -121,6 +137,7 @@ class BackupPlan {
 
       const std::size_t origin = chunk.range.begin;
       if (origin >= segment.released_end) shared.data = segment.region.data() + origin;
+      if (touches(segment.left_on_host, chunk.range)) shared.is_left_on_host = true;
       rest.for_each(chunk.range, [&](Range part, bool is_set) {
         if (is_set) shared.kept.assign({part.begin - origin, part.end - origin}, true);
       });
@@ -130,10 +147,12 @@ class BackupPlan {
   }
 
   /// A frame is loaded whole, so one that is not kept whole is untied, unless it is current.
+  /// So is one that stays in host memory.
   std::vector<Range> without_file_frames(SegmentBackup& segment, const std::vector<Range>& kept) {
     const Range whole = segment.region.whole();
     if (!segment.files.is_current()) {
-      const std::vector<Range> unkept = subtract(segment.files.ranges_in(whole), kept);
+      const std::vector<Range> unkept =
+          subtract(segment.files.ranges_in(whole), subtract(kept, segment.left_on_host));
       auto next = unkept.begin();
       segment.untie_if([&](const FileFrame& frame) {
         while (next != unkept.end() && next->end <= frame.offset) ++next;
@@ -146,14 +165,15 @@ class BackupPlan {
   }
 
   /// The device has lost what lies before `released_end`, so that stays as it was saved.
-  void plan(Backup& backup, const std::vector<Range>& kept, std::size_t released_end) {
+  void plan(Backup& backup, const std::vector<Range>& kept, std::size_t released_end,
+            const std::vector<Range>& left_on_host) {
     std::vector<Range> on_device;
     for (const Range range : kept) {
       kept_bytes_ += range.size();
       append(on_device, overlap(range, {released_end, unlimited}));
     }
     if (!tag_.state->is_paused()) backup.apply_options(*tag_.options);
-    backup.plan(on_device);
+    backup.plan(subtract(on_device, left_on_host));
   }
 
   const ArenaTag& tag_;

@@ -13,14 +13,15 @@
 
 #include "vmm/detail/arena/operation_observer.hpp"
 #include "vmm/detail/arena/pause_steps.hpp"
+#include "vmm/detail/arena/relocation_steps.hpp"
 #include "vmm/detail/arena/resume_steps.hpp"
 #include "vmm/detail/arena/tag_selection.hpp"
 #include "vmm/detail/arena/transfer_impl.hpp"
 
 namespace vmm::detail {
 
-/// One pause, release, resume or swap. Making it locks the tags. All but a resume first wait for
-/// announced captures.
+/// One pause, release, resume, swap or offload. Making it locks the tags. One that will wait for
+/// the device first waits for announced captures.
 class Operation {
  public:
   /// The bytes in `first` are loaded before the rest. A `confirm` in the options of `run` replaces
@@ -31,10 +32,13 @@ class Operation {
         title_(selection.title()),
         no_captures_(exclude_captures(selection)),
         lock_(std::in_place, arena_->allocator(), selection.tags()),
+        relocation_(selection.relocation().value_or(RelocationRequest{})),
         confirm_(std::move(confirm)),
         reporter_(arena_->options()) {
     for (const LockedTag& tag : lock_->tags()) {
       const bool paused = arena_->is_paused(tag.name());
+      if (selection.relocation()) add_if_it_moves(tag, selection);
+      if (selection.only_relocates()) continue;
       if (!selection.is_out(tag.name())) {
         if (paused) in_.push_back(arena_->tag(tag));
       } else if (paused ? tag.resident_bytes() != 0 : tag.has_had_buffer()) {
@@ -55,11 +59,14 @@ class Operation {
 
   [[nodiscard]] const AnyDevice& device() const noexcept { return arena_->device(); }
 
-  /// The tags that are to be paused, and are resident now. Call this and the next before `run`.
+  /// The tags that are to be paused or moved, and are resident now. Call this and the next before
+  /// `run`.
   [[nodiscard]] std::vector<std::string> resident_tags() const {
     std::vector<std::string> names;
-    for (const ArenaTag& tag : out_) {
-      if (!tag.state->is_paused()) names.push_back(tag.memory.name());
+    for (const std::vector<ArenaTag>* tags : {&out_, &moving_}) {
+      for (const ArenaTag& tag : *tags) {
+        if (!tag.state->is_paused()) names.push_back(tag.memory.name());
+      }
     }
     return names;
   }
@@ -126,11 +133,31 @@ class Operation {
 
   /// Before the tags are locked, since a capturing thread may need them until it ends.
   [[nodiscard]] CaptureExclusions exclude_captures(const TagSelection& selection) const try {
-    if (!selection.has_out()) return {};
+    if (!selection.waits_for_device(*arena_->allocator())) return {};
     return arena_->allocator()->exclude_captures(selection.tags());
   } catch (Error& error) {
     add_context(error, title_);
     throw;
+  }
+
+  void add_if_it_moves(const LockedTag& locked, const TagSelection& selection) {
+    const bool is_paused = arena_->is_paused(locked.name());
+    if (is_paused && !relocation_.ranges.empty()) {
+      fail(Cause::invalid_state, title_ + ": " + quoted_tag(locked.name()) + " is paused");
+    }
+    const bool to_host = relocation_.to == Location::host;
+    if ((to_host ? locked.resident_bytes() : locked.offloaded_bytes()) == 0) return;
+    if (is_paused && selection.only_relocates()) return;
+    const ArenaTag tag = arena_->tag(locked);
+    if (!is_paused) {
+      try {
+        no_leases_.push_back(tag.block_leases(title_));
+      } catch (const Error&) {
+        if (relocation_.is_optional_for(*tag.options)) return;
+        throw;
+      }
+    }
+    moving_.push_back(tag);
   }
 
   void announce(Stage stage) const {
@@ -150,8 +177,10 @@ class Operation {
   }
 
   /// Drops backups last. If others may use windows as they arrive, it maps all before it loads.
-  void resume(ResumeSteps& in) const {
+  void resume(ResumeSteps& in, RelocationSteps& back) const {
+    back.quiesce(*hooks_);
     in.plan(first_);
+    back.take_required_memory(wait_for_room_);
     const bool may_be_streamed = is_detached_ || observer_ != nullptr;
     if (wait_for_room_) {
       in.start_loading_in_turn(std::cref(wait_for_room_));
@@ -161,8 +190,21 @@ class Operation {
     }
     announce(Stage::mapped);
     in.finish_loading();
+    back.take_optional_memory();
+    back.copy_and_remap();
     announce(Stage::copied);
     in.finish();
+    back.finish();
+  }
+
+  /// Keeps the old memory until all of the new is mapped.
+  void relocate(RelocationSteps& move) const {
+    move.quiesce(*hooks_);
+    move.take_required_memory(wait_for_room_);
+    move.take_optional_memory();
+    move.copy_and_remap();
+    announce(Stage::copied);
+    move.finish();
   }
 
   /// Loads while it saves. Saved memory goes early only where the other side needs the room.
@@ -187,13 +229,15 @@ class Operation {
     in.finish();
   }
 
-  void run_steps(PauseSteps& out, ResumeSteps& in) const try {
+  void run_steps(PauseSteps& out, ResumeSteps& in, RelocationSteps& move) const try {
     if (!out_.empty() && !in_.empty()) {
       swap(out, in);
     } else if (!out_.empty()) {
       pause(out);
     } else if (!in_.empty()) {
-      resume(in);
+      resume(in, move);
+    } else if (!moving_.empty()) {
+      relocate(move);
     } else {
       announce(Stage::copied);
     }
@@ -205,24 +249,39 @@ class Operation {
   void run_or_roll_back(const PauseOptions& options, const ReleaseLimit& limit) {
     PauseSteps out{*arena_, *lock_, reporter_, out_, options, limit};
     ResumeSteps in{*arena_, *lock_, reporter_, arrivals_, in_};
+    RelocationSteps move{*arena_, *lock_, reporter_, moving_, relocation_};
+    const std::vector<std::string> changed = changed_tags();
     try {
       if (hooks_->after_change) {
         for (const ArenaTag& tag : in_) tag.state->begin_awaiting_hook();
       }
-      run_steps(out, in);
+      run_steps(out, in, move);
     } catch (...) {
       if (observer_ != nullptr) observer_->on_failure();
+      move.roll_back();
       in.roll_back(std::current_exception());
       out.roll_back();
-      device().quietly([&] { run_final_hooks(out.notified_tags()); });
+      device().quietly(
+          [&] { run_final_hooks(changed, out.notified_tags(), move.notified_tags()); });
       throw;
     }
-    run_final_hooks(in_);
+    run_final_hooks(changed, in_, move.notified_tags());
   }
 
-  /// Runs the arena's `after_change`, and then the `after_remap` of each of `tags` that is
-  /// resident, even if an earlier hook throws.
-  void run_final_hooks(std::span<const ArenaTag> tags) {
+  /// Before any step. A paused tag that moves is among those that are resumed.
+  [[nodiscard]] std::vector<std::string> changed_tags() const {
+    std::vector<std::string> names = names_of(out_);
+    for (const ArenaTag& tag : in_) names.push_back(tag.memory.name());
+    for (const ArenaTag& tag : moving_) {
+      if (!tag.state->is_paused()) names.push_back(tag.memory.name());
+    }
+    return names;
+  }
+
+  /// Runs the arena's `after_change`, and then the `after_remap` of each of `tags` and `moved` that
+  /// is resident, even if an earlier hook throws.
+  void run_final_hooks(const std::vector<std::string>& changed, std::span<const ArenaTag> tags,
+                       std::span<const ArenaTag> moved) {
     const auto timer = reporter_.waiting();
     lock_->reopen();
     std::exception_ptr failure;
@@ -233,17 +292,15 @@ class Operation {
         if (!failure) failure = std::current_exception();
       }
     };
-    if (hooks_->after_change && !sides_.empty()) {
-      keeping_failure([&] {
-        std::vector<std::string> names = names_of(out_);
-        for (const ArenaTag& tag : in_) names.push_back(tag.memory.name());
-        hooks_->after_change(names);
-      });
+    if (hooks_->after_change && !changed.empty()) {
+      keeping_failure([&] { hooks_->after_change(changed); });
       for (const ArenaTag& tag : in_) tag.state->end_awaiting_hook();
     }
-    for (const ArenaTag& tag : tags) {
-      if (tag.state->is_paused() || !tag.options->after_remap) continue;
-      keeping_failure([&] { tag.options->after_remap(); });
+    for (const std::span<const ArenaTag> some : {tags, moved}) {
+      for (const ArenaTag& tag : some) {
+        if (tag.state->is_paused() || !tag.options->after_remap) continue;
+        keeping_failure([&] { tag.options->after_remap(); });
+      }
     }
     if (failure) std::rethrow_exception(failure);
   }
@@ -255,17 +312,14 @@ class Operation {
     no_captures_.clear();
     out_.clear();  // With their options, and so their hooks.
     in_.clear();
+    moving_.clear();
     confirm_ = nullptr;
     hooks_ = nullptr;
   }
 
   /// Its `addresses` are those of `bytes`.
   [[nodiscard]] BufferLocation locate(ByteRange bytes) const {
-    const bool is_whole = bytes.size == whole_buffer;
-    BufferLocation buffer =
-        arena_->allocator()->locate(bytes.data, is_whole ? 0 : bytes.size, title_.c_str());
-    if (!is_whole) buffer.addresses = {address_of(bytes.data), address_of(bytes.data) + bytes.size};
-    return buffer;
+    return locate_bytes(*arena_->allocator(), bytes, title_.c_str());
   }
 
   /// All growable buffers of a tag that has shared chunks, since those arrive through any alias,
@@ -294,6 +348,7 @@ class Operation {
   CaptureExclusions no_captures_;
   std::optional<TagLock> lock_;
   std::vector<LeaseBlock> no_leases_;  // After the lock, so that they end before it.
+  const RelocationRequest relocation_;
   OperationObserver* observer_ = nullptr;
   bool is_detached_ = false;
   std::function<void()> confirm_;
@@ -303,6 +358,7 @@ class Operation {
   Arrivals arrivals_;
   std::vector<ArenaTag> out_;
   std::vector<ArenaTag> in_;
+  std::vector<ArenaTag> moving_;       // Those that `relocation_` applies to.
   std::map<std::string, Side> sides_;  // By tag.
   std::vector<Range> first_;
 };

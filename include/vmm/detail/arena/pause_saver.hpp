@@ -40,8 +40,9 @@ class PauseSaver {
  private:
   [[nodiscard]] StoragePlanner::MakeRoom make_room() const {
     return [this](const OutOfMemory& error) {
-      return error.resource() == Resource::host &&
-             evict_resident_backups(arena_, error.requested());
+      if (error.resource() != Resource::host) return false;
+      const bool has_dropped = drop_spares_over_cap(arena_, error.requested());
+      return evict_resident_backups(arena_, error.requested()) || has_dropped;
     };
   }
 

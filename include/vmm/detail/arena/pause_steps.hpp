@@ -74,8 +74,7 @@ class PauseSteps {
       const PlannedSegment& planned = plan_->segments()[next_to_release_];
       const RegionImpl& region = planned.segment->region;
       if (planned.segment->released_end >= planned.end) continue;
-      const Range chunk =
-          region.first_committed_chunk({planned.segment->released_end, planned.end});
+      const Range chunk = region.first_device_chunk({planned.segment->released_end, planned.end});
       if (chunk.empty()) continue;
       const std::size_t window_end = chunk.begin + arena_.backup_context().window_size();
       const std::size_t end = std::min(round_up(window_end, region.chunk_size()), planned.end);
@@ -244,6 +243,7 @@ class PauseSteps {
       Restorer restorer{arena_.backup_context(), reporter_, unused};
       restorer.add(tag);
       restorer.plan({});
+      restorer.allow_overflow();
       restorer.start_all(Restorer::MapEmpty::first);
       restorer.finish();
     });

@@ -29,9 +29,9 @@ class ChunkOffers {
 
   [[nodiscard]] bool empty() const noexcept { return offers_.empty(); }
 
-  /// Offers the first chunk from `offset` on. Returns false if there is none.
+  /// Offers the first chunk from `offset` on that is not offloaded. Returns false if there is none.
   bool add(Key key, SegmentBackup& segment, std::size_t offset) {
-    const Range chunk = segment.region.first_committed_chunk({offset, segment.region.size()});
+    const Range chunk = segment.region.first_device_chunk({offset, segment.region.size()});
     if (chunk.empty()) return false;
     offers_.emplace(Order{{.cost = cost_of(segment, chunk)}, chunk.size()}, Offer{key, chunk});
     return true;

@@ -55,11 +55,14 @@ class Restorer {
 
   [[nodiscard]] std::size_t windows() const noexcept { return order_.size(); }
 
+  /// From now on, what does not fit is offloaded in the tags that allow it.
+  void allow_overflow() noexcept { allows_overflow_ = true; }
+
   /// Gives a window its memory. It can be tried again after `OutOfMemory`.
   void map(std::size_t window) {
     const auto timer = reporter_.mapping();
     Step& step = steps_[order_[window]];
-    const std::vector<Range> created = step.tag->memory.restore(*step.region, step.window);
+    const std::vector<Range> created = restore(step);
     const std::optional<std::byte> value = fill_value(*step.tag);
     if (!value) return;
     for (const Range range : created) step.to_fill.push_back(range);
@@ -110,6 +113,13 @@ class Restorer {
     [[nodiscard]] Range range() const noexcept { return window; }
     [[nodiscard]] bool loads() const noexcept { return !sources.empty() || !file_frames.empty(); }
   };
+
+  [[nodiscard]] std::vector<Range> restore(const Step& step) const try {
+    return step.tag->memory.with_room_from_cache([&] { return step.region->restore(step.window); });
+  } catch (const OutOfMemory& error) {
+    if (!allows_overflow_ || !step.tag->options->overflow || !is_device_shortage(error)) throw;
+    return step.region->restore(step.window, Target::device_or_host);
+  }
 
   void map_then_start(const std::vector<std::size_t>& numbers) {
     for (const std::size_t window : numbers) map(window);
@@ -192,6 +202,7 @@ class Restorer {
 
   BackupContext& context_;
   Reporter& reporter_;
+  bool allows_overflow_ = false;
   std::vector<Step> steps_;
   std::vector<std::size_t> order_;                    // Indices of `steps_`.
   std::map<std::size_t, std::size_t> shared_loaded_;  // Keyed by the address of the backup.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <exception>
 #include <optional>
@@ -26,11 +27,14 @@ class ResumeSteps {
   void plan(const std::vector<Range>& first) {
     const auto timer = reporter_.scanning();
     restorer_.emplace(arena_.backup_context(), reporter_, arrivals_);
-    evicted_bytes_ = 0;
-    for (const ArenaTag& tag : tags_) {
-      clean_up(tag);
-      evicted_bytes_ += tag.memory.evicted_bytes();
-      restorer_->add(tag);
+    for (const ArenaTag& tag : tags_) clean_up(tag);
+    evicted_bytes_ = sum(&LockedTag::evicted_bytes);
+    offloaded_bytes_ = sum(&LockedTag::offloaded_bytes);
+    // Tags that may overflow go last, so that they take no room that the others need.
+    for (const bool is_last : {false, true}) {
+      for (const ArenaTag& tag : tags_) {
+        if (may_overflow(tag) == is_last) restorer_->add(tag);
+      }
     }
     restorer_->plan(first);
     planned_ = true;
@@ -58,25 +62,33 @@ class ResumeSteps {
 
   /// Maps everything, and starts loading. What cannot fit is refused before any memory is taken.
   void start_loading(Restorer::MapEmpty map_empty) {
+    std::vector<LockedTag> must_fit;
+    for (const ArenaTag& tag : tags_) {
+      if (!may_overflow(tag)) must_fit.push_back(tag.memory);
+    }
     if (evicted_bytes_ != 0) {
       const auto timer = reporter_.mapping();
-      lock_.check_room_to_restore(memory_of(tags_));
+      lock_.check_room_to_restore(must_fit);
     }
-    reporter_.report().restored_bytes = evicted_bytes_;
-    restorer_->start_all(map_empty);
+    restorer_->allow_overflow();
+    restorer_->start_all(must_fit.size() == tags_.size() ? map_empty : Restorer::MapEmpty::first);
+    report_restored_bytes();
   }
 
   /// For a swap: maps and starts loading a window at a time. Where one does not fit it calls
-  /// `make_room`, until that returns false.
+  /// `make_room`, until that returns false. Only then does a tag overflow.
   template <class MakeRoom>
   void start_loading_in_turn(MakeRoom make_room) {
+    bool can_make_room = true;
     for (std::size_t window = 0; window < restorer_->windows();) {
       try {
         restorer_->map(window);
       } catch (const OutOfMemory& error) {
-        if (error.resource() != Resource::device && error.resource() != Resource::quota) throw;
+        if (!is_device_shortage(error) || !can_make_room) throw;
         report_restored_bytes();
-        if (!make_room()) throw;
+        can_make_room = make_room();
+        if (!can_make_room && std::ranges::none_of(tags_, may_overflow)) throw;
+        if (!can_make_room) restorer_->allow_overflow();
         continue;
       }
       restorer_->start(window++);
@@ -118,7 +130,7 @@ class ResumeSteps {
   static void clean_up(const ArenaTag& tag) {
     const bool needs_clean_up = tag.state->needs_clean_up();
     tag.state->mark_needs_clean_up();  // In case this call fails too.
-    if (needs_clean_up && tag.memory.resident_bytes() != 0) {
+    if (needs_clean_up && tag.memory.physical_bytes() != 0) {
       tag.memory.synchronize();
       tag.backups().for_each_segment(
           [](SegmentBackup& segment) { segment.release_until(segment.released_end); });
@@ -127,10 +139,19 @@ class ResumeSteps {
         [&](SegmentBackup& segment) { tag.memory.reapply_access(segment.region); });
   }
 
+  static bool may_overflow(const ArenaTag& tag) noexcept { return tag.options->overflow; }
+
+  [[nodiscard]] std::size_t sum(std::size_t (LockedTag::*counter)() const) const {
+    std::size_t bytes = 0;
+    for (const ArenaTag& tag : tags_) bytes += (tag.memory.*counter)();
+    return bytes;
+  }
+
   void report_restored_bytes() {
-    std::size_t left = 0;
-    for (const ArenaTag& tag : tags_) left += tag.memory.evicted_bytes();
-    reporter_.report().restored_bytes = evicted_bytes_ - left;
+    Report& report = reporter_.report();
+    report.offloaded_bytes = sum(&LockedTag::offloaded_bytes) - offloaded_bytes_;
+    report.restored_bytes =
+        evicted_bytes_ - sum(&LockedTag::evicted_bytes) - report.offloaded_bytes;
   }
 
   ArenaState& arena_;
@@ -139,7 +160,9 @@ class ResumeSteps {
   Arrivals& arrivals_;
   const std::span<const ArenaTag> tags_;
   std::optional<Restorer> restorer_;
+  // Both as they were before any memory was taken.
   std::size_t evicted_bytes_ = 0;
+  std::size_t offloaded_bytes_ = 0;
   bool planned_ = false;
 };
 

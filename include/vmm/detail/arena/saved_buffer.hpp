@@ -40,6 +40,10 @@ class SavedBuffer {
       }
       rest = subtract(rest, segment->files.ranges_in(gone));
     }
+    if (is_paused) {
+      for (const Range range : segment->left_on_host) read_left_on_host(overlap(range, gone), to);
+      rest = subtract(rest, segment->left_on_host);
+    }
     rest.push_back({gone.end, range_.end});
     const auto read_part = [&](BackupBlock* block, Range range, std::size_t offset) {
       std::byte* target = to + (offset - range_.begin);
@@ -76,13 +80,30 @@ class SavedBuffer {
            (saved == ArenaImpl::Saved::current ? block->is_current() : block->is_saved());
   }
 
+  /// Through the device, which needs it mapped for that long. `to` is for the start of `range_`.
+  void read_left_on_host(Range range, std::byte* to) const {
+    if (range.empty()) return;
+    if (!subtract({range}, region_->offloaded(range)).empty()) fail_not_kept();  // Decommitted.
+    const bool was_clean = !state_->needs_clean_up();
+    state_->mark_needs_clean_up();  // In case this fails, with the copy still running.
+    region_->restore(range);
+    arena_.device().copy(to + (range.begin - range_.begin), region_->data() + range.begin,
+                         range.size());
+    region_->unmap(range);
+    if (was_clean) state_->mark_cleaned_up();
+  }
+
+  [[noreturn]] void fail_not_kept() const {
+    fail(Cause::invalid_state,
+         "read_backup: " + quoted_tag(lock_.tags().front().name()) +
+             (state_->is_paused() ? " did not keep all of those bytes" : " is not paused"));
+  }
+
   /// For what a release has left there. Throws for anything else.
   void read_from_device(const SegmentBackup* segment, Range range, std::byte* to) const {
     if (!state_->is_paused() || segment == nullptr || range.begin < segment->released_end ||
         !region_->is_committed(range)) {
-      fail(Cause::invalid_state,
-           "read_backup: " + quoted_tag(lock_.tags().front().name()) +
-               (state_->is_paused() ? " did not keep all of those bytes" : " is not paused"));
+      fail_not_kept();
     }
     region_->restore(range);  // A rollback that failed can have left it unmapped.
     arena_.device().copy(to, region_->data() + range.begin, range.size());

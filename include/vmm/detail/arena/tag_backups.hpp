@@ -19,9 +19,10 @@ struct SegmentBackup {
       : region(of), backup(std::move(context), usage) {}
 
   /// Gives back the memory of the chunks before `end`, whose contents are saved or not wanted.
+  /// Those in `left_on_host` are only unmapped.
   void release_until(std::size_t end) {
     region.unmap({0, end});
-    region.evict({0, end});
+    region.evict({0, end}, left_on_host);
     if (end > released_end) released_end = end;
   }
 
@@ -47,6 +48,8 @@ struct SegmentBackup {
   /// size after a pause. It lies in between after a release, while a swap makes room, or after a
   /// failed rollback.
   std::size_t released_end = 0;
+  /// The offloaded chunks that keep their memory through the pause, and so need no backup.
+  std::vector<Range> left_on_host;
   /// What a resume has to fill even if it kept its memory, for `Contents::zero` and `poison`.
   std::vector<Range> unkept;
   bool keeps_nothing = false;  ///< By the last plan.

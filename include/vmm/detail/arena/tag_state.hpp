@@ -41,6 +41,8 @@ class TagState final : public TagExtension {
   [[nodiscard]] bool is_frozen() const noexcept { return frozen_; }
   /// Whether a resume has yet to run the arena's `after_change`, although the tag may be resident.
   [[nodiscard]] bool awaits_hook() const noexcept { return awaits_hook_; }
+  /// `TagOptions::overflow`, for a caller that can take no lock.
+  [[nodiscard]] bool may_overflow() const noexcept { return may_overflow_; }
   [[nodiscard]] std::uint64_t generation() const noexcept { return generation_; }
   [[nodiscard]] std::size_t saved_bytes() const noexcept { return backups_.usage().saved_bytes; }
   /// At least what `shrink_cache` could drop.
@@ -66,6 +68,13 @@ class TagState final : public TagExtension {
   // The changes of state.
 
   void mark_paused() noexcept { paused_ = true; }
+  /// For a tag that has all of its contents, but is not all mapped. A resume maps them.
+  void mark_paused_with_nothing_saved(Contents contents) noexcept {
+    backups_.for_each_segment([](SegmentBackup& segment) { segment.unkept.clear(); });
+    saved_contents_ = contents;
+    mark_paused();
+    mark_needs_clean_up();
+  }
   /// For a paused tag of which a release has left nothing.
   void mark_wholly_evicted() noexcept { has_device_memory_ = false; }
 
@@ -86,6 +95,7 @@ class TagState final : public TagExtension {
     if (paused_ || backups_.any_released()) ++generation_;
     backups_.for_each_segment([](SegmentBackup& segment) {
       segment.released_end = 0;
+      segment.left_on_host.clear();
       segment.files.drop_holds();
     });
     // A frozen tag's backups stay current, unless it was frozen while paused with its contents
@@ -96,6 +106,15 @@ class TagState final : public TagExtension {
     remainder_.reset();
     paused_ = false;
   }
+
+  /// For a resident tag of which some chunks have moved.
+  void mark_relocated(Location to) noexcept {
+    ++generation_;
+    // Blocks that are current leave out what was offloaded when they were saved.
+    if (to == Location::device) backups_.mark_outdated();
+  }
+
+  void set_overflow(bool may_overflow) noexcept { may_overflow_ = may_overflow; }
 
   void mark_frozen() noexcept { frozen_ = true; }
 
@@ -199,6 +218,7 @@ class TagState final : public TagExtension {
   std::atomic<bool> paused_{false};
   std::atomic<bool> frozen_{false};
   std::atomic<bool> has_device_memory_{true};
+  std::atomic<bool> may_overflow_{false};
   std::atomic<bool> awaits_hook_{false};
   std::atomic<std::uint64_t> generation_{0};
   std::atomic<int> streamers_{0};

@@ -2,10 +2,12 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "vmm/backend/cuda.hpp"  // NOLINT(misc-header-include-cycle)
@@ -24,6 +26,15 @@
 
 // NOLINTBEGIN(misc-definitions-in-headers)
 namespace vmm {
+
+// By number, since the headers of CUDA 12.0 do not have these names.
+namespace detail {
+/// `CU_MEM_LOCATION_TYPE_HOST_NUMA` and `CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID`, from CUDA 12.2.
+inline constexpr int cuda_host_numa_location = 3;
+inline constexpr int cuda_host_numa_id = 134;
+/// `CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED`, which came later.
+inline constexpr int cuda_host_numa_supported = 141;
+}  // namespace detail
 
 struct Cuda::Awake : detail::CudaDeepSleep::Awake {};
 
@@ -109,7 +120,8 @@ VMM_CUDA_INLINE Capabilities Cuda::capabilities(const Context& c) {
   api().bus_id(bus.data(), static_cast<int>(bus.size() - 1), c.device);
   return {.shareable = has(c, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED),
           .rdma = has(c, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED),
-          .numa_node = detail::numa_node_of(bus.data())};
+          .numa_node = detail::numa_node_of(bus.data()),
+          .offloading = can_offload(c)};
 }
 
 VMM_CUDA_INLINE MemoryInfo Cuda::memory_info(const Context& c) {
@@ -134,6 +146,9 @@ VMM_CUDA_INLINE Cuda::Handle Cuda::create(const Context& c, std::size_t size,
   const CUmemAllocationProp properties = describe(c, wanted);
   Handle handle = 0;
   const CUresult result = api().create(&handle, size, &properties, 0);
+  if (wanted.location == Location::host) {
+    api().check(result, "cuMemCreate on the host", size, Resource::host);
+  }
   api().check(result, "cuMemCreate", size, Resource::device,
               result == CUDA_ERROR_OUT_OF_MEMORY ? memory_info(c).free : 0);
   return handle;
@@ -207,6 +222,16 @@ VMM_CUDA_INLINE void Cuda::set_access(const Context& /*unused*/, std::byte* addr
               size);
 }
 
+VMM_CUDA_INLINE void Cuda::allow_host_reads(const Context& c, std::byte* address,
+                                            std::size_t size) {
+  const Awake awake;
+  CUmemAccessDesc rights{};
+  rights.location = host_location_near(c);
+  rights.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;  // The form that is known to be granted.
+  api().check(api().set_access(detail::address_of(address), size, &rights, 1),
+              "cuMemSetAccess for the host", size, Resource::host);
+}
+
 VMM_CUDA_INLINE void Cuda::unmap(const Context& /*unused*/, std::byte* address, std::size_t size) {
   const Awake awake;
   api().check(api().unmap(detail::address_of(address), size), "cuMemUnmap", size);
@@ -231,9 +256,9 @@ VMM_CUDA_INLINE void Cuda::unregister_host(const Context& c, std::byte* data) {
 
 // Making streams until driver 580 had no memory left ended in a corrupt heap, so it stops short.
 VMM_CUDA_INLINE Cuda::Stream Cuda::create_stream(const Context& c) {
-  constexpr std::size_t needed = 8_MiB;
-  if (const std::size_t free = memory_info(c).free; free < needed) {
-    throw OutOfMemory(Resource::device, "cuStreamCreate", needed, free, CUDA_ERROR_OUT_OF_MEMORY);
+  if (const std::size_t free = memory_info(c).free; free < stream_bytes) {
+    throw OutOfMemory(Resource::device, "cuStreamCreate", stream_bytes, free,
+                      CUDA_ERROR_OUT_OF_MEMORY);
   }
   Stream stream = nullptr;
   call(c, "cuStreamCreate", api().create_stream, &stream, CU_STREAM_NON_BLOCKING);
@@ -341,8 +366,21 @@ template <class Function, class... Args>
 
 /// A query that fails means no.
 inline bool Cuda::has(const Context& c, CUdevice_attribute attribute) {
+  return query(c, attribute).value_or(0) != 0;
+}
+
+/// Empty if the driver does not know the attribute.
+inline std::optional<int> Cuda::query(const Context& c, int attribute) {
   int value = 0;
-  return api().attribute(&value, attribute, c.device) == CUDA_SUCCESS && value != 0;
+  const CUresult result =
+      api().attribute(&value, static_cast<CUdevice_attribute>(attribute), c.device);
+  return result == CUDA_SUCCESS ? std::optional{value} : std::nullopt;
+}
+
+/// A driver that is too old to be asked can do it if it knows of host nodes at all.
+inline bool Cuda::can_offload(const Context& c) {
+  const std::optional<int> supported = query(c, detail::cuda_host_numa_supported);
+  return supported ? *supported != 0 : query(c, detail::cuda_host_numa_id).has_value();
 }
 
 inline CUmemLocation Cuda::location_of(const Context& c) {
@@ -352,10 +390,18 @@ inline CUmemLocation Cuda::location_of(const Context& c) {
   return location;
 }
 
+/// Without NUMA the device's node is -1, and the location's must be 0.
+inline CUmemLocation Cuda::host_location_near(const Context& c) {
+  CUmemLocation location{};
+  location.type = static_cast<CUmemLocationType>(detail::cuda_host_numa_location);
+  location.id = std::max(query(c, detail::cuda_host_numa_id).value_or(0), 0);
+  return location;
+}
+
 inline CUmemAllocationProp Cuda::describe(const Context& c, MemoryProperties wanted) {
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-  properties.location = location_of(c);
+  properties.location = wanted.location == Location::host ? host_location_near(c) : location_of(c);
   properties.requestedHandleTypes =
       wanted.shareable ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : CU_MEM_HANDLE_TYPE_NONE;
   properties.allocFlags.gpuDirectRDMACapable = wanted.rdma ? 1 : 0;

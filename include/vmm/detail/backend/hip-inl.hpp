@@ -78,7 +78,8 @@ VMM_HIP_INLINE Capabilities Hip::capabilities(const Context& c) {
   return {.shareable = true,
           .rdma = false,
           .numa_node = detail::numa_node_of(bus.data()),
-          .hoards_reserved = c.version == 702};
+          .hoards_reserved = c.version == 702,
+          .offloading = c.version >= 702};
 }
 
 VMM_HIP_INLINE MemoryInfo Hip::memory_info(const Context& c) {
@@ -106,6 +107,9 @@ VMM_HIP_INLINE Hip::Handle Hip::create(const Context& c, std::size_t size,
   if (result == hipErrorOutOfMemory) {
     // 7.14 holds a descriptor per handle, and says "out of memory" when there are none left.
     const detail::FileDescriptor probe{::open("/", O_PATH | O_CLOEXEC), "hipMemCreate"};
+    if (wanted.location == Location::host) {
+      check(result, "hipMemCreate on the host", size, Resource::host);
+    }
     detail::fail_driver(result, hipGetErrorName(result), "hipMemCreate", size, Resource::device,
                         memory_info(c).free);
   }
@@ -287,7 +291,8 @@ void Hip::call(const Context& c, const char* what, Function function, Args... ar
 inline hipMemAllocationProp Hip::describe(const Context& c, MemoryProperties wanted) {
   hipMemAllocationProp properties{};
   properties.type = hipMemAllocationTypePinned;
-  properties.location = detail::hip_location(c.device);
+  properties.location = wanted.location == Location::host ? detail::hip_host_location()
+                                                          : detail::hip_location(c.device);
   properties.requestedHandleType =
       wanted.shareable ? hipMemHandleTypePosixFileDescriptor : hipMemHandleTypeNone;
   return properties;

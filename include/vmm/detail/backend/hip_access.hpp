@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <optional>
 
 #include "vmm/backend/backend.hpp"
@@ -24,6 +25,16 @@ inline hipMemLocation hip_location(int device) {
   hipMemLocation location{};
   location.type = hipMemLocationTypeDevice;
   location.id = device;
+  return location;
+}
+
+/// `hipMemLocationTypeHost`, which the runtime takes from 7.2. It is copied in as a number, since
+/// before 7.1 the headers' enumeration has no such value.
+inline hipMemLocation hip_host_location() {
+  constexpr int host = 2;
+  hipMemLocation location{};
+  static_assert(sizeof location.type == sizeof host);
+  std::memcpy(&location.type, &host, sizeof host);
   return location;
 }
 

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -29,6 +30,7 @@ struct Host::Driver {
   detail::HostMemory memory;
   detail::HostQueues queues;
   detail::HostEvents events;
+  std::atomic<std::size_t> offloaded_bytes{0};
 };
 
 VMM_INLINE void Host::launch(Stream stream, std::function<void()> kernel) {
@@ -56,11 +58,15 @@ VMM_INLINE std::size_t Host::granularity(Context /*unused*/) {
   return detail::HostMemory::granularity;
 }
 
-VMM_INLINE Capabilities Host::capabilities(Context /*unused*/) { return {.shareable = true}; }
+VMM_INLINE Capabilities Host::capabilities(Context /*unused*/) {
+  return {.shareable = true, .offloading = true};
+}
 
 VMM_INLINE MemoryInfo Host::memory_info(Context /*unused*/) {
   const auto pages = static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES));
-  return {.free = detail::available_host_memory(), .total = pages * detail::system_page_size()};
+  const std::size_t total = pages * detail::system_page_size();
+  const std::size_t free = detail::available_host_memory() + driver().offloaded_bytes;
+  return {.free = std::min(free, total), .total = total};
 }
 
 VMM_INLINE bool Host::can_access(Context /*unused*/, Context /*owner*/) { return true; }
@@ -69,11 +75,15 @@ VMM_INLINE void Host::synchronize_device(Context /*unused*/) { driver().queues.s
 
 VMM_INLINE Host::Handle Host::create(Context /*unused*/, std::size_t size,
                                      MemoryProperties properties) {
-  return driver().memory.create(size, properties);
+  Handle handle = driver().memory.create(size, properties);
+  handle.is_offloaded = properties.location == Location::host;
+  if (handle.is_offloaded) driver().offloaded_bytes += size;
+  return handle;
 }
 
 VMM_INLINE void Host::release(Context /*unused*/, Handle handle) {
   driver().memory.release(handle);
+  if (handle.is_offloaded) driver().offloaded_bytes -= static_cast<std::size_t>(handle.size);
 }
 
 VMM_INLINE int Host::export_handle(Context /*unused*/, Handle handle) {
@@ -99,6 +109,10 @@ VMM_INLINE void Host::map(Context /*unused*/, std::byte* address, std::size_t si
 VMM_INLINE void Host::set_access(Context /*unused*/, std::byte* address, std::size_t size,
                                  Context /*user*/, Access access) {
   driver().memory.set_access(address, size, access);
+}
+
+VMM_INLINE void Host::allow_host_reads(Context /*unused*/, std::byte* address, std::size_t size) {
+  driver().memory.set_access(address, size, Access::read);
 }
 
 VMM_INLINE void Host::unmap(Context /*unused*/, std::byte* address, std::size_t size) {

@@ -35,15 +35,17 @@ class HostMemory {
   /// from growing, the memory is anonymous.
   Handle create(std::size_t size, MemoryProperties properties) {
     const std::size_t available = excess(available_host_memory(), 64_MiB);
-    if (size > available) throw OutOfMemory(Resource::device, "create", size, available);
+    const Resource memory =
+        properties.location == Location::host ? Resource::host : Resource::device;
+    if (size > available) throw OutOfMemory(memory, "create", size, available);
     const auto length = static_cast<off_t>(size);
     FileDescriptor own = properties.shareable ? make_file() : FileDescriptor{};
     const Handle handle = properties.shareable
                               ? Handle{own.get(), 0, length}
                               : Handle{pool_.get(), pool_end_.fetch_add(length), length};
     if (const int code = allocate_file_space(handle.fd, handle.offset, length); code != 0) {
-      if (code == EFBIG && !properties.shareable) return create_anonymous(size);
-      fail_system(code == ENOSPC ? ENOMEM : code, "fallocate", size, Resource::device);
+      if (code == EFBIG && !properties.shareable) return create_anonymous(size, memory);
+      fail_system(code == ENOSPC ? ENOMEM : code, "fallocate", size, memory);
     }
     static_cast<void>(own.release());
     return handle;
@@ -159,13 +161,13 @@ class HostMemory {
 
   static FileDescriptor make_file() { return {::memfd_create("vmm", MFD_CLOEXEC), "memfd_create"}; }
 
-  static Handle create_anonymous(std::size_t size) {
+  static Handle create_anonymous(std::size_t size, Resource memory) {
     void* pages = ::mmap(nullptr, size, PROT_READ | PROT_WRITE,
                          MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
     if (pages == MAP_FAILED || ::mprotect(pages, size, PROT_NONE) != 0) {
       const int code = errno;
       if (pages != MAP_FAILED) ::munmap(pages, size);
-      fail_system(code, "mmap", size, Resource::device);
+      fail_system(code, "mmap", size, memory);
     }
     ::madvise(pages, size, MADV_DONTNEED);  // Shared pages stay, and are not counted twice.
     ::madvise(pages, size, MADV_DONTFORK);

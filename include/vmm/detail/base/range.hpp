@@ -60,6 +60,13 @@ inline std::vector<Range> subtract(const std::vector<Range>& ranges,
   return left;
 }
 
+/// Whether any of `ranges`, which are in order, overlaps `range`.
+inline bool touches(std::span<const Range> ranges, Range range) noexcept {
+  const auto next =
+      std::ranges::partition_point(ranges, [&](Range other) { return other.end <= range.begin; });
+  return next != ranges.end() && next->begin < range.end;
+}
+
 /// Those of some items that overlap `range`. Each has a `range()`, and these are in order.
 template <class Item>
 std::span<Item> overlapping(std::span<Item> items, Range range) noexcept {

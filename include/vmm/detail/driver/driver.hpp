@@ -58,6 +58,8 @@ class Driver {
   virtual void map(std::byte* address, std::size_t size, const MemoryHandle& memory) const = 0;
   virtual void set_access(std::byte* address, std::size_t size, const Driver& user,
                           Access access) const = 0;
+  /// Throws if the backend has no such function.
+  virtual void allow_host_reads(std::byte* address, std::size_t size) const = 0;
   virtual void unmap(std::byte* address, std::size_t size) const = 0;
 
   [[nodiscard]] virtual std::byte* register_host(std::byte* data, std::size_t size) const = 0;

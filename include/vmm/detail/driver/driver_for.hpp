@@ -11,6 +11,7 @@
 #include "vmm/backend/backend.hpp"
 #include "vmm/detail/backend/make_driver.hpp"
 #include "vmm/detail/driver/driver.hpp"
+#include "vmm/error.hpp"
 
 namespace vmm::detail {
 
@@ -66,6 +67,14 @@ class DriverFor final : public Driver {
   void set_access(std::byte* address, std::size_t size, const Driver& user,
                   Access access) const override {
     B::set_access(context_, address, size, context_of(user), access);
+  }
+  void allow_host_reads([[maybe_unused]] std::byte* address,
+                        [[maybe_unused]] std::size_t size) const override {
+    if constexpr (requires { B::allow_host_reads(context_, address, size); }) {
+      B::allow_host_reads(context_, address, size);
+    } else {
+      fail(Cause::unavailable, "this backend cannot let the CPU read offloaded memory");
+    }
   }
   void unmap(std::byte* address, std::size_t size) const override {
     B::unmap(context_, address, size);

@@ -32,15 +32,34 @@ VMM_INLINE void GroupImpl::add(const ArenaImpl& arena) {
 
 VMM_INLINE std::vector<Report> GroupImpl::run(const Tags* out, const Tags* in,
                                               const PauseOptions& options) const {
+  const char* name = in == nullptr ? "pause" : out == nullptr ? "resume" : "swap";
+  for (const Tags* side : {out, in}) {
+    if (side != nullptr) require_known(*side, name);
+  }
+  return run(TagSelection{out, in}, options);
+}
+
+VMM_INLINE std::vector<Report> GroupImpl::resume(const Tags& tags) const {
+  require_known(tags, "resume");
+  return run(TagSelection::to_resume_on_device(tags), {});
+}
+
+VMM_INLINE std::vector<Report> GroupImpl::offload(const Tags& tags, std::size_t bytes) const {
+  require_known(tags, "offload");
+  for (const auto& arena : arenas_) require_offloading(arena->device().capabilities());
+  return run(TagSelection::to_relocate(tags, {Location::host, bytes}), {});
+}
+
+VMM_INLINE void GroupImpl::require_known(const Tags& tags, const char* operation) const {
   std::vector<const AllocatorImpl*> allocators;
   allocators.reserve(arenas_.size());
   for (const auto& arena : arenas_) allocators.push_back(arena->allocator().get());
-  const char* name = in == nullptr ? "pause" : out == nullptr ? "resume" : "swap";
-  for (const Tags* side : {out, in}) {
-    if (side != nullptr) AllocatorImpl::require_known(allocators, *side, name);
-  }
+  AllocatorImpl::require_known(allocators, tags, operation);
+}
 
-  GroupOperation operation{arenas_, TagSelection{out, in}};
+VMM_INLINE std::vector<Report> GroupImpl::run(const TagSelection& selection,
+                                              const PauseOptions& options) const {
+  GroupOperation operation{arenas_, selection};
   try {
     return operation.run(options);
   } catch (...) {

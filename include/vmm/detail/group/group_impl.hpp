@@ -8,6 +8,8 @@
 
 namespace vmm::detail {
 
+class TagSelection;
+
 /// What an `ArenaGroup` forwards to: see there.
 class GroupImpl {
  public:
@@ -17,8 +19,14 @@ class GroupImpl {
   /// As `ArenaImpl::run`.
   [[nodiscard]] std::vector<Report> run(const Tags* out, const Tags* in,
                                         const PauseOptions& options) const;
+  [[nodiscard]] std::vector<Report> resume(const Tags& tags) const;
+  [[nodiscard]] std::vector<Report> offload(const Tags& tags, std::size_t bytes) const;
 
  private:
+  void require_known(const Tags& tags, const char* operation) const;
+  [[nodiscard]] std::vector<Report> run(const TagSelection& selection,
+                                        const PauseOptions& options) const;
+
   std::vector<std::shared_ptr<ArenaState>> arenas_;
 };
 

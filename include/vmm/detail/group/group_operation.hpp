@@ -29,7 +29,7 @@ class GroupOperation {
     // No arena's tags are locked while a capture on another device is waited for.
     std::vector<AnyDevice> devices;
     for (const auto& arena : arenas) {
-      if (selection.has_out()) devices.push_back(arena->device());
+      if (selection.waits_for_device(*arena->allocator())) devices.push_back(arena->device());
     }
     const CaptureExclusions no_captures = exclude_captures_on(std::move(devices));
     for (const auto& [address, index] : by_address) {

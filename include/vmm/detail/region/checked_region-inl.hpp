@@ -18,6 +18,10 @@ VMM_INLINE CheckedRegion::CheckedRegion(const AnyDevice& device, std::size_t siz
   size = checked_round_up(size, device.granularity(), "reserve");
   checked_round_up(chunk_size, 1, "chunk_size");
   check_aligned(chunk_size, device.granularity(), "chunk_size");
+  if (properties.location != Location::device) {
+    fail(Cause::invalid_argument,
+         "a region's memory is on the device: map a RawAllocation instead");
+  }
   if (size == 0) return;
   if (chunk_size == 0) chunk_size = chunk_size_for(device, size);
   impl_ = std::make_shared<RegionImpl>(device, size, chunk_size, properties,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <memory>
@@ -12,6 +13,17 @@
 
 namespace vmm::detail {
 
+/// Whether more room on the device, or under a quota, would have helped.
+inline bool is_device_shortage(const OutOfMemory& error) noexcept {
+  return error.resource() == Resource::device || error.resource() == Resource::quota;
+}
+
+/// What memory that may overflow leaves free, if the margin is less. The driver needs device memory
+/// for the page tables of offloaded chunks, and for streams and launches.
+inline std::size_t overflow_headroom(const AnyDevice& device) noexcept {
+  return 16 * device.granularity();
+}
+
 /// Device memory that must stay free. Thread-safe.
 class Margin {
  public:
@@ -23,9 +35,9 @@ class Margin {
 
   /// Throws unless `bytes` fit. Keep the result until they are created: so long the device still
   /// reports them as free, and the charge keeps other threads from counting on them.
-  [[nodiscard]] Charge claim(const AnyDevice& device, std::size_t bytes) {
+  [[nodiscard]] Charge claim(const AnyDevice& device, std::size_t bytes, std::size_t headroom = 0) {
     const std::lock_guard lock{mutex_};
-    const std::size_t margin = bytes_;
+    const std::size_t margin = std::max(bytes_.load(), headroom);
     const std::size_t claimed = claimed_->used();  // First, so that no byte is missed in between.
     const std::size_t room = excess(excess(device.memory_info().free, margin), claimed);
     if (bytes > room) {

@@ -12,20 +12,16 @@
 #include "vmm/detail/base/arithmetic.hpp"
 #include "vmm/detail/base/inline.hpp"
 #include "vmm/detail/quota/account.hpp"
+#include "vmm/detail/region/chunk_memory.hpp"
 #include "vmm/detail/region/margin.hpp"
 #include "vmm/detail/region/region_impl.hpp"
 
 namespace vmm::detail {
 
-struct RegionImpl::Memory {
-  Charge resident;
-  RawAllocation<AnyBackend> allocation;
-};
-
 /// What aliases share. It lasts through eviction, so that they are restored as aliases.
 struct RegionImpl::Identity {
   Charge committed;
-  std::weak_ptr<Memory> memory;
+  std::weak_ptr<ChunkMemory> memory;
 };
 
 /// For memory that is about to be created.
@@ -43,6 +39,10 @@ struct RegionImpl::UnmapOnExit {
     for (auto& entry : slots) device.quietly([&] { entry.second.mapping.unmap(Wait::none); });
   }
 };
+
+VMM_INLINE bool RegionImpl::Slot::is_offloaded() const noexcept {
+  return memory && memory->is_offloaded();
+}
 
 VMM_INLINE Range RegionImpl::chunk_at(std::size_t offset) const noexcept {
   return {offset, std::min(offset + chunk_size_, size())};
@@ -126,16 +126,26 @@ VMM_INLINE std::vector<RegionImpl::Chunk> RegionImpl::committed_chunks(Range ran
   std::vector<Chunk> chunks;
   const std::lock_guard lock{query_mutex_};
   for_each_slot(slots_, range, [&](Range chunk, const Slot& slot) {
-    chunks.push_back({chunk, slot.identity, slot.identity.use_count() > 1});
+    chunks.push_back({chunk, slot.identity, slot.identity.use_count() > 1, slot.is_offloaded()});
   });
   return chunks;
 }
 
-VMM_INLINE Range RegionImpl::first_committed_chunk(Range range) const {
+VMM_INLINE Range RegionImpl::first_device_chunk(Range range) const {
   range = rounded_out(range);
   const std::lock_guard lock{query_mutex_};
-  const auto slot = slots_.lower_bound(range.begin);
+  auto slot = slots_.lower_bound(range.begin);
+  while (slot != slots_.end() && slot->second.is_offloaded()) ++slot;
   return slot != slots_.end() && slot->first < range.end ? chunk_at(slot->first) : Range{};
+}
+
+VMM_INLINE std::vector<Range> RegionImpl::offloaded(Range range) const {
+  std::vector<Range> ranges;
+  const std::lock_guard lock{query_mutex_};
+  for_each_slot(slots_, range, [&](Range chunk, const Slot& slot) {
+    if (slot.is_offloaded()) append(ranges, chunk);
+  });
+  return ranges;
 }
 
 VMM_INLINE std::size_t RegionImpl::exclusive_bytes(std::span<const RegionImpl* const> regions) {
@@ -154,27 +164,29 @@ VMM_INLINE std::size_t RegionImpl::exclusive_bytes(std::span<const RegionImpl* c
   return bytes;
 }
 
-VMM_INLINE void RegionImpl::commit(Range range) {
+VMM_INLINE void RegionImpl::commit(Range range, Target target) {
   const std::lock_guard lock{change_mutex_};
   range = rounded_out(range);
-  std::size_t missing = range.size();
   for_each_slot(slots_, range, [&](Range chunk, Slot& slot) {
-    missing -= chunk.size();
     if (!slot.needs_remap || !slot.memory) return;
     slot.mapping.unmap(Wait::none);
     map(chunk.begin, slot);
     set_needs_remap(slot, false);
   });
-  Charges charges = charge(missing);
+  std::vector<Range> absent;
+  for (std::size_t offset = range.begin; offset < range.end; offset += chunk_size_) {
+    if (!slots_.contains(offset)) absent.push_back(chunk_at(offset));
+  }
   Slots fresh;
   const UnmapOnExit undo{device_, fresh};
-  for (std::size_t offset = range.begin; offset < range.end; offset += chunk_size_) {
-    if (slots_.contains(offset)) continue;
-    const std::size_t bytes = chunk_at(offset).size();
-    Slot& slot = fresh[offset];
-    slot.identity = std::make_shared<Identity>(Identity{Charge{accounts_.committed, bytes}, {}});
-    slot.memory = create(*slot.identity, bytes, charges);
-    map(offset, slot);
+  auto chunk = absent.begin();
+  for (std::shared_ptr<ChunkMemory>& memory : create(absent, target)) {
+    Slot& slot = fresh[chunk->begin];
+    slot.identity =
+        std::make_shared<Identity>(Identity{Charge{accounts_.committed, chunk->size()}, memory});
+    slot.memory = std::move(memory);
+    map(chunk->begin, slot);
+    ++chunk;
   }
   const std::lock_guard publish{query_mutex_};
   slots_.merge(fresh);
@@ -196,21 +208,21 @@ VMM_INLINE void RegionImpl::unmap(Range range) {
   unmap_locked(range);
 }
 
-VMM_INLINE void RegionImpl::evict(Range range) noexcept {
+VMM_INLINE void RegionImpl::evict(Range range, std::span<const Range> except) noexcept {
   const std::lock_guard lock{change_mutex_};
-  for_each_slot(slots_, range, [](Range, Slot& slot) {
-    if (!slot.mapping) slot.memory.reset();
+  for_each_slot(slots_, range, [&](Range chunk, Slot& slot) {
+    if (!slot.mapping && !touches(except, chunk)) set_memory(slot, nullptr);
   });
 }
 
-VMM_INLINE std::vector<Range> RegionImpl::restore(Range range) {
+VMM_INLINE std::vector<Range> RegionImpl::restore(Range range, Target target) {
   const std::lock_guard lock{change_mutex_};
   std::vector<Range> created;
   Slots fresh;
   const auto publish = [&](bool needs_remap) {
     for (auto& [offset, slot] : fresh) {
       if (!slot.mapping) continue;
-      slots_.at(offset).memory = std::move(slot.memory);
+      set_memory(slots_.at(offset), std::move(slot.memory));
       slots_.at(offset).mapping = std::move(slot.mapping);
       set_needs_remap(slots_.at(offset), needs_remap);
     }
@@ -224,8 +236,8 @@ VMM_INLINE std::vector<Range> RegionImpl::restore(Range range) {
       slot.memory = old.identity->memory.lock();
       if (!slot.memory) {
         append(created, chunk);
-        Charges charges = charge(chunk.size());
-        slot.memory = create(*old.identity, chunk.size(), charges);
+        slot.memory = create({&chunk, 1}, target).front();
+        old.identity->memory = slot.memory;
       }
       map(chunk.begin, slot);
     });
@@ -235,6 +247,55 @@ VMM_INLINE std::vector<Range> RegionImpl::restore(Range range) {
     throw;
   }
   return created;
+}
+
+VMM_INLINE std::shared_ptr<ChunkMemory> RegionImpl::create_on_device(std::size_t bytes) const {
+  Charges charges = charge(bytes);
+  return create(bytes, charges);
+}
+
+VMM_INLINE std::shared_ptr<ChunkMemory> RegionImpl::adopt(HostChunk chunk) const {
+  Charge offloaded{accounts_.offloaded, chunk.allocation.size()};
+  return std::make_shared<ChunkMemory>(std::move(offloaded), std::move(chunk));
+}
+
+VMM_INLINE std::shared_ptr<ChunkMemory> RegionImpl::memory_at(std::size_t offset) const {
+  const std::lock_guard lock{query_mutex_};
+  const auto slot = slots_.find(offset);
+  return slot != slots_.end() ? slot->second.memory : nullptr;
+}
+
+VMM_INLINE void RegionImpl::replace(std::size_t offset, std::shared_ptr<ChunkMemory> memory) {
+  const std::lock_guard lock{change_mutex_};
+  Slot& slot = slots_.at(offset);
+  slot.mapping.unmap(Wait::none);
+  slot.identity->memory = memory;
+  set_memory(slot, std::move(memory));
+  map(offset, slot);
+  set_needs_remap(slot, false);
+}
+
+VMM_INLINE bool RegionImpl::put_back(std::size_t offset,
+                                     std::shared_ptr<ChunkMemory> memory) noexcept {
+  const std::lock_guard lock{change_mutex_};
+  Slot& slot = slots_.find(offset)->second;
+  slot.identity->memory = memory;
+  if (slot.memory == memory) return true;
+  set_memory(slot, std::move(memory));
+  const bool is_mapped = device_.quietly([&] {
+    slot.mapping.unmap(Wait::none);
+    map(offset, slot);
+  });
+  if (!is_mapped) device_.quietly([&] { slot.mapping.unmap(Wait::none); });
+  set_needs_remap(slot, !is_mapped);
+  return is_mapped;
+}
+
+VMM_INLINE std::span<const std::byte> RegionImpl::view_offloaded(Range bytes) const {
+  const Range chunk = chunk_at(round_down(bytes.begin, chunk_size_));
+  const std::shared_ptr<ChunkMemory> memory = memory_at(chunk.begin);
+  if (!memory || !memory->is_offloaded()) return {};
+  return {memory->host_view(device_) + (bytes.begin - chunk.begin), overlap(bytes, chunk).size()};
 }
 
 VMM_INLINE void RegionImpl::alias(std::size_t offset, const RegionImpl& source,
@@ -298,10 +359,13 @@ VMM_INLINE void RegionImpl::set_access_locked(AccessList access) {
 
 VMM_INLINE void RegionImpl::move_charges(const Accounts& to) {
   const std::lock_guard lock{change_mutex_};
-  to.resident->take_over(*accounts_.resident, committed_bytes());
+  std::size_t on_host = 0;
+  for (const Range range : offloaded(whole())) on_host += range.size();
+  to.resident->take_over(*accounts_.resident, committed_bytes() - on_host);
+  to.offloaded->take_over(*accounts_.offloaded, on_host);
   to.committed->take_over(*accounts_.committed, committed_bytes());
   for (auto& [offset, slot] : slots_) {
-    slot.memory->resident.refund_to(to.resident);
+    slot.memory->charge().refund_to(slot.is_offloaded() ? to.offloaded : to.resident);
     slot.identity->committed.refund_to(to.committed);
   }
   accounts_ = to;
@@ -312,7 +376,7 @@ VMM_INLINE std::vector<FileDescriptor> RegionImpl::export_chunks() const {
   std::vector<FileDescriptor> descriptors;
   descriptors.reserve(slots_.size());
   for (const auto& [offset, slot] : slots_) {
-    if (slot.memory) descriptors.emplace_back(slot.memory->allocation.to_descriptor(), "export");
+    if (slot.memory) descriptors.emplace_back(slot.memory->allocation().to_descriptor(), "export");
   }
   return descriptors;
 }
@@ -321,27 +385,61 @@ VMM_INLINE void RegionImpl::renew_addresses() { reservation_.range_->renew(); }
 
 VMM_INLINE RegionImpl::Charges RegionImpl::charge(std::size_t bytes) const {
   Charges charges{Charge{accounts_.resident, bytes}, {}};
-  if (bytes != 0 && accounts_.margin && !accounts_.margin->is_zero()) {
-    charges.margin = accounts_.margin->claim(device_, bytes);
+  const bool may_overflow = accounts_.may_overflow && *accounts_.may_overflow;
+  if (bytes != 0 && accounts_.margin && (may_overflow || !accounts_.margin->is_zero())) {
+    charges.margin =
+        accounts_.margin->claim(device_, bytes, may_overflow ? overflow_headroom(device_) : 0);
   } else if (bytes > 1_GiB) {
     check_device_has(device_, bytes);
   }
   return charges;
 }
 
-VMM_INLINE std::shared_ptr<RegionImpl::Memory> RegionImpl::create(Identity& identity,
-                                                                  std::size_t bytes,
-                                                                  Charges& charges) const {
+VMM_INLINE std::shared_ptr<ChunkMemory> RegionImpl::create(std::size_t bytes,
+                                                           Charges& charges) const {
   const Charge until_created = charges.margin.split(bytes);
-  auto memory = std::make_shared<Memory>(
-      Memory{charges.resident.split(bytes), RawAllocation{device_, bytes, properties_}});
-  identity.memory = memory;
-  return memory;
+  Charge resident = charges.resident.split(bytes);
+  return std::make_shared<ChunkMemory>(std::move(resident),
+                                       RawAllocation{device_, bytes, properties_});
+}
+
+/// Memory for each of `chunks`, in order.
+VMM_INLINE std::vector<std::shared_ptr<ChunkMemory>> RegionImpl::create(
+    std::span<const Range> chunks, Target target) const {
+  std::vector<std::shared_ptr<ChunkMemory>> created;
+  created.reserve(chunks.size());
+  if (target == Target::device) {
+    std::size_t bytes = 0;
+    for (const Range chunk : chunks) bytes += chunk.size();
+    Charges charges = charge(bytes);
+    for (const Range chunk : chunks) created.push_back(create(chunk.size(), charges));
+  } else if (target == Target::device_or_host) {
+    try {
+      for (const Range chunk : chunks) created.push_back(create_on_device(chunk.size()));
+    } catch (const OutOfMemory& error) {
+      if (!is_device_shortage(error)) throw;
+    }
+  }
+  if (created.size() == chunks.size()) return created;
+
+  std::vector<HostChunkPool::Request> rest;
+  for (const Range chunk : chunks.subspan(created.size())) {
+    rest.push_back({chunk.size(), properties_.shareable});
+  }
+  for (HostChunk& chunk : accounts_.host_chunks->take(rest)) {
+    created.push_back(adopt(std::move(chunk)));
+  }
+  return created;
+}
+
+VMM_INLINE void RegionImpl::set_memory(Slot& slot, std::shared_ptr<ChunkMemory> memory) noexcept {
+  const std::lock_guard publish{query_mutex_};
+  slot.memory.swap(memory);  // The old one is released once the mutex is unlocked.
 }
 
 /// On failure the slot may be left mapped, for the caller to undo.
 VMM_INLINE void RegionImpl::map(std::size_t offset, Slot& slot) {
-  slot.mapping = reservation_.map(offset, slot.memory->allocation, Access::none);
+  slot.mapping = reservation_.map(offset, slot.memory->allocation(), Access::none);
   access_.apply(slot.mapping, AccessList{device_, Access::none});
 }
 

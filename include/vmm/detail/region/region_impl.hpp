@@ -16,6 +16,16 @@
 
 namespace vmm::detail {
 
+class ChunkMemory;
+struct HostChunk;
+
+/// Where new chunks get their memory.
+enum class Target {
+  device,
+  host,
+  device_or_host,  ///< The device as far as it, the margin and the quotas go.
+};
+
 /// Identifies the memory of a chunk. Aliases have the same id, also while they are evicted, and it
 /// expires when the last of them is decommitted.
 using ChunkId = std::weak_ptr<const void>;
@@ -28,6 +38,8 @@ using ChunkId = std::weak_ptr<const void>;
 ///     absent --commit--> mapped --unmap--> unmapped --evict--> evicted
 ///                          ^-------------------'-----restore------'
 ///
+/// A chunk that has host memory is *offloaded*, whether it is mapped or not.
+///
 /// A range stands for the chunks that it touches.
 class RegionImpl {
  public:
@@ -35,6 +47,7 @@ class RegionImpl {
     Range range;
     ChunkId id;
     bool is_aliased;
+    bool is_offloaded;
   };
 
   /// `chunk_size` is a multiple of the granularity. The last chunk may be shorter.
@@ -62,20 +75,41 @@ class RegionImpl {
   /// Neighbours are joined.
   [[nodiscard]] std::vector<Range> committed(Range range) const;
   [[nodiscard]] std::vector<Chunk> committed_chunks(Range range) const;
-  /// Empty if there is none.
-  [[nodiscard]] Range first_committed_chunk(Range range) const;
+  /// It passes over offloaded chunks. Empty if there is none.
+  [[nodiscard]] Range first_device_chunk(Range range) const;
+  /// Neighbours are joined.
+  [[nodiscard]] std::vector<Range> offloaded(Range range) const;
   /// The committed memory that only `regions` have, with aliases counted once.
   [[nodiscard]] static std::size_t exclusive_bytes(std::span<const RegionImpl* const> regions);
 
-  void commit(Range range);
+  void commit(Range range, Target target = Target::device);
   void decommit(Range range);
 
   /// The contents stay, so `restore` undoes this.
   void unmap(Range range);
-  /// Gives back the memory of unmapped chunks. It cannot be undone.
-  void evict(Range range) noexcept;
+  /// Gives back the memory of unmapped chunks, but not of those in `except`, which is in order. It
+  /// cannot be undone.
+  void evict(Range range, std::span<const Range> except = {}) noexcept;
   /// Maps unmapped and evicted chunks again. Returns those that got new memory.
-  std::vector<Range> restore(Range range);
+  std::vector<Range> restore(Range range, Target target = Target::device);
+
+  // For a `Relocation`. A chunk is named by its offset.
+
+  /// Memory that is charged to this region's accounts, and that no chunk has yet.
+  [[nodiscard]] std::shared_ptr<ChunkMemory> create_on_device(std::size_t bytes) const;
+  [[nodiscard]] std::shared_ptr<ChunkMemory> adopt(HostChunk chunk) const;
+  [[nodiscard]] bool is_shareable() const noexcept { return properties_.shareable; }
+  /// Null unless the chunk has any.
+  [[nodiscard]] std::shared_ptr<ChunkMemory> memory_at(std::size_t offset) const;
+  /// Maps `memory`, which has the chunk's contents, in place of its own. After a failure the chunk
+  /// has either of the two, and may be unmapped.
+  void replace(std::size_t offset, std::shared_ptr<ChunkMemory> memory);
+  /// Undoes a `replace`, finished or not. The chunk has `memory` again in any case. If this returns
+  /// false, it is not usable until `restore` maps it.
+  [[nodiscard]] bool put_back(std::size_t offset, std::shared_ptr<ChunkMemory> memory) noexcept;
+
+  /// See `PausableArena::view_offloaded`.
+  [[nodiscard]] std::span<const std::byte> view_offloaded(Range bytes) const;
 
   /// See `Region::alias`.
   void alias(std::size_t offset, const RegionImpl& source, std::size_t source_offset,
@@ -98,7 +132,6 @@ class RegionImpl {
   void renew_addresses();
 
  private:
-  struct Memory;
   struct Identity;
   struct Charges;
   struct UnmapOnExit;
@@ -106,11 +139,13 @@ class RegionImpl {
   /// A committed chunk.
   struct Slot {
     std::shared_ptr<Identity> identity;
-    std::shared_ptr<Memory> memory;  ///< Null while it is evicted.
+    std::shared_ptr<ChunkMemory> memory;  ///< Null while it is evicted. Queries read it.
     Mapping<AnyBackend> mapping;
     /// A rollback failed, and left it unmapped or with no access. It keeps its contents, and
     /// `is_committed` is false until `commit` or `restore` maps it.
     bool needs_remap = false;
+
+    [[nodiscard]] bool is_offloaded() const noexcept;
   };
   using Slots = std::map<std::size_t, Slot>;  ///< By offset.
 
@@ -120,7 +155,10 @@ class RegionImpl {
   void for_each_slot(Table& slots, Range range, Visit visit) const;
 
   [[nodiscard]] Charges charge(std::size_t bytes) const;
-  std::shared_ptr<Memory> create(Identity& identity, std::size_t bytes, Charges& charges) const;
+  [[nodiscard]] std::shared_ptr<ChunkMemory> create(std::size_t bytes, Charges& charges) const;
+  [[nodiscard]] std::vector<std::shared_ptr<ChunkMemory>> create(std::span<const Range> chunks,
+                                                                 Target target) const;
+  void set_memory(Slot& slot, std::shared_ptr<ChunkMemory> memory) noexcept;
   void map(std::size_t offset, Slot& slot);
   void set_access_locked(AccessList access);
   void unmap_locked(Range range);

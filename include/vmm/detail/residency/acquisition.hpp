@@ -45,10 +45,12 @@ inline void check_wake(ResidencyState& state, ResidencyState::StateLock& lock,
   for (const Model* other : state.models.pinned()) {
     if (other != &wanted && other->is_resident()) capacity = excess(capacity, needed_bytes(*other));
   }
-  if (needed_bytes(wanted) <= capacity) return;
+  const std::size_t required =
+      excess(needed_bytes(wanted), allocator.stats(state.overflow_tags(wanted)).paused_bytes);
+  if (required <= capacity) return;
   throw OutOfMemory(room.quota < room.device ? Resource::quota : Resource::device,
                     "acquire " + quoted_model(name) + ", even with no other but the pinned ones",
-                    needed_bytes(wanted), capacity);
+                    required, capacity);
 }
 
 /// One call that waits for a lease. It is made, run and destroyed under the lock.

@@ -71,6 +71,10 @@ class Model {
     return std::ranges::any_of(states_, [](const auto& state) { return state->awaits_hook(); });
   }
 
+  [[nodiscard]] bool may_overflow() const noexcept {
+    return std::ranges::any_of(states_, [](const auto& state) { return state->may_overflow(); });
+  }
+
   /// Its tags may have been removed and made again. The old states are left in `states`.
   void refresh(TagStates& states) noexcept {
     if (leases_.empty()) states_.swap(states);
@@ -137,6 +141,8 @@ class Model {
   bool is_being_evicted = false;
   /// After its eviction has failed, it goes last until there have been this many wakes.
   std::uint64_t last_resort_until = 0;
+  /// The room that was too little for any more of its overflowed memory.
+  std::size_t insufficient_room = 0;
   FenceSet unfinished_work;  ///< Of leases that ended in stream order.
 
   Demand demand;

@@ -86,6 +86,18 @@ class ResidencyState {
     return *found;
   }
 
+  /// Those of a model's tags for which `TagOptions::overflow` is set.
+  [[nodiscard]] Tags overflow_tags(const Model& model) const {
+    std::vector<std::string> names;
+    for (const std::string& tag : model.tags.names()) {
+      if (arena.state()->options_of(tag)->overflow) names.push_back(tag);
+    }
+    return names;
+  }
+
+  /// Whether an idle model may have overflowed memory for which there now is room.
+  bool is_overflow_check_due = false;
+
   // Leases. They are numbered from 1 as they are given.
 
   /// For a model that need not be resident. Returns 0 if another call is changing it.
@@ -110,7 +122,9 @@ class ResidencyState {
   void end_lease(Model& model, std::uint64_t number) noexcept {
     model.remove_lease(number);
     model.last_use = steady_now();
-    if (!queue.empty() && model.leases() == 0) notify_scheduler();
+    if (model.leases() != 0) return;
+    if (model.may_overflow()) is_overflow_check_due = true;
+    if (!queue.empty() || is_overflow_check_due) notify_scheduler();
   }
 
   // Draining: while the front of the queue waits for leases to end, models that could make room for

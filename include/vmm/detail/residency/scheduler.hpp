@@ -8,13 +8,15 @@
 
 #include "vmm/detail/base/start_thread.hpp"
 #include "vmm/detail/residency/evictions.hpp"
+#include "vmm/detail/residency/overflow_return.hpp"
 #include "vmm/detail/residency/residency_state.hpp"
 #include "vmm/detail/residency/wake_attempt.hpp"
 
 namespace vmm::detail {
 
-/// A residency's thread, which serves the queue of wakes and the idle timeouts. While this lives,
-/// idle models also make room for allocations, and a copy in a model needs a lease.
+/// A residency's thread, which serves the queue of wakes and the idle timeouts, and brings back
+/// what has overflowed. While this lives, idle models also make room for allocations, and a copy in
+/// a model needs a lease.
 class Scheduler {
  public:
   explicit Scheduler(const ArenaImpl& arena)
@@ -70,6 +72,7 @@ class Scheduler {
     const Turn turn{*state_, lock};
     if (is_closing_ || serve_queue(lock)) return Seconds::zero();
     const Seconds until_timeout = serve_idle_timeouts(lock);
+    return_overflow(*state_, lock);
     return std::min(until_timeout, state_->queue.empty() ? longest_wait : poll_interval);
   }
 
@@ -100,7 +103,10 @@ class Scheduler {
       const Seconds until_check = left > Seconds::zero() ? left : timeout;
       models.schedule_idle_check(*model, now + std::max(until_check, poll_interval));
       if (is_wanted || left > Seconds::zero()) continue;
-      if (evict_if_idle(*state_, lock, *model)) return Seconds::zero();
+      if (evict_if_idle(*state_, lock, *model)) {
+        state_->is_overflow_check_due = true;
+        return Seconds::zero();
+      }
       if (state_->is_waiting_for_capture() && model->idle_check != forever) {
         models.schedule_idle_check(*model, now);
         return poll_interval;

@@ -82,12 +82,16 @@ class WakeAttempt {
   std::optional<EvictionPlan> make_plan(const Room& room) {
     const std::size_t lacking = shortfall(room);
     if (lacking == 0) return EvictionPlan{};
+    // What may overflow takes the room of idle models, but waits for no other.
+    const std::size_t optional_bytes =
+        state_.allocator().stats(state_.overflow_tags(model_)).paused_bytes;
+    const std::size_t required = excess(lacking, optional_bytes);
     const Candidates candidates{state_, &model_, Candidates::For::wake, wake_->failed_victims};
-    if (wake_->eviction_failure && lacking > candidates.all_bytes()) {
+    if (wake_->eviction_failure && required > candidates.all_bytes()) {
       std::rethrow_exception(wake_->eviction_failure);
     }
-    can_spare_a_victim_ = candidates.can_spare_one(lacking);
-    if (lacking <= candidates.idle_bytes) {
+    can_spare_a_victim_ = candidates.can_spare_one(required);
+    if (required <= candidates.idle_bytes) {
       // The driver takes a little of the device for its own tables.
       return candidates.plan(lacking + (room.device < room.quota ? needed_bytes() / 256 : 0));
     }
@@ -97,7 +101,7 @@ class WakeAttempt {
       return EvictionPlan{};
     }
     const bool draining_helps =
-        candidates.staying_bytes == 0 || lacking <= candidates.idle_bytes + candidates.busy_bytes;
+        candidates.staying_bytes == 0 || required <= candidates.idle_bytes + candidates.busy_bytes;
     if (is_front_) state_.set_draining(draining_helps);
     return std::nullopt;
   }
