@@ -35,9 +35,11 @@ typedef struct vmm_group vmm_group;
 typedef struct vmm_growable vmm_growable;
 typedef struct vmm_host_registration vmm_host_registration;
 typedef struct vmm_import vmm_import;
+typedef struct vmm_layer_use vmm_layer_use;
 typedef struct vmm_lease vmm_lease;
 typedef struct vmm_quota vmm_quota;
 typedef struct vmm_residency vmm_residency;
+typedef struct vmm_streamer vmm_streamer;
 typedef struct vmm_transfer vmm_transfer;
 typedef const char* const* vmm_tags;
 
@@ -552,6 +554,85 @@ vmm_status vmm_lease_wait(const vmm_lease* lease);
 /* These two destroy the handle. After a failure it is still valid. */
 void vmm_lease_end(vmm_lease* lease);
 vmm_status vmm_lease_end_after(vmm_lease* lease, void* stream);
+
+/* Weight streaming: a model that is larger than its device memory. A layer's bytes are at its
+ * addresses only during a use of it, and must not be written, unless it is `always_resident`. */
+
+typedef struct vmm_layer_part {
+  size_t offset; /* In the layer. */
+  size_t size;
+  const void* data;     /* Host or device memory, which only `vmm_streamer_create` reads. */
+  const vmm_file* file; /* Used if `data` is null. Parts can share one, which is released once. */
+  uint64_t file_offset;
+} vmm_layer_part;
+
+typedef struct vmm_streamed_layer {
+  size_t size;
+  const vmm_layer_part* parts; /* They must not overlap. Bytes that are in none are zeros. */
+  size_t part_count;
+  unsigned slot; /* Layers that are in use at the same time need different numbers. */
+  bool always_resident;
+} vmm_streamed_layer;
+
+typedef enum vmm_layer_place {
+  VMM_LAYER_PLACE_RESIDENT,
+  VMM_LAYER_PLACE_DEVICE,
+  VMM_LAYER_PLACE_HOST,
+  VMM_LAYER_PLACE_FILE
+} vmm_layer_place;
+
+/* In bytes a second. The streamer measures those that are zero. */
+typedef struct vmm_streaming_speeds {
+  double link, unpack, file;
+} vmm_streaming_speeds;
+
+typedef struct vmm_streaming_options {
+  size_t struct_size;
+  size_t device_bytes; /* Zero stands for the least that works. */
+  size_t host_bytes;
+  const double* layer_seconds; /* Null, or one for each layer. */
+  vmm_streaming_speeds speeds;
+} vmm_streaming_options;
+
+#define VMM_STREAMING_OPTIONS_INIT \
+  {sizeof(vmm_streaming_options), VMM_UNLIMITED, VMM_UNLIMITED, 0, {0, 0, 0}}
+
+typedef struct vmm_streaming_stats {
+  size_t struct_size;
+  size_t device_bytes, host_bytes, least_device_bytes, copied_bytes;
+  double pass_seconds;
+  vmm_streaming_speeds speeds;
+} vmm_streaming_stats;
+
+/* `layers` are in the order in which a pass uses them. */
+vmm_status vmm_streamer_create(vmm_arena* arena, const char* tag, const vmm_streamed_layer* layers,
+                               size_t count, const vmm_streaming_options* options,
+                               vmm_streamer** streamer);
+/* Its memory goes too, once its uses have ended. */
+void vmm_streamer_destroy(vmm_streamer* streamer);
+vmm_status vmm_streamer_layer_count(const vmm_streamer* streamer, size_t* count);
+vmm_status vmm_streamer_data(const vmm_streamer* streamer, size_t layer, const void** data);
+vmm_status vmm_streamer_place(const vmm_streamer* streamer, size_t layer, vmm_layer_place* place);
+vmm_status vmm_streamer_stats(const vmm_streamer* streamer, vmm_streaming_stats* stats);
+/* Gives the layer its bytes for the work that is queued on `stream` until the use ends. */
+vmm_status vmm_streamer_use(vmm_streamer* streamer, void* stream, size_t layer,
+                            vmm_layer_use** use);
+/* Put it around the launch of a graph that holds uses. */
+vmm_status vmm_streamer_use_in_replay(vmm_streamer* streamer, void* stream, vmm_layer_use** use);
+/* These two destroy the handle, even after a failure. The second reports that to `on_error`. */
+vmm_status vmm_layer_use_end(vmm_layer_use* use);
+void vmm_layer_use_end_quietly(vmm_layer_use* use);
+/* Copies to host or device memory, and waits. It needs no use. */
+vmm_status vmm_streamer_read(const vmm_streamer* streamer, void* to, size_t layer, size_t offset,
+                             size_t size);
+/* These three choose each layer's place anew, between passes. */
+vmm_status vmm_streamer_set_budget(vmm_streamer* streamer, size_t device_bytes,
+                                   const size_t* host_bytes_or_null);
+vmm_status vmm_streamer_set_layer_seconds(vmm_streamer* streamer, const double* seconds,
+                                          size_t count);
+vmm_status vmm_streamer_tune(vmm_streamer* streamer, int (*pass)(void* user), void* user);
+/* Says that no graph which has captured a use will be launched again, so the plan may change. */
+vmm_status vmm_streamer_forget_graphs(vmm_streamer* streamer);
 
 /* Graph captures. A wait for the whole device breaks any thread's capture, unless that is announced
  * to the library. These hold for all arenas on a GPU, and do not initialise the driver. */

@@ -15,7 +15,7 @@ inline constexpr bool built_for_gpu = !std::is_same_v<DefaultBackend, Host>;
 /// Defined in kernels.cu, if the build has a GPU compiler.
 Kernels built_in_kernels();
 
-/// `handle` is that of an arena, a transfer or a lease.
+/// `handle` is that of an arena, a transfer, a lease or a streamer.
 void* stream_for(const auto& handle, void* stream) {
   if (handle.is_host && stream != nullptr) {
     throw Refusal{VMM_INVALID_ARGUMENT, "the host backend has only the null stream"};
@@ -75,6 +75,15 @@ struct vmm_lease {
 struct vmm_residency {
   vmm::Residency<vmm::AnyBackend> object;
   bool is_host;
+};
+
+struct vmm_streamer {
+  vmm::WeightStreamer<vmm::AnyBackend> object;
+  bool is_host;
+};
+
+struct vmm_layer_use {
+  vmm::LayerUse object;
 };
 
 struct vmm_host_registration {

@@ -1,9 +1,8 @@
 // Pauses, resumes, swaps and the backups that they leave.
 
-#include <span>
-
-#include "handles.hpp"
 #include "pausing.hpp"
+#include "files.hpp"
+#include "handles.hpp"
 
 using namespace vmm::c;
 
@@ -35,19 +34,6 @@ vmm::ResumeOptions resume_options_of(const vmm_resume_options* options) {
 template <class Start>
 vmm_status start_transfer(vmm_arena* arena, vmm_transfer** transfer, Start start) {
   return ask(arena, transfer, [&](auto& a) { return new vmm_transfer{start(a), arena->is_host}; });
-}
-
-/// At offset zero. The last copy of it calls `release`.
-vmm::FileRange file_range_of(const vmm_file* file) {
-  const vmm_file given = read_struct(&required(file, "the file"));
-  const std::shared_ptr<void> user = share_user(given.user, given.release);
-  vmm::FileRange range{&required(given.path, "the path")};
-  range.immutable = given.immutable;
-  if (given.read == nullptr) return range;
-  range.read = [read = given.read, user](std::uint64_t offset, std::span<std::byte> to) {
-    check_callback(read(offset, to.data(), to.size(), user.get()), "read");
-  };
-  return range;
 }
 
 }  // namespace

@@ -16,14 +16,24 @@ from ._errors import (
 from ._group import ArenaGroup
 from ._growable_buffer import GrowableBuffer
 from ._imported_buffer import ImportedBuffer
+from ._layers import LayerPart, StreamedLayer
 from ._memory_map import MemoryMap
 from ._options import ArenaOptions, ModelOptions, TagOptions, Tags
 from ._progress import ProgressBar
 from ._quota import Quota
 from ._residency import Lease, Residency
-from ._results import BufferInfo, MemoryInfo, ModelStats, Report, Stats
+from ._results import (
+    BufferInfo,
+    MemoryInfo,
+    ModelStats,
+    Report,
+    Stats,
+    StreamingSpeeds,
+    StreamingStats,
+)
 from ._sizes import UNLIMITED, Size, parse_size
 from ._transfer import Transfer
+from ._weight_streamer import LayerUse, WeightStreamer
 
 __all__ = [
     "UNLIMITED",
@@ -40,6 +50,8 @@ __all__ = [
     "ImportedBuffer",
     "InvalidArgument",
     "InvalidState",
+    "LayerPart",
+    "LayerUse",
     "Lease",
     "MemoryInfo",
     "MemoryMap",
@@ -52,11 +64,15 @@ __all__ = [
     "Residency",
     "Size",
     "Stats",
+    "StreamedLayer",
+    "StreamingSpeeds",
+    "StreamingStats",
     "TagOptions",
     "Tags",
     "TimedOut",
     "Transfer",
     "Unavailable",
+    "WeightStreamer",
     "built_backend",
     "gpu_count",
     "parse_size",

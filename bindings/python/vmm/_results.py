@@ -56,6 +56,26 @@ class ModelStats:
     wait_seconds: float
 
 
+class StreamingSpeeds(NamedTuple):
+    """In bytes a second. A streamer measures those that it is given as zero."""
+
+    link: float = 0
+    unpack: float = 0
+    file: float = 0
+
+
+@dataclass(frozen=True)
+class StreamingStats:
+    """What a streamer's present plan takes, and what it expects of one pass."""
+
+    device_bytes: int
+    host_bytes: int
+    least_device_bytes: int
+    copied_bytes: int
+    pass_seconds: float
+    speeds: StreamingSpeeds
+
+
 class MemoryInfo(NamedTuple):
     free: int
     total: int

@@ -27,6 +27,7 @@ void define_pausing(PyObject* module);
 void define_process(PyObject* module);
 void define_residency(PyObject* module);
 void define_sharing(PyObject* module);
+void define_streaming(PyObject* module);
 void define_tags(PyObject* module);
 
 }  // namespace vmm::python

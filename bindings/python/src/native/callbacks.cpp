@@ -87,6 +87,10 @@ int Callbacks::report_progress(std::size_t done, std::size_t total, void* user) 
   });
 }
 
+int Callbacks::call(const Ref& function) noexcept {
+  return call_back([&] { checked(PyObject_CallNoArgs(function.get())); });
+}
+
 int Callbacks::check_signals(void* user) noexcept {
   return static_cast<Callbacks*>(user)->call_back([] {
     if (PyErr_CheckSignals() != 0) throw PythonError{};
@@ -248,7 +252,7 @@ vmm_resume_options PauseOptions::for_resume(std::span<const vmm_range> order) co
 
 int PauseOptions::confirm(void* user) noexcept {
   PauseOptions& self = *static_cast<PauseOptions*>(user);
-  return self.owner_.call_back([&] { checked(PyObject_CallNoArgs(self.confirm_.get())); });
+  return self.owner_.call(self.confirm_);
 }
 
 bool PauseOptions::wait_for_room(void* user) noexcept {

@@ -38,6 +38,9 @@ class Callbacks {
   /// The same, but it stays for others who wait for the same failure.
   [[nodiscard]] Ref find_failure(int code) const;
 
+  /// Calls a function that takes nothing, and returns what a C callback must.
+  int call(const Ref& function) noexcept;
+
   /// A `check_cancelled` that runs the signal handlers. `user` is a `Callbacks`.
   static int check_signals(void* user) noexcept;
 

@@ -38,9 +38,10 @@ void define_native(PyObject* module) {
   add_functions(module, {bind<vmm_built_backend>("built_backend"), bind<gpu_count>("gpu_count"),
                          bind<parse_size>("parse_size"), bind<parse_duration>("parse_duration"),
                          bind<format_size>("format_size"), bind<check>("check")});
-  for (const auto define : {define_quota, define_arena, define_device, define_buffer,
-                            define_growable, define_sharing, define_tags, define_pausing,
-                            define_group, define_residency, define_transfer, define_process}) {
+  for (const auto define :
+       {define_quota, define_arena, define_device, define_buffer, define_growable, define_sharing,
+        define_tags, define_pausing, define_group, define_residency, define_streaming,
+        define_transfer, define_process}) {
     define(module);
   }
 }
