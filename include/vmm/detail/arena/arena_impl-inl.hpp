@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "vmm/backend/host.hpp"
 #include "vmm/detail/allocator/allocator_impl-inl.hpp"
 #include "vmm/detail/arena/arena_impl.hpp"
 #include "vmm/detail/arena/arena_state.hpp"
@@ -21,7 +22,6 @@
 #include "vmm/detail/arena/saved_buffer.hpp"
 #include "vmm/detail/arena/tag_change.hpp"
 #include "vmm/detail/arena/transfer_impl-inl.hpp"
-#include "vmm/detail/backend/host_queue.hpp"
 #include "vmm/detail/backup/backup_mover.hpp"
 #include "vmm/detail/base/inline.hpp"
 #include "vmm/detail/codec/cpu_kernels.hpp"
@@ -70,7 +70,7 @@ void replace_options(ArenaState& arena, std::string_view name, Make make) {
 }
 
 inline void launch_on_host_stream(void* stream, std::function<void()> task) {
-  static_cast<HostQueue*>(stream)->push(std::move(task));
+  Host::launch(static_cast<Host::Stream>(stream), std::move(task));
 }
 
 VMM_INLINE Kernels host_kernels() { return cpu_kernels<launch_on_host_stream>(); }
