@@ -9,8 +9,9 @@ if(DEFINED BUILD_SHARED_LIBS AND NOT BUILD_SHARED_LIBS AND NOT VMM_BUILD_PYTHON)
 endif()
 
 add_library(vmm_c ${library_type} src/allocation.cpp src/arena.cpp src/boundary.cpp
-            src/dlpack.cpp src/group.cpp src/growable.cpp src/hooks.cpp src/pausing.cpp
-            src/process.cpp src/residency.cpp src/sharing.cpp src/streaming.cpp src/tags.cpp)
+            src/dlpack.cpp src/group.cpp src/growable.cpp src/hooks.cpp src/offloading.cpp
+            src/pausing.cpp src/process.cpp src/residency.cpp src/sharing.cpp
+            src/streaming.cpp src/tags.cpp)
 add_library(vmm::c ALIAS vmm_c)
 target_include_directories(vmm_c PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_compile_definitions(vmm_c PRIVATE VMM_VERSION="${PROJECT_VERSION}")

@@ -163,6 +163,7 @@ typedef struct vmm_device_info {
   bool has_kernels; /* For `detect_changes`, `pack`, `verify`, `vmm_load_all` and `vmm_save_ahead`.
                      */
   size_t granularity;
+  bool offloading; /* If false, the calls that offload give VMM_UNAVAILABLE. */
 } vmm_device_info;
 
 vmm_status vmm_device(const vmm_arena* arena, vmm_device_info* info);
@@ -192,6 +193,19 @@ vmm_status vmm_allocate_aligned(vmm_arena* arena, size_t size, size_t alignment,
                                 void** data);
 vmm_status vmm_allocate_async(vmm_arena* arena, size_t size, void* stream, const char* tag,
                               void** data);
+
+typedef enum vmm_location { VMM_LOCATION_DEVICE, VMM_LOCATION_HOST } vmm_location;
+
+/* Zero is the default for each member. */
+typedef struct vmm_allocate_options {
+  size_t struct_size;
+  vmm_location location; /* On the host, the buffer begins offloaded. */
+  size_t chunk_size;     /* The unit that is offloaded: a multiple of the device's granularity. */
+} vmm_allocate_options;
+
+/* Gives the buffer pages of its own. */
+vmm_status vmm_allocate_with(vmm_arena* arena, size_t size, const char* tag,
+                             const vmm_allocate_options* options, void** data);
 /* Waits for the device. During an announced capture it returns at once, and frees afterwards. */
 vmm_status vmm_deallocate(vmm_arena* arena, void* data);
 /* Frees as a destructor does: a failure goes to `on_error`, and a later call finishes the free. */
@@ -217,6 +231,8 @@ vmm_status vmm_buffer_create_aligned(vmm_arena* arena, size_t size, size_t align
                                      const char* tag, vmm_buffer** buffer);
 vmm_status vmm_buffer_create_async(vmm_arena* arena, size_t size, void* stream, const char* tag,
                                    vmm_buffer** buffer);
+vmm_status vmm_buffer_create_with(vmm_arena* arena, size_t size, const char* tag,
+                                  const vmm_allocate_options* options, vmm_buffer** buffer);
 void* vmm_buffer_data(const vmm_buffer* buffer);
 void vmm_buffer_destroy(vmm_buffer* buffer);
 /* Frees in stream order, unless an export is left. After a failure the handle is still valid. */
@@ -284,6 +300,7 @@ typedef struct vmm_tag_options {
   int (*before_unmap)(void* user);
   int (*after_remap)(void* user);
   void* user;
+  bool overflow; /* What does not fit on the device is allocated offloaded. */
 } vmm_tag_options;
 
 vmm_status vmm_configure(vmm_arena* arena, const char* tag, const vmm_tag_options* options);
@@ -297,7 +314,8 @@ typedef enum vmm_option {
   VMM_OPTION_VERIFY = 32,
   VMM_OPTION_DIRECTORY = 64,
   VMM_OPTION_BEFORE_UNMAP = 128, /* Each hook keeps the `user` that it was given with. */
-  VMM_OPTION_AFTER_REMAP = 256
+  VMM_OPTION_AFTER_REMAP = 256,
+  VMM_OPTION_OVERFLOW = 512
 } vmm_option;
 
 /* Takes only the `members`, a sum of `vmm_option` values, from `options`. The rest stay. */
@@ -349,6 +367,7 @@ void vmm_import_destroy(vmm_import* imported);
 typedef struct vmm_report {
   size_t struct_size;
   size_t released_bytes, restored_bytes, kept_bytes, saved_bytes, loaded_bytes, hoarded_bytes;
+  size_t offloaded_bytes;
   double wait_seconds, scan_seconds, pin_seconds, copy_seconds, map_seconds, total_seconds;
 } vmm_report;
 
@@ -360,7 +379,7 @@ vmm_status vmm_swap(vmm_arena* arena, vmm_tags out, vmm_tags in, vmm_report* rep
 
 typedef struct vmm_range {
   const void* data;
-  size_t size; /* In an order, and for blocking a stream, VMM_UNLIMITED means the whole buffer. */
+  size_t size; /* Except for `find_unused`, VMM_UNLIMITED means the whole buffer. */
 } vmm_range;
 
 /* For one call. Zero is the default for each member. */
@@ -385,6 +404,7 @@ typedef struct vmm_resume_options {
   /* For `vmm_resume_with`, which then loads what fits, and calls it whenever the device is full.
    * If it returns true the resume tries again, and otherwise it fails as usual. */
   bool (*wait_for_room)(void* user);
+  bool keep_offloaded; /* Only end the pause, and leave offloaded memory on the host. */
 } vmm_resume_options;
 
 /* For a framework that has to follow all of an arena's tags, whoever changes them. Zero is the
@@ -452,6 +472,23 @@ vmm_status vmm_view_retained_backup(const vmm_arena* arena, const void* data, si
 vmm_status vmm_move_backups(vmm_arena* arena, vmm_tags tags, vmm_storage to, size_t* moved_or_null);
 vmm_status vmm_drop_backups(vmm_arena* arena, vmm_tags tags);
 
+/* Offloading: host memory at the same addresses. Kernels, copies and graphs go on working, at the
+ * link's speed. Memory moves in whole chunks, and `vmm_resume` brings all of it back. */
+
+/* Offloads `bytes` more of the tags, or with VMM_UNLIMITED all. */
+vmm_status vmm_offload(vmm_arena* arena, vmm_tags tags, size_t bytes, vmm_report* report);
+/* Returns at once, and gets the host memory for such a call in the background. */
+vmm_status vmm_prepare_offload(vmm_arena* arena, vmm_tags tags, size_t bytes);
+/* These two move every chunk that a range touches. Each range lies in one buffer. */
+vmm_status vmm_offload_ranges(vmm_arena* arena, const vmm_range* ranges, size_t count,
+                              vmm_report* report);
+vmm_status vmm_resume_ranges(vmm_arena* arena, const vmm_range* ranges, size_t count,
+                             vmm_report* report);
+/* Where the CPU can read offloaded bytes, up to the end of their chunk, until that moves or is
+ * freed. `*view` is null if the chunk is not offloaded. */
+vmm_status vmm_view_offloaded(const vmm_arena* arena, const void* data, size_t size,
+                              const void** view, size_t* view_size);
+
 /* Files as backups */
 
 typedef struct vmm_file {
@@ -488,6 +525,7 @@ vmm_status vmm_group_pause(vmm_group* group, vmm_tags tags, const vmm_pause_opti
 vmm_status vmm_group_resume(vmm_group* group, vmm_tags tags, vmm_report* reports);
 vmm_status vmm_group_swap(vmm_group* group, vmm_tags out, vmm_tags in,
                           const vmm_pause_options* options, vmm_report* reports);
+vmm_status vmm_group_offload(vmm_group* group, vmm_tags tags, size_t bytes, vmm_report* reports);
 
 /* Residencies: more models than fit. Times are in seconds. */
 
@@ -665,7 +703,7 @@ vmm_status vmm_deep_sleep_free_bytes(int device, size_t* bytes);
 struct vmm_stats {
   size_t struct_size;
   size_t live_buffers, live_bytes, resident_bytes, paused_bytes, cached_bytes, pending_bytes;
-  size_t held_bytes, reserved_bytes, backup_bytes, disk_bytes;
+  size_t held_bytes, reserved_bytes, backup_bytes, disk_bytes, offloaded_bytes;
 };
 
 vmm_status vmm_stats(const vmm_arena* arena, vmm_tags tags, struct vmm_stats* stats);

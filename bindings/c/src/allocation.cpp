@@ -6,6 +6,14 @@ using namespace vmm::c;
 
 namespace {
 
+static_assert(static_cast<int>(vmm::Location::host) == VMM_LOCATION_HOST);
+
+vmm::AllocateOptions allocate_options_of(const vmm_allocate_options* options) {
+  const vmm_allocate_options given = read_struct(options);
+  return {.location = enum_of(given.location, vmm::Location::host, "location"),
+          .chunk_size = given.chunk_size};
+}
+
 template <class Allocate>
 vmm_status make_buffer(vmm_arena* arena, vmm_buffer** buffer, Allocate allocate) {
   return ask(arena, buffer, [&](auto& a) {
@@ -30,6 +38,13 @@ vmm_status vmm_allocate_async(vmm_arena* arena, size_t size, void* stream, const
                               void** data) {
   return ask(arena, data, [&](auto& a) {
     return a.allocate_async(size, stream_for(*arena, stream), tag_of(tag)).release();
+  });
+}
+
+vmm_status vmm_allocate_with(vmm_arena* arena, size_t size, const char* tag,
+                             const vmm_allocate_options* options, void** data) {
+  return ask(arena, data, [&](auto& a) {
+    return a.allocate_with(size, tag_of(tag), allocate_options_of(options)).release();
   });
 }
 
@@ -82,6 +97,13 @@ vmm_status vmm_buffer_create_async(vmm_arena* arena, size_t size, void* stream, 
                                    vmm_buffer** buffer) {
   return make_buffer(arena, buffer, [&](auto& a) {
     return a.allocate_async(size, stream_for(*arena, stream), tag_of(tag));
+  });
+}
+
+vmm_status vmm_buffer_create_with(vmm_arena* arena, size_t size, const char* tag,
+                                  const vmm_allocate_options* options, vmm_buffer** buffer) {
+  return make_buffer(arena, buffer, [&](auto& a) {
+    return a.allocate_with(size, tag_of(tag), allocate_options_of(options));
   });
 }
 

@@ -158,8 +158,12 @@ void vmm_arena_destroy(vmm_arena* arena) {
 vmm_status vmm_device(const vmm_arena* arena, vmm_device_info* info) {
   return produce_struct(info, [&] {
     return with(arena, [&](auto& a) {
-      return vmm_device_info{0, intern(a.device().backend_name()), a.device().ordinal(),
-                             arena->why_no_kernels.empty(), a.device().granularity()};
+      return vmm_device_info{0,
+                             intern(a.device().backend_name()),
+                             a.device().ordinal(),
+                             arena->why_no_kernels.empty(),
+                             a.device().granularity(),
+                             a.device().capabilities().offloading};
     });
   });
 }
@@ -230,7 +234,8 @@ vmm_status vmm_stats(const vmm_arena* arena, vmm_tags tags, struct vmm_stats* st
                                      s.held_bytes,
                                      s.reserved_bytes,
                                      s.backup_bytes,
-                                     s.disk_bytes};
+                                     s.disk_bytes,
+                                     s.offloaded_bytes};
     return converted;
   });
 }

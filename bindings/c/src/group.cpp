@@ -52,3 +52,7 @@ vmm_status vmm_group_swap(vmm_group* group, vmm_tags out, vmm_tags in,
     return g.swap_with(tags_of(out), tags_of(in), pause_options_of(options));
   });
 }
+
+vmm_status vmm_group_offload(vmm_group* group, vmm_tags tags, size_t bytes, vmm_report* reports) {
+  return run_group(group, reports, [&](auto& g) { return g.offload(tags_of(tags), bytes); });
+}

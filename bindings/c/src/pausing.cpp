@@ -8,12 +8,6 @@ using namespace vmm::c;
 
 namespace {
 
-template <class Handle, class Use>
-vmm_status run_reporting(Handle* handle, vmm_report* report, Use use) {
-  if (report == nullptr) return run(handle, use);
-  return produce_struct(report, [&] { return report_of(with(handle, use)); });
-}
-
 std::vector<const void*> order_of(const void* const* order) {
   std::vector<const void*> pointers;
   for (; order != nullptr && *order != nullptr; ++order) pointers.push_back(*order);
@@ -24,6 +18,7 @@ vmm::ResumeOptions resume_options_of(const vmm_resume_options* options) {
   const vmm_resume_options given = read_struct(options);
   vmm::ResumeOptions converted{ranges_of(given.order, given.order_count, "the order"),
                                confirm_of(given)};
+  converted.keep_offloaded = given.keep_offloaded;
   if (given.wait_for_room != nullptr) {
     converted.wait_for_room = [given] { return given.wait_for_room(given.user); };
   }

@@ -1,13 +1,13 @@
 #pragma once
 
-// The arguments and results that all calls which pause or resume have.
+// The arguments and results that all calls which pause, resume or offload have.
 
 #include <cstddef>
 #include <functional>
 #include <span>
 #include <vector>
 
-#include "boundary.hpp"
+#include "handles.hpp"
 #include "vmm/pause_options.hpp"
 #include "vmm/report.hpp"
 
@@ -56,9 +56,15 @@ inline PauseOptions pause_options_of(const vmm_pause_options* options) {
 
 inline vmm_report report_of(const Report& r) {
   return vmm_report{sizeof(vmm_report), r.released_bytes, r.restored_bytes, r.kept_bytes,
-                    r.saved_bytes,      r.loaded_bytes,   r.hoarded_bytes,  r.wait_seconds,
-                    r.scan_seconds,     r.pin_seconds,    r.copy_seconds,   r.map_seconds,
-                    r.total_seconds};
+                    r.saved_bytes,      r.loaded_bytes,   r.hoarded_bytes,  r.offloaded_bytes,
+                    r.wait_seconds,     r.scan_seconds,   r.pin_seconds,    r.copy_seconds,
+                    r.map_seconds,      r.total_seconds};
+}
+
+template <class Handle, class Use>
+vmm_status run_reporting(Handle* handle, vmm_report* report, Use use) {
+  if (report == nullptr) return run(handle, use);
+  return produce_struct(report, [&] { return report_of(with(handle, use)); });
 }
 
 }  // namespace vmm::c

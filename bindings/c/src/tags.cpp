@@ -24,6 +24,7 @@ vmm::TagOptions options_of(const vmm_tag_options& given) {
                           .pack = given.pack,
                           .verify = given.verify,
                           .storage = enum_of(given.storage, vmm::Storage::spill, "storage"),
+                          .overflow = given.overflow,
                           .before_unmap = hook_of(given.before_unmap, given.user, "before_unmap"),
                           .after_remap = hook_of(given.after_remap, given.user, "after_remap")};
   if (given.directory != nullptr) options.directory = given.directory;
@@ -70,7 +71,7 @@ vmm_status vmm_configure(vmm_arena* arena, const char* tag, const vmm_tag_option
 vmm_status vmm_update(vmm_arena* arena, const char* tag, const vmm_tag_options* options,
                       unsigned members) {
   return run(arena, [&](auto& a) {
-    enum_of<unsigned>(members, 2U * VMM_OPTION_AFTER_REMAP - 1, "members");
+    enum_of<unsigned>(members, 2U * VMM_OPTION_OVERFLOW - 1, "members");
     const vmm::TagOptions given = options_of(read_struct(options));
     a.update(tag_of(tag), [&](vmm::TagOptions& present) {
       const auto take = [&](unsigned option, auto member) {
@@ -85,6 +86,7 @@ vmm_status vmm_update(vmm_arena* arena, const char* tag, const vmm_tag_options* 
       take(VMM_OPTION_DIRECTORY, &vmm::TagOptions::directory);
       take(VMM_OPTION_BEFORE_UNMAP, &vmm::TagOptions::before_unmap);
       take(VMM_OPTION_AFTER_REMAP, &vmm::TagOptions::after_remap);
+      take(VMM_OPTION_OVERFLOW, &vmm::TagOptions::overflow);
       check_kernels_for(*arena, present);
     });
   });
@@ -100,6 +102,7 @@ vmm_status vmm_get_options(const vmm_arena* arena, const char* tag, vmm_tag_opti
     converted.detect_changes = present.detect_changes;
     converted.pack = present.pack;
     converted.verify = present.verify;
+    converted.overflow = present.overflow;
     converted.directory = intern(present.directory);
     return converted;
   });

@@ -18,6 +18,7 @@ from ._options import (
     Contents,
     File,
     FindUnused,
+    Location,
     Mark,
     Size,
     Storage,
@@ -83,11 +84,20 @@ class Arena:
         *,
         stream: int | None = None,
         alignment: Size | None = None,
+        location: Location | None = None,
+        chunk_size: Size | None = None,
     ) -> Buffer:
         """The memory can be used at once, or with `stream` by work that is ordered after it.
 
-        `alignment` is a power of two, and at most the device's granularity.
+        `alignment` is a power of two, and at most the device's granularity. With the `location`
+        "host" the buffer begins offloaded, and `chunk_size` is the unit in which it moves.
         """
+        if location is not None or chunk_size is not None:
+            if stream is not None or alignment is not None:
+                raise InvalidArgument(
+                    "an allocation with a location or a chunk size has no stream or alignment"
+                )
+            return self._allocate_with(size, tag, location or "device", chunk_size or 0)
         if stream is not None and alignment is not None:
             raise InvalidArgument("an allocation cannot have both a stream and an alignment")
         size = parse_size(size)
@@ -300,14 +310,17 @@ class Arena:
         *,
         confirm: Callable[[], object] | None = None,
         wait_for_room: Callable[[], bool] | None = None,
+        keep_offloaded: bool = False,
     ) -> Report:
-        """After a failure the tags are all still paused, and their backups whole.
+        """Ends a pause, and brings offloaded memory back unless `keep_offloaded` is set.
+
+        After a failure the tags are all as they were, and their backups whole.
 
         With `wait_for_room` it loads what fits, and calls that whenever the device or the quota is
         full. If that returns true the resume tries again, and otherwise it fails as usual.
         """
         options = native_pause_options(None, None, confirm, wait_for_room)
-        return Report(**native.resume(self._handle, native_tags(tags), options))
+        return Report(**native.resume(self._handle, native_tags(tags), options, keep_offloaded))
 
     def swap(
         self,
@@ -346,6 +359,32 @@ class Arena:
         start = functools.partial(native.swap_async, self._handle, *sides, options)
         return self._start_wake(listed, start, order)
 
+    def offload(self, tags: Tags, size: Size = UNLIMITED) -> Report:
+        """Moves `size` more of the tags to host memory at the same addresses, in whole chunks.
+
+        Kernels, copies and graphs go on working, at the link's speed. `resume` brings it back.
+        """
+        return Report(**native.offload(self._handle, native_tags(tags), parse_size(size)))
+
+    def prepare_offload(self, tags: Tags, size: Size = UNLIMITED) -> None:
+        """Returns at once, and gets the host memory for such an `offload` in the background."""
+        native.prepare_offload(self._handle, native_tags(tags), parse_size(size))
+
+    def offload_range(self, data: Buffer | int, size: Size = UNLIMITED) -> Report:
+        """Offloads every chunk that these bytes touch, or without a `size` all of the buffer."""
+        return self.offload_ranges([(data, size)])
+
+    def offload_ranges(self, ranges: Order) -> Report:
+        """The same for several buffers and (data, size) pairs, all or none."""
+        return Report(**native.offload_ranges(self._handle, map(range_of, ranges)))
+
+    def resume_range(self, data: Buffer | int, size: Size = UNLIMITED) -> Report:
+        """Brings back to the device what `offload_range` would offload."""
+        return self.resume_ranges([(data, size)])
+
+    def resume_ranges(self, ranges: Order) -> Report:
+        return Report(**native.resume_ranges(self._handle, map(range_of, ranges)))
+
     def read_backup(self, data: Buffer | int, size: Size) -> bytearray:
         """The saved bytes of a paused buffer. It needs no device, so it works after a fault."""
         saved = bytearray(parse_size(size))
@@ -378,7 +417,10 @@ class Arena:
         return Stats(**native.stats(self._handle, native_tags(tags)))
 
     def host_bytes(self) -> int:
-        """What counts against `max_host_bytes`: backups, and memory still on its way back."""
+        """What counts against `max_host_bytes`: backups, offloaded memory and streamed layers.
+
+        So does memory that is still on its way back.
+        """
         return native.host_bytes(self._handle)
 
     def to_json(self) -> str:
@@ -386,6 +428,11 @@ class Arena:
 
     def memory_map(self) -> MemoryMap:
         return MemoryMap(self.to_json())
+
+    def _allocate_with(self, size: Size, tag: str, location: Location, chunk_size: Size) -> Buffer:
+        size, options = parse_size(size), (choice(location, Location), parse_size(chunk_size))
+        handle = native.allocate_with(self._handle, size, text(tag), *options)
+        return Buffer(handle, self.device, size, tag)
 
     def _set_front_end_hooks(self, hooks: Hooks) -> None:
         """For `vmm.torch`. They stay whatever `set_hooks` is given."""

@@ -74,7 +74,7 @@ class Buffer:
 
 
 Order = Iterable[Buffer | int | tuple[Buffer | int, Size]]
-"""Buffers, addresses in buffers, and (data, size) pairs, as they are to arrive."""
+"""Buffers, addresses in buffers, and (data, size) pairs. For a transfer, as they are to arrive."""
 
 
 def address_of(data: Buffer | int) -> int:

@@ -28,6 +28,7 @@ class Device:
         self.ordinal: int = info["ordinal"]
         self.granularity: int = info["granularity"]
         self.has_kernels: bool = info["has_kernels"]
+        self.offloading: bool = info["offloading"]
 
     def __repr__(self) -> str:
         return f"<vmm.Device {self.backend}:{self.ordinal}>"

@@ -6,10 +6,11 @@ from ._arena import Arena
 from ._library import native
 from ._options import Contents, FindUnused, Tags, native_pause_options, native_tags
 from ._results import Report
+from ._sizes import UNLIMITED, Size, parse_size
 
 
 class ArenaGroup:
-    """Arenas that pause, resume and swap at the same time, and all or none.
+    """Arenas that pause, resume, swap and offload at the same time, and all or none.
 
     Each call returns a report for each arena. Each arena has a thread of its own, which runs its
     hooks and calls `find_unused` and `confirm`.
@@ -46,4 +47,9 @@ class ArenaGroup:
         """After a failure `in_` is still paused, and the arenas agree on each tag of `out`."""
         options = native_pause_options(find_unused, contents, confirm)
         reports = self._handle.swap(native_tags(out), native_tags(in_), options)
+        return [Report(**report) for report in reports]
+
+    def offload(self, tags: Tags, size: Size = UNLIMITED) -> list[Report]:
+        """Offloads `size` in each arena."""
+        reports = self._handle.offload(native_tags(tags), parse_size(size))
         return [Report(**report) for report in reports]

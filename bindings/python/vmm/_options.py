@@ -24,6 +24,7 @@ Contents = Literal["keep", "frozen", "discard", "zero", "poison"]
 Storage = Literal["host", "disk", "spill"]
 Mark = Literal["inherit", "keep", "skip"]
 Access = Literal["none", "read", "read_write"]
+Location = Literal["device", "host"]
 Wait = Literal["device", "none"]
 
 FindUnused = Callable[[], Iterable[tuple[int, int]]]
@@ -51,6 +52,7 @@ class TagOptions(TypedDict, total=False):
     verify: bool
     storage: Storage
     directory: str | os.PathLike[str]
+    overflow: bool
     before_unmap: Callable[[], object]
     after_remap: Callable[[], object]
 
@@ -73,6 +75,7 @@ _OPTION_BITS = (
     "directory",
     "before_unmap",
     "after_remap",
+    "overflow",
 )
 
 
@@ -123,6 +126,7 @@ def native_tag_options(options: TagOptions) -> dict[str, object]:
         "detect_changes": options.get("detect_changes", False),
         "pack": options.get("pack", False),
         "verify": options.get("verify", False),
+        "overflow": options.get("overflow", False),
         "directory": os.fsencode(backup_directory(directory)) if directory else None,
         "before_unmap": callback("before_unmap", options.get("before_unmap")),
         "after_remap": callback("after_remap", options.get("after_remap")),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class Report:
-    """What a pause, a resume or a swap did."""
+    """What a pause, a resume, a swap or an offload did."""
 
     released_bytes: int
     restored_bytes: int
@@ -14,6 +14,7 @@ class Report:
     saved_bytes: int
     loaded_bytes: int
     hoarded_bytes: int
+    offloaded_bytes: int
     wait_seconds: float
     scan_seconds: float
     pin_seconds: float
@@ -36,6 +37,7 @@ class Stats:
     reserved_bytes: int
     backup_bytes: int
     disk_bytes: int
+    offloaded_bytes: int
 
 
 @dataclass(frozen=True)

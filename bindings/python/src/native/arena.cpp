@@ -75,7 +75,8 @@ Ref stats(const Held<Arena>& arena, const Tags& tags) {
                         {"held_bytes", s.held_bytes},
                         {"reserved_bytes", s.reserved_bytes},
                         {"backup_bytes", s.backup_bytes},
-                        {"disk_bytes", s.disk_bytes}});
+                        {"disk_bytes", s.disk_bytes},
+                        {"offloaded_bytes", s.offloaded_bytes}});
 }
 
 Ref to_json(const Held<Arena>& arena) {

@@ -23,6 +23,7 @@ void define_buffer(PyObject* module);
 void define_device(PyObject* module);
 void define_group(PyObject* module);
 void define_growable(PyObject* module);
+void define_offloading(PyObject* module);
 void define_pausing(PyObject* module);
 void define_process(PyObject* module);
 void define_residency(PyObject* module);

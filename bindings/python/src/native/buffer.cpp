@@ -53,6 +53,14 @@ Ref allocate(const Held<Arena>& arena, std::size_t size, const std::string& tag,
   return Object<Buffer>::wrap(std::move(buffer));
 }
 
+Ref allocate_with(const Held<Arena>& arena, std::size_t size, const std::string& tag,
+                  vmm_location location, std::size_t chunk_size) {
+  const vmm_allocate_options options{sizeof options, location, chunk_size};
+  auto buffer = std::make_unique<Buffer>(Buffer{arena, tag, size});
+  acquire(*buffer->handle, vmm_buffer_create_with, arena->get(), size, tag.c_str(), &options);
+  return Object<Buffer>::wrap(std::move(buffer));
+}
+
 void record_use(const Held<Arena>& arena, const void* data, void* stream) {
   run([&] { return vmm_record_use(arena->get(), data, stream); });
 }
@@ -161,9 +169,9 @@ void define_buffer(PyObject* module) {
       module, "vmm._native.Buffer",
       {bind<buffer_data>("data"), bind<free_buffer>("free"), bind<write_buffer>("write"),
        bind<read_buffer>("read"), bind<fill_buffer>("fill"), bind<to_dlpack>("to_dlpack")});
-  add_functions(module, {bind<allocate>("allocate"), bind<record_use>("record_use"),
-                         bind<find_buffer>("find"), bind<is_writable>("is_writable"),
-                         bind<move_buffer>("move_buffer")});
+  add_functions(module, {bind<allocate>("allocate"), bind<allocate_with>("allocate_with"),
+                         bind<record_use>("record_use"), bind<find_buffer>("find"),
+                         bind<is_writable>("is_writable"), bind<move_buffer>("move_buffer")});
 }
 
 }  // namespace vmm::python

@@ -247,7 +247,8 @@ vmm_resume_options PauseOptions::for_resume(std::span<const vmm_range> order) co
           options_.user,
           order.data(),
           order.size(),
-          wait_for_room_ ? wait_for_room : nullptr};
+          wait_for_room_ ? wait_for_room : nullptr,
+          false};
 }
 
 int PauseOptions::confirm(void* user) noexcept {

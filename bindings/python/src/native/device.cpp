@@ -24,7 +24,8 @@ Ref device_info(const Held<Arena>& arena) {
   return dictionary_of({{"backend", info.backend},
                         {"ordinal", info.ordinal},
                         {"granularity", info.granularity},
-                        {"has_kernels", info.has_kernels}});
+                        {"has_kernels", info.has_kernels},
+                        {"offloading", info.offloading}});
 }
 
 Ref memory_info(const Held<Arena>& arena) {

@@ -1,5 +1,6 @@
 // Several arenas that change as one.
 
+#include <cstddef>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -61,12 +62,16 @@ std::vector<Ref> swap_group(const Held<Group>& group, const Tags& out, const Tag
   return group->change(vmm_group_swap, TagArray{out}.get(), TagArray{in}.get(), options.get());
 }
 
+std::vector<Ref> offload_group(const Held<Group>& group, const Tags& tags, std::size_t bytes) {
+  return group->change(vmm_group_offload, TagArray{tags}.get(), bytes);
+}
+
 }  // namespace
 
 void define_group(PyObject* module) {
-  Object<Group>::define(
-      module, "vmm._native.Group",
-      {bind<pause_group>("pause"), bind<resume_group>("resume"), bind<swap_group>("swap")});
+  Object<Group>::define(module, "vmm._native.Group",
+                        {bind<pause_group>("pause"), bind<resume_group>("resume"),
+                         bind<swap_group>("swap"), bind<offload_group>("offload")});
   add_functions(module, {bind<create_group>("create_group")});
 }
 

@@ -40,8 +40,8 @@ void define_native(PyObject* module) {
                          bind<format_size>("format_size"), bind<check>("check")});
   for (const auto define :
        {define_quota, define_arena, define_device, define_buffer, define_growable, define_sharing,
-        define_tags, define_pausing, define_group, define_residency, define_streaming,
-        define_transfer, define_process}) {
+        define_tags, define_pausing, define_offloading, define_group, define_residency,
+        define_streaming, define_transfer, define_process}) {
     define(module);
   }
 }

@@ -17,13 +17,6 @@
 namespace vmm::python {
 namespace {
 
-template <class Function, class... Arguments>
-Ref run_reporting(Function function, Arguments... arguments) {
-  auto report = sized<vmm_report>();
-  run([&] { return function(arguments..., &report); });
-  return dictionary_of(report);
-}
-
 template <auto Function>
 Ref save_early(const Held<Arena>& arena, const Tags& tags, const Ref& given) {
   PauseOptions options{arena->callbacks, given};
@@ -59,9 +52,10 @@ std::size_t move_backups(const Held<Arena>& arena, const Tags& tags, vmm_storage
   return ask<std::size_t>(vmm_move_backups, arena->get(), TagArray{tags}.get(), to);
 }
 
-Ref resume_tags(const Held<Arena>& arena, const Tags& tags, const Ref& given) {
+Ref resume_tags(const Held<Arena>& arena, const Tags& tags, const Ref& given, bool keep_offloaded) {
   PauseOptions callbacks{arena->callbacks, given};
-  const vmm_resume_options options = callbacks.for_resume();
+  vmm_resume_options options = callbacks.for_resume();
+  options.keep_offloaded = keep_offloaded;
   return run_reporting(vmm_resume_with, arena->get(), TagArray{tags}.get(), &options);
 }
 

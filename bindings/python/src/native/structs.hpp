@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/convert.hpp"
+#include "errors.hpp"
 #include "vmm.h"
 
 namespace vmm::python {
@@ -44,12 +45,21 @@ inline Ref dictionary_of(const vmm_report& report) {
                         {"saved_bytes", report.saved_bytes},
                         {"loaded_bytes", report.loaded_bytes},
                         {"hoarded_bytes", report.hoarded_bytes},
+                        {"offloaded_bytes", report.offloaded_bytes},
                         {"wait_seconds", report.wait_seconds},
                         {"scan_seconds", report.scan_seconds},
                         {"pin_seconds", report.pin_seconds},
                         {"copy_seconds", report.copy_seconds},
                         {"map_seconds", report.map_seconds},
                         {"total_seconds", report.total_seconds}});
+}
+
+/// Runs a function of vmm.h whose last parameter is a report.
+template <class Function, class... Arguments>
+Ref run_reporting(Function function, Arguments... arguments) {
+  auto report = sized<vmm_report>();
+  run([&] { return function(arguments..., &report); });
+  return dictionary_of(report);
 }
 
 }  // namespace vmm::python

@@ -20,6 +20,7 @@ void configure(const Held<Arena>& arena, const std::string& tag, const Ref& give
   read_item(given, "detect_changes", options.detect_changes);
   read_item(given, "pack", options.pack);
   read_item(given, "verify", options.verify);
+  read_item(given, "overflow", options.overflow);
   const auto directory = item_of<std::optional<std::string>>(given, "directory");
   if (directory) options.directory = directory->c_str();
   arena->callbacks.configure(arena->get(), tag, options, members,
@@ -36,6 +37,7 @@ Ref get_options(const Held<Arena>& arena, const std::string& tag) {
                         {"pack", options.pack},
                         {"verify", options.verify},
                         {"storage", options.storage},
+                        {"overflow", options.overflow},
                         {"directory", checked(PyUnicode_DecodeFSDefault(options.directory))}});
 }
 
