@@ -87,7 +87,7 @@ endif()
 
 if(VMM_BUILD_TESTS)
   enable_language(C)
-  foreach(name IN ITEMS serving streaming vmm)
+  foreach(name IN ITEMS offloading serving streaming vmm)
     add_executable(vmm_tests_c_${name} tests/test_${name}.c)
     target_link_libraries(vmm_tests_c_${name} PRIVATE vmm_c)
     add_test(NAME c/${name} COMMAND vmm_tests_c_${name})

@@ -71,6 +71,12 @@ class Scenario:
         self.wait_until_backup_is_gone()
         self.arena.swap_async("first", "second").wait()
 
+    def run_offloading(self) -> None:
+        self.arena.offload("first")
+        self.arena.offload_range(self.buffers[1])
+        self.arena.resume_range(self.buffers[0])
+        self.arena.resume()
+
     def run_other_calls(self) -> None:
         self.configure("first")
         buffer = self.arena.allocate(SIZE, "scratch")
@@ -106,6 +112,7 @@ class Scenario:
         self.arena.device.synchronize()
         self.arena.trim()
         assert self.arena.stats().live_buffers == len(self.buffers)
+        assert self.arena.stats().offloaded_bytes == 0
         assert self.quota.used() == self.needed_bytes
         self.host.close()  # It refuses while it is registered.
 

@@ -36,7 +36,9 @@ def collect_until(is_done: Callable[[], bool]) -> None:
         time.sleep(0.001)
 
 
-@pytest.mark.parametrize("run", [Scenario.run_blocking_calls, Scenario.run_transfers])
+@pytest.mark.parametrize(
+    "run", [Scenario.run_blocking_calls, Scenario.run_transfers, Scenario.run_offloading]
+)
 def test_a_collection_in_each_callback_in_turn(run: Callable[[Scenario], None]) -> None:
     for number in range(len(callbacks_of(run))):
         scenario = Scenario(AtCall(number, gc.collect))

@@ -61,7 +61,9 @@ inside.wait()
     assert output_of(SLOW_EXIT + script) == ""
 
 
-@pytest.mark.parametrize("run", ["run_blocking_calls", "run_transfers", "run_other_calls"])
+@pytest.mark.parametrize(
+    "run", ["run_blocking_calls", "run_transfers", "run_offloading", "run_other_calls"]
+)
 def test_exit_while_daemon_threads_make_calls(run: str) -> None:
     script = f"""
 going = threading.Semaphore(0)

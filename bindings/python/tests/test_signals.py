@@ -53,6 +53,16 @@ def test_ctrl_c_in_each_callback_in_turn() -> None:
         scenario.check()
 
 
+def test_ctrl_c_in_each_callback_of_offloading_in_turn() -> None:
+    names = callbacks_of(Scenario.run_offloading)
+    assert {"before_unmap", "after_remap", "on_progress"} <= set(names)
+    for number in range(len(names)):
+        scenario = Scenario(AtCall(number, ctrl_c))
+        with pytest.raises(KeyboardInterrupt):
+            scenario.run_offloading()
+        scenario.check()
+
+
 def test_ctrl_c_in_every_callback_at_once() -> None:
     scenario = Scenario(lambda name: ctrl_c())
     with pytest.raises(KeyboardInterrupt):
@@ -71,7 +81,13 @@ def test_ctrl_c_during_each_callback_of_a_transfer_in_turn() -> None:
 
 
 @pytest.mark.parametrize(
-    "run", [Scenario.run_blocking_calls, Scenario.run_transfers, Scenario.run_other_calls]
+    "run",
+    [
+        Scenario.run_blocking_calls,
+        Scenario.run_transfers,
+        Scenario.run_offloading,
+        Scenario.run_other_calls,
+    ],
 )
 def test_ctrl_c_before_and_after_each_call_of_the_library_in_turn(run: Run) -> None:
     """Python handles a signal that came during a call as soon as the call returns."""

@@ -8,6 +8,7 @@ from ._sizes import format_size
 _COLOURS = {
     "live": "#2a6fbb",
     "frozen": "#5b4b9e",
+    "offloaded": "#c77db5",
     "paused": "#b9bec6",
     "cached": "#7cc4a4",
     "pending": "#e3b341",
@@ -36,7 +37,7 @@ class MemoryMap:
         for row, tag in enumerate(self._tags):
             parts += _bar(tag, row * _ROW, (_WIDTH - 2 * _MARGIN) / max(largest, 1))
         for column, (state, colour) in enumerate(_COLOURS.items()):
-            x, y = _MARGIN + 90 * column, height - 22
+            x, y = _MARGIN + 100 * column, height - 22
             parts.append(f'<rect x="{x}" y="{y}" width="12" height="12" fill="{colour}"/>')
             parts.append(_label(x + 17, y + 11, state))
         return "\n".join([*parts, "</svg>"])
@@ -50,10 +51,24 @@ def _runs(tag: dict[str, Any]) -> list[tuple[str, int]]:
     for region in tag["regions"]:
         for run in region["runs"]:
             overridden = tag["state"] == "paused" or run["state"] == "live"
-            state = tag["state"] if overridden and tag["state"] != "resident" else run["state"]
-            before = runs.pop()[1] if runs and runs[-1][0] == state else 0
-            runs.append((state, before + run["size"]))
+            on_device = tag["state"] if overridden and tag["state"] != "resident" else run["state"]
+            for is_offloaded, size in _pieces(run, region.get("offloaded", [])):
+                state = "offloaded" if is_offloaded else on_device
+                before = runs.pop()[1] if runs and runs[-1][0] == state else 0
+                runs.append((state, before + size))
     return runs
+
+
+def _pieces(run: dict[str, Any], offloaded: list[dict[str, int]]) -> Iterator[tuple[bool, int]]:
+    """Cuts a run where it enters and leaves the `offloaded` ranges, which are in address order."""
+    position, end = run["offset"], run["offset"] + run["size"]
+    for one in offloaded:
+        for is_offloaded, edge in ((False, one["offset"]), (True, one["offset"] + one["size"])):
+            if (cut := min(edge, end)) > position:
+                yield is_offloaded, cut - position
+                position = cut
+    if end > position:
+        yield False, end - position
 
 
 def _bar(tag: dict[str, Any], top: int, scale: float) -> Iterator[str]:
