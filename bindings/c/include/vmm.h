@@ -194,13 +194,11 @@ vmm_status vmm_allocate_aligned(vmm_arena* arena, size_t size, size_t alignment,
 vmm_status vmm_allocate_async(vmm_arena* arena, size_t size, void* stream, const char* tag,
                               void** data);
 
-typedef enum vmm_location { VMM_LOCATION_DEVICE, VMM_LOCATION_HOST } vmm_location;
-
 /* Zero is the default for each member. */
 typedef struct vmm_allocate_options {
   size_t struct_size;
-  vmm_location location; /* On the host, the buffer begins offloaded. */
-  size_t chunk_size;     /* The unit that is offloaded: a multiple of the device's granularity. */
+  size_t offloaded_bytes; /* This much of its end begins on the host. */
+  size_t chunk_size;      /* The unit that is offloaded: a multiple of the device's granularity. */
 } vmm_allocate_options;
 
 /* Gives the buffer pages of its own. */
@@ -265,6 +263,7 @@ vmm_status vmm_growable_is_committed(const vmm_growable* buffer, size_t offset, 
 vmm_status vmm_growable_resize(vmm_growable* buffer, size_t size, vmm_wait wait);
 vmm_status vmm_growable_commit_ahead(vmm_growable* buffer, size_t size);
 vmm_status vmm_growable_commit(vmm_growable* buffer, size_t offset, size_t size);
+vmm_status vmm_growable_commit_offloaded(vmm_growable* buffer, size_t offset, size_t size);
 vmm_status vmm_growable_decommit(vmm_growable* buffer, size_t offset, size_t size, vmm_wait wait);
 vmm_status vmm_growable_alias(vmm_growable* buffer, size_t offset, const vmm_growable* source,
                               size_t source_offset, size_t size, vmm_wait wait);

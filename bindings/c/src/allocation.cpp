@@ -6,12 +6,9 @@ using namespace vmm::c;
 
 namespace {
 
-static_assert(static_cast<int>(vmm::Location::host) == VMM_LOCATION_HOST);
-
 vmm::AllocateOptions allocate_options_of(const vmm_allocate_options* options) {
   const vmm_allocate_options given = read_struct(options);
-  return {.location = enum_of(given.location, vmm::Location::host, "location"),
-          .chunk_size = given.chunk_size};
+  return {.offloaded_bytes = given.offloaded_bytes, .chunk_size = given.chunk_size};
 }
 
 template <class Allocate>

@@ -47,6 +47,10 @@ vmm_status vmm_growable_commit(vmm_growable* buffer, size_t offset, size_t size)
   return run(buffer, [&](auto& b) { b.commit(offset, size); });
 }
 
+vmm_status vmm_growable_commit_offloaded(vmm_growable* buffer, size_t offset, size_t size) {
+  return run(buffer, [&](auto& b) { b.commit_offloaded(offset, size); });
+}
+
 vmm_status vmm_growable_decommit(vmm_growable* buffer, size_t offset, size_t size, vmm_wait wait) {
   return run(buffer, [&](auto& b) { b.decommit(offset, size, wait_of(wait)); });
 }

@@ -30,7 +30,7 @@ static void memory_moves_to_the_host_and_back(void) {
 static void ranges_move_in_chunks(void) {
   vmm_arena* arena = open_arena(NULL);
   const vmm_allocate_options options = {
-      .struct_size = sizeof options, .location = VMM_LOCATION_HOST, .chunk_size = 2 * MIB};
+      .struct_size = sizeof options, .offloaded_bytes = VMM_UNLIMITED, .chunk_size = 2 * MIB};
   void* data = NULL;
   OK(vmm_allocate_with(arena, 6 * MIB, "kv", &options, &data));
   CHECK(stats_of(arena, NULL).offloaded_bytes == 6 * MIB);
@@ -49,6 +49,12 @@ static void ranges_move_in_chunks(void) {
   }
   OK(vmm_offload_ranges(arena, &middle, 1, NULL));
   CHECK(stats_of(arena, NULL).resident_bytes == 0 && byte_at(arena, data, 3 * MIB) == 3);
+
+  vmm_growable* growable = NULL;
+  OK(vmm_growable_create(arena, 8 * MIB, 2 * MIB, "pages", &growable));
+  OK(vmm_growable_commit_offloaded(growable, 2 * MIB, 2 * MIB));
+  CHECK(stats_of(arena, VMM_TAGS("pages")).offloaded_bytes == 2 * MIB);
+  vmm_growable_destroy(growable);
   vmm_arena_destroy(arena);
 }
 
@@ -73,15 +79,15 @@ static void mistakes_are_refused(void) {
   void* data = filled(arena, "a", 2 * MIB, 1);
   const void* view = NULL;
   const vmm_range foreign = {&view, 1};
-  const vmm_allocate_options nowhere = {.struct_size = sizeof nowhere, .location = 2};
-  const vmm_allocate_options without_size = {.location = VMM_LOCATION_HOST};
+  const vmm_allocate_options odd = {.struct_size = sizeof odd, .chunk_size = 1};
+  const vmm_allocate_options without_size = {.offloaded_bytes = 1};
   vmm_buffer* buffer = NULL;
   CHECK(vmm_offload(NULL, VMM_ALL_TAGS, 1, NULL) == VMM_INVALID_ARGUMENT);
   CHECK(vmm_offload(arena, VMM_TAGS("b"), 1, NULL) == VMM_INVALID_ARGUMENT);
   CHECK(vmm_offload_ranges(arena, NULL, 1, NULL) == VMM_INVALID_ARGUMENT);
   CHECK(vmm_resume_ranges(arena, &foreign, 1, NULL) == VMM_INVALID_ARGUMENT);
   CHECK(vmm_view_offloaded(arena, data, 1, &view, NULL) == VMM_INVALID_ARGUMENT);
-  CHECK(vmm_buffer_create_with(arena, 1, "a", &nowhere, &buffer) == VMM_INVALID_ARGUMENT);
+  CHECK(vmm_buffer_create_with(arena, 1, "a", &odd, &buffer) == VMM_INVALID_ARGUMENT);
   CHECK(vmm_allocate_with(arena, 1, "a", &without_size, &data) == VMM_INVALID_ARGUMENT);
   CHECK(stats_of(arena, NULL).offloaded_bytes == 0 && stats_of(arena, NULL).live_buffers == 1);
   vmm_arena_destroy(arena);

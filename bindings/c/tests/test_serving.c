@@ -161,7 +161,7 @@ static void a_buffer_is_aligned_and_moved_to_a_tag_that_is_updated(void) {
       .struct_size = sizeof second, .after_remap = cancel, .user = &calls};
   OK(vmm_configure(arena, "to", &first));
   OK(vmm_update(arena, "to", &second, VMM_OPTION_AFTER_REMAP));
-  CHECK(vmm_update(arena, "to", &second, 512) == VMM_INVALID_ARGUMENT);
+  CHECK(vmm_update(arena, "to", &second, 2 * VMM_OPTION_OVERFLOW) == VMM_INVALID_ARGUMENT);
   OK(vmm_pause(arena, VMM_TAGS("to"), NULL));
   CHECK(vmm_resume(arena, VMM_TAGS("to"), NULL) == VMM_CANCELLED && calls == 1);
   CHECK(byte_at(arena, data, 0) == 0xff);

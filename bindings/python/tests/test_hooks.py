@@ -90,6 +90,7 @@ def test_options_are_read_as_they_were_given(arena, tmp_path):
         "verify": False,
         "storage": "host",
         "directory": "/var/tmp",
+        "overflow": False,
     }
     assert arena.options("a") == defaults
     given = {"contents": "zero", "pack": True, "directory": str(tmp_path.resolve())}

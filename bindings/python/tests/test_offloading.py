@@ -62,8 +62,17 @@ def test_ranges_move_in_whole_chunks(arena: vmm.Arena) -> None:
     assert first.read() == second.read() == b"\7" * 8 * MIB
 
 
+def test_memory_can_begin_on_the_host(arena: vmm.Arena, quota: vmm.Quota) -> None:
+    quota.set_limit(2 * MIB)
+    buffer = arena.allocate("6MiB", offloaded_bytes="4MiB", chunk_size="2MiB")
+    growable = arena.allocate_growable("8MiB")
+    growable.commit_offloaded("2MiB", "2MiB")
+    assert arena.stats().offloaded_bytes == 6 * MIB
+    assert arena.offload_range(buffer.data + 2 * MIB, 4 * MIB).offloaded_bytes == 0
+
+
 def test_a_resume_can_leave_offloaded_memory_where_it_is(arena: vmm.Arena) -> None:
-    buffer = arena.allocate(2 * MIB, location="host")
+    buffer = arena.allocate(2 * MIB, offloaded_bytes=vmm.UNLIMITED)
     buffer.write(b"kept")
     arena.pause()
     arena.resume(keep_offloaded=True)
@@ -118,8 +127,7 @@ def test_mistakes_are_named(arena: vmm.Arena) -> None:
         (lambda: arena.offload("experts", -1), "not a size"),
         (lambda: arena.offload_range(buffer, 9 * MIB), "bytes"),
         (lambda: arena.offload_ranges([buffer, foreign]), "buffer"),
-        (lambda: arena.allocate(1, location="disk"), "none of device, host"),
-        (lambda: arena.allocate(1, location="host", stream=0), "no stream"),
+        (lambda: arena.allocate(1, offloaded_bytes=1, stream=0), "no stream"),
         (lambda: arena.allocate(1, chunk_size=1), "chunk"),
     ]:
         with pytest.raises(vmm.InvalidArgument, match=words):

@@ -18,7 +18,6 @@ from ._options import (
     Contents,
     File,
     FindUnused,
-    Location,
     Mark,
     Size,
     Storage,
@@ -84,25 +83,25 @@ class Arena:
         *,
         stream: int | None = None,
         alignment: Size | None = None,
-        location: Location | None = None,
-        chunk_size: Size | None = None,
+        offloaded_bytes: Size = 0,
+        chunk_size: Size = 0,
     ) -> Buffer:
         """The memory can be used at once, or with `stream` by work that is ordered after it.
 
-        `alignment` is a power of two, and at most the device's granularity. With the `location`
-        "host" the buffer begins offloaded, and `chunk_size` is the unit in which it moves.
+        `alignment` is a power of two, and at most the device's granularity. The buffer's last
+        `offloaded_bytes` begin on the host, and `chunk_size` is the unit in which it is offloaded.
         """
-        if location is not None or chunk_size is not None:
-            if stream is not None or alignment is not None:
-                raise InvalidArgument(
-                    "an allocation with a location or a chunk size has no stream or alignment"
-                )
-            return self._allocate_with(size, tag, location or "device", chunk_size or 0)
         if stream is not None and alignment is not None:
             raise InvalidArgument("an allocation cannot have both a stream and an alignment")
         size = parse_size(size)
-        multiple = 1 if alignment is None else parse_size(alignment)
-        handle = native.allocate(self._handle, size, text(tag), stream, multiple)
+        offloading = parse_size(offloaded_bytes), parse_size(chunk_size)
+        if not any(offloading):
+            multiple = 1 if alignment is None else parse_size(alignment)
+            handle = native.allocate(self._handle, size, text(tag), stream, multiple)
+        elif stream is None and alignment is None:
+            handle = native.allocate_with(self._handle, size, text(tag), *offloading)
+        else:
+            raise InvalidArgument("offloaded_bytes and chunk_size take no stream and no alignment")
         return Buffer(handle, self.device, size, tag)
 
     def allocate_growable(
@@ -428,11 +427,6 @@ class Arena:
 
     def memory_map(self) -> MemoryMap:
         return MemoryMap(self.to_json())
-
-    def _allocate_with(self, size: Size, tag: str, location: Location, chunk_size: Size) -> Buffer:
-        size, options = parse_size(size), (choice(location, Location), parse_size(chunk_size))
-        handle = native.allocate_with(self._handle, size, text(tag), *options)
-        return Buffer(handle, self.device, size, tag)
 
     def _set_front_end_hooks(self, hooks: Hooks) -> None:
         """For `vmm.torch`. They stay whatever `set_hooks` is given."""

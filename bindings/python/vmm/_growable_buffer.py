@@ -43,6 +43,10 @@ class GrowableBuffer:
         """Commits every page that the bytes touch."""
         self._handle.commit(parse_size(offset), parse_size(size))
 
+    def commit_offloaded(self, offset: Size, size: Size) -> None:
+        """As `commit`, but the new pages are host memory."""
+        self._handle.commit_offloaded(parse_size(offset), parse_size(size))
+
     def commit_ahead(self, size: Size) -> None:
         """Starts committing that much beyond the end in the background, and returns at once."""
         with self._lock:

@@ -24,7 +24,6 @@ Contents = Literal["keep", "frozen", "discard", "zero", "poison"]
 Storage = Literal["host", "disk", "spill"]
 Mark = Literal["inherit", "keep", "skip"]
 Access = Literal["none", "read", "read_write"]
-Location = Literal["device", "host"]
 Wait = Literal["device", "none"]
 
 FindUnused = Callable[[], Iterable[tuple[int, int]]]

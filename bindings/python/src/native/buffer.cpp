@@ -54,8 +54,8 @@ Ref allocate(const Held<Arena>& arena, std::size_t size, const std::string& tag,
 }
 
 Ref allocate_with(const Held<Arena>& arena, std::size_t size, const std::string& tag,
-                  vmm_location location, std::size_t chunk_size) {
-  const vmm_allocate_options options{sizeof options, location, chunk_size};
+                  std::size_t offloaded_bytes, std::size_t chunk_size) {
+  const vmm_allocate_options options{sizeof options, offloaded_bytes, chunk_size};
   auto buffer = std::make_unique<Buffer>(Buffer{arena, tag, size});
   acquire(*buffer->handle, vmm_buffer_create_with, arena->get(), size, tag.c_str(), &options);
   return Object<Buffer>::wrap(std::move(buffer));

@@ -56,6 +56,8 @@ void define_growable(PyObject* module) {
       {bind<describe_growable>("describe"),
        bind<&change_pages<vmm_growable_resize, std::size_t, vmm_wait>>("resize"),
        bind<&change_pages<vmm_growable_commit, std::size_t, std::size_t>>("commit"),
+       bind<&change_pages<vmm_growable_commit_offloaded, std::size_t, std::size_t>>(
+           "commit_offloaded"),
        bind<&change_pages<vmm_growable_commit_ahead, std::size_t>>("commit_ahead"),
        bind<&change_pages<vmm_growable_decommit, std::size_t, std::size_t, vmm_wait>>("decommit"),
        bind<alias_pages>("alias"), bind<is_committed>("is_committed")});
