@@ -90,6 +90,11 @@ struct PublicCall {
 
 void put_to_sleep(Stage& s) { s.arena.pause("a"); }
 void make_tight(Stage& s) { s.quota.set_limit(s.quota.used()); }
+void offload_a(Stage& s) { s.arena.offload("a"); }
+void allow_overflow(Stage& s) {
+  s.arena.configure("a", {.overflow = true});
+  make_tight(s);
+}
 void make_shareable(Stage& s) {
   s.arena.set_properties("shared", {.shareable = true});
   s.extra = s.arena.allocate(1, "shared");
@@ -166,12 +171,27 @@ constexpr PublicCall allocator_calls[] = {
     {"unfreeze", [](Stage& s) { s.arena.unfreeze("a"); }, [](Stage& s) { s.arena.freeze("a"); }},
     {"drop_backups", [](Stage& s) { s.arena.drop_backups(); }, [](Stage& s) { s.arena.prepare(); }},
     {"prepare", [](Stage& s) { s.arena.prepare(); }},
+    {"prepare_release", [](Stage& s) { s.arena.prepare_release("a", 1); }},
     {"pause_async", [](Stage& s) { s.arena.pause_async().wait(); }},
     {"resume_async", [](Stage& s) { s.arena.resume_async("a", {s.large.data()}).wait(); },
      put_to_sleep},
     {"block", [](Stage& s) { s.transfer->block(s.stream, s.large); },
      [](Stage& s) { s.transfer.emplace(s.arena.resume_async()).wait(); }},
     {"swap", [](Stage& s) { s.arena.swap("a", "b"); }, make_tight, true}};
+
+constexpr PublicCall offloading_calls[] = {
+    {"offload", offload_a},
+    {"bring back", [](Stage& s) { s.arena.resume("a"); }, offload_a},
+    {"pause what is offloaded", put_to_sleep, offload_a},
+    {"offload_range", [](Stage& s) { s.arena.offload_range(s.large.data(), 1); }},
+    {"prepare_offload",
+     [](Stage& s) {
+       s.arena.prepare_offload("a", 1);
+       s.arena.drop_backups();
+     }},
+    {"view_offloaded",
+     [](Stage& s) { static_cast<void>(s.arena.view_offloaded(s.large.data(), 1)); }, offload_a},
+    {"overflow", [](Stage& s) { s.extra = s.arena.allocate(tiny_page, "a"); }, allow_overflow}};
 
 constexpr PublicCall backup_calls[] = {{"pause", put_to_sleep},
                                        {"resume", [](Stage& s) { s.arena.resume(); }, put_to_sleep},
@@ -225,6 +245,7 @@ bool try_failing(Service service, std::size_t n, const PublicCall& call,
   if (threw) {
     const Stats after = stage.arena.stats();
     CHECK(after.live_buffers == before.live_buffers);
+    CHECK(after.offloaded_bytes == before.offloaded_bytes);
     if (!call.needs_sleeper) {
       CHECK(after.paused_bytes == before.paused_bytes);
       CHECK(after.backup_bytes == before.backup_bytes);
@@ -242,7 +263,9 @@ bool try_failing(Service service, std::size_t n, const PublicCall& call,
   stage.arena.pause();  // Which waits for all frees, and for background commits.
   CHECK(stage.quota.used() == 0);
   const Stats left = stage.arena.stats();
-  CHECK(left.live_bytes + left.paused_bytes + left.reserved_bytes + left.backup_bytes == 0);
+  CHECK(left.live_bytes + left.paused_bytes + left.reserved_bytes + left.backup_bytes +
+            left.offloaded_bytes ==
+        0);
   return failed;
 }
 
@@ -262,6 +285,10 @@ void sweep_system(std::span<const PublicCall> calls, const TagOptions& options) 
 
 TEST_CASE("no operation loses or leaks anything when the system refuses it") {
   sweep_system(allocator_calls, {});
+}
+
+TEST_CASE("offloading loses nothing when the system refuses") {
+  sweep_system(offloading_calls, {});
 }
 
 TEST_CASE("a plain backup loses nothing when the system refuses") {

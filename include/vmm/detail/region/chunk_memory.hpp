@@ -34,10 +34,14 @@ class ChunkMemory {
   /// Copies all of it from `source`, and waits for the copy. No address of a user's leads here yet.
   void fill_from(const AnyDevice& device, const std::byte* source) const {
     Reservation<AnyBackend> addresses{device, allocation_.size()};
-    // After a failure the copy may still be running, which the mapping's destructor waits for.
     Mapping<AnyBackend> mapping = addresses.map(0, allocation_);
-    device.copy(mapping.data(), source, mapping.size());
-    mapping.unmap(Wait::none);
+    try {
+      device.copy(mapping.data(), source, mapping.size());
+      mapping.unmap(Wait::none);
+    } catch (...) {
+      device.quietly([&] { mapping.unmap(Wait::device); });  // The copy may still be running.
+      throw;
+    }
   }
 
   /// Where the CPU can read offloaded memory, for as long as this lives. Thread-safe.
