@@ -33,9 +33,9 @@ struct SharedArena {
   const Quota quota;
   WatchedRig<DefaultBackend> rig{{.quota = quota, .threads = 1},
                                  device_is_host ? small_machine : Machine{}};
-  /// A user's one duty: to queue no work on a tag while it is paused, prepared, frozen or unfrozen.
-  /// Work holds this alone. Those calls share it, so they do race with each other and with all
-  /// other calls.
+  /// A user's one duty: to queue no work on a tag while it is paused, prepared, moved, frozen or
+  /// unfrozen. Work holds this alone. Those calls share it, so they do race with each other and
+  /// with all other calls.
   std::array<std::shared_mutex, names.size()> no_work;
 
   std::atomic<std::size_t> refusals{0};
@@ -51,14 +51,15 @@ class ThreadedWalk {
   const char* last_move = "";
 
   void step() {
-    static constexpr std::array<Move, 12> moves{{{"allocate", 14, &ThreadedWalk::allocate},
+    static constexpr std::array<Move, 13> moves{{{"allocate", 14, &ThreadedWalk::allocate},
                                                  {"free", 4, &ThreadedWalk::free},
                                                  {"commit or decommit", 12, &ThreadedWalk::commit},
                                                  {"alias", 12, &ThreadedWalk::alias},
                                                  {"write", 12, &ThreadedWalk::write},
-                                                 {"read", 14, &ThreadedWalk::check_bytes},
+                                                 {"read", 11, &ThreadedWalk::check_bytes},
                                                  {"pause", 4, &ThreadedWalk::pause},
                                                  {"resume", 11, &ThreadedWalk::resume},
+                                                 {"offload", 3, &ThreadedWalk::offload},
                                                  {"swap", 2, &ThreadedWalk::swap},
                                                  {"configure", 7, &ThreadedWalk::configure},
                                                  {"limit", 4, &ThreadedWalk::set_limits},
@@ -262,7 +263,23 @@ class ThreadedWalk {
 
   void resume(std::size_t tag) {
     const Tags tags = one_in(2) ? Tags::all() : Tags{name(tag)};
-    one_in(2) ? arena().resume(tags) : arena().resume_async(tags).wait();
+    if (one_in(3)) {
+      const std::shared_lock no_work{shared_.no_work.at(tag)};
+      arena().resume(name(tag));
+    } else {
+      one_in(2) ? arena().resume_with(tags, {.keep_offloaded = true})
+                : arena().resume_async(tags).wait();
+    }
+  }
+
+  [[nodiscard]] bool can_offload() const { return shared_.rig.gpu.capabilities().offloading; }
+
+  void offload(std::size_t tag) {
+    if (!can_offload()) return;
+    const std::size_t bytes = pick(4 * page());
+    if (one_in(3)) return arena().prepare_offload(name(tag), bytes);
+    const std::shared_lock no_work{shared_.no_work.at(tag)};
+    arena().offload(name(tag), bytes);
   }
 
   void swap(std::size_t tag) {
@@ -280,7 +297,8 @@ class ThreadedWalk {
                        .detect_changes = one_in(6),
                        .pack = one_in(6),
                        .verify = one_in(6),
-                       .storage = one_in(3) ? static_cast<Storage>(pick(3)) : Storage::host});
+                       .storage = one_in(3) ? static_cast<Storage>(pick(3)) : Storage::host,
+                       .overflow = can_offload() && one_in(4)});
   }
 
   void set_limits(std::size_t /*tag*/) {

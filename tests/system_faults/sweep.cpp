@@ -183,7 +183,6 @@ constexpr PublicCall offloading_calls[] = {
     {"offload", offload_a},
     {"bring back", [](Stage& s) { s.arena.resume("a"); }, offload_a},
     {"pause what is offloaded", put_to_sleep, offload_a},
-    {"offload_range", [](Stage& s) { s.arena.offload_range(s.large.data(), 1); }},
     {"prepare_offload",
      [](Stage& s) {
        s.arena.prepare_offload("a", 1);

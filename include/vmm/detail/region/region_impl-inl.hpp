@@ -292,6 +292,7 @@ VMM_INLINE bool RegionImpl::put_back(std::size_t offset,
 }
 
 VMM_INLINE std::span<const std::byte> RegionImpl::view_offloaded(Range bytes) const {
+  const std::lock_guard lock{change_mutex_};  // So that the memory stays this chunk's.
   const Range chunk = chunk_at(round_down(bytes.begin, chunk_size_));
   const std::shared_ptr<ChunkMemory> memory = memory_at(chunk.begin);
   if (!memory || !memory->is_offloaded()) return {};
