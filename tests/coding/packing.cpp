@@ -79,6 +79,18 @@ TEST_CASE("every 16-bit value survives in a coded tile", "[packing]") {
   }
 }
 
+TEST_CASE("bf16 weights take the faster decoder, and a run of outliers survives it", "[packing]") {
+  Random random{4};
+  Bytes data = bf16(full, random);
+  // The low halves of one cell, whose four quotients follow each other.
+  for (std::size_t word = 0; word < 4; ++word) data[tile + 4 * word + 1] = std::byte{0x7e};
+  const Packed packed = pack(data);
+  detail::coding::Directory directory{};
+  std::memcpy(&directory, packed.bytes.data(), sizeof directory);
+  CHECK(std::ranges::all_of(directory.tiles, detail::coding::has_halves));
+  CHECK((unpack(packed, full) == data));
+}
+
 TEST_CASE("packed bytes depend on neither the address nor what they overwrite", "[packing]") {
   for (const Sample& sample : assortment(4)) {
     INFO(sample.name);

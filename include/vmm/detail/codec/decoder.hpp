@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "vmm/detail/codec/half_decoder.hpp"
 #include "vmm/detail/codec/layout.hpp"
 #include "vmm/detail/codec/threads.hpp"
 
@@ -50,27 +51,31 @@ VMM_PORTABLE std::uint32_t first_word_of(std::uint32_t thread, const TileHeader&
 template <class Threads>
 VMM_PORTABLE bool find_column_starts(const TileHeader& header, UnpackingMemory& shared) {
   const std::uint32_t per_column = values_per_column(header.value_bits);
-  PerThread<Threads, std::uint32_t> ones;
   PerThread<Threads, std::uint32_t> ones_before;
   Threads::step([&](std::uint32_t thread) {
     const std::uint32_t end = first_word_of(thread + 1, header);
-    ones[thread] = 0;
+    ones_before[thread] = 0;
+    VMM_NO_UNROLL
     for (std::uint32_t i = first_word_of(thread, header); i < end; ++i) {
-      ones[thread] += count_ones(shared.tile.words[i]);
+      ones_before[thread] += count_ones(shared.tile.words[i]);
     }
-    ones_before[thread] = ones[thread];
   });
   if (Threads::prefix_sum(ones_before) != columns * per_column) return false;
 
   Threads::step([&](std::uint32_t thread) {
     if (thread == 0) shared.column_starts[0] = unary_start(header);
-    OnesReader reader{shared.tile, first_word_of(thread, header) * word_bits};
     std::uint32_t read = ones_before[thread];
-    const std::uint32_t last_column = (read + ones[thread]) / per_column;
-    for (std::uint32_t column = read / per_column + 1; column <= last_column; ++column) {
-      std::uint32_t position = 0;
-      for (; read < column * per_column; ++read) position = reader.next();
-      shared.column_starts[column] = position;
+    std::uint32_t column = (read >> count_trailing_zeros(per_column)) + 1;
+    const std::uint32_t end = first_word_of(thread + 1, header);
+    VMM_NO_UNROLL
+    for (std::uint32_t i = first_word_of(thread, header); i < end; ++i) {
+      const std::uint32_t word = shared.tile.words[i];
+      VMM_NO_UNROLL
+      for (; column * per_column <= read + count_ones(word); ++column) {
+        shared.column_starts[column] =
+            i * word_bits + position_after_ones(word, column * per_column - read);
+      }
+      read += count_ones(word);
     }
   });
   return true;
@@ -110,9 +115,15 @@ template <class Threads>
 VMM_PORTABLE bool decode_tile(std::byte* data, const TileHeader& header, UnpackingMemory& shared) {
   if (!find_column_starts<Threads>(header, shared)) return false;
   Threads::step([&](std::uint32_t column) {
-    Column values = read_planes(shared.tile, header, column);
-    read_quotients(values, shared.tile, header, shared.column_starts[column]);
-    translate(values, header.value_bits, shared.directory.symbols);
+    const SymbolTable& symbols = shared.directory.symbols;
+    const std::uint32_t start = shared.column_starts[column];
+    Column values;
+    if (!has_halves(header) ||
+        !try_to_decode_halves(values, shared.tile, header, symbols, column, start)) {
+      values = read_planes(shared.tile, header, column);
+      read_quotients(values, shared.tile, header, start);
+      translate(values, header.value_bits, symbols);
+    }
     store_column(data, column, values);
   });
   return true;

@@ -25,7 +25,7 @@ VMM_PORTABLE std::uint32_t first_symbol_bit(std::uint32_t value_bits) {
 }
 
 VMM_PORTABLE std::uint32_t values_per_column(std::uint32_t value_bits) {
-  return column_words * word_bits / value_bits;
+  return column_words * word_bits >> count_trailing_zeros(value_bits);  // A GPU divides slowly.
 }
 
 /// The number of remainder bits that codes `count` ranks, which add up to `rank_sum`, shortest. One

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "vmm/detail/codec/bits.hpp"
 #include "vmm/detail/codec/cell.hpp"
 #include "vmm/detail/codec/frame.hpp"
 
@@ -15,7 +16,6 @@ inline constexpr std::uint32_t tile_cells = tile_rows * columns;
 inline constexpr std::uint32_t tile_bytes = tile_cells * cell_bytes;
 inline constexpr std::uint32_t frame_tiles = frame_bytes / tile_bytes;
 
-inline constexpr std::uint32_t word_bits = 32;
 inline constexpr std::uint32_t cell_words = cell_bytes / sizeof(std::uint32_t);
 inline constexpr std::uint32_t column_words = tile_rows * cell_words;
 
@@ -73,38 +73,6 @@ VMM_PORTABLE std::uint32_t used_bits(const Column& values) {
 /// Transposes the 16 by 16 bits in the low halves of the words, and those in the high halves. Word
 /// i then holds bit i of every word in its low half, and bit 16 + i in its high half. A second call
 /// undoes the first.
-VMM_PORTABLE void transpose(Column& values) {
-  VMM_UNROLL
-  for (std::uint32_t round = 0; round < 4; ++round) {
-    const std::uint32_t distance = 1U << round;
-    const std::uint32_t lower_bits = ~0U / ((1U << distance) + 1);  // 0x55555555 to 0x00ff00ff.
-    VMM_UNROLL
-    for (std::uint32_t i = 0; i < column_words; ++i) {
-      if ((i & distance) != 0) continue;
-      std::uint32_t& first = values.words[i];
-      std::uint32_t& second = values.words[i | distance];
-      const std::uint32_t differing = (first >> distance ^ second) & lower_bits;
-      first ^= differing << distance;
-      second ^= differing;
-    }
-  }
-}
-
-VMM_PORTABLE std::uint32_t count_ones(std::uint32_t bits) {
-#if VMM_DEVICE_PASS
-  return static_cast<std::uint32_t>(__popc(bits));
-#else
-  return static_cast<std::uint32_t>(__builtin_popcount(bits));
-#endif
-}
-
-/// `bits` is not zero.
-VMM_PORTABLE std::uint32_t count_trailing_zeros(std::uint32_t bits) {
-#if VMM_DEVICE_PASS
-  return static_cast<std::uint32_t>(__ffs(static_cast<int>(bits))) - 1;
-#else
-  return static_cast<std::uint32_t>(__builtin_ctz(bits));
-#endif
-}
+VMM_PORTABLE void transpose(Column& values) { transpose_words(values.words); }
 
 }  // namespace vmm::detail::coding
