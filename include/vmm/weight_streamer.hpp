@@ -55,7 +55,7 @@ class WeightStreamer {
 
   /// A graph that holds uses writes to the slots. Launch it on `stream` while the result lives, and
   /// it is ordered with the uses and replays on all other streams. This throws if the tag is paused
-  /// or a slot is in use. A program that has one stream and one thread can do without it.
+  /// or a slot is in use. A program with one stream can do without it, between uses.
   [[nodiscard]] LayerUse use_in_replay(typename B::Stream stream) {
     return LayerUse{impl_.use(detail::stream_handle<B>(stream), std::nullopt)};
   }

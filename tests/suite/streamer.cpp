@@ -104,6 +104,16 @@ TEST_CASE("a streamer's use waits for the use of its slot on another stream") {
   CHECK(rig.observer.saw(1));
 }
 
+TEST_CASE("a streamer works on the default stream") {
+  StreamerRig rig;
+  RealStreamer streamer = rig.make(7);
+  for (std::size_t i = 0; i < 6; ++i) {
+    const auto in_use = streamer.use({}, i);
+    const Bytes& wanted = rig.model.bytes[i];
+    CHECK(same_bytes(download(rig.gpu, streamer.data(i), wanted.size()), wanted));
+  }
+}
+
 TEST_CASE("one capture can use a streamer on two streams") {
   StreamerRig rig;
   RealStreamer streamer = rig.make(7);

@@ -12,7 +12,7 @@
 #include "vmm/detail/backup/copy_engine.hpp"
 #include "vmm/detail/backup/pinner.hpp"
 #include "vmm/detail/codec/layer_unpacking.hpp"
-#include "vmm/detail/codec/packing.hpp"
+#include "vmm/detail/codec/packing_codec.hpp"
 
 namespace vmm::detail {
 
