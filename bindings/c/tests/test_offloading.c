@@ -39,7 +39,7 @@ static void ranges_move_in_chunks(void) {
   const vmm_range middle = {(char*)data + 3 * MIB, 1};
   OK(vmm_resume_ranges(arena, &middle, 1, NULL));
   CHECK(stats_of(arena, NULL).resident_bytes == 2 * MIB);
-  if (backend == VMM_HOST) {
+  if (backend == VMM_HOST || strcmp(vmm_built_backend(), "cuda") == 0) {
     const void* view = NULL;
     size_t size = 0;
     OK(vmm_view_offloaded(arena, data, 6 * MIB, &view, &size));

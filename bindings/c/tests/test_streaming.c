@@ -30,20 +30,20 @@ static vmm_status create(vmm_arena* arena, const vmm_file* file, vmm_streamer** 
   return vmm_streamer_create(arena, "weights", layers, LAYERS, &options, streamer);
 }
 
-typedef struct model {
+typedef struct Model {
   vmm_arena* arena;
   vmm_streamer* streamer;
-} model;
+} Model;
 
-static model open_model(void) {
+static Model open_model(void) {
   const vmm_file file = {.struct_size = sizeof file, .path = "layers", .read = read_layers};
-  model opened = {open_arena(NULL), NULL};
+  Model opened = {open_arena(NULL), NULL};
   OK(create(opened.arena, &file, &opened.streamer));
   return opened;
 }
 
 static int check_a_pass(void* user) {
-  const model* m = user;
+  const Model* m = user;
   for (size_t i = 0; i < LAYERS; ++i) {
     const void* data = NULL;
     vmm_layer_use* use = NULL;
@@ -57,7 +57,7 @@ static int check_a_pass(void* user) {
 }
 
 static void layers_have_their_bytes_under_every_plan(void) {
-  model m = open_model();
+  Model m = open_model();
   size_t count = 0;
   OK(vmm_streamer_layer_count(m.streamer, &count));
   vmm_streaming_stats stats = {.struct_size = sizeof stats};
@@ -89,7 +89,7 @@ static void layers_have_their_bytes_under_every_plan(void) {
 }
 
 static void a_use_outlives_its_streamer_and_that_its_arena(void) {
-  const model m = open_model();
+  const Model m = open_model();
   vmm_arena_destroy(m.arena);
   vmm_layer_use* use = NULL;
   OK(vmm_streamer_use(m.streamer, NULL, 2, &use));
@@ -122,7 +122,7 @@ static int cancel(void* user) {
 }
 
 static void mistakes_are_refused(void) {
-  model m = open_model();
+  Model m = open_model();
   vmm_layer_use* use = NULL;
   vmm_streamer* other = NULL;
   const vmm_streamed_layer without_parts = {.size = 1, .part_count = 1};

@@ -63,6 +63,18 @@ def test_layers_have_their_bytes_in_any_order_and_under_any_budget(arena: vmm.Ar
     check_a_pass(streamer)
 
 
+@pytest.mark.gpu
+def test_layers_have_their_bytes_on_a_gpu_before_and_after_a_pause() -> None:
+    arena, other_arena = vmm.Arena(backend="gpu"), vmm.Arena(backend="gpu")
+    streamer = stream(arena, speeds=None)
+    for layer in (0, 1, 3, 2):
+        with streamer.use(0, layer):
+            copy = stream(other_arena, [layer_of(streamer.data(layer))])
+        assert copy.read(0) == WEIGHTS[layer]
+        arena.pause()
+        arena.resume()
+
+
 def test_parts_come_from_memory_and_from_files(arena: vmm.Arena, tmp_path: Path) -> None:
     buffer, path = arena.allocate(8), tmp_path / "weights"
     buffer.write(b"deviceXY")
