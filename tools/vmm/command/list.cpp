@@ -27,6 +27,7 @@ std::string json_of(const GpuReport& gpu) {
       .add("resident_bytes", gpu.resident)
       .add("unpausable_bytes", gpu.unpausable)
       .add("paused_bytes", gpu.paused)
+      .add("offloaded_bytes", gpu.offloaded)
       .add("wanted_bytes", gpu.wanted)
       .object();
 }
@@ -46,6 +47,8 @@ std::string json_of(const Report& report) {
       .add("resident_bytes", report.sum(&GpuReport::resident))
       .add("unpausable_bytes", report.sum(&GpuReport::unpausable))
       .add("paused_bytes", report.sum(&GpuReport::paused))
+      .add("offloaded_bytes", report.sum(&GpuReport::offloaded))
+      .add("overflow_bytes", report.overflow)
       .add("host_bytes", report.host)
       .add("disk_bytes", report.disk)
       .add("waited_seconds", seconds_text(report.waited + report.current_wait))

@@ -18,10 +18,11 @@ constexpr std::string_view usage = R"(Lets any CUDA program sleep, wake and shar
       --idle TIME          sleep after this long with no use, such as 30s or 5m
       --deep-idle TIME     give back the context too after this long with no use
       --limit SIZE         the most memory on each GPU, for all its processes, such as 20g
+      --overflow SIZE      this much host memory stands in for what each GPU lacks
       --priority N         a higher one takes memory from busy programs too; by default 0
       --minimum-stay TIME  keep the memory for this long after getting it; by default 0
       --timeout TIME       how long a call waits for room; by default it never fails
-      --max-host SIZE      the most host memory for the backups of each process, for each GPU
+      --max-host SIZE      the most host memory for backups and overflow, for each process and GPU
       --spill DIRECTORY    where backups go that do not fit in host memory
       --log FILE           append a line of JSON for each event; - is standard error
   vmm ps [--json]          list the processes

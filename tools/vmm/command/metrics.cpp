@@ -32,8 +32,11 @@ class MetricsPrinter {
     of_gpus("vmm_resident_bytes", "On the GPU, without the context.", &GpuReport::resident);
     of_gpus("vmm_unpausable_bytes", "Resident, and left there by a sleep.", &GpuReport::unpausable);
     of_gpus("vmm_paused_bytes", "Given back, and needed again by a wake.", &GpuReport::paused);
+    of_gpus("vmm_offloaded_bytes", "In host memory, at its own addresses.", &GpuReport::offloaded);
     of_gpus("vmm_wanted_bytes", "What it is waiting for.", &GpuReport::wanted);
     of_gpus("vmm_limit_bytes", "Shared by the processes of its program.", &GpuReport::limit);
+    of_processes("vmm_overflow_bytes", "The most that its program may offload from each GPU.",
+                 &Report::overflow);
     of_processes("vmm_host_bytes", "Backups in host memory.", &Report::host);
     of_processes("vmm_disk_bytes", "Backups on disk.", &Report::disk);
     of_processes("vmm_current_wait_seconds", "How long it has been waiting for room, or 0.",
@@ -44,6 +47,8 @@ class MetricsPrinter {
     of_processes("vmm_turns_total", "Times it got memory after waiting for it.", &Report::turns);
     of_processes("vmm_given_bytes_total", "Given back by sleeps.", &Report::bytes_given);
     of_processes("vmm_restored_bytes_total", "Brought back by wakes.", &Report::bytes_restored);
+    of_processes("vmm_moved_bytes_total", "Moved between a GPU and its overflow.",
+                 &Report::bytes_moved);
   }
 
  private:

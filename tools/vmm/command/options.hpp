@@ -2,6 +2,8 @@
 
 // How the subcommands read their options, and the kinds of values that those have.
 
+#include <unistd.h>
+
 #include <charconv>
 #include <filesystem>
 #include <functional>
@@ -39,6 +41,13 @@ inline int parse_integer(std::string_view text) {
 
 inline std::size_t parse_limit(const std::string& text) {
   return text == "none" ? unlimited : parse_size(text);
+}
+
+inline std::size_t parse_overflow(const std::string& text) {
+  const std::size_t bytes = parse_size(text);
+  const auto of_host = static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES) * ::getpagesize());
+  if (bytes <= of_host) return bytes;
+  throw std::invalid_argument{"this machine has only " + format_size(of_host) + " of host memory"};
 }
 
 inline bool is_name(std::string_view text) {

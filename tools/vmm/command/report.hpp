@@ -23,15 +23,19 @@ struct GpuReport {
         unpausable(device.unpausable),
         resident(device.pausable + unpausable),
         paused(device.paused),
+        offloaded(device.offloaded),
         wanted(device.is_waiting() ? device.wanted.load() : 0) {}
 
-  [[nodiscard]] bool is_used() const { return resident != 0 || paused != 0 || wanted != 0; }
+  [[nodiscard]] bool is_used() const {
+    return resident != 0 || paused != 0 || offloaded != 0 || wanted != 0;
+  }
 
   std::string uuid;
   std::uint64_t limit;
   std::uint64_t unpausable;
   std::uint64_t resident;
   std::uint64_t paused;
+  std::uint64_t offloaded;
   std::uint64_t wanted;
 };
 
@@ -43,12 +47,14 @@ struct Report {
         state(state_of(process)),
         is_held(process.status->is_held),
         priority(process.status->priority),
+        overflow(process.status->overflow),
         host(process.status->host_bytes),
         disk(process.status->disk_bytes),
         sleeps(process.status->sleeps),
         turns(process.status->turns),
         bytes_given(process.status->bytes_given),
         bytes_restored(process.status->bytes_restored),
+        bytes_moved(process.status->bytes_moved),
         waited(process.status->waited),
         current_wait(current_wait_of(*process.status)) {
     for (const DeviceStatus& device : process.status->devices) {
@@ -79,12 +85,14 @@ struct Report {
   int priority;
   std::vector<GpuReport> gpus;      ///< Those on which it has memory, or waits for some.
   std::uint64_t limit = unlimited;  ///< The smallest on those, or on all if there are none.
+  std::uint64_t overflow;
   std::uint64_t host;
   std::uint64_t disk;
   std::uint64_t sleeps;
   std::uint64_t turns;
   std::uint64_t bytes_given;
   std::uint64_t bytes_restored;
+  std::uint64_t bytes_moved;
   Duration waited;  ///< In the waits that have ended.
   Duration current_wait;
 

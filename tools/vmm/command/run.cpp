@@ -28,6 +28,7 @@ Settings take_options(Arguments& arguments) {
                             {"--idle", store_in(settings.idle, parse_duration)},
                             {"--deep-idle", store_in(settings.deep_idle, parse_duration)},
                             {"--limit", store_in(settings.limit, parse_limit)},
+                            {"--overflow", store_in(settings.overflow, parse_overflow)},
                             {"--priority", store_in(settings.priority, parse_integer)},
                             {"--minimum-stay", store_in(settings.minimum_stay, parse_duration)},
                             {"--timeout",
@@ -40,6 +41,8 @@ Settings take_options(Arguments& arguments) {
                         }};
   options.take_from_front(arguments);
   if (arguments.empty()) throw UsageError{"run needs a program"};
+  if (settings.overflow > settings.max_host)
+    throw UsageError{"--overflow counts against --max-host, so it cannot be larger"};
   if (settings.name.empty()) {
     const std::string file = Path{arguments[0]}.filename();
     settings.name = is_name(file) ? file : "program";

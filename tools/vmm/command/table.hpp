@@ -40,6 +40,7 @@ inline std::vector<std::string> cells_of(const Report& report) {
           format_size(report.sum(&GpuReport::resident)),
           format_size(report.sum(&GpuReport::unpausable)),
           format_size(report.sum(&GpuReport::paused)),
+          format_size(report.sum(&GpuReport::offloaded)),
           format_size(report.host),
           format_size(report.disk),
           format_duration(report.waited + report.current_wait),
@@ -50,8 +51,8 @@ inline std::vector<std::string> cells_of(const Report& report) {
 /// The names are aligned on the left, and all else on the right.
 inline std::vector<std::string> table_of(const std::vector<Report>& reports) {
   std::vector<std::vector<std::string>> rows{{"NAME", "PID", "GPU", "STATE", "PRIORITY", "LIMIT",
-                                              "RESIDENT", "UNPAUSABLE", "PAUSED", "HOST", "DISK",
-                                              "WAITED", "SLEEPS", "TURNS"}};
+                                              "RESIDENT", "UNPAUSABLE", "PAUSED", "OFFLOADED",
+                                              "HOST", "DISK", "WAITED", "SLEEPS", "TURNS"}};
   for (const Report& report : reports) rows.push_back(cells_of(report));
   std::vector<std::string> lines(rows.size());
   for (std::size_t column = 0; column < rows.front().size(); ++column) {

@@ -41,6 +41,11 @@ struct MemoryFigures {
   [[nodiscard]] MemoryFigures with_limit(std::uint64_t limit, std::uint64_t charged) const {
     return {.free = std::min(free, excess(limit, charged)), .total = std::min(total, limit)};
   }
+
+  /// `offloaded` is by all processes that share the overflow. It comes after the limit.
+  [[nodiscard]] MemoryFigures with_overflow(std::uint64_t overflow, std::uint64_t offloaded) const {
+    return {.free = free + excess(overflow, offloaded), .total = total + overflow};
+  }
 };
 
 }  // namespace vmm::run

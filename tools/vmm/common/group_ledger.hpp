@@ -40,10 +40,10 @@ struct ChangedSettings {
   ChangedSetting<int> priority;
 };
 
-/// What the processes of a group have charged to their limit, on each device, and their changed
-/// settings. It is a file in the registry with a row of counters for each member, and outlives its
-/// removal. Nobody waits for a lock to change a counter, so a member can be killed or stopped at
-/// any instant. It is thread-safe.
+/// What the processes of a group have charged to their limit and their overflow, on each device,
+/// and their changed settings. It is a file in the registry with a row of counters for each member,
+/// and outlives its removal. Nobody waits for a lock to change a counter, so a member can be killed
+/// or stopped at any instant. It is thread-safe.
 class GroupLedger {
  public:
   /// Joins at the first call in each process, and never leaves. A process has one group.
@@ -89,6 +89,11 @@ class GroupLedger {
       if (table_.keys.at(column).compare_exchange_strong(found, key) || found == key) return column;
     }
     throw std::runtime_error{"the processes that share the limit see more than 64 devices"};
+  }
+
+  /// The column of the host memory that stands in for a device's.
+  [[nodiscard]] std::size_t overflow_column_of(const Uuid& uuid) {
+    return column_of(Uuid{"host " + std::string{uuid.view()}});
   }
 
   /// Members look after they have added, so together they never go over. They look before too, so

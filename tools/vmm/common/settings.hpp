@@ -20,6 +20,7 @@ struct Settings {
   std::string spill;  ///< The directory for backups that exceed `max_host`, or empty.
   std::string log;    ///< The file for events, or empty.
   std::size_t limit = unlimited;
+  std::size_t overflow = 0;  ///< The host memory that may stand in for each device's.
   std::size_t max_host = unlimited;
   int priority = 0;
   Duration idle = forever;
@@ -68,6 +69,7 @@ struct Settings {
     visit("VMM_RUN_SPILL", self.spill);
     visit("VMM_RUN_LOG", self.log);
     visit("VMM_RUN_LIMIT", self.limit);
+    visit("VMM_RUN_OVERFLOW", self.overflow);
     visit("VMM_RUN_MAX_HOST", self.max_host);
     visit("VMM_RUN_PRIORITY", self.priority);
     visit("VMM_RUN_IDLE", self.idle);

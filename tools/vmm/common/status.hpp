@@ -18,7 +18,7 @@
 namespace vmm::run {
 
 /// Of `Status`, and of the messages in channel.hpp. Processes with another are refused.
-inline constexpr std::uint32_t format_version = 3;
+inline constexpr std::uint32_t format_version = 4;
 inline constexpr int max_devices = 32;
 
 /// Text of at most `Size - 1` bytes, which can be shared.
@@ -51,6 +51,8 @@ struct DeviceStatus {
   std::atomic<std::uint64_t> pausable;    ///< Resident, and given back by a sleep.
   std::atomic<std::uint64_t> unpausable;  ///< Resident, and not.
   std::atomic<std::uint64_t> paused;
+  std::atomic<std::uint64_t>
+      offloaded;  ///< In host memory at its own addresses, and in none above.
 
   // A wait for room.
   std::atomic<std::uint64_t> wanted;
@@ -70,6 +72,7 @@ struct Status : StatusHeader {
   LifeSign life;
   std::atomic<Time> heartbeat;  ///< It is renewed at every `publishing_interval`.
   std::uint64_t pid_namespace = 0;
+  std::uint64_t overflow = 0;
   std::atomic<std::int32_t> priority;
   std::atomic<State> state;
   std::atomic<bool> is_held;  ///< It does not wake until a command tells it to.
@@ -85,6 +88,8 @@ struct Status : StatusHeader {
   std::atomic<std::uint64_t> turns;   ///< The times it got memory after waiting for others.
   std::atomic<std::uint64_t> bytes_given;
   std::atomic<std::uint64_t> bytes_restored;
+  std::atomic<std::uint64_t>
+      bytes_moved;               ///< Between a device and its overflow, in either direction.
   std::atomic<Duration> waited;  ///< In the waits for room that have ended.
 
   std::array<DeviceStatus, max_devices> devices;

@@ -70,13 +70,26 @@ std::size_t limit_of_device(std::size_t option, std::string_view name, const Uui
 }
 
 /// The process need not have started CUDA. It takes no lock, since it may be a forked child.
-MemoryFigures figures_for_program(MemoryFigures real, std::string_view name) {
+template <class Info>
+void correct_for_program(Info& info, std::string_view name) {
   const Settings own = Settings::from_environment();
   const Uuid uuid{std::string{name}.replace(0, 3, "GPU")};  // It may be "MIG".
   GroupLedger& ledger = GroupLedger::of(Token{own.group});
   const std::size_t limit = limit_of_device(ledger.changes().limit.value_or(own.limit), name, uuid);
-  return real.with_turns(list_processes(), uuid)
-      .with_limit(limit, ledger.charged(ledger.column_of(uuid)));
+  MemoryFigures shown = MemoryFigures{info.free, info.total}
+                            .with_turns(list_processes(), uuid)
+                            .with_limit(limit, ledger.charged(ledger.column_of(uuid)));
+  // What the driver reserves is neither used nor free, and is no part of a limit.
+  const bool is_limited = shown.total < info.total;
+  const Bytes reserved = is_limited ? 0 : excess(info.total, info.used + info.free);
+  if constexpr (requires { info.reserved; }) {
+    if (is_limited) info.reserved = 0;
+  }
+  if (own.overflow != 0)
+    shown = shown.with_overflow(own.overflow, ledger.charged(ledger.overflow_column_of(uuid)));
+  info.used = excess(shown.total - reserved, shown.free);
+  info.free = shown.free;
+  info.total = shown.total;
 }
 
 template <class Info>
@@ -89,15 +102,7 @@ int get_memory_info(const char* name, void* device, Info* info) noexcept try {
           nvml_success) {
     return result;
   }
-  const MemoryFigures shown = figures_for_program({info->free, info->total}, text.data());
-  if (shown.total < info->total) {
-    info->used = shown.total - shown.free;
-    if constexpr (requires { info->reserved; }) info->reserved = 0;
-  } else {
-    info->used = excess(info->used + info->free, shown.free);
-  }
-  info->free = shown.free;
-  info->total = shown.total;
+  correct_for_program(*info, text.data());
   return result;
 } catch (const std::exception&) {
   return nvml_unknown_error;

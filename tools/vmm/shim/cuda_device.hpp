@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -10,11 +12,14 @@
 #include <string>
 
 #include "common/cuda_devices.hpp"
+#include "common/free_memory.hpp"
+#include "common/listing_cache.hpp"
 #include "common/registry.hpp"
 #include "shim/cuda_libraries.hpp"
 #include "shim/libvmm_references.hpp"
 #include "shim/limit.hpp"
 #include "shim/model/side_stream.hpp"
+#include "shim/overflow_limit.hpp"
 
 namespace vmm::run {
 
@@ -29,11 +34,11 @@ inline constexpr std::array<const char*, 3> pausable_tags{pausable_tag, no_rdma_
 /// Waits until another process has released more memory. False if no more is coming.
 using WaitForPiece = std::function<bool()>;
 
-/// One GPU as this process uses it: its arena, its limit and its counters. It is thread-safe.
+/// One GPU as this process uses it: its arena, its limits and its counters. It is thread-safe.
 class Device {
  public:
   Device(int ordinal, DeviceStatus& status)
-      : ordinal_(ordinal), limit_(ordinal, status), status_(status) {
+      : ordinal_(ordinal), limit_(ordinal, status), overflow_(status), status_(status) {
     status_.uuid = read_uuid();
     check(REAL(cuDeviceTotalMem)(&total_bytes_, ordinal), "cuDeviceTotalMem");
     page_size_ = read_page_size();
@@ -42,9 +47,13 @@ class Device {
   [[nodiscard]] int ordinal() const noexcept { return ordinal_; }
   [[nodiscard]] Limit& limit() noexcept { return limit_; }
   [[nodiscard]] const Limit& limit() const noexcept { return limit_; }
+  [[nodiscard]] OverflowLimit& overflow() noexcept { return overflow_; }
+  [[nodiscard]] const OverflowLimit& overflow() const noexcept { return overflow_; }
   [[nodiscard]] DeviceStatus& status() const noexcept { return status_; }
 
   [[nodiscard]] std::size_t total_bytes() const noexcept { return total_bytes_; }
+  /// With the overflow.
+  [[nodiscard]] std::size_t capacity() const noexcept { return total_bytes_ + overflow_.bytes(); }
   /// Zero if the device has no virtual memory management.
   [[nodiscard]] std::size_t page_size() const noexcept { return page_size_; }
 
@@ -101,11 +110,47 @@ class Device {
     status_.pausable = status_.paused = 0;
   }
 
-  /// Throws as an allocation of `bytes` would now, before the first of its many parts is taken.
-  void check_room_for(std::size_t bytes) {
+  /// Throws as an allocation of `size` would now, before the first of its many parts is taken.
+  /// Returns how much of it would be on the device.
+  std::size_t check_room_for(std::size_t size) {
+    const std::size_t bytes = size - bytes_to_offload(size, page_size_);
     limit_.charge(bytes);
     limit_.uncharge(bytes);
     if (bytes > (arena_ != nullptr ? free_bytes() : total_bytes_)) throw Shortage{ordinal_, bytes};
+    return bytes;
+  }
+
+  /// With an overflow, a large allocation is made of chunks of this size, which move one by one. A
+  /// KV cache is in use at hundreds of places, and each of them keeps a whole chunk on the device.
+  [[nodiscard]] std::size_t movable_chunk_size() const noexcept {
+    return std::clamp(std::bit_floor(total_bytes_ / 2048), 2 * page_size_, 16 * page_size_);
+  }
+
+  /// What a program with an overflow leaves free, for the driver's own needs.
+  [[nodiscard]] std::size_t headroom() const noexcept {
+    return std::min(total_bytes_ / 32, std::size_t{512} << 20U);
+  }
+
+  /// What would be free if the other programs had given all that they can.
+  [[nodiscard]] std::size_t attainable_bytes() const {
+    const MemoryFigures real{free_bytes(), total_bytes_};
+    return real.with_turns(*ListingCache::current(), status_.uuid).free;
+  }
+
+  /// How much more the program can have on the device itself, if it leaves `kept` bytes free.
+  [[nodiscard]] std::size_t room(std::size_t kept) const {
+    return std::min(excess(attainable_bytes(), kept), limit_.left());
+  }
+
+  /// How much of the end of a new allocation goes to the host: what would not fit even if the other
+  /// programs gave their memory. The rest is a multiple of `chunk_size`, or else all of it.
+  [[nodiscard]] std::size_t bytes_to_offload(std::size_t size, std::size_t chunk_size) {
+    // Only an arena can offload, and PyTorch makes its first handles before it has a context.
+    if (overflow_.bytes() == 0 || page_size_ == 0 || open_arena_and_context() == nullptr) return 0;
+    const std::size_t fitting = room(size > page_size_ ? headroom() : 0);
+    if (size <= fitting) return 0;
+    const std::size_t least_on_device = round_up(excess(size, overflow_.left()), chunk_size);
+    return excess(size, std::max(fitting - fitting % chunk_size, least_on_device));
   }
 
   [[nodiscard]] bool is_paused() const {
@@ -197,6 +242,7 @@ class Device {
     const std::size_t bytes = statistics().paused_bytes;
     vmm_resume_options options{};
     options.struct_size = sizeof options;
+    options.keep_offloaded = true;
     options.user = const_cast<WaitForPiece*>(&wait_for_piece);
     if (wait_for_piece) {
       options.wait_for_room = [](void* user) { return (*static_cast<WaitForPiece*>(user))(); };
@@ -284,6 +330,7 @@ class Device {
 
   const int ordinal_;
   Limit limit_;
+  OverflowLimit overflow_;
   DeviceStatus& status_;
   std::size_t total_bytes_ = 0;
   std::size_t page_size_ = 0;

@@ -43,16 +43,24 @@ struct Failure : std::runtime_error {
   CUresult code;
 };
 
-/// The device lacks the room, which other programs may be able to give.
-struct Shortage : Failure {
-  Shortage(int ordinal, std::size_t needed)
-      : Failure(CUDA_ERROR_OUT_OF_MEMORY, "there is no room for " + format_size(needed) +
-                                              " on device " + std::to_string(ordinal)),
-        device(ordinal),
-        bytes(needed) {}
+/// A device or its limit lacks the room, which the program may be able to make by offloading.
+struct OutOfRoom : Failure {
+  OutOfRoom(int ordinal, std::size_t needed, const std::string& message)
+      : Failure(CUDA_ERROR_OUT_OF_MEMORY, message), device(ordinal), bytes(needed) {}
 
   int device;
   std::size_t bytes;
+  /// All that the call has asked for, with any part that would have been offloaded.
+  std::size_t requested_bytes = bytes;
+};
+
+/// The device itself lacks the room, which other programs may be able to give.
+struct Shortage : OutOfRoom {
+  Shortage(int ordinal, std::size_t needed)
+      : OutOfRoom(ordinal, needed,
+                  "there is no room for " + format_size(needed) + " on device " +
+                      std::to_string(ordinal)) {}
+
   bool is_from_plain_allocation = false;  ///< The call is `cuMemAlloc`.
 };
 

@@ -14,6 +14,7 @@
 #include "shim/cuda_waiting_call.hpp"
 #include "shim/gate.hpp"
 #include "shim/model/objects.hpp"
+#include "shim/overflow/mover.hpp"
 #include "shim/steering.hpp"
 
 namespace vmm::run {
@@ -33,6 +34,7 @@ class Program {
     own.pid = ::getpid();
     own.heartbeat = now();
     own.pid_namespace = own_pid_namespace();
+    own.overflow = settings().overflow;
     own.name = Name{settings().name};
     own.group = Token{settings().group};
     int count = 0;
@@ -55,19 +57,20 @@ class Program {
   [[nodiscard]] bool has_arena() const { return std::ranges::any_of(devices_, &Device::arena); }
 
   /// Makes a call once what it needs is there. If it throws `Shortage`, it is made again when
-  /// other programs have given room.
+  /// other programs have given room. With an overflow, it is also made again when the program's own
+  /// memory has moved to suit it.
   template <class Call>
   void run(Need need, Call call) {
-    std::optional<Shortage> shortage;
-    try {
-      if (const Gate::Pass pass{gate, need}) return call();
-    } catch (const Shortage& caught) {
-      shortage = caught;
+    while (true) {
+      const Mover::Counts before = mover.counts();
+      try {
+        return run_in_turn(need, call);
+      } catch (const OutOfRoom& lack) {
+        if (!mover.make_room(device(lack.device), lack.requested_bytes, before)) throw;
+      } catch (const IsOffloaded& memory) {
+        if (!mover.bring_back(device(memory.device), memory.ranges, before)) throw;
+      }
     }
-    // The CUDA runtime inside libvmm makes a few calls through the shim's exports.
-    if (Sleeper::is_at_work_on_this_thread()) return call();
-    WaitingCall{gate, sleeper, participant, objects, need, std::move(shortage)}.make(
-        std::ref(call));
   }
 
   /// Call it inside the gate, before a context is destroyed or reset.
@@ -81,6 +84,22 @@ class Program {
   Objects objects{devices_};
   Participant participant{registration, devices_};
   Sleeper sleeper{gate, devices_, objects, participant};
+  Mover mover{gate, sleeper, objects, registration.status()};
+
+ private:
+  template <class Call>
+  void run_in_turn(Need need, Call& call) {
+    std::optional<Shortage> shortage;
+    try {
+      if (const Gate::Pass pass{gate, need}) return call();
+    } catch (const Shortage& caught) {
+      shortage = caught;
+    }
+    // The CUDA runtime inside libvmm makes a few calls through the shim's exports.
+    if (Sleeper::is_at_work_on_this_thread()) return call();
+    WaitingCall{gate, sleeper, participant, objects, need, std::move(shortage)}.make(
+        std::ref(call));
+  }
 };
 
 }  // namespace vmm::run

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <exception>
 #include <functional>
 #include <numeric>
 #include <optional>
@@ -103,6 +104,27 @@ class SleepSteps {
     const std::uint64_t bytes = std::reduce(paused.begin(), paused.end());
     status_.bytes_restored += bytes;
     log_event("wake", {{"bytes", bytes}, {"seconds", now() - start}});
+  }
+
+  /// Runs `move`, which takes mappings away, and then puts those back. The devices must be idle. If
+  /// a mapping finds no room the program is asleep, and its next call puts all back.
+  void remap(const std::function<void()>& move) {
+    const AtEnd published{[&] { publish(); }};
+    std::exception_ptr error;
+    try {
+      move();
+    } catch (const std::exception&) {
+      error = std::current_exception();
+    }
+    try {
+      // A move that cannot be undone leaves its tag paused.
+      if (error) std::ranges::for_each(devices_, [](const Device& each) { each.resume(); });
+      objects_.put_mappings_back();
+    } catch (...) {
+      status_.state = State::asleep;
+      throw;
+    }
+    if (error) std::rethrow_exception(error);
   }
 
   /// After all memory has been released.

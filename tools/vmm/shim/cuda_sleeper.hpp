@@ -164,6 +164,12 @@ class Sleeper {
     });
   }
 
+  /// The same for work that moves memory, unless the program sleeps.
+  void while_remapping(const SleepTerms& terms, const std::function<void()>& move) {
+    const auto is_wanted = [&] { return steps_.state() == State::awake && terms.is_wanted(); };
+    once_drained(Need::progress, {is_wanted, terms.give_up_at}, [&] { steps_.remap(move); });
+  }
+
   /// For a thread that calls the program's libraries: an exit waits a while for the result's end.
   [[nodiscard]] std::shared_ptr<void> delay_exit() const { return exit_delays_; }
 

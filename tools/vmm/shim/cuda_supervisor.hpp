@@ -11,6 +11,7 @@
 
 #include "shim/cuda_idle_watch.hpp"
 #include "shim/cuda_program.hpp"
+#include "shim/overflow/overflow_watch.hpp"
 #include "shim/signals.hpp"
 #include "shim/turns/backup_preparer.hpp"
 #include "shim/turns/cache_watch.hpp"
@@ -19,7 +20,7 @@
 namespace vmm::run {
 
 /// The threads that keep the process in the registry, answer other processes, put an idle program
-/// to sleep, and get ready for hand-overs.
+/// to sleep, get ready for hand-overs, and bring offloaded memory back once it is in use.
 class Supervisor {
  public:
   explicit Supervisor(Program& program) : program_(program) {
@@ -30,6 +31,7 @@ class Supervisor {
         program_.registration.publish();
         start_detached_thread([this] { watch_idleness(); });
         start_detached_thread([this] { watch_neighbours(); });
+        if (settings().overflow != 0) start_detached_thread([this] { watch_overflow(); });
       } catch (...) {
         return published.set_exception(std::current_exception());
       }
@@ -104,6 +106,15 @@ class Supervisor {
     IdleWatch idleness{program_};
     for (; !program_.sleeper.is_exiting(); std::this_thread::sleep_for(publishing_interval)) {
       idleness.look();
+    }
+  }
+
+  void watch_overflow() {
+    OverflowWatch overflow{program_};
+    for (;; std::this_thread::sleep_for(publishing_interval)) {
+      const std::shared_ptr<void> exit_delay = program_.sleeper.delay_exit();
+      if (program_.sleeper.is_exiting()) return;
+      overflow.look();
     }
   }
 

@@ -14,7 +14,7 @@ namespace vmm::run {
 class Limit {
  public:
   Limit(int ordinal, DeviceStatus& status)
-      : in_variables_(Settings::limit_in_variables(ordinal)), status_(status) {}
+      : ordinal_(ordinal), in_variables_(Settings::limit_in_variables(ordinal)), status_(status) {}
 
   /// It may be `unlimited`, and can change at any time.
   [[nodiscard]] std::size_t bytes() const noexcept {
@@ -35,6 +35,10 @@ class Limit {
 
   [[nodiscard]] std::size_t charged_by_group() const { return ledger_.charged(column()); }
 
+  [[nodiscard]] std::size_t left() const {
+    return bytes() == unlimited ? unlimited : excess(bytes(), charged_by_group());
+  }
+
  private:
   static constexpr std::size_t unknown = unlimited;
 
@@ -44,10 +48,11 @@ class Limit {
     return column_;
   }
 
-  [[nodiscard]] static Failure exceeded_by(std::size_t bytes) {
-    return {CUDA_ERROR_OUT_OF_MEMORY, format_size(bytes) + " would exceed the limit"};
+  [[nodiscard]] OutOfRoom exceeded_by(std::size_t bytes) const {
+    return {ordinal_, bytes, format_size(bytes) + " would exceed the limit"};
   }
 
+  const int ordinal_;
   const std::size_t in_variables_;
   const std::size_t in_option_ = settings().limit;
   DeviceStatus& status_;

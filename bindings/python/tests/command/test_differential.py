@@ -65,6 +65,21 @@ def test_a_random_program_sees_two_devices_without_peer_access():
     check_agreement(2, options, VMM_CUDA_STAND_IN_DEVICES="2", VMM_CUDA_STAND_IN_PEERS="0")
 
 
+@takes_its_time
+def test_a_random_program_sees_the_driver_while_its_memory_overflows(tmp_path):
+    log = tmp_path / "log"
+    options = ["--limit=96m", "--overflow=2g", f"--log={log}"]
+    beyond_the_limit = ["allocate_large:*", "export_large_handle"]  # Not all of them can overflow.
+    for seed in seeds(3):
+        arguments = [str(seed), f"--steps={STEPS or 150}", "--without", *beyond_the_limit]
+        with Machine() as machine:
+            plain = runs.run(arguments, machine.environment)
+            ours = runs.run_with_sleeps(arguments, machine.environment, COMMAND, options)
+        if complaints := runs.complaints({"plain": plain, "with an overflow": ours}):
+            pytest.fail(f"python -m differential {' '.join(arguments)}\n{complaints}", False)
+    assert re.search(r'"offloaded_bytes": ?[1-9]', log.read_text())
+
+
 def test_the_differences_that_are_allowed_are_those_of_the_manual():
     manual = (HERE.parents[3] / "docs/command.md").read_text()
     section = manual.split("\n## Differences from the driver\n")[1].split("\n## ")[0]

@@ -13,6 +13,7 @@ RUN_OPTIONS = {
     "--deep-idle": "never",
     "--log": "-",
     "--limit": "20g",
+    "--overflow": "256m",
     "--priority": "-1",
     "--minimum-stay": "200ms",
     "--timeout": "1.5m",
@@ -27,6 +28,8 @@ JSON_TYPES = {
     "resident_bytes": int,
     "unpausable_bytes": int,
     "paused_bytes": int,
+    "offloaded_bytes": int,
+    "overflow_bytes": int,
     "host_bytes": int,
     "disk_bytes": int,
     "id": str,
@@ -45,6 +48,7 @@ GPU_KEYS = {
     "resident_bytes",
     "unpausable_bytes",
     "paused_bytes",
+    "offloaded_bytes",
     "wanted_bytes",
 }
 

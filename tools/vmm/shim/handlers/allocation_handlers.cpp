@@ -1,6 +1,7 @@
 // Plain, pitched and managed allocations, frees, and the figures that a program sizes itself by.
 
 #include <algorithm>
+#include <limits>
 #include <optional>
 
 #include "common/free_memory.hpp"
@@ -100,6 +101,8 @@ CUresult get_memory_info(Program& program, const DriverCall& call) {
       MemoryFigures{free, total}.with_turns(*ListingCache::current(), device.status().uuid);
   if (const Limit& limit = device.limit(); limit.bytes() != unlimited)
     shown = shown.with_limit(limit.bytes(), limit.charged_by_group());
+  if (const OverflowLimit& overflow = device.overflow(); overflow.bytes() != 0)
+    shown = shown.with_overflow(overflow.bytes(), overflow.charged_by_group());
   if (auto* place = call.get<std::size_t*>(0)) *place = shown.free;
   if (auto* place = call.get<std::size_t*>(1)) *place = shown.total;
   return CUDA_SUCCESS;
@@ -110,8 +113,10 @@ template <class Size>
 CUresult get_total_memory(Program& program, const DriverCall& call) {
   call.pass_on();
   auto& total = call.result<Size>(0);
-  const std::size_t limit = program.device(call.get<int>(1)).limit().bytes();
-  if (limit < total) total = static_cast<Size>(limit);
+  const Device& device = program.device(call.get<int>(1));
+  const std::size_t shown =
+      std::min<std::size_t>(total, device.limit().bytes()) + device.overflow().bytes();
+  total = static_cast<Size>(std::min<std::size_t>(shown, std::numeric_limits<Size>::max()));
   return CUDA_SUCCESS;
 }
 

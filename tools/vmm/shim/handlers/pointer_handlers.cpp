@@ -19,11 +19,28 @@ void write_to(void* data, T value) {
   std::memcpy(data, &value, sizeof value);
 }
 
+/// Writes an attribute that the driver gives differently for memory that is offloaded.
+void hide_offloading(const Device& device, const Buffer& buffer, CUpointer_attribute attribute,
+                     void* data) {
+  switch (attribute) {
+    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: return write_to<unsigned>(data, CU_MEMORYTYPE_DEVICE);
+    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: return write_to(data, buffer.device);
+    case CU_POINTER_ATTRIBUTE_HOST_POINTER: return write_to<void*>(data, nullptr);
+    case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE:
+      return write_to<unsigned>(
+          data, buffer.kind == Buffer::Kind::plain
+                    ? device.has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)
+                    : buffer.is_rdma_capable);
+    default: return;
+  }
+}
+
 /// Writes an attribute in which the driver's answer would be wrong.
 void correct(const Device& device, const Buffer& buffer, CUpointer_attribute attribute,
              void* data) {
   const bool is_mapped = buffer.kind == Buffer::Kind::mapped;
   const bool is_plain = buffer.kind == Buffer::Kind::plain;
+  if (device.status().offloaded != 0) hide_offloading(device, buffer, attribute, data);
   switch (attribute) {
     case CU_POINTER_ATTRIBUTE_BUFFER_ID: return write_to(data, buffer.id);
     case CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID: return write_to(data, buffer.block_id);
@@ -66,7 +83,10 @@ CUresult ask_about(const Program& program, const DriverCall& call, std::size_t i
 
 /// It is how a program prepares memory for a network card.
 void set_synchronizes_copies(Program& program, Buffer buffer, bool synchronizes) {
-  if (synchronizes) program.objects.share(buffer.range);
+  if (synchronizes) {
+    program.objects.require_on_device(buffer.range);
+    program.objects.share(buffer.range);
+  }
   buffer.synchronizes_copies = synchronizes;
   program.objects.set_synchronizes_copies(buffer);
 }
@@ -80,6 +100,8 @@ CUresult get_attribute(Program& program, const DriverCall& call) {
     set_synchronizes_copies(program, *buffer, true);
     return CUDA_SUCCESS;
   }
+  if (buffer && attribute == CU_POINTER_ATTRIBUTE_HOST_POINTER && settings().overflow != 0)
+    return call.forward_with(2, 0);  // Device memory has none, as a null pointer has none.
   const CUresult result = ask_about(program, call, 2, buffer);
   if (result == CUDA_SUCCESS && buffer)
     correct(program.device(buffer->device), *buffer, attribute, call.get<void*>(0));

@@ -14,6 +14,7 @@ CUresult get_ipc_handle(Program& program, const DriverCall& call) {
   if (!buffer) return call.forward();  // The driver refuses all else that the shim has mapped.
   auto& result = call.result<CUipcMemHandle>(0);
   current_device();  // It throws if the thread has no context.
+  program.objects.require_on_device(buffer->block);
   program.objects.share(buffer->range);
   result =
       std::bit_cast<CUipcMemHandle>(IpcHandle{.owner = Token{program.registration.id()},
@@ -87,6 +88,7 @@ CUresult share_range(Program& program, const DriverCall& call) {
   const std::optional<Buffer> buffer = program.objects.find_allocation(range.start);
   if (buffer ? buffer->kind == Refused : program.objects.owns({range.start, 1}))
     return CUDA_ERROR_INVALID_VALUE;
+  program.objects.require_on_device(range);
   call.pass_on();
   program.objects.share(range);
   return CUDA_SUCCESS;

@@ -29,8 +29,8 @@ class Allocations {
   using AskDriver = std::function<CUresult()>;
   using AllocateInDriver = std::function<CUresult(CUdeviceptr& address)>;
 
-  Allocations(const Contexts& contexts, const Captures& captures) noexcept
-      : contexts_(contexts), captures_(captures) {}
+  Allocations(const Contexts& contexts, const Captures& captures, MovableChunks& movable) noexcept
+      : contexts_(contexts), captures_(captures), movable_(movable) {}
 
   /// As `cuMemAlloc`, in the current context, which is on `device`.
   CUdeviceptr allocate(Device& device, std::size_t size, const AllocateInDriver& ask_driver) {
@@ -125,6 +125,9 @@ class Allocations {
     const auto ends = [&](Range range) { return block_of(range).device().context() == context; };
     std::erase_if(in_blocks_, [&](const auto& entry) { return ends(entry.second.range); });
     ordered_.remove_if([&](const OrderedFree& each) { return ends(each.range); });
+    for (auto& [start, block] : blocks_) {
+      if (block.device().context() == context) block.movable.reset();
+    }
     std::erase_if(blocks_, [&](const auto& entry) {
       const Device& device = entry.second.device();
       if (device.context() != context) return false;
@@ -168,6 +171,7 @@ class Allocations {
       range = {block->range.end(), excess(range.end(), block->range.end())};
       if (block->charge.stays()) continue;
       Device& device = block->device();
+      block->movable.reset();
       check(LIBVMM(vmm_move_buffer)(device.arena(), pointer_to(block->range.start), shared_tag));
       block->charge.mark_staying();
       device.publish();
@@ -180,7 +184,7 @@ class Allocations {
     for (auto& [start, block] : blocks_) update_peer_access(block);
   }
 
-  /// For a sleep.
+  /// For a sleep or a move.
   void forget_peer_access(const Device& device) {
     const std::lock_guard lock{mutex_};
     for (auto& [start, block] : blocks_) {
@@ -198,6 +202,7 @@ class Allocations {
     Charge charge;
     std::uint64_t id = new_id();
     PeerRights peer_rights = {};
+    MovableChunks::Registration movable = {};  ///< Until it is shared, or about to be freed.
   };
   using Blocks = std::map<CUdeviceptr, Block>;
 
@@ -257,10 +262,27 @@ class Allocations {
     check(result, "cuMemFree");
   }
 
-  CUdeviceptr add_block(Device& device, std::size_t size) {
-    Charge charge{device, size};
+  static void* allocate_in_arena(const Charge& charge) {
+    const Device& device = charge.device();
+    const std::size_t size = charge.bytes() + charge.offloaded_bytes();
     void* data = nullptr;
-    check(LIBVMM(vmm_allocate)(device.arena(), size, pausable_tag, &data), device.ordinal(), size);
+    if (device.overflow().bytes() == 0) {
+      check(LIBVMM(vmm_allocate)(device.arena(), size, pausable_tag, &data), device.ordinal(),
+            size);
+      return data;
+    }
+    vmm_allocate_options options{};
+    options.struct_size = sizeof options;
+    options.offloaded_bytes = charge.offloaded_bytes();
+    options.chunk_size = device.movable_chunk_size();
+    check_offloading(LIBVMM(vmm_allocate_with)(device.arena(), size, pausable_tag, &options, &data),
+                     device, charge.bytes());
+    return data;
+  }
+
+  CUdeviceptr add_block(Device& device, std::size_t size) {
+    Charge charge{device, size, device.bytes_to_offload(size, device.movable_chunk_size())};
+    void* const data = allocate_in_arena(charge);
     Block block{{address_of(data), size}, std::move(charge)};
     const std::lock_guard lock{mutex_};
     try {
@@ -269,7 +291,11 @@ class Allocations {
       free_without_waiting(block);
       throw;
     }
-    blocks_.emplace(address_of(data), std::move(block));
+    Block& added = blocks_.emplace(address_of(data), std::move(block)).first->second;
+    added.movable = movable_.add({.range = added.range,
+                                  .chunk_size = device.movable_chunk_size(),
+                                  .allocation_size = size,
+                                  .charge = &added.charge});
     device.publish();
     return address_of(data);
   }
@@ -318,7 +344,9 @@ class Allocations {
       if (!unused.has(block.range)) return {};
       unused.remove(block.range);
     }
-    return blocks_.extract(block.range.start);
+    Blocks::node_type unused_block = blocks_.extract(block.range.start);
+    unused_block.mapped().movable.reset();
+    return unused_block;
   }
 
   static void free_without_waiting(const Block& block) {
@@ -338,6 +366,7 @@ class Allocations {
 
   const Contexts& contexts_;
   const Captures& captures_;
+  MovableChunks& movable_;
   std::shared_mutex ending_;  // Keeps the end of a context from frees that other calls finish.
   mutable std::mutex mutex_;
   Blocks blocks_;

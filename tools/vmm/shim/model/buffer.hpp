@@ -26,6 +26,7 @@ struct Buffer {
   CUmemoryPool pool = nullptr;
   bool synchronizes_copies = false;  ///< `CU_POINTER_ATTRIBUTE_SYNC_MEMOPS`.
   CUmemAllocationHandleType handle_types = CU_MEM_HANDLE_TYPE_NONE;  ///< Of a mapping's handle.
+  bool is_rdma_capable = false;                                      ///< The same.
 };
 
 }  // namespace vmm::run

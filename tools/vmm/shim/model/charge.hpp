@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <exception>
 #include <utility>
@@ -9,18 +10,33 @@
 
 namespace vmm::run {
 
-/// Bytes that count against a device's limit for as long as it lives.
+/// Bytes that count against a device's limit, or against its overflow while they are offloaded, for
+/// as long as it lives.
 class Charge {
  public:
   /// Throws if they would exceed the limit.
   Charge(Device& device, std::size_t bytes) : device_(&device) { resize(bytes); }
+  /// The same, with `offloaded` of the bytes in host memory.
+  Charge(Device& device, std::size_t bytes, std::size_t offloaded)
+      : Charge(device, bytes - offloaded) {
+    if (offloaded != 0) device.overflow().charge(offloaded);
+    offloaded_ = offloaded;
+  }
   Charge(Charge&& other) noexcept
-      : device_(other.device_), bytes_(std::exchange(other.bytes_, 0)), stays_(other.stays_) {}
+      : device_(other.device_),
+        bytes_(std::exchange(other.bytes_, 0)),
+        offloaded_(std::exchange(other.offloaded_, 0)),
+        stays_(other.stays_) {}
   Charge& operator=(Charge&&) = delete;
-  ~Charge() { shrink_by(bytes_); }
+  ~Charge() {
+    shrink_by(bytes_);
+    device_->overflow().uncharge(offloaded_);
+  }
 
   [[nodiscard]] Device& device() const noexcept { return *device_; }
+  /// Without those that are offloaded.
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
+  [[nodiscard]] std::size_t offloaded_bytes() const noexcept { return offloaded_; }
 
   void resize(std::size_t bytes) {
     if (bytes <= bytes_) return shrink_by(bytes_ - bytes);
@@ -38,6 +54,24 @@ class Charge {
                       : bytes);
   } catch (const std::exception&) {
     // Another process of the group has just taken the rest.
+  }
+
+  /// For bytes that have been offloaded. In an exchange they may exceed the overflow, until the
+  /// other side of it has moved.
+  void move_to_host(std::size_t bytes) {
+    device_->overflow().force_charge(bytes);
+    offloaded_ += bytes;
+    shrink_by(bytes);
+  }
+
+  /// Throws if they would exceed the limit. `move` brings the bytes back, and may throw too.
+  template <class Move>
+  void move_to_device(std::size_t bytes, Move move) {
+    Charge added{*device_, bytes};
+    move();
+    bytes_ += std::exchange(added.bytes_, 0);
+    offloaded_ -= bytes;
+    device_->overflow().uncharge(bytes);
   }
 
   /// Whether a sleep leaves the bytes on the device.
@@ -59,6 +93,7 @@ class Charge {
 
   Device* device_;
   std::size_t bytes_ = 0;
+  std::size_t offloaded_ = 0;
   bool stays_ = false;
 };
 
@@ -66,6 +101,18 @@ class Charge {
 inline void check(CUresult result, const char* call, const Device& device, std::size_t bytes) {
   if (result == CUDA_ERROR_OUT_OF_MEMORY) throw Shortage{device.ordinal(), bytes};
   check(result, call);
+}
+
+/// For a call of libvmm that takes host memory for the overflow, and `bytes` of a device. The
+/// program has been told that the memory is there, so the user is told why it is not.
+inline void check_offloading(vmm_status status, const Device& device, std::size_t bytes) {
+  static std::atomic<bool> has_warned = false;
+  const vmm_error& error = *LIBVMM(vmm_last_error)();
+  const bool is_refused = status == VMM_UNAVAILABLE ||
+                          (status == VMM_OUT_OF_MEMORY && error.resource == VMM_RESOURCE_HOST);
+  if (!is_refused) return check(status, device.ordinal(), bytes);
+  if (!has_warned.exchange(true)) warn(settings().name + " cannot overflow: " + error.message);
+  throw Failure{CUDA_ERROR_OUT_OF_MEMORY, error.message};
 }
 
 }  // namespace vmm::run

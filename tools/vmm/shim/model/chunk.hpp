@@ -4,6 +4,7 @@
 // arena, and is mapped a second time where the program sees it. So it can leave the arena, when
 // that ends with the primary context, and the program's addresses are not touched.
 
+#include <algorithm>
 #include <cstddef>
 #include <map>
 #include <memory>
@@ -13,6 +14,7 @@
 
 #include "shim/model/charge.hpp"
 #include "shim/model/fence.hpp"
+#include "shim/model/movable_chunks.hpp"
 #include "shim/model/ranges.hpp"
 
 namespace vmm::run {
@@ -59,6 +61,7 @@ struct Chunks {
   mutable std::recursive_mutex mutex;
   std::set<Chunk*> all;
   FirstMappings in_arenas;
+  MovableChunks movable;
 };
 
 /// One physical allocation of the driver, with its mappings. No call waits for the device, as none
@@ -67,16 +70,20 @@ class Chunk {
  public:
   enum class Sleep { goes, stays };
 
-  /// One that `goes` stays all the same while the device has no arena.
+  /// One that `goes` stays all the same while the device has no arena. `allocation_size` is of the
+  /// program's allocation that it is made for.
   Chunk(Chunks& chunks, Device& device, std::size_t size, const CUmemAllocationProp& properties,
-        Sleep sleep)
+        Sleep sleep, std::size_t allocation_size)
       : chunks_(chunks),
-        charge_(device, size),
+        size_(size),
+        allocation_size_(allocation_size),
+        charge_(device, size, sleep == Sleep::goes ? device.bytes_to_offload(size, size) : 0),
         sleep_(sleep),
         tag_(properties.allocFlags.gpuDirectRDMACapable != 0 ? pausable_tag : no_rdma_tag) {
     const std::lock_guard lock{chunks_.mutex};
     if (sleep == Sleep::goes && device.open_arena() != nullptr) {
       in_arena_ = allocate_in_arena();
+      make_movable();
       device.publish();
     } else {
       check(REAL(cuMemCreate)(&handle_, size, &properties, 0), "cuMemCreate", device, size);
@@ -89,6 +96,7 @@ class Chunk {
   ~Chunk() {
     const std::lock_guard lock{chunks_.mutex};
     chunks_.all.erase(this);
+    movable_.reset();
     for (const auto& [address, view] : views_) {
       if (view.is_in_place) REAL(cuMemUnmap)(address, view.size);
     }
@@ -98,7 +106,18 @@ class Chunk {
   }
 
   [[nodiscard]] Device& device() const noexcept { return charge_.device(); }
-  [[nodiscard]] std::size_t size() const noexcept { return charge_.bytes(); }
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+
+  [[nodiscard]] bool is_mapped_in(Range range) const {
+    return std::ranges::any_of(views_, [&](const auto& entry) {
+      return range.overlaps({entry.first, entry.second.size});
+    });
+  }
+
+  /// Empty unless it is in an arena.
+  [[nodiscard]] Range range_in_arena() const noexcept {
+    return in_arena_ ? in_arena_.get_deleter().range : Range{};
+  }
 
   /// As `cuMemMap`.
   void map(Range range, std::size_t offset = 0) {
@@ -127,12 +146,14 @@ class Chunk {
   void leave_arena() {
     if (!in_arena_) return;
     handle_ = retain_in_arena();
+    movable_.reset();
     in_arena_.reset();
     charge_.mark_staying();
     device().publish();
   }
 
-  /// For a sleep, once the device is idle. Memory goes only when its last mapping has gone.
+  /// For a sleep or a move, once the device is idle. Memory goes only when its last mapping has
+  /// gone.
   void take_mappings_away(int device_count) {
     if (!in_arena_ && sleep_ == Sleep::goes) try_to_enter_arena();
     if (!in_arena_) return;
@@ -181,8 +202,20 @@ class Chunk {
     const Range range{address_of(info.data), size()};
     InArena buffer{made, Free{&chunks_, range}};
     chunks_.in_arenas.add(range);
-    check(LIBVMM(vmm_growable_commit)(made, 0, size()), device().ordinal(), size());
+    if (charge_.offloaded_bytes() == 0) {
+      check(LIBVMM(vmm_growable_commit)(made, 0, size()), device().ordinal(), size());
+    } else {
+      check_offloading(LIBVMM(vmm_growable_commit_offloaded)(made, 0, size()), device(), 0);
+    }
     return buffer;
+  }
+
+  void make_movable() {
+    movable_ = chunks_.movable.add({.range = range_in_arena(),
+                                    .chunk_size = size(),
+                                    .allocation_size = allocation_size_,
+                                    .charge = &charge_,
+                                    .mapper = this});
   }
 
   static void* data_of(const InArena& buffer) {
@@ -210,6 +243,7 @@ class Chunk {
     in_arena_ = std::move(buffer);
     REAL(cuMemRelease)(handle_);
     charge_.mark_pausable();
+    make_movable();
   } catch (const Failure& failure) {
     if (failure.code != CUDA_ERROR_OUT_OF_MEMORY) throw;
   }
@@ -242,11 +276,14 @@ class Chunk {
   }
 
   Chunks& chunks_;
+  std::size_t size_;
+  std::size_t allocation_size_;
   Charge charge_;
   Sleep sleep_;
   const char* tag_;
   InArena in_arena_{nullptr, Free{}};
-  Handle handle_ = 0;  // If it is not in an arena.
+  MovableChunks::Registration movable_;  // While it is in an arena.
+  Handle handle_ = 0;                    // If it is not in an arena.
   std::map<CUdeviceptr, View> views_;
 };
 

@@ -35,16 +35,15 @@ class Handles {
   Handle create(Device& device, std::size_t size, const CUmemAllocationProp& properties,
                 Chunk::Sleep sleep) {
     const auto memory = std::make_shared<Memory>(Memory{&device, size, properties});
-    const bool is_split = sleep == Chunk::Sleep::goes && size > most_in_one_chunk;
-    if (is_split) device.check_room_for(size);
+    const std::size_t step = sleep == Chunk::Sleep::goes ? part_size_of(*memory) : size;
+    const std::size_t on_device = step < size ? device.check_room_for(size) : size;
     try {
-      const std::size_t step = is_split ? part_size : size;
       for (std::size_t offset = 0; offset < size; offset += step) {
         memory->chunks.push_back(std::make_unique<Chunk>(
-            chunks_, device, std::min(step, size - offset), properties, sleep));
+            chunks_, device, std::min(step, size - offset), properties, sleep, size));
       }
     } catch (const Shortage&) {
-      throw Shortage{device.ordinal(), size};
+      throw Shortage{device.ordinal(), on_device};
     }
     memory->handle = sleep == Chunk::Sleep::stays ? memory->chunks.front()->share()
                                                   : (mark << mark_shift) | memory->id;
@@ -120,14 +119,17 @@ class Handles {
                   .device = memory.device->ordinal(),
                   .block = mapping->range,
                   .block_id = memory.id,
-                  .handle_types = memory.properties.requestedHandleTypes};
+                  .handle_types = memory.properties.requestedHandleTypes,
+                  .is_rdma_capable = memory.properties.allocFlags.gpuDirectRDMACapable != 0};
   }
 
-  /// Keeps the memory resident from now on, and returns the driver's handle for it.
+  /// Keeps the memory resident from now on, and returns the driver's handle for it. It can throw
+  /// `IsOffloaded`.
   Handle share(Handle handle) {
     const std::lock_guard lock{chunks_.mutex};
     Memory& memory = *memory_of(handle);
     if (memory.chunks.size() != 1) join_parts(memory);
+    chunks_.movable.require_on_device({memory.chunks.front()->range_in_arena()});
     return memory.chunks.front()->share();
   }
 
@@ -190,6 +192,16 @@ class Handles {
     return found != mappings_.end() ? found->second.memory.get() : nullptr;
   }
 
+  /// All of it, if it is one chunk. With an overflow smaller handles are split too, unless the
+  /// program may export them.
+  static std::size_t part_size_of(const Memory& memory) {
+    if (memory.device->overflow().bytes() == 0)
+      return memory.size > most_in_one_chunk ? part_size : memory.size;
+    const std::size_t step = memory.device->movable_chunk_size();
+    const bool is_exportable = memory.properties.requestedHandleTypes != CU_MEM_HANDLE_TYPE_NONE;
+    return memory.size > (is_exportable ? most_in_one_chunk : 8 * step) ? step : memory.size;
+  }
+
   static void map_parts(const Memory& memory, CUdeviceptr start) {
     std::size_t mapped = 0;
     try {
@@ -199,8 +211,9 @@ class Handles {
       }
     } catch (...) {
       if (mapped != 0) REAL(cuMemUnmap)(start, mapped);
-      for (std::size_t i = 0; i * part_size < mapped; ++i)
-        memory.chunks[i]->forget_mapping(start + i * part_size);
+      const std::size_t step = memory.chunks.front()->size();
+      for (std::size_t i = 0; i * step < mapped; ++i)
+        memory.chunks[i]->forget_mapping(start + i * step);
       throw;
     }
   }
@@ -219,13 +232,12 @@ class Handles {
   /// Memory that has never been mapped has no contents, so it can be made anew.
   void join_parts(Memory& memory) {
     if (memory.has_been_mapped) {
-      warn("a handle of more than " + format_size(most_in_one_chunk) +
-           " must be shared before it is mapped");
+      warn("a handle of " + format_size(memory.size) + " must be shared before it is mapped");
       throw Failure{CUDA_ERROR_NOT_SUPPORTED, "the handle has several parts"};
     }
     memory.chunks.clear();
-    memory.chunks.push_back(std::make_unique<Chunk>(chunks_, *memory.device, memory.size,
-                                                    memory.properties, Chunk::Sleep::stays));
+    memory.chunks.push_back(std::make_unique<Chunk>(
+        chunks_, *memory.device, memory.size, memory.properties, Chunk::Sleep::stays, memory.size));
   }
 
   Chunks& chunks_;

@@ -72,6 +72,31 @@ class Objects {
     for (Chunk* chunk : chunks_.all) chunk->put_mappings_back();
   }
 
+  // What an overflow needs.
+
+  [[nodiscard]] MovableChunks& movable_chunks() noexcept { return chunks_.movable; }
+
+  /// Gives `move` the movable chunks of a device. All devices must be idle, and `put_mappings_back`
+  /// comes next, even if this throws.
+  template <class Move>
+  void move_chunks(const Device& device, Move move) {
+    keep_what_others_may_use();
+    allocations.forget_peer_access(device);
+    const std::lock_guard lock{chunks_.mutex};
+    chunks_.movable.with_all_of(device, move);
+  }
+
+  /// For a call that is about to `share` these addresses. It can throw `IsOffloaded`.
+  void require_on_device(Range range) {
+    if (settings().overflow == 0) return;
+    std::vector<Range> in_arenas{range};  // Plain allocations have no other addresses.
+    const std::lock_guard lock{chunks_.mutex};
+    for (const Chunk* chunk : chunks_.all) {
+      if (chunk->is_mapped_in(range)) in_arenas.push_back(chunk->range_in_arena());
+    }
+    chunks_.movable.require_on_device(std::move(in_arenas));
+  }
+
   /// Answers another process that opens an IPC handle. The request's `bytes` is the buffer's id.
   void export_buffer(const Request& request, const Channel& channel) const {
     const std::optional<Buffer> buffer = allocations.find(request.address);
@@ -153,9 +178,12 @@ class Objects {
         return allocate();
       } catch (const PoolIsFull&) {
         throw;
-      } catch (const Failure& failure) {
+      } catch (Failure& failure) {
         if (failure.code != CUDA_ERROR_OUT_OF_MEMORY) throw;
-        const bool can_fit = bytes <= std::min(device.total_bytes(), device.limit().bytes());
+        if (auto* lack = dynamic_cast<OutOfRoom*>(&failure))
+          lack->requested_bytes = std::max(lack->bytes, bytes);
+        const bool can_fit = bytes <= std::min(device.total_bytes(), device.limit().bytes()) +
+                                          device.overflow().bytes();
         if (!deadline) deadline = now() + (can_fit ? patience_for_frees : Duration{});
         if (!wait_for_unused(device, *deadline) || !can_fit) throw;
       }
@@ -187,7 +215,7 @@ class Objects {
   std::mutex primary_mutex;
   Contexts contexts;
   Captures captures;
-  Allocations allocations{contexts, captures};
+  Allocations allocations{contexts, captures, chunks_.movable};
   Handles handles{chunks_};
   Pools pools{chunks_};
   Imports imports{contexts, captures};

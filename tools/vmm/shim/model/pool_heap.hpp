@@ -222,7 +222,7 @@ class PoolHeap {
   }
 
   CUdeviceptr take_run(std::size_t size, Stream stream) {
-    if (size > device_.total_bytes()) throw PoolIsFull{};
+    if (size > device_.capacity()) throw PoolIsFull{};
     std::vector<RangeSet*> sets{&idle_};
     for (auto [own, end] = pending_.equal_range(stream.id); own != end; ++own)
       sets.push_back(&own->second.ranges);
@@ -259,12 +259,13 @@ class PoolHeap {
     if (missing.empty()) return;
     std::size_t bytes = 0;
     for (const Range each : missing) bytes += each.size;
-    if (missing.size() > 1) device_.check_room_for(bytes);
+    if (missing.size() > 1) bytes = device_.check_room_for(bytes);
     ChunkMap made;
     try {
       for (const Range each : missing) {
-        auto chunk = std::make_unique<Chunk>(all_chunks_, device_, each.size,
-                                             device_.ordinary_memory(), Chunk::Sleep::goes);
+        auto chunk =
+            std::make_unique<Chunk>(all_chunks_, device_, each.size, device_.ordinary_memory(),
+                                    Chunk::Sleep::goes, range.size);
         chunk->map(each);
         check(REAL(cuMemSetAccess)(each.start, each.size, rights_.data(), rights_.size()),
               "cuMemSetAccess", device_, 0);

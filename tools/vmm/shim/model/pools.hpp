@@ -272,7 +272,7 @@ class Pools {
 
   /// Twice the device leaves room for gaps.
   static std::size_t capacity_of(const Pool& pool) {
-    const std::size_t most = 2 * pool.device.total_bytes();
+    const std::size_t most = 2 * pool.device.capacity();
     const std::size_t wanted = pool.options.max_size;
     return round_up(wanted != 0 ? std::min(wanted, most) : most, PoolHeap::unit);
   }

@@ -3,6 +3,7 @@
 #include <cstddef>
 
 #include "shim/model/scopes.hpp"
+#include "vmm/backend/cuda.hpp"
 
 namespace vmm::run {
 
@@ -13,12 +14,11 @@ class SideStream {
   /// Throws `Shortage` on a device that is nearly full, for the reason that
   /// `Cuda::create_stream` gives.
   explicit SideStream(CUcontext context) {
-    constexpr std::size_t needed = std::size_t{8} << 20U;
     const ContextScope scope{context};
     std::size_t free = 0;
     std::size_t total = 0;
     check(REAL(cuMemGetInfo)(&free, &total), "cuMemGetInfo");
-    if (free < needed) throw Shortage{current_device(), needed};
+    if (free < Cuda::stream_bytes) throw Shortage{current_device(), Cuda::stream_bytes};
     check(REAL(cuStreamCreate)(&stream_, CU_STREAM_NON_BLOCKING), "cuStreamCreate");
   }
   SideStream(const SideStream&) = delete;

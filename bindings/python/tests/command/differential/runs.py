@@ -40,12 +40,13 @@ def run(arguments, environment, launcher=(), seconds=SECONDS_FOR_A_RUN):
     return Run(trace, f"{ending} in step {step}, after\n{last_lines}\n{errors[-2000:]}")
 
 
-def run_with_sleeps(arguments, environment, command, **limit):
+def run_with_sleeps(arguments, environment, command, options=(), **limit):
     """The program asks for some itself, between two calls. The others come at any time."""
     name = f"differential-{os.getpid()}"
     arguments = [*arguments, "--by", command, "sleep", name]
     with Sleeper(command, name, environment) as sleeper:
-        result = run(arguments, environment, [command, "run", f"--name={name}", "--"], **limit)
+        launcher = [command, "run", f"--name={name}", *options, "--"]
+        result = run(arguments, environment, launcher, **limit)
     return result._replace(sleeps=sleeper.sleeps + result.trace.count("# interrupted"))
 
 
