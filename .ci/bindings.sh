@@ -24,7 +24,7 @@ test_c_library() {
   fi
   local flags=(-Wall -Wextra -Wpedantic -Wconversion -Werror -Ibindings/c/include
     "-L$folder" "-Wl,-rpath,$folder" -lvmm "$@")
-  for program in test_serving test_vmm; do
+  for program in test_offloading test_serving test_streaming test_vmm; do
     cc -std=c99 "bindings/c/tests/$program.c" "${flags[@]}" -o "$folder/$program"
     "$folder/$program"
   done
