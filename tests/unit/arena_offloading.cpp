@@ -72,7 +72,8 @@ TEST_CASE("ranges move the chunks that they touch, in any tags") {
   const Buffer a = paged_buffer(rig, 4, "a", 1);
   const Buffer b = paged_buffer(rig, 2, "b", 2);
   const std::array ranges{ByteRange{byte_at(a.data(), 2 * page - 1), 2},
-                          ByteRange{b.data(), unlimited}, ByteRange{}};
+                          ByteRange{b.data(), unlimited}, ByteRange{},
+                          ByteRange{nullptr, unlimited}};
   rig.arena.offload_ranges(ranges);
   CHECK(locations_of(rig.faults, a) + locations_of(rig.faults, b) == "dhhdhh");
   rig.arena.resume_range(byte_at(a.data(), page), page);
@@ -95,7 +96,8 @@ TEST_CASE("offloading refuses what it cannot do, and says why") {
   CHECK_REFUSED(rig.arena.set_properties("new", on_host), Cause::invalid_argument, "offload");
   CHECK_REFUSED((Region{rig.gpu, page, {.properties = on_host}}), Cause::invalid_argument);
   rig.arena.pause();
-  CHECK_REFUSED(rig.arena.offload_range(buffer.data(), 1), Cause::invalid_state, "is paused");
+  CHECK_REFUSED(rig.arena.offload_range(buffer.data(), 1), Cause::invalid_state,
+                R"(offload_range: tag "t" is paused)");
   CHECK(rig.arena.offload("t").offloaded_bytes == 0);
 }
 

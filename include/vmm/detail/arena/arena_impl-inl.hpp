@@ -124,14 +124,15 @@ VMM_INLINE Report ArenaImpl::offload(const Tags& tags, std::size_t bytes) const 
 
 VMM_INLINE Report ArenaImpl::relocate(std::span<const ByteRange> ranges, Location to) const {
   require_offloading(state_->device().capabilities());
-  const char* operation = to == Location::host ? "offload" : "resume";
+  const RelocationRequest request{to, unlimited, ranges};
   std::set<std::string> names;
   for (const ByteRange bytes : ranges) {
-    if (bytes.size != 0) names.insert(locate_bytes(*state_->allocator(), bytes, operation).tag);
+    if (is_empty(bytes)) continue;
+    names.insert(locate_bytes(*state_->allocator(), bytes, request.name()).tag);
   }
   if (names.empty()) return {};
   const Tags tags{std::vector<std::string>{names.begin(), names.end()}};
-  return Operation{state_, TagSelection::to_relocate(tags, {to, unlimited, ranges})}.run();
+  return Operation{state_, TagSelection::to_relocate(tags, request)}.run();
 }
 
 VMM_INLINE void ArenaImpl::prepare_offload(const Tags& tags, std::size_t bytes) const try {

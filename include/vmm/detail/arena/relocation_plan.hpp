@@ -21,11 +21,22 @@ struct RelocationRequest {
   /// If there are any, only the chunks that they touch move.
   std::span<const ByteRange> ranges = {};
 
+  /// That of the user's call.
+  [[nodiscard]] const char* name() const noexcept {
+    if (ranges.empty()) return to == Location::host ? "offload" : "resume";
+    return to == Location::host ? "offload_range" : "resume_range";
+  }
+
   /// Whether only as much of the tag moves as fits.
   [[nodiscard]] bool is_optional_for(const TagOptions& options) const noexcept {
     return to == Location::device && ranges.empty() && options.overflow;
   }
 };
+
+/// All of a buffer of zero bytes is empty too.
+inline bool is_empty(ByteRange bytes) noexcept {
+  return bytes.size == 0 || (bytes.data == nullptr && bytes.size == whole_buffer);
+}
 
 /// The buffer that holds `bytes`, but with their `addresses`. Throws if there is none.
 inline BufferLocation locate_bytes(const AllocatorImpl& allocator, ByteRange bytes,
@@ -44,8 +55,8 @@ class RelocationPlan {
   RelocationPlan(const AllocatorImpl& allocator, const RelocationRequest& request)
       : request_(request), bytes_left_(request.bytes) {
     for (const ByteRange bytes : request.ranges) {
-      if (bytes.size == 0) continue;
-      wanted_.assign(locate_bytes(allocator, bytes, "a range").addresses, true);
+      if (is_empty(bytes)) continue;
+      wanted_.assign(locate_bytes(allocator, bytes, request.name()).addresses, true);
     }
   }
 

@@ -75,7 +75,10 @@ class TagSelection {
 
   /// For error messages and profilers.
   [[nodiscard]] std::string title() const {
-    if (relocation_ && relocation_->to == Location::host) return "offload " + describe(*in_);
+    if (relocation_) {
+      const std::string name = relocation_->name();
+      return relocation_->ranges.empty() ? name + ' ' + describe(*in_) : name;
+    }
     if (in_ == nullptr) return "pause " + describe(*out_);
     if (out_ == nullptr) return "resume " + describe(*in_);
     return "swap " + describe(*out_) + " for " + describe(*in_);
