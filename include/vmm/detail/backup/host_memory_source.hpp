@@ -15,8 +15,9 @@ class HostMemorySource {
   HostMemorySource(const AnyDevice& device, const ArenaOptions& options)
       : device_(device),
         huge_pages_(options.huge_pages),
-        cap_(std::make_shared<Account>(options.max_host_bytes, nullptr, "the cap on backups",
-                                       Resource::host)) {}
+        cap_(std::make_shared<Account>(options.max_host_bytes, nullptr,
+                                       "the cap on backups and offloaded memory", Resource::host)) {
+  }
 
   /// `ArenaOptions::max_host_bytes`, and what counts against it.
   [[nodiscard]] const std::shared_ptr<Account>& cap() const noexcept { return cap_; }
