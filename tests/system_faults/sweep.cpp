@@ -179,7 +179,7 @@ constexpr PublicCall allocator_calls[] = {
      [](Stage& s) { s.transfer.emplace(s.arena.resume_async()).wait(); }},
     {"swap", [](Stage& s) { s.arena.swap("a", "b"); }, make_tight, true}};
 
-constexpr PublicCall offloading_calls[] = {
+constexpr PublicCall offload_calls[] = {
     {"offload", offload_a},
     {"bring back", [](Stage& s) { s.arena.resume("a"); }, offload_a},
     {"pause what is offloaded", put_to_sleep, offload_a},
@@ -287,7 +287,7 @@ TEST_CASE("no operation loses or leaks anything when the system refuses it") {
 }
 
 TEST_CASE("offloading loses nothing when the system refuses") {
-  sweep_system(offloading_calls, {});
+  sweep_system(offload_calls, {});
 }
 
 TEST_CASE("a plain backup loses nothing when the system refuses") {

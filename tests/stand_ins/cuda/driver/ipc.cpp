@@ -78,8 +78,9 @@ SharedAllocation share_allocation(CUdeviceptr address) {
   const auto& [start, allocation] = *allocation_at(address);
   const auto* first = address_space().mapping_at(start);
   const auto* last = address_space().mapping_at(start + allocation.size - 1);
-  detail::HostMemory::Handle pages = first->second.memory->pages();
-  pages.size = static_cast<off_t>(last->first + last->second.size - first->first);
+  const detail::HostMemory::Handle file = first->second.memory->pages();
+  const SharedAllocation::FilePages pages{
+      file.fd, file.offset, static_cast<off_t>(last->first + last->second.size - first->first)};
   return {::getpid(),      board_of(allocation.device), pages, start - first->first,
           allocation.size, allocation.buffer_id};
 }

@@ -13,10 +13,16 @@ namespace vmm::cuda_stand_in {
 
 /// What another process needs to map an allocation. The driver's opaque handles hold it.
 struct SharedAllocation {
+  struct FilePages {
+    int fd = -1;
+    off_t offset = 0;
+    off_t size = 0;
+  };
+
   pid_t process = 0;
   int board = 0;
-  detail::HostMemory::Handle pages;  ///< Of the whole mappings that it lies in.
-  std::size_t offset = 0;            ///< In those pages.
+  FilePages pages;         ///< Of the whole mappings that it lies in.
+  std::size_t offset = 0;  ///< In those pages.
   std::size_t size = 0;
   unsigned long long buffer_id = 0;
 };
