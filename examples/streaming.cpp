@@ -14,10 +14,11 @@ int main() {
   vmm::PausableArena arena{gpu, {.quota = vmm::Quota{32_MiB}}};
 
   // Every byte of layer i is i + 1.
-  std::vector<std::vector<std::byte>> weights;
-  for (int i = 0; i < 12; ++i) weights.emplace_back(4_MiB, static_cast<std::byte>(i + 1));
+  std::vector<std::vector<std::byte>> weights(12);
+  for (std::size_t i = 0; i < 12; ++i) weights[i].assign(4_MiB, static_cast<std::byte>(i + 1));
 
   std::vector<vmm::StreamedLayer> layers;
+  layers.reserve(weights.size());
   for (const std::vector<std::byte>& bytes : weights) {
     layers.push_back(
         {.size = bytes.size(), .parts = {{.size = bytes.size(), .data = bytes.data()}}});

@@ -47,7 +47,8 @@ struct StreamingSpeeds {
 
 struct StreamingOptions {
   /// The most device memory to take, for the layers, the slots and all else. Zero stands for the
-  /// least that works.
+  /// least that works. By default every layer is resident, since only the caller knows how much
+  /// room its other work needs.
   std::size_t device_bytes = unlimited;
   /// The most host memory to keep layers in. The arena's cap and the machine's memory apply too.
   std::size_t host_bytes = unlimited;

@@ -4,6 +4,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <cstddef>
 #include <limits>
+#include <stop_token>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -39,6 +40,10 @@ TEST_CASE("a streamer refuses layers and options that make no sense, and keeps n
   CHECK_OUT_OF(make({8}, {.device_bytes = 1}), Resource::quota, "the least");
   CHECK_REFUSED(make({8}, {.layer_seconds = {1}}), invalid, "1 times for 2 layers");
   CHECK_REFUSED(make({8}, {.speeds = {.link = std::numeric_limits<double>::quiet_NaN()}}), invalid);
+  const Buffer asleep = rig.arena.allocate(8, "asleep");
+  rig.arena.pause("asleep");
+  CHECK_REFUSED(make({8, {{0, 8, asleep.data()}}}), Cause::invalid_state,
+                "layer 1: copy: tag \"asleep\" is paused");
   CHECK(rig.arena.stats("weights") == Stats{});
 
   FakeStreamer streamer = make({});
@@ -135,6 +140,18 @@ TEST_CASE("two threads that share a streamer each get the right bytes or an erro
   use_in_turn(0);
   other.join();
   CHECK(rig.observer.saw_all());
+}
+
+TEST_CASE("a streamer's layers can be read while another thread pauses and resumes them") {
+  UseRig rig;
+  const FakeStreamer streamer = rig.make(20);
+  const std::jthread sleeper{[&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      rig.arena.pause("weights");
+      rig.arena.resume("weights");
+    }
+  }};
+  for (int i = 0; i < 5; ++i) CHECK(reads_as(streamer, rig.model));
 }
 
 /// The frames that were unpacked from host memory although their layer has a prefetch buffer.

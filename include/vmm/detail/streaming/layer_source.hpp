@@ -10,6 +10,7 @@
 
 #include "vmm/detail/arena/file_check.hpp"
 #include "vmm/detail/backup/file_reader.hpp"
+#include "vmm/detail/streaming/streamed_tag.hpp"
 #include "vmm/streaming_options.hpp"
 
 namespace vmm::detail {
@@ -18,9 +19,8 @@ namespace vmm::detail {
 /// files.
 class LayerSource {
  public:
-  /// Checks the parts, and opens the files. A clone of one may go into `directory`.
-  LayerSource(BackupContext& context, const StreamedLayer& layer, const std::string& directory)
-      : context_(&context) {
+  /// Checks the parts, and opens the files.
+  LayerSource(const StreamedTag& tag, const StreamedLayer& layer) : tag_(&tag) {
     std::vector<const LayerPart*> parts;
     for (const LayerPart& part : layer.parts) {
       check_within(part.offset, part.size, layer.size, "a part");
@@ -34,7 +34,7 @@ class LayerSource {
       }
       append(gaps_, {end, part->offset});
       end = part->offset + part->size;
-      add(*part, directory);
+      add(*part);
     }
     append(gaps_, {end, layer.size});
   }
@@ -47,10 +47,10 @@ class LayerSource {
   }
 
   /// From now on, the bytes are copied before a writer gets their file.
-  void hold(const RescueTarget& target) {
+  void hold() {
     FrameHolder holder;
     holder.add(in_files_);
-    holder.hold(target);
+    holder.hold(tag_->rescue_target());
   }
   void drop_holds() noexcept {
     for (FileFrame& part : in_files_) part.hold.reset();
@@ -60,17 +60,19 @@ class LayerSource {
   void load(std::byte* to) const {
     std::vector<FileFrame> frames;
     for (const FileFrame& part : in_files_) {
-      split_at(context_->frame_size(), part.range(), [&](Range range) {
+      split_at(tag_->context().frame_size(), part.range(), [&](Range range) {
         const std::uint64_t file_offset = part.file_offset + (range.begin - part.offset);
         frames.push_back({range.begin, range.size(), part.file, file_offset, {}, part.hold});
       });
     }
-    CopyEngine engine{*context_};
+    CopyEngine engine{tag_->context()};
     const AnyStream& stream = engine.side_stream();
     for (const Range gap : gaps_) stream.fill(to + gap.begin, std::byte{0}, gap.size());
-    for (const MemoryPart& part : in_memory_) stream.copy(to + part.offset, part.data, part.size);
+    for (const MemoryPart& part : in_memory_) {
+      tag_->allocator().copy(to + part.offset, part.data, part.size);  // It may be in a paused tag.
+    }
     if (!frames.empty()) {
-      FileReader reader{*context_, engine};
+      FileReader reader{tag_->context(), engine};
       reader.set_base(reader.add(frames), to);
       reader.start();
       reader.finish_without_digests();
@@ -98,12 +100,13 @@ class LayerSource {
     const void* data;
   };
 
-  void add(const LayerPart& part, const std::string& directory) {
+  void add(const LayerPart& part) {
     if (part.data != nullptr) return in_memory_.push_back({part.offset, part.size, part.data});
     if (part.file.path.empty() && !part.file.read) {
       fail(Cause::invalid_argument, "a part has neither data nor a file");
     }
-    const auto file = context_->source_files().open(part.file, directory);
+    const auto file =
+        tag_->context().source_files().open(part.file, tag_->rescue_target().directory);
     file->check_has(part.file.offset, part.size);
     in_files_.push_back({part.offset, part.size, file, part.file.offset});
   }
@@ -115,7 +118,7 @@ class LayerSource {
     }
   }
 
-  BackupContext* context_;
+  const StreamedTag* tag_;
   std::vector<MemoryPart> in_memory_;
   std::vector<FileFrame> in_files_;  // One for each part, in order, whatever its size.
   std::vector<Range> gaps_;

@@ -24,10 +24,10 @@ class StoredLayer {
  public:
   StoredLayer(const StreamedTag& tag, const StreamedLayer& layer, std::size_t page_size)
       : tag_(&tag),
-        source_(tag.context(), layer, tag.rescue_target().directory),
+        source_(tag, layer),
         image_(tag.context(), layer.size),
         addresses_(tag.reserve(layer.size, page_size)) {
-    source_.hold(tag.rescue_target());
+    source_.hold();
   }
 
   [[nodiscard]] std::byte* data() const noexcept { return bytes_of(addresses_); }
@@ -66,7 +66,7 @@ class StoredLayer {
 
   void move_to_file() {
     if (place_ == LayerPlace::file) return;
-    source_.hold(tag_->rescue_target());
+    source_.hold();
     if (!source_.is_lasting()) {
       source_.drop_holds();
       fail(Cause::invalid_state, "a writer has come for a file that a layer was to stay in");

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
@@ -85,10 +86,20 @@ class StreamedTag {
     arena_.mark(buffer.data(), buffer.capacity(), mark);
   }
 
-  /// Copies bytes that a pause keeps to host memory, also while the tag is paused.
+  /// Copies bytes that a pause keeps to host memory, also while another thread pauses and resumes.
   void read(const std::byte* from, std::span<std::byte> to) const {
-    if (state_->is_paused()) return arena_.read_backup(to.data(), from, to.size());
-    allocator().copy(to.data(), from, to.size());
+    while (true) {
+      const std::uint64_t generation = state_->generation();
+      const bool was_paused = state_->is_paused();
+      try {
+        if (was_paused) return arena_.read_backup(to.data(), from, to.size());
+        return allocator().copy(to.data(), from, to.size());
+      } catch (const Error& error) {
+        const bool has_changed =
+            state_->is_paused() != was_paused || state_->generation() != generation;
+        if (error.cause() != Cause::invalid_state || !has_changed) throw;
+      }
+    }
   }
 
  private:
