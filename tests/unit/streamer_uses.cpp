@@ -4,7 +4,6 @@
 #include <catch2/catch_test_macros.hpp>
 #include <cstddef>
 #include <limits>
-#include <stop_token>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -145,8 +144,8 @@ TEST_CASE("two threads that share a streamer each get the right bytes or an erro
 TEST_CASE("a streamer's layers can be read while another thread pauses and resumes them") {
   UseRig rig;
   const FakeStreamer streamer = rig.make(20);
-  const std::jthread sleeper{[&](const std::stop_token& stop) {
-    while (!stop.stop_requested()) {
+  const std::jthread sleeper{[&] {
+    for (int cycle = 0; cycle < 20; ++cycle) {
       rig.arena.pause("weights");
       rig.arena.resume("weights");
     }

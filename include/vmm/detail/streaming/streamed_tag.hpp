@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -88,16 +88,18 @@ class StreamedTag {
 
   /// Copies bytes that a pause keeps to host memory, also while another thread pauses and resumes.
   void read(const std::byte* from, std::span<std::byte> to) const {
+    const auto now = [&] { return std::pair{state_->generation(), state_->is_paused()}; };
+    // A resume changes the two one after the other, so it takes two tries to be sure of a refusal.
+    std::optional<decltype(now())> last_refused;
     while (true) {
-      const std::uint64_t generation = state_->generation();
-      const bool was_paused = state_->is_paused();
+      const auto before = now();
       try {
-        if (was_paused) return arena_.read_backup(to.data(), from, to.size());
+        if (before.second) return arena_.read_backup(to.data(), from, to.size());
         return allocator().copy(to.data(), from, to.size());
       } catch (const Error& error) {
-        const bool has_changed =
-            state_->is_paused() != was_paused || state_->generation() != generation;
-        if (error.cause() != Cause::invalid_state || !has_changed) throw;
+        if (error.cause() != Cause::invalid_state) throw;
+        if (last_refused == before && now() == before) throw;
+        last_refused = before;
       }
     }
   }
