@@ -26,9 +26,11 @@ from . import (
     _contents,
     _entry,
     _loading,
+    _offloading,
     _pausing,
     _ranks,
     _sharing,
+    _streaming,
     _waking,
 )
 from ._adoption import audit as _audit
@@ -40,9 +42,12 @@ from ._guards import tags as _guarded_tags
 from ._internals import graph_pools as _graph_pools
 from ._internals import scope as _scope
 from ._internals import segments as _segments
+from ._loading import CheckpointOptions
+from ._module_choice import Modules
 from ._out_of_memory import OutOfMemory, as_torch_error
 from ._residency import Lease, Residency
 from ._sharing import SharedTensors
+from ._streaming import StreamedWeights
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -57,6 +62,7 @@ __all__ = [
     "Residency",
     "SharedTensors",
     "Stats",
+    "StreamedWeights",
     "adopt",
     "arena",
     "audit",
@@ -66,6 +72,8 @@ __all__ = [
     "keep",
     "load_file",
     "load_model",
+    "offload",
+    "offload_weights",
     "pause",
     "prepare",
     "region",
@@ -75,6 +83,7 @@ __all__ = [
     "save_ahead",
     "share",
     "stats",
+    "stream_weights",
     "swap",
     "trim",
 ]
@@ -210,7 +219,7 @@ def load_model(
     By default it goes to the GPU that it is on, or else to the current one.
     """
     _entry.enter(device)
-    with _loading.loading_into(model) as own_device:
+    with _loading.loading_into(model, "load_model") as own_device:
         place = own_device if device is None else device
         destination = _loading.TagDestination(place, tag, options, immutable=immutable)
         result = _checkpoints.load_model(
@@ -219,6 +228,77 @@ def load_model(
     with torch.cuda.device(destination.device):
         adopt(model, tag, **options)
     return result
+
+
+def stream_weights(
+    model: torch.nn.Module,
+    budget: Size,
+    tag: str = "weights",
+    *,
+    layers: Modules | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    device: torch.types.Device = None,
+    immutable: bool = False,
+    **options: Unpack[CheckpointOptions],
+) -> StreamedWeights:
+    """Puts a model on the GPU with at most `budget` bytes for its weights, all in `tag`.
+
+    The model is on the CPU or on a GPU, or is loaded from `checkpoint` as by `load_model`. Each of
+    the `layers` gets its weights when it is called. By default they are the items of the model's
+    outermost lists and sequences of modules. For a model that is streamed already it only changes
+    the budget, so the result need not be kept.
+    """
+    _entry.enter(device)
+    with _loading.loading_into(model, "stream_weights") as own_device:
+        _loading.check_source(model, checkpoint, options)
+        if layers is None and (streamed := StreamedWeights._of(model, tag)) is not None:
+            streamed.set_budget(budget)
+            return streamed
+        place = _entry.enter(own_device if device is None else device)
+        setup = _streaming.Setup(model, layers, budget, tag, place)
+        if checkpoint is None:
+            setup.take_from_model()
+        else:
+            setup.take_from_checkpoint(checkpoint, options, immutable=immutable)
+    return setup.finish()
+
+
+def offload_weights(
+    model: torch.nn.Module,
+    modules: Modules,
+    tag: str = "offloaded",
+    *,
+    resident_tag: str = "weights",
+    checkpoint: str | os.PathLike[str] | None = None,
+    device: torch.types.Device = None,
+    immutable: bool = False,
+    **options: Unpack[CheckpointOptions],
+) -> None:
+    """Puts a model on the GPU with `modules` offloaded in `tag`, and the rest in `resident_tag`.
+
+    The model is on the CPU or on a GPU, or is loaded from `checkpoint` as by `load_model`. The GPU
+    needs room for the rest, and for one of the modules.
+    """
+    _entry.enter(device)
+    with _loading.loading_into(model, "offload_weights") as own_device:
+        _loading.check_source(model, checkpoint, options)
+        place = _entry.enter(own_device if device is None else device)
+        setup = _offloading.Setup(model, modules, tag, resident_tag, place)
+        if checkpoint is None:
+            setup.take_from_model()
+        else:
+            setup.take_from_checkpoint(checkpoint, options, immutable=immutable)
+    setup.finish()
+
+
+def offload(tags: Tags, size: Size = UNLIMITED, *, device: torch.types.Device = None) -> Report:
+    """Moves about `size` more bytes of the tags to host memory, at the same addresses.
+
+    Tensors and graphs go on working, at the speed of the link. `resume` brings the memory back.
+    """
+    ordinal, listed = _entry.enter(device), names(tags)
+    _prepare_for_pause(ordinal, listed)
+    return _offloading.offload(ordinal, listed, size)
 
 
 def pause(
@@ -269,12 +349,18 @@ def resume(
     *,
     device: torch.types.Device = None,
     group: torch.distributed.ProcessGroup | None = None,
+    keep_offloaded: bool = False,
 ) -> Report:
-    """After a failure the tags are still paused, on every rank, and the call can be tried again."""
+    """After a failure the tags are still paused, on every rank, and the call can be tried again.
+
+    It brings their offloaded memory back to the GPU too, unless `keep_offloaded` is given.
+    """
 
     def resume_here(confirm: _ranks.Confirm) -> Report:
         ordinal = _entry.enter(device)
-        resume_tags = functools.partial(arena(ordinal).resume, listed, confirm=confirm)
+        resume_tags = functools.partial(
+            arena(ordinal).resume, listed, confirm=confirm, keep_offloaded=keep_offloaded
+        )
         with _pausing.around_resume(ordinal, listed):
             _moving.bring_back_from_host()
             report = _pausing.with_room(resume_tags, [ordinal])

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypedDict
 
 import torch
 
@@ -15,6 +16,14 @@ from ._guards import tags
 from ._internals import captures, segments, tensors
 from ._internals.scope import Scope, Target, scope_of
 from ._out_of_memory import as_torch_error
+
+
+class CheckpointOptions(TypedDict, total=False):
+    """As the parameters of `load_model`."""
+
+    variant: str | None
+    strict: bool
+    dtype: torch.dtype | None
 
 
 class TagDestination:
@@ -55,14 +64,14 @@ class TagDestination:
 
 
 @contextlib.contextmanager
-def loading_into(model: torch.nn.Module) -> Iterator[torch.device | None]:
+def loading_into(model: torch.nn.Module, call: str) -> Iterator[torch.device | None]:
     """Waits for the model's wakes, and yields the GPU that it is on, if it is on one.
 
     A load replaces the tensors that change their type or become tied. A graph that has captured
     one of those would read freed memory, so it is not replayed again.
     """
     if not isinstance(model, torch.nn.Module):
-        raise InvalidArgument(f"load_model takes a torch.nn.Module, and not {type(model).__name__}")
+        raise InvalidArgument(f"{call} takes a torch.nn.Module, and not {type(model).__name__}")
     before = _storages_of(model)
     for guard in filter(None, dict.fromkeys(map(tags.guard_around, before))):
         guard.before_use()
@@ -70,7 +79,23 @@ def loading_into(model: torch.nn.Module) -> Iterator[torch.device | None]:
     del before
     yield device
     for storage in captured.difference(_storages_of(model) if captured else ()):
-        captures.refuse_replays_with(storage, "load_model has replaced a tensor that it may use")
+        captures.refuse_replays_with(storage, f"{call} has replaced a tensor that it may use")
+
+
+def check_source(model: torch.nn.Module, checkpoint: object, options: CheckpointOptions) -> None:
+    """For a call that takes the values from either of the two."""
+    for name in options:
+        if name not in CheckpointOptions.__annotations__:
+            raise TypeError(f"there is no option {name!r}")
+        if checkpoint is None:
+            raise InvalidArgument(f"{name} applies to a checkpoint, and none is given")
+    on_meta = [name for name, each in model.named_parameters() if each.is_meta]
+    if checkpoint is None and on_meta:
+        raise InvalidArgument(f"{on_meta[0]!r} is on meta and so has no values: give a checkpoint")
+    if checkpoint is not None and any(each.is_cuda for each in model.parameters()):
+        raise InvalidArgument(
+            "with a checkpoint the model must be on meta or the CPU, not on a GPU"
+        )
 
 
 def _storages_of(model: torch.nn.Module) -> list[torch.UntypedStorage]:

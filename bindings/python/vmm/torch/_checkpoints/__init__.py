@@ -10,11 +10,12 @@ import torch
 
 from ._checkpoint import Checkpoint
 from ._destination import Destination, load_entries
-from ._loading import Loading
-from ._plan import Plan
+from ._loading import Loading, Placement, fill
+from ._plan import Plan, Target
 from ._pytorch import LoadResult
+from ._safetensors import Entry
 
-__all__ = ["Destination", "LoadResult", "load_file", "load_model"]
+__all__ = ["Destination", "Entry", "LoadResult", "Target", "fill", "load_file", "load_model"]
 
 _planning = threading.RLock()
 """The libraries' hooks change PyTorch's global settings for a moment, so two must not overlap."""
@@ -48,11 +49,12 @@ def load_model(
     variant: str | None = None,
     strict: bool = True,
     dtype: torch.dtype | None = None,
+    placement: Placement | None = None,
 ) -> LoadResult:
     """Gives the model the checkpoint's values, on the destination's device, or changes nothing."""
     # The caller may still be in the block in which the model was built.
     with torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
         with _planning:
             plan = Plan(model, path, variant, strict, dtype)
-        Loading(plan, destination).run()
+        Loading(plan, destination, placement).run()
     return plan.result

@@ -2,6 +2,8 @@
 
 import traceback
 from collections import defaultdict
+from collections.abc import Mapping
+from typing import Protocol
 
 import torch
 from torch.nn import Parameter
@@ -14,12 +16,20 @@ from ._sources import Conversion, Converted
 from ._undo import Undo
 
 
+class Placement(Protocol):
+    """Makes some of a model's tensors itself, since the destination has no room for them."""
+
+    def choose(self, targets: list[Target]) -> list[Target]: ...
+    def load(self) -> dict[Target, torch.Tensor]:
+        """The chosen ones, with their values. It is called once all others have theirs."""
+
+
 class Loading:
     """A tensor that is on the device in the right type is overwritten where it is, so its views
     and graphs stay right. Each of the others is replaced by a new one in the tag."""
 
-    def __init__(self, plan: Plan, destination: Destination) -> None:
-        self._plan, self._destination = plan, destination
+    def __init__(self, plan: Plan, destination: Destination, placement: Placement | None) -> None:
+        self._plan, self._destination, self._placement = plan, destination, placement
         self._targets = [each for each in plan.targets if each.slots[0].kind is not Kind.ATTRIBUTE]
         # Of tied slots that come apart, the first keeps the tensor that they had.
         heirs: dict[object, Target] = {}
@@ -29,9 +39,11 @@ class Loading:
         self._old = {target: target.slots[0].tensor for target in heirs.values()}
         self._kept = {each: old for each, old in self._old.items() if self._can_keep(each, old)}
         self._new: dict[Target, torch.Tensor] = {}
+        self._placed = set(placement.choose(self._targets) if placement else ())
 
     def run(self) -> None:
-        overwritten = [old for target, old in self._kept.items() if target.source is not None]
+        changed = {each: old for each, old in self._kept.items() if each.source is not None}
+        overwritten = list(changed.values())
         if overwritten:
             self._destination.move_in(overwritten)
             torch.cuda.synchronize(self._destination.device)  # Other streams may be using them.
@@ -39,7 +51,9 @@ class Loading:
         try:
             self._allocate(undo)
             undo.keep_values(overwritten)
-            self._fill()
+            fill(changed | self._new, self._destination)
+            if self._placement is not None:
+                self._new |= self._placement.load()
             self._install(undo)
             for module, entry in self._plan.extra_states:
                 module.set_extra_state(entry.read())
@@ -88,28 +102,8 @@ class Loading:
         device = self._destination.device
         with self._destination.allocating():
             for target in self._targets:
-                if target not in self._kept and target not in self._new:
-                    like = target.slots[0].tensor if target.source is None else target.source
-                    self._new[target] = torch.empty(like.shape, dtype=target.dtype, device=device)
-
-    def _fill(self) -> None:
-        stored = []
-        converted: defaultdict[Conversion, list[tuple[Converted, torch.Tensor]]] = defaultdict(list)
-        for target, tensor in (self._kept | self._new).items():
-            if isinstance(target.source, Entry):
-                stored.append((target.source, tensor))
-            elif isinstance(target.source, Converted):
-                converted[target.source.conversion].append((target.source, tensor))
-            elif target.source is not None:
-                upload(target.source, tensor)
-            elif target in self._new:
-                upload(target.slots[0].tensor, tensor)
-        load_entries(stored, self._destination)
-        for conversion, pairs in converted.items():
-            results = conversion.run()
-            for source, tensor in pairs:
-                upload(source.among(results), tensor)
-            del results
+                if not any(target in each for each in (self._kept, self._new, self._placed)):
+                    self._new[target] = target.empty(device)
 
     def _install(self, undo: Undo) -> None:
         for target in self._plan.targets:
@@ -125,6 +119,25 @@ class Loading:
                 _set(tensor, "requires_grad", target.requires_grad, undo)
             for slot in target.slots:
                 slot.put(slot.module, tensor)
+
+
+def fill(tensors: Mapping[Target, torch.Tensor], destination: Destination) -> None:
+    """Gives each contiguous tensor, on the device or on the CPU, the values of its target."""
+    stored = []
+    converted: defaultdict[Conversion, list[tuple[Converted, torch.Tensor]]] = defaultdict(list)
+    for target, tensor in tensors.items():
+        if isinstance(target.source, Entry):
+            stored.append((target.source, tensor))
+        elif isinstance(target.source, Converted):
+            converted[target.source.conversion].append((target.source, tensor))
+        else:
+            upload(target.slots[0].tensor if target.source is None else target.source, tensor)
+    load_entries(stored, destination)
+    for conversion, pairs in converted.items():
+        results = conversion.run()
+        for source, tensor in pairs:
+            upload(source.among(results), tensor)
+        del results
 
 
 def _parameter_with(data: torch.Tensor, old: Parameter | None, undo: Undo) -> Parameter:

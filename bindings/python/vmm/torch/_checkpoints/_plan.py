@@ -34,6 +34,10 @@ class Target:
     source: Source | torch.Tensor | None
     """With None it keeps its present value."""
 
+    def empty(self, device: torch.device | str) -> torch.Tensor:
+        like = self.slots[0].tensor if self.source is None else self.source
+        return torch.empty(like.shape, dtype=self.dtype, device=device)
+
 
 class Plan:
     def __init__(

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from ..._arena import Arena
 from .._internals import tensors
 from .._internals.storage_table import refuser_of
 
@@ -17,7 +16,7 @@ _READ_ON_THE_CPU = frozenset({"__reduce_ex__", "cpu", "item", "tolist"})
 
 
 class PausedTensor(torch.Tensor):  # type: ignore[misc]
-    """It becomes a plain tensor at its first use after the wake."""
+    """It becomes a plain tensor at its first use after the wake, unless it is streamed."""
 
     @classmethod
     def __torch_function__(
@@ -44,18 +43,13 @@ class ReadableStateDict:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         module: Any = self._module()
-        state = type(module).state_dict(module, *arguments, **keywords)
-        for name, tensor in list(state.items()):
-            state[name] = _readable(tensor)
-        return state
+        return make_readable(type(module).state_dict(module, *arguments, **keywords))
 
 
-def from_backup(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.numel() == 0:
-        return torch.empty_like(tensor, device="cpu")
-    size = tensors.bytes_spanned(tensor)
-    saved = Arena.of_process(tensor.device.index).read_backup(tensor.data_ptr(), size)
-    return torch.frombuffer(saved, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())
+def make_readable(state: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Changes the entries whose names start with `prefix`, and returns `state`."""
+    state.update({name: _readable(each) for name, each in state.items() if name.startswith(prefix)})
+    return state
 
 
 def _readable(item: Any) -> Any:

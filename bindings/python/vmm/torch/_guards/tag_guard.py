@@ -14,7 +14,6 @@ from ..._arena import Arena
 from ..._errors import InvalidState
 from .._internals import scope, tensors
 from .._internals.storage_table import StorageTable
-from . import state_dicts
 from .module_guards import ModuleGuards
 from .waiters import Waiters
 
@@ -158,7 +157,7 @@ class TagGuard:
         """A copy on the CPU, from the backup if the tag is paused."""
         if self.is_paused and self._wake is None:
             try:
-                return state_dicts.from_backup(tensor)
+                return tensors.copy_on_cpu(tensor, Arena.of_process(self.device).read_backup)
             except InvalidState:
                 if self._acquire is None:  # Otherwise another thread may have just woken it.
                     raise

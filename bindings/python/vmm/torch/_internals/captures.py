@@ -24,10 +24,14 @@ _COMPILER = "torch._inductor.cudagraph_trees"
 Addresses = list[int] | None
 """As `addresses_in_capture` gives them."""
 
+Around = Callable[[], contextlib.AbstractContextManager[None]]
+
 before_capture: list[Callable[[int], None]] = []
 """Each is called with the device, while tensors can still be moved."""
 before_end: list[Callable[[int, Callable[[], Addresses]], list[Callable[[], None]]]] = []
 """Each gets the device and a way to read the graph, and returns what to call before each replay."""
+find_surroundings: list[Callable[[Callable[[], Addresses]], list[Around]]] = []
+"""Each gets a way to read the graph, and returns what to enter for each replay, after those."""
 
 default_pool_is_pausable = False
 """The drop-in sets it when all of a process's memory is in a tag."""
@@ -45,6 +49,7 @@ class _Capture:
     announcement: Callable[[], object] = lambda: None
     """Calling it tells the library that the capture has ended."""
     checks: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    surroundings: list[Around] = dataclasses.field(default_factory=list)
 
 
 _captures_of_graphs: weakref.WeakKeyDictionary[Any, _Capture] = weakref.WeakKeyDictionary()
@@ -178,6 +183,8 @@ def _end(method: Callable[..., None]) -> Callable[..., None]:
             try:
                 for find_checks in before_end:
                     capture.checks += find_checks(capture.device, read)
+                for find in find_surroundings:
+                    capture.surroundings += find(read)
             finally:
                 method(graph)
         except BaseException:
@@ -192,10 +199,15 @@ def _end(method: Callable[..., None]) -> Callable[..., None]:
 
 def _replay(method: Callable[..., None]) -> Callable[..., None]:
     def replay(graph: Any) -> None:
-        if (capture := _captures_of_graphs.get(graph)) is not None:
-            for check in capture.checks:
-                check()
-        method(graph)
+        capture = _captures_of_graphs.get(graph)
+        for check in capture.checks if capture else ():
+            check()
+        if not capture or not capture.surroundings:
+            return method(graph)
+        with contextlib.ExitStack() as stack:
+            for around in capture.surroundings:
+                stack.enter_context(around())
+            return method(graph)
 
     return replay
 

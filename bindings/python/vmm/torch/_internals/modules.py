@@ -1,6 +1,6 @@
 """What a module holds, without the cost and the overrides of its public iterators."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -30,6 +30,11 @@ def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
 
 def own_tensors(module: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor | None]]:
     return (*module._parameters.items(), *module._buffers.items())
+
+
+def convert(module: torch.nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """What `Module.to` does, with any function."""
+    module._apply(function)
 
 
 def is_distributed(module: torch.nn.Module) -> bool:

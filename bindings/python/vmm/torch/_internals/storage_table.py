@@ -42,12 +42,17 @@ _tables: weakref.WeakValueDictionary[int, StorageTable] = weakref.WeakValueDicti
 
 
 class StorageTable:
-    """It keeps no storage alive. A storage is in one table at a time."""
+    """It keeps no storage alive. A storage is in one table at a time.
 
-    def __init__(self, subject: str, refuser: Refuser) -> None:
+    A permanent table gives up no storage to another, and its refuser answers for the allowed ones
+    too, since it may forbid them again at any moment.
+    """
+
+    def __init__(self, subject: str, refuser: Refuser, *, is_permanent: bool = False) -> None:
         _explain_refusals()
         number = next(_numbers)
         self.refuser = refuser
+        self.is_permanent = is_permanent
         self._message = f"{_MARKER}{number} says: {subject} cannot be used now"
         self._rows = array.array("Q")
         self._row_numbers: dict[int, int] = {}  # By the storage's id.
@@ -74,6 +79,8 @@ class StorageTable:
                 if storage._cdata in self._row_numbers:
                     continue
                 if (other := table_of(storage)) is not None:
+                    if other.is_permanent:
+                        continue
                     other.remove(storage)
                 self._row_numbers[storage._cdata] = len(self._row_numbers)
                 self._rows.extend((storage._weak_ref(), tensors.address_of(storage), 0, 0))
@@ -136,12 +143,14 @@ def table_of(storage: torch.UntypedStorage) -> StorageTable | None:
 
 
 def refuser_of(tensor: torch.Tensor) -> Refuser | None:
-    """None unless its storage is forbidden."""
-    if not _tensors.forbidden_storage_of(tensor):
+    """None unless its storage is forbidden, or is in a permanent table."""
+    if not tensors.storage_address_of(tensor) and not _tensors.forbidden_storage_of(tensor):
         return None
     with tensors.without_subclass_overrides():
         table = table_of(tensor.untyped_storage())
-    return None if table is None else table.refuser
+    if table is None or not (table.is_permanent or _tensors.forbidden_storage_of(tensor)):
+        return None
+    return table.refuser
 
 
 @functools.cache

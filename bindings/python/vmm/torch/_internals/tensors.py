@@ -1,6 +1,7 @@
 """Questions about tensors that work whatever state their memory is in, and ways to make some."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,13 +26,33 @@ def tensors_among(arguments: object) -> list[torch.Tensor]:
     return [each for each in leaves if isinstance(each, torch.Tensor)]
 
 
+def current_stream(device: int) -> int:
+    """The handle alone, which is many times quicker to get than `torch.cuda.current_stream`."""
+    handle: int = torch._C._cuda_getCurrentRawStream(device)
+    return handle
+
+
+def versions_of(tensors: list[torch.Tensor]) -> list[int]:
+    """Each rises with every write to its tensor, or to a view of that."""
+    with torch._C.DisableTorchFunction():
+        return [each._version for each in tensors]
+
+
+def and_base(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensor, and the one that it is a view of, if any."""
+    return [tensor] if tensor._base is None else [tensor, tensor._base]
+
+
+def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The dense tensors that hold its bytes: itself, unless it is sparse or wraps others."""
+    parts = _parts_of(tensor)
+    return [each for part in parts for each in plain_parts(part)] if parts else [tensor]
+
+
 def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
     """Those that have memory on a GPU. A subclass that does not declare its parts has none."""
-    if parts := _parts_of(tensor):
-        return [storage for part in parts for storage in storages_of(part)]
-    if not tensor.is_cuda or not storage_address_of(tensor):
-        return []
-    return [tensor.untyped_storage()]
+    parts = plain_parts(tensor)
+    return [each.untyped_storage() for each in parts if each.is_cuda and storage_address_of(each)]
 
 
 def _parts_of(tensor: Any) -> list[torch.Tensor]:
@@ -61,6 +82,25 @@ def empty_tensor(dtype: torch.dtype | None, device: int) -> torch.Tensor:
     """One that `set_` can change both inside and outside inference mode."""
     with torch.inference_mode(False):
         return torch.empty(0, dtype=dtype, device=torch.device("cuda", device))
+
+
+def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return empty_tensor(torch.uint8, storage.device.index).set_(storage)
+
+
+def put_on(tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int) -> None:
+    """Gives a tensor a storage on a GPU. It keeps its identity, its shape and its strides."""
+    with without_subclass_overrides(), torch.inference_mode(tensor.is_inference()):
+        data = torch.empty(0, dtype=tensor.dtype, device=storage.device)
+        tensor.data = data.set_(storage, offset, tensor.shape, tensor.stride())
+
+
+def copy_on_cpu(tensor: torch.Tensor, read: Callable[[int, int], bytearray]) -> torch.Tensor:
+    """For a tensor whose memory is not there. `read` takes an address and a size."""
+    if tensor.numel() == 0:
+        return torch.empty_like(tensor, device="cpu")
+    data = read(tensor.data_ptr(), bytes_spanned(tensor))
+    return torch.frombuffer(data, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
 
 def bytes_spanned(tensor: torch.Tensor) -> int:

@@ -1,0 +1,130 @@
+"""Makes a module use its layer whenever it is called.
+
+The module's class is replaced by a subclass. Unlike a hook, its `__call__` encloses the module's
+own hooks and the compiled code of `Module.compile`, and ends the use after any exception.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.nn import Module, Parameter
+
+from ..._errors import InvalidState
+from .._guards import state_dicts
+from .._internals import autograd, compiler, tensors
+from .uses import Layer
+
+_ATTRIBUTE = "_vmm_streaming"
+
+
+class Streaming:
+    """What a streamed module has as an attribute."""
+
+    def __init__(self, layer: Layer, owner: object) -> None:
+        self.layer = layer
+        self.owner = owner
+        """The `StreamedWeights` of its model."""
+        self._parameters_watched: list[Parameter] = []
+        self._versions: list[int] = []
+
+    @compiler.never_compiled
+    def begin(self, key: object) -> int:
+        self.layer.uses.begin(key, self.layer)
+        return autograd.next_node_number()
+
+    @compiler.never_compiled
+    def finish(self, output: object, first_node: int) -> None:
+        """After a call that has succeeded."""
+        self.check_unwritten()
+        if autograd.next_node_number() != first_node:
+            begin = functools.partial(self.layer.uses.begin_in_backward_pass, self.layer)
+            autograd.before_backward_of(output, first_node, begin)
+
+    @compiler.never_compiled
+    def end(self, key: object) -> None:
+        self.layer.uses.end(key)
+
+    def watch(self, parameters: Iterable[Parameter]) -> bool:
+        """Notes the versions of those that lie in the layer, and returns whether any does."""
+        inside = list(filter(self._holds, parameters))
+        self._parameters_watched = [each for each in inside if not each.is_inference()]
+        self._versions = tensors.versions_of(self._parameters_watched)
+        return bool(inside)
+
+    def check_unwritten(self) -> None:
+        """Finds the writes that could not be refused: those of `torch.ops` and compiled code."""
+        versions = tensors.versions_of(self._parameters_watched)
+        if versions == self._versions:
+            return
+        for each, old, new in zip(self._parameters_watched, self._versions, versions, strict=True):
+            if old != new and self._holds(each):
+                raise InvalidState(
+                    f"a weight of {self.layer} has been written to, and such a write is not kept: "
+                    "load the model again, and leave that layer out of `layers`"
+                )
+        self.watch(self._parameters_watched)
+
+    def _holds(self, parameter: Parameter) -> bool:
+        with tensors.without_subclass_overrides():
+            storages = tensors.storages_of(parameter)
+        return any(self.layer.covers(tensors.address_of(storage)) for storage in storages)
+
+
+def streaming_of(module: object) -> Streaming | None:
+    return getattr(module, _ATTRIBUTE, None)
+
+
+def stream(module: Module, layer: Layer, owner: object) -> None:
+    streaming = vars(module)[_ATTRIBUTE] = Streaming(layer, owner)
+    streaming.watch(module.parameters())
+    module.__class__ = _streamed_class(module.__class__)
+
+
+@functools.cache
+def _streamed_class(base: Any) -> type:
+    """It has the names of `base`, by which libraries recognise their layers."""
+
+    @compiler.compiles_only_callees
+    def call(module: Module, /, *arguments: Any, **keywords: Any) -> Any:
+        streaming, key = module._vmm_streaming, object()
+        try:
+            first_node = streaming.begin(key)
+            output = base.__call__(module, *arguments, **keywords)
+            streaming.finish(output, first_node)
+            return output
+        finally:
+            streaming.end(key)
+
+    def apply(module: Module, convert: Callable[..., Any], *rest: Any, **keywords: Any) -> Any:
+        """Serves `to`, `cpu` and `half`. Weights that they copy are no longer streamed."""
+        streaming = module._vmm_streaming
+        streaming.check_unwritten()
+        with streaming.layer.uses.of(streaming.layer):
+            base._apply(module, convert, *rest, **keywords)
+        if not streaming.watch(module.parameters()) and type(module) is streamed:
+            module.__class__ = base
+            del vars(module)[_ATTRIBUTE]
+        return module
+
+    def state_dict(module: Module, *arguments: Any, **keywords: Any) -> Any:
+        state = base.state_dict(module, *arguments, **keywords)
+        return state_dicts.make_readable(state, keywords.get("prefix", ""))
+
+    def refuse_copy(module: Module, _: object) -> None:
+        raise InvalidState(
+            f"{module._vmm_streaming.layer} cannot be copied or pickled: save the model's "
+            "state_dict, or move the model to the CPU first"
+        )
+
+    members = {
+        "__call__": call,
+        "_apply": apply,
+        "state_dict": state_dict,
+        "__deepcopy__": refuse_copy,
+        "__reduce_ex__": refuse_copy,
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+    }
+    streamed: type = type(base)(base.__name__, (base,), members)
+    return streamed
