@@ -34,9 +34,9 @@ class ExchangePlan {
     std::ranges::sort(chunks, std::ranges::greater{}, [](const MovableChunk* chunk) {
       return std::tuple{!chunk->is_written, chunk->allocation_size, chunk->range.start};
     });
-    std::partition_copy(chunks.begin(), chunks.end(), std::back_inserter(offloaded_),
-                        std::back_inserter(on_device_),
-                        [](const MovableChunk* chunk) { return chunk->is_offloaded; });
+    std::ranges::partition_copy(chunks, std::back_inserter(offloaded_),
+                                std::back_inserter(on_device_),
+                                [](const MovableChunk* chunk) { return chunk->is_offloaded; });
     std::ranges::reverse(offloaded_);
   }
 
