@@ -66,18 +66,29 @@ def test_a_random_program_sees_two_devices_without_peer_access():
 
 
 @takes_its_time
-def test_a_random_program_sees_the_driver_while_its_memory_overflows(tmp_path):
-    log = tmp_path / "log"
-    options = ["--limit=96m", "--overflow=2g", f"--log={log}"]
-    beyond_the_limit = ["allocate_large:*", "export_large_handle"]  # Not all of them can overflow.
+def test_a_random_program_sees_the_driver_while_its_memory_overflows():
+    """Its steps leave out the memory that has to be on the device, for which there is no room."""
+    kinds = ["allocate:p*", "allocate:mapped", "allocate_large:*", "allocate_from_pool", "free"]
+    kinds += [
+        "fill",
+        "copy",
+        "write",
+        "read",
+        "run_kernel",
+        "ask_*",
+        "capture_work",
+        "launch_graph",
+    ]
+    kinds += ["create_handle", "release_handle", "map_handles", "restrict_access", "trim_pool"]
+    options = ["--limit=24m", "--overflow=2g"]
     for seed in seeds(3):
-        arguments = [str(seed), f"--steps={STEPS or 150}", "--without", *beyond_the_limit]
+        arguments = [str(seed), "--kinds", *kinds, *([f"--steps={STEPS}"] if STEPS else [])]
         with Machine() as machine:
             plain = runs.run(arguments, machine.environment)
             ours = runs.run_with_sleeps(arguments, machine.environment, COMMAND, options)
         if complaints := runs.complaints({"plain": plain, "with an overflow": ours}):
             pytest.fail(f"python -m differential {' '.join(arguments)}\n{complaints}", False)
-    assert re.search(r'"offloaded_bytes": ?[1-9]', log.read_text())
+        assert STEPS or re.search(rf"cuMemAlloc_v2\(&plain@\d+, {258 << 20}\) -> 0", ours.trace)
 
 
 def test_the_differences_that_are_allowed_are_those_of_the_manual():
