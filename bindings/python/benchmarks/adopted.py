@@ -10,26 +10,12 @@ import statistics
 from collections.abc import Callable
 
 import torch
+from llama import make_llama
 from timing import checksums, print_figure, require, seconds_of
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
 import vmm.torch
 
 MIB = 1 << 20
-
-
-def make_llama(hidden: int, layers: int, dtype: torch.dtype) -> PreTrainedModel:
-    torch.manual_seed(0)
-    config = LlamaConfig(
-        hidden_size=hidden,
-        intermediate_size=hidden * 7 // 2,
-        num_hidden_layers=layers,
-        num_attention_heads=hidden // 128,
-        num_key_value_heads=hidden // 512,
-        max_position_embeddings=8192,
-    )
-    with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
 def packing() -> vmm.TagOptions:

@@ -12,26 +12,17 @@ import timeit
 
 import peft
 import torch
-from adopted import make_llama
-from timing import checksums, print_figure, require, seconds_of
+from llama import make_llama
+from timing import GIB, checksums, copy_seconds, print_figure, require, seconds_of
 
 import vmm.torch
 
-GIB = 1 << 30
 SETTINGS: dict[str, vmm.TagOptions] = {
     "at the defaults": {},
     "with no backup retained, unpacked": {"retain": False, "pack": False},
     "with change detection, unpacked": {"pack": False},
     "frozen and packed": {"contents": "frozen"},
 }
-
-
-def copy_seconds(size: int) -> float:
-    """L: one pinned copy of that many bytes to the device."""
-    source = torch.ones(GIB, dtype=torch.uint8, pin_memory=True)
-    target = source.cuda()
-    times = [seconds_of(lambda: target.copy_(source, non_blocking=True)) for _ in range(5)]
-    return statistics.median(times) * size / GIB
 
 
 def time_switches(setting: str, quota: vmm.Quota, layers: int, repeats: int) -> None:

@@ -1,9 +1,12 @@
 """What the benchmarks of PyTorch programs have in common."""
 
+import statistics
 import time
 from collections.abc import Callable
 
 import torch
+
+GIB = 1 << 30
 
 
 def wall_seconds_of(work: Callable[[], object]) -> float:
@@ -16,6 +19,14 @@ def seconds_of(work: Callable[[], object]) -> float:
     """With all that it has queued on the device."""
     torch.cuda.synchronize()
     return wall_seconds_of(lambda: (work(), torch.cuda.synchronize()))
+
+
+def copy_seconds(size: int) -> float:
+    """L: one pinned copy of that many bytes to the device. Above 1 GiB it is extrapolated."""
+    source = torch.ones(min(size, GIB), dtype=torch.uint8, pin_memory=True)
+    target = source.cuda()
+    times = [seconds_of(lambda: target.copy_(source, non_blocking=True)) for _ in range(5)]
+    return statistics.median(times) * max(size / GIB, 1)
 
 
 def checksums(tensors: list[torch.Tensor]) -> list[int]:
