@@ -1,0 +1,80 @@
+"""The rows for vLLM's two offloaders, which decode with whole-model CUDA graphs.
+
+The weights are vLLM's dummy ones. It does not compress, so their values do not affect its speed.
+"""
+
+import os
+import tempfile
+from typing import Any
+
+from timing import GIB, copy_seconds, print_figure, require, seconds_of
+from vllm import LLM, SamplingParams
+from vllm.model_executor.offloader import get_offloader
+from vllm_sleep import ENGINE_OPTIONS, ENVIRONMENT, PROMPT
+
+from . import models
+from .results import DecodingResult, Results
+from .settings import Settings
+
+TOKENS = 16
+
+
+def vllm_uva(settings: Settings, results: Results) -> None:
+    """Kernels read the offloaded weights in pinned memory."""
+    model = models.llama(settings, "meta")
+    excess = models.excess_layers(model, settings) * models.weight_bytes(model.model.layers[0])
+    llm = _start(settings, cpu_offload_gb=excess / GIB)
+    _measure("vLLM's cpu_offload_gb", llm, get_offloader().cpu_offload_bytes, results)
+
+
+def vllm_prefetch(settings: Settings, results: Results) -> None:
+    """Layers are copied ahead into one buffer, which takes the room of another layer."""
+    model = models.llama(settings, "meta")
+    count = models.excess_layers(model, settings) + 1
+    group_size, in_group = _pattern_that_offloads(count, len(model.model.layers))
+    llm = _start(settings, offload_group_size=group_size, offload_num_in_group=in_group)
+    name = f"vLLM's prefetching, of {in_group} in every {group_size} layers"
+    _measure(name, llm, get_offloader().total_offloaded_bytes, results)
+
+
+def _pattern_that_offloads(count: int, layers: int) -> tuple[int, int]:
+    """vLLM offloads the last layers of each group. The smallest groups overlap the most."""
+    return next(
+        (size, in_group)
+        for size in range(1, layers + 1)
+        for in_group in range(1, size + 1)
+        if sum(index % size >= size - in_group for index in range(layers)) == count
+    )
+
+
+def _start(settings: Settings, **offloading: Any) -> LLM:
+    # vLLM 0.24 runs a Llama on its second model runner by default, which ignores these options.
+    os.environ.update(ENVIRONMENT, VLLM_USE_V2_MODEL_RUNNER="0", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    options = ENGINE_OPTIONS | {
+        "max_num_seqs": 1,
+        "max_model_len": 64,
+        "max_num_batched_tokens": 64,
+        "kv_cache_memory_bytes": GIB // 16,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        models.llama(settings, "meta").config.save_pretrained(folder)
+        return LLM(folder, dtype="bfloat16", skip_tokenizer_init=True, **options, **offloading)
+
+
+def _measure(name: str, llm: LLM, host_bytes: int, results: Results) -> None:
+    def fastest_seconds(tokens: int) -> float:
+        sampling = SamplingParams(
+            temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False
+        )
+        prompts = [{"prompt_token_ids": PROMPT}]
+        return min(
+            seconds_of(lambda: llm.generate(prompts, sampling, use_tqdm=False)) for _ in range(3)
+        )
+
+    require(host_bytes > 0, "vLLM has offloaded weights")
+    prefill = fastest_seconds(1)
+    seconds = (fastest_seconds(1 + TOKENS) - prefill) / TOKENS
+    print(f"{name}, with {host_bytes / GIB:.2f} GiB offloaded")
+    print_figure("    decoding, ms for a token", seconds * 1e3)
+    print_figure("    relative to one copy of those bytes", seconds / copy_seconds(host_bytes))
+    results.peer_decodings.append(DecodingResult(name, seconds, host_bytes))
