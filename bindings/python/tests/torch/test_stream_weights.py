@@ -116,11 +116,14 @@ def test_a_storage_that_two_layers_have_views_of_stays_on_the_device():
     assert streamed.runs()
 
 
-def test_layers_are_chosen_by_pattern_or_by_object():
-    model = Model()
-    streamed = Streamed(model, layers=[model.layers[7], "layers.[0-4]"])
-    assert list(streamed.weights.places()) == [f"layers.{i}" for i in (0, 1, 2, 3, 4, 7)]
-    assert streamed.runs()
+def test_layers_are_chosen_by_object_pattern_class_or_list():
+    def chosen(model, layers):
+        return list(vmm.torch.stream_weights(model, "1GiB", layers=layers).places())
+
+    model, names = Model(), [f"layers.{i}" for i in range(LAYERS)]
+    assert chosen(model, [model.layers[7], "layers.[0-2]"]) == [*names[:3], names[7]]
+    assert chosen(Model(), Layer) == chosen(Model(), "layers") == names
+    assert type(type(model.layers[0])()) is Layer
 
 
 def test_the_default_layers_are_found_inside_nested_lists_and_a_large_sequence():
@@ -177,6 +180,8 @@ def test_the_budget_changes_between_passes_and_the_addresses_do_not():
         assert streamed.runs()
     with pytest.raises(vmm.OutOfMemory, match="too small"):
         streamed.weights.set_budget(least - 1)
+    with pytest.raises(vmm.InvalidArgument, match="none of the streamed layers"):
+        streamed.weights.tune(lambda: None)
     streamed.weights.tune(lambda: streamed.model(streamed.x))
     assert streamed.has_seen()
     assert streamed.runs()

@@ -125,6 +125,13 @@ def test_a_weight_that_is_replaced_is_an_ordinary_tensor():
     assert streamed.runs()
 
 
+def test_a_layer_that_replaces_its_weight_during_its_call_raises():
+    streamed = Streamed()
+    streamed.layers[1].action = lambda layer: setattr(layer.weight, "data", layer.weight.clone())
+    with pytest.raises(vmm.InvalidState, match="out of the budget"):
+        streamed.runs()
+
+
 def test_the_state_dict_can_be_copied_and_saved_but_the_model_cannot():
     streamed, file, other = Streamed(), io.BytesIO(), Model()
     wanted, state = values_of(streamed.wanted), streamed.model.state_dict()

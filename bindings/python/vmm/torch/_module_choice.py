@@ -1,6 +1,7 @@
 """Some of a model's modules, of which none lies inside another, and the tensors that each holds."""
 
 import fnmatch
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
@@ -8,8 +9,8 @@ from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
 from .._errors import InvalidArgument
 
-Modules: TypeAlias = str | Module | Iterable[str | Module]
-"""Modules of a model, and patterns for their names, such as "model.layers.*"."""
+Modules: TypeAlias = str | Module | type[Module] | Iterable[str | Module | type[Module]]
+"""Modules of a model, their classes, or patterns for their names, such as "model.layers.*"."""
 
 
 class ModuleChoice:
@@ -18,6 +19,7 @@ class ModuleChoice:
         """The chosen modules in order, each with the first of its names."""
         for name, module in named:
             self.names.setdefault(module, name)
+        self._model = model
         self._holders: dict[Module, set[Module | None]] = {}
         self._add(model, None)
 
@@ -26,15 +28,10 @@ class ModuleChoice:
         """The outermost of those that are wanted, in the order of `named_modules`."""
         named = dict(model.named_modules(remove_duplicate=False))
         chosen: set[Module] = set()
-        is_one = isinstance(wanted, str | Module) and not isinstance(wanted, ModuleList)
-        for item in [wanted] if is_one else wanted:
-            found = [
-                module
-                for name, module in named.items()
-                if module is item or (isinstance(item, str) and fnmatch.fnmatchcase(name, item))
-            ]
+        for item in [wanted] if isinstance(wanted, str | Module | type) else wanted:
+            found = [module for name, module in named.items() if _matches(item, name, module)]
             if not found:
-                what = repr(item) if isinstance(item, str) else f"this {type(item).__name__}"
+                what = f"this {type(item).__name__}" if isinstance(item, Module) else repr(item)
                 raise InvalidArgument(f"the model has no module that matches {what}")
             chosen.update(found)
         return cls(model, _outermost(model, "", lambda module, _: module in chosen))
@@ -52,6 +49,15 @@ class ModuleChoice:
 
         return cls(model, _outermost(model, "", is_layer))
 
+    def with_lists_opened(self) -> "ModuleChoice":
+        """A `ModuleList` or a `ModuleDict` is never called, so its items take its place."""
+
+        def is_called(module: Module, _: Module | None) -> bool:
+            return not isinstance(module, ModuleList | ModuleDict)
+
+        opened = (_outermost(module, name, is_called) for module, name in self.names.items())
+        return ModuleChoice(self._model, itertools.chain.from_iterable(opened))
+
     def holder_of(self, modules: Iterable[Module]) -> Module | None:
         """The chosen module that all of these lie in, unless one of them is also used elsewhere."""
         holders = {holder for module in modules for holder in self._holders[module]}
@@ -62,6 +68,12 @@ class ModuleChoice:
         self._holders.setdefault(module, set()).add(holder)
         for child in module.children():
             self._add(child, holder)
+
+
+def _matches(wanted: object, name: str, module: Module) -> bool:
+    if isinstance(wanted, str):
+        return fnmatch.fnmatchcase(name, wanted)
+    return isinstance(module, wanted) if isinstance(wanted, type) else module is wanted
 
 
 def _outermost(

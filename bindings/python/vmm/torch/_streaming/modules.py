@@ -17,6 +17,9 @@ from .uses import Layer
 
 _ATTRIBUTE = "_vmm_streaming"
 
+_AtStart = tuple[int, list[Parameter], list[int]]
+"""Of a call: the number of the next autograd node, and the streamed parameters and addresses."""
+
 
 class Streaming:
     """What a streamed module has as an attribute."""
@@ -25,17 +28,25 @@ class Streaming:
         self.layer = layer
         self.owner = owner
         """The `StreamedWeights` of its model."""
-        self._parameters_watched: list[Parameter] = []
+        self._inside: list[Parameter] = []
+        self._with_versions: list[Parameter] = []
         self._versions: list[int] = []
 
     @compiler.never_compiled
-    def begin(self, key: object) -> int:
+    def begin(self, key: object) -> _AtStart:
         self.layer.uses.begin(key, self.layer)
-        return autograd.next_node_number()
+        inside = self._inside
+        return autograd.next_node_number(), inside, list(map(tensors.storage_address_of, inside))
 
     @compiler.never_compiled
-    def finish(self, output: object, first_node: int) -> None:
+    def finish(self, output: object, at_start: _AtStart) -> None:
         """After a call that has succeeded."""
+        first_node, inside, addresses = at_start
+        if list(map(tensors.storage_address_of, inside)) != addresses:
+            raise InvalidState(
+                f"{self.layer} has replaced one of its weights during its call, which takes that "
+                "out of the budget: remove the hooks that cast or offload it"
+            )
         self.check_unwritten()
         if autograd.next_node_number() != first_node:
             begin = functools.partial(self.layer.uses.begin_in_backward_pass, self.layer)
@@ -47,23 +58,23 @@ class Streaming:
 
     def watch(self, parameters: Iterable[Parameter]) -> bool:
         """Notes the versions of those that lie in the layer, and returns whether any does."""
-        inside = list(filter(self._holds, parameters))
-        self._parameters_watched = [each for each in inside if not each.is_inference()]
-        self._versions = tensors.versions_of(self._parameters_watched)
-        return bool(inside)
+        self._inside = list(filter(self._holds, parameters))
+        self._with_versions = [each for each in self._inside if not each.is_inference()]
+        self._versions = tensors.versions_of(self._with_versions)
+        return bool(self._inside)
 
     def check_unwritten(self) -> None:
         """Finds the writes that could not be refused: those of `torch.ops` and compiled code."""
-        versions = tensors.versions_of(self._parameters_watched)
+        versions = tensors.versions_of(self._with_versions)
         if versions == self._versions:
             return
-        for each, old, new in zip(self._parameters_watched, self._versions, versions, strict=True):
+        for each, old, new in zip(self._with_versions, self._versions, versions, strict=True):
             if old != new and self._holds(each):
                 raise InvalidState(
                     f"a weight of {self.layer} has been written to, and such a write is not kept: "
                     "load the model again, and leave that layer out of `layers`"
                 )
-        self.watch(self._parameters_watched)
+        self.watch(self._inside)
 
     def _holds(self, parameter: Parameter) -> bool:
         with tensors.without_subclass_overrides():
@@ -89,9 +100,9 @@ def _streamed_class(base: Any) -> type:
     def call(module: Module, /, *arguments: Any, **keywords: Any) -> Any:
         streaming, key = module._vmm_streaming, object()
         try:
-            first_node = streaming.begin(key)
+            at_start = streaming.begin(key)
             output = base.__call__(module, *arguments, **keywords)
-            streaming.finish(output, first_node)
+            streaming.finish(output, at_start)
             return output
         finally:
             streaming.end(key)
@@ -111,6 +122,11 @@ def _streamed_class(base: Any) -> type:
         state = base.state_dict(module, *arguments, **keywords)
         return state_dicts.make_readable(state, keywords.get("prefix", ""))
 
+    def initialize(module: Module, /, *arguments: Any, **keywords: Any) -> None:
+        """`type(layer)(...)` makes an ordinary module."""
+        module.__class__ = base
+        base.__init__(module, *arguments, **keywords)
+
     def refuse_copy(module: Module, _: object) -> None:
         raise InvalidState(
             f"{module._vmm_streaming.layer} cannot be copied or pickled: save the model's "
@@ -118,6 +134,7 @@ def _streamed_class(base: Any) -> type:
         )
 
     members = {
+        "__init__": functools.wraps(base.__init__)(initialize),
         "__call__": call,
         "_apply": apply,
         "state_dict": state_dict,

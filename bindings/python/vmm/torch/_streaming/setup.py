@@ -44,7 +44,7 @@ class Setup:
         self._choice = (
             ModuleChoice.layers_of(model)
             if layers is None
-            else ModuleChoice.matching(model, layers)
+            else ModuleChoice.matching(model, layers).with_lists_opened()
         )
         _adoption.check_can_move({}, device, tag)
         self._target = _entry.enter_tag(device, tag, {})

@@ -73,9 +73,16 @@ class StreamedWeights:
 
         Graphs that call the layers must be captured again afterwards.
         """
+
+        def checked_pass() -> None:
+            uses_before = self._uses.begun
+            one_pass()
+            if self._uses.begun == uses_before:
+                raise InvalidArgument("one_pass has called none of the streamed layers")
+
         self._before_new_plan()
         with as_torch_error():
-            self._streamer.tune(one_pass)
+            self._streamer.tune(checked_pass)
 
     def _before_new_plan(self) -> None:
         if scope.is_capturing(_entry.enter(self._uses.device)):

@@ -138,8 +138,9 @@ class Layer:
         if self.uses.tag_guard.is_on:
             return self.uses.tag_guard.error()
         return InvalidState(
-            f"the weights of {self} cannot be written to, and can be read only while that layer "
-            "is called, or inside `with streamed.use(layer)`"
+            f"the weights of {self} can be read only while that layer is called, or inside "
+            "`with streamed.use(layer)`. They cannot be written to even then: change them before "
+            "stream_weights, or leave the layer out of `layers`"
         )
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
