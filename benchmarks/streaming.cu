@@ -30,7 +30,8 @@ __global__ void add_up(const uint4* weights, std::size_t count, unsigned* total)
     const uint4 words = weights[i];
     sum += (words.x + 3 * words.y + 5 * words.z + 7 * words.w) * static_cast<unsigned>(2 * i + 1);
   }
-  for (int distance = 16; distance != 0; distance /= 2) sum += __shfl_down_sync(~0U, sum, distance);
+  for (unsigned distance = 16; distance != 0; distance /= 2)
+    sum += __shfl_down_sync(~0U, sum, distance);
   if (threadIdx.x % 32 == 0) atomicAdd(total, sum);
 }
 
