@@ -35,6 +35,8 @@ class HostChunkPool {
     std::size_t size;
     bool shareable;
 
+    // nvcc declares the implicit one, but does not define it.
+    friend bool operator==(const Request&, const Request&) = default;
     friend auto operator<=>(const Request&, const Request&) = default;
   };
 
