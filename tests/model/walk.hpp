@@ -175,7 +175,8 @@ class Walk : public BufferMoves {
   }
 
   void recover_from_move(Tag& tag, const Stats& before) {
-    expect(rig.arena.stats(tag.name).offloaded_bytes <= before.offloaded_bytes,
+    expect(rig.arena.stats(tag.name).offloaded_bytes <= before.offloaded_bytes ||
+               rig.arena.is_paused(tag.name),
            "a failed move keeps no new host memory");
     if (rollback_may_have_failed && rig.arena.is_paused(tag.name) && !tag.paused) {
       tag.lose_unkept();

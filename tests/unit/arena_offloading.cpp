@@ -352,6 +352,36 @@ TEST_CASE("a tag that may overflow takes no room that another one needs to resum
   CHECK(holds(rig.gpu, kv, 1));
 }
 
+TEST_CASE("a resume that overflows fills a page that its first attempt could not unmap") {
+  SmallRig rig;
+  rig.arena.configure("kv", {.contents = Contents::poison, .overflow = true});
+  const Buffer buffer = paged_buffer(rig, 2, "kv", 1);
+  rig.arena.pause();
+  rig.arena.set_limit("kv", page);
+  rig.faults.fail_nth(Call::unmap, 1);
+  rig.arena.resume();
+  REQUIRE(rig.faults.injected() == 1);
+  CHECK(is_filled(rig.gpu, buffer.data(), buffer.size(), poison_byte));
+}
+
+TEST_CASE("memory that the rollback of an offload cannot unmap is counted until a resume") {
+  SmallRig rig;
+  const Buffer buffer = paged_buffer(rig, 2, "t", 1);
+  rig.faults.before(Call::unmap, [&] {
+    if (locations_of(rig.faults, buffer) == "dh") rig.faults.fail_all(Call::unmap);
+  });
+  CHECK_REFUSED(rig.arena.offload("t"), Cause::driver, "injected");
+  rig.faults.before(Call::unmap, {});
+  rig.faults.heal();
+  CHECK(rig.arena.is_paused("t"));
+  CHECK(rig.arena.stats().offloaded_bytes == page);
+  CHECK(rig.arena.host_bytes() == page);
+  rig.arena.resume();
+  CHECK(rig.arena.host_bytes() == 0);
+  CHECK(locations_of(rig.faults, buffer) == "dd");
+  CHECK(holds(rig.gpu, buffer, 1));
+}
+
 TEST_CASE("a group offloads and comes back in all of its arenas, or in none") {
   const Faults faults{small_machine};
   Rig<Fake> first;

@@ -151,6 +151,37 @@ void run_swept(PausableArena<small::Fake>& arena, SweptCall call, SweptForm form
   }
 }
 
+/// Puts tag "a" in the state that `call` starts from.
+void set_up_swept(PausableArena<small::Fake>& arena, SweptCall call) {
+  switch (call) {
+    case SweptCall::unfreeze: arena.freeze("a"); break;
+    case SweptCall::resume:
+    case SweptCall::resume_waiting: arena.pause(); break;
+    case SweptCall::resume_released: arena.release("a", small::page); break;
+    case SweptCall::move_back:
+      arena.pause();
+      arena.move_backups("a", Storage::disk);
+      break;
+    case SweptCall::bring_back:
+    case SweptCall::pause_offloaded: arena.offload("a", 2 * small::page); break;
+    case SweptCall::resume_offloaded:
+      arena.offload("a", 2 * small::page);
+      arena.pause();
+      break;
+    case SweptCall::resume_overflowing:
+      arena.pause();
+      arena.update("a", [](TagOptions& options) { options.overflow = true; });
+      arena.set_limit("a", small::page);
+      break;
+    default: break;
+  }
+}
+
+bool leaves_paused(SweptCall call) {
+  return call == SweptCall::pause || call == SweptCall::swap || call == SweptCall::release ||
+         call == SweptCall::move_back || call == SweptCall::pause_offloaded;
+}
+
 void run_trial(Trial& trial, SweptKind kind, SweptCall call, SweptForm form) {
   const Quota quota{SweptTag::resident + small::page};  // Too little for both tags.
   Rig<small::Fake> rig{{.quota = quota, .threads = 1}};
@@ -165,22 +196,7 @@ void run_trial(Trial& trial, SweptKind kind, SweptCall call, SweptForm form) {
     rig.arena.resume("a");
     if (kind != SweptKind::frozen) a.write(1);
   }
-  if (call == SweptCall::unfreeze) rig.arena.freeze("a");
-  if (call == SweptCall::bring_back || call == SweptCall::pause_offloaded ||
-      call == SweptCall::resume_offloaded) {
-    rig.arena.offload("a", 2 * small::page);
-  }
-  if (call == SweptCall::resume || call == SweptCall::move_back ||
-      call == SweptCall::resume_waiting || call == SweptCall::resume_offloaded ||
-      call == SweptCall::resume_overflowing) {
-    rig.arena.pause();
-  }
-  if (call == SweptCall::resume_overflowing) {
-    rig.arena.update("a", [](TagOptions& options) { options.overflow = true; });
-    quota.set_limit(small::page);
-  }
-  if (call == SweptCall::resume_released) rig.arena.release("a", small::page);
-  if (call == SweptCall::move_back) rig.arena.move_backups("a", Storage::disk);
+  set_up_swept(rig.arena, call);
   const Stats before = rig.arena.stats();
   const bool was_frozen = rig.arena.is_frozen("a");
 
@@ -204,9 +220,7 @@ void run_trial(Trial& trial, SweptKind kind, SweptCall call, SweptForm form) {
     // An offload whose rollback failed has paused the tag, and would now pass over it.
     if (!done && call == SweptCall::offload) rig.arena.resume("a");
     if (!done) run_swept(rig.arena, call, form);
-    CHECK(a.is_paused() == (call == SweptCall::pause || call == SweptCall::swap ||
-                            call == SweptCall::release || call == SweptCall::move_back ||
-                            call == SweptCall::pause_offloaded));
+    CHECK(a.is_paused() == leaves_paused(call));
     a.check();
     if (b) b->check();
   } else if (!a.is_paused()) {

@@ -149,9 +149,9 @@ class ResumeSteps {
 
   void report_restored_bytes() {
     Report& report = reporter_.report();
-    report.offloaded_bytes = sum(&LockedTag::offloaded_bytes) - offloaded_bytes_;
+    report.offloaded_bytes = excess(sum(&LockedTag::offloaded_bytes), offloaded_bytes_);
     report.restored_bytes =
-        evicted_bytes_ - sum(&LockedTag::evicted_bytes) - report.offloaded_bytes;
+        excess(evicted_bytes_, sum(&LockedTag::evicted_bytes) + report.offloaded_bytes);
   }
 
   ArenaState& arena_;

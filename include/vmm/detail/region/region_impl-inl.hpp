@@ -36,12 +36,17 @@ struct RegionImpl::UnmapOnExit {
   const AnyDevice& device;
   Slots& slots;
   ~UnmapOnExit() {
-    for (auto& entry : slots) device.quietly([&] { entry.second.mapping.unmap(Wait::none); });
+    for (auto& entry : slots) device.quietly([&] { entry.second.unmap(); });
   }
 };
 
 VMM_INLINE bool RegionImpl::Slot::is_offloaded() const noexcept {
   return memory && memory->is_offloaded();
+}
+
+VMM_INLINE void RegionImpl::Slot::unmap() {
+  mapping.unmap(Wait::none);
+  displacing.reset();
 }
 
 VMM_INLINE Range RegionImpl::chunk_at(std::size_t offset) const noexcept {
@@ -82,7 +87,7 @@ VMM_INLINE RegionImpl::~RegionImpl() {
     const auto no_captures = access_.try_exclude_captures();
     if (!no_captures) return;
     access_.synchronize();
-    for (auto& entry : slots_) entry.second.mapping.unmap(Wait::none);
+    for (auto& entry : slots_) entry.second.unmap();
   });
 }
 
@@ -169,7 +174,7 @@ VMM_INLINE void RegionImpl::commit(Range range, Target target) {
   range = rounded_out(range);
   for_each_slot(slots_, range, [&](Range chunk, Slot& slot) {
     if (!slot.needs_remap || !slot.memory) return;
-    slot.mapping.unmap(Wait::none);
+    slot.unmap();
     map(chunk.begin, slot);
     set_needs_remap(slot, false);
   });
@@ -224,18 +229,20 @@ VMM_INLINE std::vector<Range> RegionImpl::restore(Range range, Target target) {
       if (!slot.mapping) continue;
       set_memory(slots_.at(offset), std::move(slot.memory));
       slots_.at(offset).mapping = std::move(slot.mapping);
+      slots_.at(offset).has_new_memory = needs_remap && slot.has_new_memory;
       set_needs_remap(slots_.at(offset), needs_remap);
     }
   };
   try {
     const UnmapOnExit undo{device_, fresh};
     for_each_slot(slots_, range, [&](Range chunk, Slot& old) {
-      if (old.needs_remap) old.mapping.unmap(Wait::none);
+      if (old.needs_remap) old.unmap();
       if (old.mapping) return;
       Slot& slot = fresh[chunk.begin];
       slot.memory = old.identity->memory.lock();
+      slot.has_new_memory = !slot.memory || old.has_new_memory;
+      if (slot.has_new_memory) append(created, chunk);
       if (!slot.memory) {
-        append(created, chunk);
         slot.memory = create({&chunk, 1}, target).front();
         old.identity->memory = slot.memory;
       }
@@ -268,7 +275,7 @@ VMM_INLINE std::shared_ptr<ChunkMemory> RegionImpl::memory_at(std::size_t offset
 VMM_INLINE void RegionImpl::replace(std::size_t offset, std::shared_ptr<ChunkMemory> memory) {
   const std::lock_guard lock{change_mutex_};
   Slot& slot = slots_.at(offset);
-  slot.mapping.unmap(Wait::none);
+  slot.unmap();
   slot.identity->memory = memory;
   set_memory(slot, std::move(memory));
   map(offset, slot);
@@ -281,12 +288,13 @@ VMM_INLINE bool RegionImpl::put_back(std::size_t offset,
   Slot& slot = slots_.find(offset)->second;
   slot.identity->memory = memory;
   if (slot.memory == memory) return true;
+  slot.displacing = slot.memory;
   set_memory(slot, std::move(memory));
   const bool is_mapped = device_.quietly([&] {
-    slot.mapping.unmap(Wait::none);
+    slot.unmap();
     map(offset, slot);
   });
-  if (!is_mapped) device_.quietly([&] { slot.mapping.unmap(Wait::none); });
+  if (!is_mapped) device_.quietly([&] { slot.unmap(); });
   set_needs_remap(slot, !is_mapped);
   return is_mapped;
 }
@@ -446,7 +454,7 @@ VMM_INLINE void RegionImpl::map(std::size_t offset, Slot& slot) {
 
 VMM_INLINE void RegionImpl::unmap_locked(Range range) {
   try {
-    for_each_slot(slots_, range, [](Range, Slot& slot) { slot.mapping.unmap(Wait::none); });
+    for_each_slot(slots_, range, [](Range, Slot& slot) { slot.unmap(); });
   } catch (...) {
     undo_unmap(range);
     throw;
@@ -457,7 +465,7 @@ VMM_INLINE void RegionImpl::undo_unmap(Range range) noexcept {
   for_each_slot(slots_, range, [&](Range chunk, Slot& slot) {
     if (slot.mapping || !slot.memory) return;
     if (!device_.quietly([&] { map(chunk.begin, slot); })) {
-      device_.quietly([&] { slot.mapping.unmap(Wait::none); });
+      device_.quietly([&] { slot.unmap(); });
       set_needs_remap(slot, true);
     }
   });

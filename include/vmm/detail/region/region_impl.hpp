@@ -144,8 +144,13 @@ class RegionImpl {
     /// A rollback failed, and left it unmapped or with no access. It keeps its contents, and
     /// `is_committed` is false until `commit` or `restore` maps it.
     bool needs_remap = false;
+    /// Its memory comes from a `restore` that failed, so the next one still reports it as new.
+    bool has_new_memory = false;
+    /// What a failed `put_back` has left mapped in place of `memory`. It is charged until unmapped.
+    std::shared_ptr<ChunkMemory> displacing = {};
 
     [[nodiscard]] bool is_offloaded() const noexcept;
+    void unmap();
   };
   using Slots = std::map<std::size_t, Slot>;  ///< By offset.
 
