@@ -286,9 +286,7 @@ TEST_CASE("no operation loses or leaks anything when the system refuses it") {
   sweep_system(allocator_calls, {});
 }
 
-TEST_CASE("offloading loses nothing when the system refuses") {
-  sweep_system(offload_calls, {});
-}
+TEST_CASE("offloading loses nothing when the system refuses") { sweep_system(offload_calls, {}); }
 
 TEST_CASE("a plain backup loses nothing when the system refuses") {
   sweep_system(backup_calls, {});
