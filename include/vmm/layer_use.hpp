@@ -22,7 +22,8 @@ class OpenUse {
 }  // namespace detail
 
 /// Keeps a layer's bytes at its addresses, for the work that is queued on one stream meanwhile. It
-/// can end on any thread, and can outlive its streamer, whose memory it then keeps.
+/// can end on any thread, unless that is a per-thread default stream. It can outlive its streamer,
+/// whose memory it then keeps.
 class [[nodiscard]] LayerUse {
  public:
   /// Holds nothing.

@@ -3,7 +3,11 @@
 #include <algorithm>
 #include <catch2/catch_test_macros.hpp>
 #include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <future>
 #include <limits>
+#include <optional>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -103,6 +107,25 @@ TEST_CASE("a use that a capture cuts in two is an error, and later uses are righ
   static_cast<void>(capture(rig.stream, [&] {
     CHECK_REFUSED(in_use.end(), Cause::invalid_state, "in the middle of the use");
   }));
+  rig.observer.pass(streamer, rig.stream);
+  CHECK(rig.observer.saw_all());
+}
+
+/// The null stream is another one on each thread, as CUDA's per-thread default stream is.
+struct PerThreadStreams : small::Fake {
+  static std::optional<std::uint64_t> identify(const Context& context, Stream stream) {
+    if (stream != nullptr) return small::Fake::identify(context, stream);
+    return std::hash<std::thread::id>{}(std::this_thread::get_id());
+  }
+};
+
+TEST_CASE("a use of a per-thread stream that ends on another thread is an error") {
+  const Faults faults{small_machine};
+  SmallModelRig<PerThreadStreams> rig{6};
+  WeightStreamer streamer = rig.make(0);
+  LayerUse in_use = streamer.use(nullptr, 0);
+  std::future<void> ended = std::async(std::launch::async, [&] { in_use.end(); });
+  CHECK_REFUSED(ended.get(), Cause::invalid_state, "on the thread that began it");
   rig.observer.pass(streamer, rig.stream);
   CHECK(rig.observer.saw_all());
 }

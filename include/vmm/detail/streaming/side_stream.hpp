@@ -4,18 +4,17 @@
 
 namespace vmm::detail {
 
-inline bool is_capturing(const AnyDevice& device, StreamHandle stream) {
-  return !AnyBackend::identify(device.context(), stream).has_value();
-}
-
 /// The stream that a streamer's prefetches run on. It also carries the order from one use to the
 /// next, whatever their streams: it waits for the end of each use, and each fill waits for it.
 /// Not thread-safe.
 class SideStream {
  public:
-  explicit SideStream(const AnyDevice& device) : stream_(device), event_(device) {}
+  explicit SideStream(const AnyDevice& device) : device_(device), stream_(device), event_(device) {}
 
   [[nodiscard]] const AnyStream& stream() const noexcept { return stream_; }
+  [[nodiscard]] bool is_capturing() const {
+    return !AnyBackend::identify(device_.context(), stream_).has_value();
+  }
 
   /// Its later work waits for what `other` holds now. If that is capturing, it joins the capture.
   void wait_for(StreamHandle other) {
@@ -30,6 +29,7 @@ class SideStream {
   }
 
  private:
+  const AnyDevice& device_;
   AnyStream stream_;
   AnyEvent event_;
 };

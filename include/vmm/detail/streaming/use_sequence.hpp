@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
@@ -17,7 +18,8 @@ namespace vmm::detail {
 /// What the end of a use needs to know of its beginning.
 struct UseRecord {
   StreamHandle stream = nullptr;
-  std::optional<std::size_t> layer;  ///< Empty for a replay, which has all the slots.
+  std::optional<std::size_t> layer;        ///< Empty for a replay, which has all the slots.
+  std::optional<std::uint64_t> stream_id;  ///< Empty in a capture.
   bool is_captured = false;
   bool has_slot = false;
   bool has_prefetches = false;
@@ -70,7 +72,8 @@ class UseSequence {
       fail(Cause::invalid_state, "a change of plan has failed: call set_budget again");
     }
     if (store_.is_damaged()) fail(Cause::damaged, "a packed layer was found damaged");
-    UseRecord use{stream, layer, is_capturing(device_, stream)};
+    UseRecord use{stream, layer, AnyBackend::identify(device_.context(), stream)};
+    use.is_captured = !use.stream_id;
     use.has_slot = !layer || store_.layers()[*layer].place() != LayerPlace::resident;
     refuse_conflicts(use);
     claim(use);
@@ -161,7 +164,7 @@ class UseSequence {
   /// The first use in a capture has none: the graph comes after whatever it is launched after.
   void wait_for_earlier_uses(const UseRecord& use) {
     SideStream& side = side_of(use);
-    if (!use.is_captured || is_capturing(device_, side.stream())) side.block(use.stream);
+    if (!use.is_captured || side.is_capturing()) side.block(use.stream);
   }
 
   void queue_work(UseRecord& use, std::size_t layer, Lock& lock) {
@@ -200,13 +203,20 @@ class UseSequence {
     slot.is_filled = slot.is_filled || !use.is_captured;
   }
 
+  /// Throws unless the use's handle still leads to the work that was queued during it.
+  void check_same_stream(const UseRecord& use) const {
+    const std::optional<std::uint64_t> id = AnyBackend::identify(device_.context(), use.stream);
+    if (id == use.stream_id) return;
+    fail(Cause::invalid_state,
+         id && use.stream_id ? "a use of a per-thread stream must end on the thread that began it"
+                             : "a graph capture has begun or ended in the middle of the use");
+  }
+
   /// Makes the use's stream and the side stream wait for each other.
   void join(const UseRecord& use) {
     if (!use.has_slot && !use.has_prefetches) return;
     try {
-      if (is_capturing(device_, use.stream) != use.is_captured) {
-        fail(Cause::invalid_state, "a graph capture has begun or ended in the middle of the use");
-      }
+      check_same_stream(use);
       side_of(use).wait_for(use.stream);
       side_of(use).block(use.stream);
     } catch (...) {
