@@ -72,6 +72,26 @@ TEST_CASE("simulated trainers that need 1.3 cards lose little time, and keep lev
   CHECK(seconds(machine.elapsed() - begin) <= most_time * 90 * static_cast<double>(count));
 }
 
+TEST_CASE("two simulated trainers keep within 10% of their time and of each other in a short run") {
+  const auto [gib, work] = GENERATE(table<std::uint64_t, Duration>({{16, 15s}, {78, 60s}}));
+  const Duration pause = GENERATE(0ms, 500ms);
+  const std::size_t slow_hand_over = GENERATE(unlimited, 0U, 1U, 2U);
+  CAPTURE(gib, seconds(pause), slow_hand_over);
+  // As in the benchmark, they build their models one after the other, and then begin together.
+  const std::uint64_t capacity = gib << 30U;
+  Script script{.bytes = capacity / 100 * 66, .works_from = 1h, .burst = work, .queued_work = 20ms};
+  script.cache = script.bytes / 9;
+  std::vector scripts{script, starting_at(2s, script)};
+  scripts[0].slow_hand_over = slow_hand_over;
+  Machine building{1, scripts, 0, capacity};
+  building.run_for(10s);
+  scripts[0].works_from = scripts[1].works_from = building.record(1).built_at + pause;
+
+  Machine machine{1, scripts, 0, capacity};
+  CHECK(seconds(run_and_compare(machine, 2)) / seconds(work) <= 0.10);
+  CHECK(seconds(machine.elapsed() - scripts[1].start - pause) / seconds(2 * work) <= 1.10);
+}
+
 TEST_CASE("a simulated hand-over moves only the overflow, and the first is not much slower") {
   Machine machine{1, {trainer(0.65), starting_at(5s, trainer(0.65))}};
   machine.run_for(10min);
@@ -224,7 +244,7 @@ TEST_CASE("of up to 100 simulated programs that never end, none waits longer tha
 
   // The slowest hand-over moves a whole card, and pins its host memory.
   constexpr Duration slowest = card / Link::while_pinning * tick;
-  constexpr Duration turn = 2 * turn_factor * slowest + slowest;
+  constexpr Duration turn = hand_overs_per_turn * slowest + slowest;
   Duration work{};
   for (std::size_t i = 0; i < scripts.size(); ++i) {
     CAPTURE(i);

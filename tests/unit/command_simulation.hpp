@@ -39,11 +39,14 @@ struct Link {
   static constexpr std::uint64_t both_ways = 360'000'000;
   static constexpr std::uint64_t while_pinning = 260'000'000;
   static constexpr std::uint64_t unchanged = 16 * one_way;
+  /// For freeing or allocating blocks of 16 MiB. The driver alone is about four times as fast.
+  static constexpr std::uint64_t without_copy = 2 * one_way;
 };
 
 /// A trainer has one burst of work, and a server many.
 struct Script {
   std::uint64_t bytes = 0;  ///< On each of its GPUs.
+  std::uint64_t cache = 0;  ///< The part of that which its allocator has free between steps.
   std::vector<std::size_t> gpus = {0};
   std::uint64_t allocations = 20;
   Duration start{};
@@ -59,11 +62,13 @@ struct Script {
   Duration stopped_from = forever;
   Duration stopped_until{};
   Duration killed_at = forever;
+  std::size_t slow_hand_over = unlimited;  ///< The number of one that takes it twice as long.
 };
 
 struct Record {
   Duration work{};
   Duration longest_wait{};
+  Duration built_at = forever;  ///< When it had made its last allocation.
   Duration ended_at = forever;
   std::vector<Duration> delays;  ///< From the start of each burst to its first work.
   std::vector<Duration> hand_overs;
@@ -72,10 +77,11 @@ struct Record {
 
 class Machine {
  public:
-  Machine(std::size_t gpus, std::vector<Script> scripts, unsigned seed = 0)
+  Machine(std::size_t gpus, std::vector<Script> scripts, unsigned seed = 0,
+          std::uint64_t capacity = card)
       : scripts_(std::move(scripts)), lives_(scripts_.size()), random_(seed) {
     world_.now = boot;
-    world_.free.assign(gpus, card);
+    world_.free.assign(gpus, capacity);
     world_.programs.resize(scripts_.size());
     for (std::size_t i = 0; i < scripts_.size(); ++i) {
       ProgramState& state = world_.programs[i];
@@ -114,7 +120,7 @@ class Machine {
 
   struct HandOver {
     std::vector<Gift> gifts;
-    RivalCosts rival_costs;
+    Rivals rivals;
     Time asked_at;  ///< When the request reaches the givers.
     Time agreed_at = forever;
     bool is_asked = false;
@@ -123,7 +129,9 @@ class Machine {
 
   struct Life {
     std::uint64_t allocated = 0;
-    std::uint64_t pinned = 0;  ///< Backup memory that it has.
+    std::uint64_t pinned = 0;   ///< Backup memory that it has.
+    std::uint64_t emptied = 0;  ///< Of its cache, since it was last awake.
+    std::uint64_t to_empty = 0;
     std::uint64_t allocations = 0;
     int bursts = 0;
     Time next_burst{};
@@ -158,6 +166,8 @@ class Machine {
     }
     if (has_calls(i) && state(i).phase == Phase::running) ask_for_memory(i);
     if (state(i).is_asleep || state(i).phase != Phase::running) return;
+    if (life.allocations == script.allocations)
+      life.record.built_at = std::min(life.record.built_at, elapsed());
     const bool was_busy = state(i).is_busy;
     state(i).note_use(world_.now, life.last_use);
     if (was_busy && !state(i).is_busy) notify_waiters();
@@ -223,7 +233,8 @@ class Machine {
       check(state(i), decisions[i]);
       state(i).phase = Phase::taking;
       const Duration delay = static_cast<int>(random_() % 2) * tick;
-      life.hand_over = {decisions[i].gifts, rival_costs_of(world_, state(i)), world_.now + delay};
+      const std::vector<Gift>& gifts = decisions[i].gifts;
+      life.hand_over = {gifts, rivals_of(world_, state(i), gifts), world_.now + delay};
     }
   }
 
@@ -261,6 +272,8 @@ class Machine {
     hand_over.is_agreed = true;
     for (const Gift& gift : hand_over.gifts) {
       ProgramState& giver = state(gift.giver);
+      if (giver.is_busy && !giver.is_asleep && giver.phase == Phase::running)
+        lives_[gift.giver].to_empty = scripts_[gift.giver].cache;
       if (!giver.is_asleep) giver.fall_asleep(world_.now, turn_after_giving(giver, state(i)));
       giver.is_asleep = true;
     }
@@ -283,7 +296,7 @@ class Machine {
     }
     for (std::size_t i = 0; i < lives_.size(); ++i) {
       if (std::optional<HandOver>& hand_over = lives_[i].hand_over) advance(i, *hand_over, sharers);
-      if (state(i).is_busy) prepare_backups(i);
+      if (state(i).is_busy && !state(i).is_asleep) prepare_backups(i);
     }
   }
 
@@ -298,6 +311,8 @@ class Machine {
     if (!hand_over.is_agreed) agree(i, hand_over);
 
     const bool loads = state(i).is_asleep;
+    const bool is_slow = lives_[i].record.hand_overs.size() == scripts_[i].slow_hand_over;
+    const std::uint64_t slowness = is_slow ? 2 : 1;
     bool is_anything_coming = false;
     for (Usage& usage : state(i).gpus) {
       const auto gift = std::ranges::find_if(hand_over.gifts, [&](const Gift& each) {
@@ -305,8 +320,11 @@ class Machine {
       });
       const bool is_given = gift != hand_over.gifts.end();
       const bool is_duplex = loads && is_given && !lives_[gift->giver].is_saved;
-      const std::uint64_t rate = (is_duplex ? Link::both_ways : Link::one_way) / sharers[usage.gpu];
-      take(usage, loads ? rate : usage.wanted);
+      const std::uint64_t rate =
+          (is_duplex ? Link::both_ways : Link::one_way) / sharers[usage.gpu] / slowness;
+      take(usage, !loads                              ? usage.wanted
+                  : usage.wanted <= lives_[i].emptied ? Link::without_copy
+                                                      : rate);
       if (is_given) give(*gift, rate);
       is_anything_coming |= is_given || (usage.wanted != 0 && world_.free[usage.gpu] != 0);
     }
@@ -320,7 +338,12 @@ class Machine {
     const std::uint64_t away = life.allocated - usage.resident;
     if (life.is_saved) rate = Link::unchanged;
     if (away >= life.pinned) rate = std::min(rate, Link::while_pinning);
+    if (life.to_empty != 0) rate = std::min(life.to_empty, Link::without_copy);
     const std::uint64_t bytes = std::min(gift.bytes, rate);
+    if (life.to_empty != 0) {
+      life.to_empty -= bytes;
+      life.emptied += bytes;
+    }
     if (bytes > usage.resident) throw std::logic_error{"a program gives more than it has"};
     usage.resident -= bytes;
     gift.bytes -= bytes;
@@ -344,9 +367,10 @@ class Machine {
     Life& life = lives_[i];
     if (state(i).is_asleep) life.is_saved = !scripts_[i].writes_memory;
     if (!hand_over.gifts.empty()) life.record.hand_overs.push_back(cost);
-    const RivalCosts rival_costs = hand_over.rival_costs;
+    life.emptied = life.to_empty = 0;
+    const Rivals rivals = hand_over.rivals;
     give_up_hand_over(i);
-    state(i).be_served(world_.now, cost, rival_costs);
+    state(i).be_served(world_.now, cost, rivals);
     state(i).is_asleep = false;
     life.last_use = world_.now;
   }

@@ -18,7 +18,7 @@
 namespace vmm::run {
 
 /// Of `Status`, and of the messages in channel.hpp. Processes with another are refused.
-inline constexpr std::uint32_t format_version = 3;
+inline constexpr std::uint32_t format_version = 4;
 inline constexpr int max_devices = 32;
 
 /// Text of at most `Size - 1` bytes, which can be shared.

@@ -14,8 +14,9 @@ namespace vmm::run::policy {
 
 using namespace std::chrono_literals;
 
-/// A turn lasts this many times two hand-overs, so they take about a 16th of the time.
-inline constexpr int turn_factor = 8;
+/// A turn lasts as long as this many hand-overs. Longer turns waste less time, and with shorter
+/// ones no program gets as far ahead of another.
+inline constexpr int hand_overs_per_turn = 17;
 inline constexpr Duration shortest_turn = 200ms;
 inline constexpr Duration longest_turn = 120s;
 /// A program is idle once it has made no call for `Standing::idle_after`, which starts at this.
@@ -35,6 +36,13 @@ struct RivalCosts {
 
   Duration highest{};
   Duration second{};
+};
+
+/// What a taker has seen, when it was granted its memory, of those that take turns with it.
+struct Rivals {
+  RivalCosts costs;
+  Duration least_waited = forever;  ///< Of their `Standing::waited`.
+  bool has_request_used_up_turn = false;
 };
 
 enum class Urgency : std::uint8_t {
@@ -65,12 +73,23 @@ struct Standing {
   /// It is the same for all who take turns together.
   [[nodiscard]] Duration turn_length() const {
     const Duration two_highest = rival_costs.highest + std::max(cost, rival_costs.second);
-    return std::clamp(turn_factor * two_highest, shortest_turn, longest_turn);
+    return std::clamp(hand_overs_per_turn * two_highest / 2, shortest_turn, longest_turn);
   }
 
   /// Its allocator is then locked, so its cache cannot be emptied for others.
   [[nodiscard]] bool is_allocating() const {
     return phase != Phase::running && purpose == Purpose::allocation;
+  }
+
+  /// If so, its wake gets the room for filling them again.
+  [[nodiscard]] bool has_emptied_caches() const { return refill_cost != Duration{}; }
+
+  /// What it asks of each giver beyond what it lacks. The least is for the driver's own tables, and
+  /// for kernels that are loaded at their first launch. A program that keeps allocating asks for
+  /// more and more, so that it does not need a hand-over for each allocation.
+  [[nodiscard]] std::uint64_t spare_bytes() const {
+    constexpr std::uint64_t least = std::uint64_t{32} << 20U;
+    return least << std::min(allocations_in_a_row / 2, 4U);
   }
 
   /// For a call that lacks memory. `pause` is how long the program had made none.
@@ -83,6 +102,7 @@ struct Standing {
       turn_left = {};
     }
     passed_over = std::max(passed_over - (now - stay_start), Duration{});
+    if (wanted_for == Purpose::wake || now >= stay_start + long_pause) allocations_in_a_row = 0;
     last_pause = pause;
     waiting_since = now;
     capturing_since = forever;
@@ -102,22 +122,25 @@ struct Standing {
   }
 
   /// `measured` is how long the memory took to arrive.
-  void be_served(Time now, Duration measured, RivalCosts rivals) {
-    // An allocation's hand-over pins host memory, and so takes about twice as long as later ones.
-    const Duration paid = purpose == Purpose::allocation ? measured / 2 : measured;
+  void be_served(Time now, Duration measured, const Rivals& rivals) {
+    const Duration queued = std::max(now - measured - waiting_since, Duration{});
+    const Duration paid = estimate_cost(measured);
+    waited += queued;
+    if (purpose == Purpose::wake && rivals.has_request_used_up_turn) turn_left = {};
     if (turn_left == Duration{}) {
       cost = paid;
-      rival_costs = rivals;
-      // One that has not had to wait gets half, so that each of two is ahead half of the time.
-      turn_left =
-          std::clamp(turn_length() / 2 + (now - waiting_since), shortest_turn, turn_length());
+      rival_costs = rivals.costs;
+      begin_turn(queued, rivals.least_waited);
     } else if (purpose == Purpose::allocation) {  // One that grows has paid for all its steps.
       const Duration length_before = turn_length();
       cost += paid;
       turn_left += turn_length() - length_before;
     }
+    if (purpose == Purpose::allocation) ++allocations_in_a_row;
     turn_end = now + std::exchange(turn_left, {});
-    if (std::exchange(slept_while_idle, false)) learn_from_pause(measured);
+    if (purpose == Purpose::wake) learn_from_pause(paid);
+    slept_while_idle = false;
+    refill_cost = {};
     note_wake(now);
     phase = Phase::running;
   }
@@ -158,6 +181,7 @@ struct Standing {
   bool has_cache = false;   ///< Emptying its own caches may free memory.
   bool has_failed = false;  ///< It could not save its memory when it was last asked.
   bool slept_while_idle = false;
+  std::uint32_t allocations_in_a_row = 0;  ///< That have had to wait.
 
   Time queued_at{};  ///< It keeps this place, and its urgency, for the whole turn.
   Time waiting_since{};
@@ -170,11 +194,36 @@ struct Standing {
   Duration turn_left{};  ///< Of a turn that is interrupted.
   RivalCosts rival_costs;
   Duration cost{};         ///< Of the hand-overs that gave it its memory.
+  Duration last_wake{};    ///< How long it took, or zero before the first.
+  Duration refill_cost{};  ///< Of the caches that it has emptied for the last hand-over.
+  Duration waited{};       ///< In all. Only its difference from that of a rival means something.
   Duration passed_over{};  ///< How long it has waited for requests, less how long it has run since.
   Duration idle_after = shortest_idle_after;
   Duration last_pause{};
 
  private:
+  /// What later hand-overs of the same memory will take. One slow hand-over says little about that,
+  /// and nor does a first, which may have had to pin host memory and load kernels. An allocation's
+  /// always has to, and in small steps. Too low an estimate only makes one turn short.
+  Duration estimate_cost(Duration measured) {
+    if (purpose == Purpose::allocation) return measured / 4;
+    const Duration latest = measured + refill_cost;
+    const Duration before = std::exchange(last_wake, latest);
+    return before == Duration{} ? latest / 2 : std::min(before, latest);
+  }
+
+  /// A program first catches up with its rivals, and then gets half a turn ahead. So each of two is
+  /// ahead half of the time, and a turn that was too long or too short is made up for.
+  void begin_turn(Duration queued, Duration least_waited) {
+    // What it has waited before it met these rivals says nothing, and must not count for long.
+    const Duration most_behind = queued + (urgency == Urgency::request ? 0s : turn_length());
+    const Duration behind = std::clamp<Duration>(waited - least_waited, 0s, most_behind);
+    if (least_waited != forever) waited = least_waited + behind;
+    turn_left = urgency == Urgency::overdue
+                    ? turn_length()
+                    : std::clamp(turn_length() / 2 + behind, shortest_turn, turn_length());
+  }
+
   void interrupt_turn(Time now) {
     turn_left = std::max(turn_left, std::exchange(turn_end, {}) - now);
   }
@@ -183,10 +232,11 @@ struct Standing {
   /// waits for its data. Such a pause no longer counts as idle.
   void learn_from_pause(Duration hand_over) {
     const Duration round_trip = 2 * hand_over;
-    idle_after = last_pause < round_trip
-                     ? std::max(idle_after, std::min(2 * last_pause, round_trip))
-                     : idle_after - idle_after / 4;
-    idle_after = std::clamp(idle_after, shortest_idle_after, longest_turn);
+    if (slept_while_idle) {
+      idle_after = last_pause < round_trip ? std::max(idle_after, 2 * last_pause)
+                                           : idle_after - idle_after / 4;
+    }
+    idle_after = std::clamp(std::min(idle_after, round_trip), shortest_idle_after, longest_turn);
   }
 };
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "policy/offers.hpp"
+#include "policy/plan.hpp"
 
 namespace vmm::run::policy {
 
@@ -60,13 +61,21 @@ inline bool must_end_deadlock(const Snapshot& snapshot, const ProgramState& take
 }
 
 /// What the length of `taker`'s turn follows from, besides its own hand-over.
-inline RivalCosts rival_costs_of(const Snapshot& snapshot, const ProgramState& taker) {
-  RivalCosts costs;
+inline Rivals rivals_of(const Snapshot& snapshot, const ProgramState& taker,
+                        const std::vector<Gift>& gifts) {
+  Rivals rivals;
   for (const ProgramState& other : snapshot.programs) {
-    const bool is_rival = other.is_busy || other.phase != Phase::running;
-    if (&other != &taker && is_rival && taker.competes_with(other)) costs.add(other.cost);
+    const bool is_queued = other.phase != Phase::running;
+    if (&other == &taker || !(other.is_busy || is_queued) || !taker.competes_with(other)) continue;
+    rivals.costs.add(other.cost);
+    const Duration present_wait = is_queued ? snapshot.now - other.waiting_since : Duration{};
+    rivals.least_waited = std::min(rivals.least_waited, other.waited + present_wait);
   }
-  return costs;
+  rivals.has_request_used_up_turn = std::ranges::any_of(gifts, [&](const Gift& gift) {
+    const ProgramState& giver = snapshot.programs[gift.giver];
+    return gift.offer == Offer::busy && giver.urgency == Urgency::request && !taker.outranks(giver);
+  });
+  return rivals;
 }
 
 /// Adds `elapsed` to the time that `waiter` has lost to requests, if it is waiting for one. Once

@@ -165,8 +165,14 @@ class Device {
     // The supervisor publishes again soon.
   }
 
-  /// How much a hand-over releases at a time. The taker loads one piece while the next is saved.
+  /// The most that a hand-over releases at a time.
   [[nodiscard]] std::size_t piece_size() const noexcept { return total_bytes_ / 64; }
+
+  /// The taker loads one piece while the next is saved, so the link runs in only one direction for
+  /// the first piece and the last. But each piece has its own scan, and is at least one chunk.
+  [[nodiscard]] std::size_t piece_size_for(std::size_t gift) const noexcept {
+    return std::min(piece_size(), std::max(gift / 16, 128 * page_size_));
+  }
 
   void release(std::size_t bytes) {
     if (arena_ == nullptr) return;

@@ -156,7 +156,7 @@ class SleepSteps {
     }
     do {
       const std::size_t left = excess(device.statistics().resident_bytes, to_keep);
-      device.release(std::min(left, device.piece_size()));
+      device.release(std::min(left, device.piece_size_for(bytes)));
       const std::size_t before = std::exchange(resident, device.publish().resident_bytes);
       released += excess(before, resident);
       if (!after_piece()) return false;

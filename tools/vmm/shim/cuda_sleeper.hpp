@@ -42,19 +42,35 @@ class Sleeper {
     return once_drained(Need::progress, terms, [&] { release_all(terms); });
   }
 
-  /// The same for a part of the memory. Once nothing uses that, it gives only if `agree` says what
-  /// becomes of the turn, and goes on for as long as `after_piece` is true.
-  void give(const Demand& bytes, const SleepTerms& terms,
-            const std::function<std::optional<policy::Standing::Turn>()>& agree,
+  struct Gift {
+    Demand bytes;
+    policy::Standing::Turn turn;
+  };
+
+  /// The same for a part of the memory. Once nothing uses that, it gives what `agree` says, if
+  /// anything, and goes on for as long as `after_piece` is true.
+  void give(const SleepTerms& terms, const std::function<std::optional<Gift>()>& agree,
             const std::function<bool()>& after_piece) {
     once_drained(Need::progress, terms, [&] {
-      const std::optional<policy::Standing::Turn> turn = agree();
-      if (!turn) return;
+      const std::optional<Gift> gift = agree();
+      if (!gift) return;
       const policy::ProgramState own = participant_.state();
       const bool takes_turns = own.is_busy || own.phase != policy::Phase::running;
       configure(takes_turns ? std::optional{Device::Backups::plain} : std::nullopt);
-      release(bytes, *turn, terms, after_piece);
+      release(gift->bytes, gift->turn, terms, after_piece);
     });
+  }
+
+  /// For `agree`: lets each thread at the gate make one call, and waits until the work of those has
+  /// ended too. It can throw `HeldUp`, and is false if the sleep is no longer wanted.
+  bool make_next_calls(const SleepTerms& terms) {
+    if (allowed() != Need::memory || !gate_.admit_waiters(Need::memory)) {
+      std::this_thread::sleep_for(std::chrono::milliseconds{1});
+      return terms.is_wanted();
+    }
+    if (!drain_.attempt(Need::memory, terms)) return false;
+    gate_.open(Need::progress);
+    return true;
   }
 
   /// The same, and it gives back the contexts too. False if it was no longer wanted.

@@ -12,8 +12,8 @@
 #include "shim/cuda_sleeper.hpp"
 #include "shim/interrupt_watch.hpp"
 #include "shim/signals.hpp"
+#include "shim/turns/allocator_caches.hpp"
 #include "shim/turns/room_wait.hpp"
-#include "shim/turns/torch_cache.hpp"
 
 namespace vmm::run {
 
@@ -116,6 +116,7 @@ class WaitingCall {
           shortage_->is_from_plain_allocation && is_open && !has_tried_cache_ && !wish.is_capturing;
     }
     if (!is_open) wish.dispensable = headroom_in(wish.bytes);
+    if (!is_open && need_ == Need::memory) add_room_for_caches(wish);
     const auto first = std::ranges::find_if(wish.bytes, [](auto bytes) { return bytes != 0; });
     if (first == wish.bytes.end()) return true;
     const Shortage lacking =
@@ -149,19 +150,30 @@ class WaitingCall {
     return headroom;
   }
 
+  /// Otherwise a program that has emptied them would need a hand-over for each next allocation.
+  void add_room_for_caches(RoomWait::Wish& wish) const {
+    if (!participant_.state().has_emptied_caches() || sleeper_.is_exiting()) return;
+    const Demand cache_bytes = participant_.cache_bytes();
+    for (std::size_t i = 0; i < cache_bytes.size(); ++i) {
+      wish.bytes[i] += cache_bytes[i];
+      wish.dispensable[i] += cache_bytes[i];
+    }
+  }
+
   /// False if it has none that the shim can empty.
   bool empty_own_cache() {
     has_tried_cache_ = true;
     has_asked_ = false;
-    const std::optional<TorchCache> cache =
+    const std::optional<TorchCache> torch =
         TorchCache::is_caller() ? TorchCache::find() : std::nullopt;
     // This thread has the allocator's lock for one device, and takes those for all the others. Two
     // such threads would wait for each other.
     static std::atomic<bool> is_emptying = false;
-    if (!cache || is_emptying.exchange(true)) return false;
+    if ((!torch && !CupyCache::is_loaded()) || is_emptying.exchange(true)) return false;
     const AtEnd end{[] { is_emptying = false; }};
     room_.withdraw();
-    cache->empty();
+    if (torch) torch->empty();
+    AllocatorCaches{sleeper_, participant_, objects_}.empty_cupy();
     return true;
   }
 

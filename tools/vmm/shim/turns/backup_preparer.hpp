@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <utility>
 #include <vector>
 
 #include "shim/cuda_program.hpp"
@@ -20,7 +21,8 @@ class BackupPreparer {
   /// Call it several times a second, and again at once if it is true.
   bool look(const Survey& survey) {
     const policy::ProgramState& self = survey.self();
-    if (!self.is_busy || self.is_asleep || self.phase != policy::Phase::running) return false;
+    // One that is waiting to grow has time for it, and its neighbour may want the memory back soon.
+    if (!self.is_busy || self.is_asleep) return false;
     bool has_worked = false;
     for (const policy::Usage& usage : self.gpus) has_worked |= look_at(survey, usage);
     return has_worked;
@@ -28,8 +30,9 @@ class BackupPreparer {
 
  private:
   struct Progress {
-    std::uint64_t resident = 0;  ///< When it began.
+    std::uint64_t resident = 0;
     std::uint64_t prepared = 0;
+    Time start_again_at = forever;
     Time not_before{};
   };
 
@@ -38,18 +41,28 @@ class BackupPreparer {
 
   bool look_at(const Survey& survey, const policy::Usage& usage) {
     Progress& progress = progress_[usage.gpu];
-    // A release would now choose other memory.
-    if (progress.resident != usage.resident)
-      progress = {usage.resident, 0, std::max(progress.not_before, now() + time_to_settle)};
+    // What it has prepared may have been freed. Starting again at each change would pin memory for
+    // buffers that do not last.
+    if (std::exchange(progress.resident, usage.resident) != usage.resident)
+      progress.start_again_at = now() + time_to_settle;
+    if (now() >= progress.start_again_at) {
+      progress.start_again_at = forever;
+      progress.prepared = 0;
+    }
     const std::uint64_t needed = most_needed_by_a_neighbour(survey, usage.gpu);
     if (needed <= progress.prepared || now() < progress.not_before) return false;
     Device& device = program_.device(static_cast<int>(usage.gpu));
+    const std::uint64_t cache_bytes = program_.participant.cache_bytes()[usage.gpu];
     bool has_worked = false;
     try {
       program_.sleeper.while_awake([&] {
-        const std::uint64_t lacking = excess(needed, device.free_bytes());
-        if (progress.prepared >= std::min(usage.resident, lacking + lacking / 16)) return;
-        progress.prepared += device.piece_size();
+        const std::uint64_t without_copy = device.free_bytes() + cache_bytes;
+        const std::uint64_t lacking = std::min(usage.resident, excess(needed, without_copy));
+        progress.prepared =
+            std::max<std::uint64_t>(progress.prepared, device.statistics().backup_bytes);
+        if (progress.prepared >= lacking) return;
+        progress.prepared = std::min<std::uint64_t>(progress.prepared + device.piece_size(),
+                                                    lacking + lacking / 16);
         has_worked = device.prepare_release(progress.prepared);
       });
     } catch (const std::exception&) {

@@ -3,13 +3,18 @@
 // The giver's side of a hand-over. hand_over.hpp lists the messages.
 
 #include <algorithm>
+#include <chrono>
+#include <cstddef>
 #include <exception>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <string>
 
 #include "policy/offers.hpp"
 #include "shim/cuda_program.hpp"
+#include "shim/turns/allocator_caches.hpp"
+#include "shim/turns/gift_record.hpp"
 
 namespace vmm::run {
 
@@ -85,18 +90,61 @@ class Giver {
                            .give_up_at = request_.is_taken_for_idle ? now() : request_.answer_by,
                            .reason = "room",
                            .taker = std::string{taker_.status->name.view()}};
-    const auto agree = [&]() -> std::optional<policy::Standing::Turn> {
+    const auto agree = [&]() -> std::optional<Sleeper::Gift> {
       channel_.send(Reply{.has_more = true});
       if (!channel_.receive<Proceed>([&] { return is_taker_there(); })) return std::nullopt;
-      return policy::turn_after_giving(participant_.state(), taker_state_);
-    };
-    const auto after_piece = [&] {
-      has_given_ = true;
-      channel_.send(Reply{.has_more = true});
-      return channel_.is_connected() && !program_.sleeper.is_exiting();
+      record_.note_drained();
+      const auto turn = policy::turn_after_giving(participant_.state(), taker_state_);
+      return Sleeper::Gift{give_caches(demand()), turn};
     };
     if (program_.sleeper.is_exiting()) throw HeldUp{"it is exiting"};
-    program_.sleeper.give(demand(), terms, agree, after_piece);
+    program_.sleeper.give(terms, agree, [&] {
+      record_.note_piece();
+      return tell_of_room();
+    });
+    if (has_given_) record_.log(terms.taker);
+  }
+
+  /// False if it should stop giving.
+  bool tell_of_room() {
+    has_given_ = true;
+    channel_.send(Reply{.has_more = true});
+    return channel_.is_connected() && !program_.sleeper.is_exiting();
+  }
+
+  /// What an allocator keeps for reuse, such as a trainer's activations between two steps, needs no
+  /// copy in either direction. Returns what is left to give of `bytes`.
+  Demand give_caches(Demand bytes) {
+    if (!is_worth_emptying_caches(bytes)) return bytes;
+    const Demand before = resident_bytes();
+    const auto start = std::chrono::steady_clock::now();
+    AllocatorCaches{program_.sleeper, participant_, program_.objects}.empty_all();
+    const Duration taken = std::chrono::steady_clock::now() - start;
+    Demand freed = resident_bytes();
+    for (std::size_t i = 0; i < bytes.size(); ++i) {
+      freed[i] = excess(before[i], freed[i]);
+      bytes[i] = excess(bytes[i], freed[i]);
+    }
+    participant_.note_emptied_caches(freed, taken);
+    record_.note_caches(std::reduce(freed.begin(), freed.end()));
+    tell_of_room();
+    return bytes;
+  }
+
+  /// They can only be emptied whole, which for a small gift takes longer than its copy. Those of an
+  /// idle program are left to the `CacheWatch`, since it may not need them again.
+  [[nodiscard]] bool is_worth_emptying_caches(const Demand& bytes) const {
+    const policy::ProgramState own = participant_.state();
+    return own.is_busy && !own.is_asleep && own.phase == policy::Phase::running &&
+           std::reduce(bytes.begin(), bytes.end()) >= participant_.charged() / 8 &&
+           AllocatorCaches::are_there();
+  }
+
+  [[nodiscard]] Demand resident_bytes() const {
+    Demand bytes;
+    for (const Device& device : participant_.devices)
+      bytes.push_back(device.statistics().resident_bytes);
+    return bytes;
   }
 
   [[nodiscard]] Demand demand() const {
@@ -114,6 +162,7 @@ class Giver {
   RoomRequest request_;
   Process taker_;
   policy::ProgramState taker_state_;
+  GiftRecord record_{participant_.status()};
   bool has_given_ = false;
   bool has_failed_ = false;
 };

@@ -39,7 +39,8 @@ class HandOver {
       request.taker = Token{own_id};
       request.answer_by = answer_by;
       request.is_taken_for_idle = gift.offer == policy::Offer::idle;
-      request.shares.at(gift.gpu) = {survey.uuid(gift.gpu), gift.bytes + spare_bytes};
+      request.shares.at(gift.gpu) = {survey.uuid(gift.gpu),
+                                     gift.bytes + survey.self().spare_bytes()};
     }
     for (const auto& [giver, request] : requests) {
       std::optional<Channel> channel = Channel::connect(survey.process(giver).id);
@@ -71,9 +72,6 @@ class HandOver {
   bool wait_for_piece(const GoesOn& goes_on) { return !givers_.empty() && receive(goes_on); }
 
  private:
-  /// For the driver's own tables, and for kernels that it loads at their first launch.
-  static constexpr std::uint64_t spare_bytes = std::uint64_t{32} << 20U;
-
   struct Giver {
     Process process;
     Channel channel;

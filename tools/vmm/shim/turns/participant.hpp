@@ -6,6 +6,7 @@
 #include <string>
 #include <thread>
 #include <type_traits>
+#include <utility>
 
 #include "common/registration.hpp"
 #include "shim/change_counter.hpp"
@@ -45,6 +46,27 @@ class Participant {
     const std::lock_guard lock{mutex_};
     const AtEnd publish{[&] { status().standing.store(standing_); }};
     return change(standing_);
+  }
+
+  /// What counts against its limits, on all devices.
+  [[nodiscard]] std::uint64_t charged() const {
+    std::uint64_t bytes = 0;
+    for (const Device& device : devices) bytes += device.status().charged;
+    return bytes;
+  }
+
+  /// What its caches held when it last emptied them to give room, and will probably hold again.
+  [[nodiscard]] Demand cache_bytes() const {
+    const std::lock_guard lock{mutex_};
+    return cache_bytes_.empty() ? Demand(devices.size()) : cache_bytes_;
+  }
+
+  /// Filling them again takes about as long as emptying them has.
+  void note_emptied_caches(Demand bytes, Duration taken) {
+    update([&](policy::Standing& standing) {
+      cache_bytes_ = std::move(bytes);
+      standing.refill_cost = taken;
+    });
   }
 
   /// Waiters also look by themselves, so a failure only delays them.
@@ -104,6 +126,7 @@ class Participant {
   mutable std::mutex mutex_;
   policy::Standing standing_;
   Place place_;
+  Demand cache_bytes_;
 };
 
 }  // namespace vmm::run

@@ -107,7 +107,7 @@ class RoomWait {
   void succeed() {
     const Duration cost = granted_at_ ? PreciseClock::now() - *granted_at_ : Duration{};
     const bool was_waiting = leave([&](policy::Standing& standing) {
-      is_granted() ? standing.be_served(now(), cost, rival_costs_) : standing.leave_queue();
+      is_granted() ? standing.be_served(now(), cost, rivals_) : standing.leave_queue();
     });
     if (!was_waiting || !first_gpu_) return;
     ++participant_.status().turns;
@@ -175,7 +175,7 @@ class RoomWait {
         if (bytes == 0) continue;
         const auto least = bytes - (wish.dispensable.empty() ? 0 : wish.dispensable[usage.gpu]);
         const auto most = policy::attainable_bytes(survey.snapshot, survey.self(), usage.gpu);
-        usage.wanted = std::max(least, std::min(bytes + margin_, most));
+        usage.wanted = std::max<std::uint64_t>({1, least, std::min(bytes + margin_, most)});
       }
     };
     apply();
@@ -258,7 +258,7 @@ class RoomWait {
       return false;
     }
     for (const Device& device : participant_.devices) device.status().waiting_since = Time{};
-    rival_costs_ = policy::rival_costs_of(survey.snapshot, survey.self());
+    rivals_ = policy::rivals_of(survey.snapshot, survey.self(), decision.gifts);
     granted_at_ = PreciseClock::now();
     return true;
   }
@@ -303,7 +303,7 @@ class RoomWait {
   WaitReport report_;
   std::optional<HandOver> hand_over_;
   std::optional<PreciseClock::time_point> granted_at_;
-  policy::RivalCosts rival_costs_;
+  policy::Rivals rivals_;
   std::optional<Uuid> first_gpu_;  // Once it depends on others.
   std::uint64_t margin_ = 0;
   bool has_lacked_room_ = false;

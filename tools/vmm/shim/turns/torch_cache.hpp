@@ -17,11 +17,14 @@
 #include <utility>
 
 #include "common/system.hpp"
+#include "shim/turns/loaded_libraries.hpp"
 
 namespace vmm::run {
 
 class TorchCache {
  public:
+  [[nodiscard]] static bool is_loaded() { return is_library_loaded(allocator_library); }
+
   /// Nothing unless the program has loaded PyTorch's own allocator, of release 2.8 or later.
   [[nodiscard]] static std::optional<TorchCache> find() {
     if (!is_loaded()) return std::nullopt;
@@ -61,14 +64,6 @@ class TorchCache {
 
   TorchCache(void* allocator, EmptyCache empty_cache)
       : allocator_(allocator), empty_cache_(empty_cache) {}
-
-  /// Unlike `dlopen`, it does not wait for a library that is being loaded.
-  static bool is_loaded() {
-    const auto is_it = [](dl_phdr_info* library, std::size_t /*size*/, void* /*data*/) {
-      return std::string_view{library->dlpi_name}.ends_with(allocator_library) ? 1 : 0;
-    };
-    return ::dl_iterate_phdr(is_it, nullptr) != 0;
-  }
 
   static bool is_allocator_code(const void* address) {
     Dl_info info{};
