@@ -18,7 +18,7 @@ stage_torch() {
   local without_pytorch=(bindings/python/tests/command/test_{backing_off,constructors,differential}.py
     bindings/python/tests/command/test_{entry_library,objects,registry,signals_and_exit}.py
     bindings/python/tests/command/test_{pools,several_devices,sharing}.py
-    bindings/python/tests/command/test_{hand_overs,sleep,stand_in_driver,turns}.py
+    bindings/python/tests/command/test_{hand_overs,sleep,stand_in_driver,turns_*}.py
     bindings/python/tests/command/test_{containers,nvml,recipes,steering,watching}.py)
   VMM_WALK_SEEDS=2,3 test_torch newest -- --numprocesses="$(nproc)" \
     "${without_pytorch[@]/#/--ignore=}"

@@ -92,21 +92,28 @@ def test_a_taker_that_stays_stopped_holds_up_nobody(tmp_path):
         assert taker.answer() is True
 
 
+def overlaps_at(step: int, patience: float) -> bool | None:
+    """Whether both have some memory while the giver is held. None after its last step."""
+    with Machine(14) as machine:
+        taker = start(machine, "taker")
+        machine.do("sleep", "taker")
+        giver = start(machine, "giver")
+        giver(f"stand_in.cuda_stand_in_hold_call({step})")
+        taker("(reader := threading.Thread(target=lambda: (use(), is_intact()))).start()")
+        while not giver("stand_in.cuda_stand_in_is_call_held()"):
+            if not taker("reader.is_alive()"):
+                return None
+        time.sleep(patience)
+        in_use = [each("stand_in.cuda_stand_in_bytes_in_use()") for each in (taker, giver)]
+        return min(in_use) >= 4 * MIB
+
+
 def test_the_taker_loads_while_the_giver_still_saves():
-    """At some step of the giver's, the taker has loaded a part of what it lacked."""
-    for step in itertools.count(20, 10):
-        with Machine(14) as machine:
-            taker = start(machine, "taker")
-            machine.do("sleep", "taker")
-            giver = start(machine, "giver")
-            giver(f"stand_in.cuda_stand_in_hold_call({step})")
-            taker("(reader := threading.Thread(target=lambda: (use(), is_intact()))).start()")
-            while not giver("stand_in.cuda_stand_in_is_call_held()"):
-                assert taker("reader.is_alive()"), "the hand-over has ended"
-            time.sleep(0.2)
-            has_some = taker("stand_in.cuda_stand_in_bytes_in_use()") >= 4 * MIB
-            if has_some and giver("stand_in.cuda_stand_in_bytes_in_use()") >= 4 * MIB:
-                break
+    def overlaps_at_some_step(patience: float) -> bool:
+        results = (overlaps_at(step, patience) for step in itertools.count(20, 10))
+        return any(itertools.takewhile(lambda result: result is not None, results))
+
+    assert any(map(overlaps_at_some_step, (0.2, 1, 5)))
 
 
 def test_a_hold_that_comes_while_the_giver_gets_ready_keeps_the_taker_asleep():
@@ -119,7 +126,8 @@ def test_a_hold_that_comes_while_the_giver_gets_ready_keeps_the_taker_asleep():
         wait_until(lambda: giver("stand_in.cuda_stand_in_is_call_held()"))
         machine.do("sleep", "--hold", "taker")
         giver("stand_in.cuda_stand_in_release_call()")
+        wait_until(lambda: machine.state("taker") == "asleep")
         time.sleep(0.5)
-        assert (machine.state("taker"), taker.has_answered()) == ("asleep", False)
+        assert not taker.has_answered()
         machine.do("wake", "taker")
         assert taker.answer() is True

@@ -1,10 +1,12 @@
-"""Programs that fit together once PyTorch has emptied its cache."""
+"""PyTorch's cache is emptied so that programs fit together, and so that it needs no copy."""
 
+import json
 import sys
 import time
 
 import pytest
-from programs import COMMAND, Client, Machine, needs_command, wait_until
+from programs import COMMAND, MIB, Client, Machine, needs_command, wait_until
+from turn_programs import events
 
 pytestmark = [pytest.mark.stand_in, needs_command]
 
@@ -26,15 +28,15 @@ def start_torch(machine: Machine, *options: str) -> Client:
 
 def test_pytorch_empties_its_own_cache_before_it_waits():
     with Machine(220) as machine:
-        torch = start_torch(machine, "--timeout=20s")
+        torch = start_torch(machine)
         machine.start("keeper", "--minimum-stay=1h")("allocate(100 * MIB)")
         assert torch("len(allocate(90)) >> 20, kept.cpu().min().item()") == (90, 7)
         assert machine.row("torch")["turns"] == 0
 
 
-def test_pytorch_empties_its_cache_for_another_program_before_it_sleeps():
+def test_pytorch_empties_its_cache_for_another_program_although_it_may_not_be_put_to_sleep():
     with Machine(160) as machine:
-        torch = start_torch(machine)
+        torch = start_torch(machine, "--minimum-stay=1h")
         assert machine.start("asker")(ALLOCATE) == [1]
         assert torch("torch.cuda.memory_reserved() >> 20, kept.cpu().min().item()") == (20, 7)
         assert machine.row("torch")["sleeps"] == 0
@@ -78,3 +80,37 @@ def test_threads_that_lack_room_on_two_devices_do_not_deadlock_in_the_allocator(
         """)
         keeper.kill()
         assert torch("[result.result(20) for result in results]") == [90, 130]
+
+
+def test_a_busy_trainer_gives_its_cache_without_a_copy_and_gets_room_for_it_back(tmp_path):
+    """Its cache fills again after each emptying. The other program lacks 60 MiB."""
+    log = tmp_path / "log"
+    with Machine(160) as machine:
+        other = machine.start("other", "--priority=1")
+        address = other("allocate(120 * MIB, 3)")
+        machine.do("sleep", "other")
+        torch = start_torch(machine, f"--log={log}")
+        torch.define("""
+            import ctypes, threading, time
+            libc, driver = ctypes.CDLL(None), ctypes.CDLL("libcuda.so.1")
+            def train():
+                while True:
+                    allocate(80)
+                    driver.cuLaunchHostFunc(None, libc.usleep, 20_000)
+                    torch.cuda.synchronize()
+            threading.Thread(target=train, daemon=True).start()
+        """)
+
+        def has_given_its_cache():
+            """On a busy machine it may be idle or allocating when it is asked."""
+            assert other(f"read({address}, MIB)") == [3]
+            wait_until(lambda: machine.state("torch") == "awake")
+            return any(gift["cache_bytes"] == 80 * MIB for gift in events(log, "give"))
+
+        wait_until(has_given_its_cache)
+        assert torch("kept.cpu().min().item()") == 7
+    lines = [json.loads(line) for line in log.read_text().splitlines()]
+    after = lines[[line.get("cache_bytes") for line in lines].index(80 * MIB) :]
+    wait, wake = (next(e for e in after if e["event"] == kind) for kind in ("wait", "wake"))
+    assert wake["bytes"] <= 20 * MIB
+    assert wait["bytes"] >= wake["bytes"] + 80 * MIB

@@ -1,0 +1,79 @@
+"""Programs that are stopped, killed, interrupted or cancelled while they take turns."""
+
+import random
+import signal
+import sys
+import time
+
+import pytest
+from programs import CLIENT, COMMAND, Machine, needs_command, wait_until
+from turn_programs import CHECK, HOLD, start
+
+pytestmark = [pytest.mark.stand_in, needs_command]
+
+
+def test_a_stopped_program_is_passed_over_and_gives_nothing_when_it_goes_on():
+    with Machine(160) as machine:
+        stopped, _ = start(machine, "stopped", 3), start(machine, "idle", 4)
+        stopped.send_signal(signal.SIGSTOP)
+        wait_until(lambda: machine.state("stopped") == "stopped")
+        assert "it is stopped" in machine.vmm("sleep", "stopped").stderr
+        assert start(machine, "new", 3)(CHECK) is True
+        stopped.send_signal(signal.SIGCONT)
+        wait_until(lambda: machine.state("stopped") != "stopped")
+        time.sleep(0.1)
+        assert machine.row("stopped")["sleeps"] == 0
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_signal_at_any_moment_leaves_the_others_running(blow):
+    """The one that is hit is asking, giving, sleeping or waking. It holds at most 40 MiB."""
+    moments = random.Random(blow)
+    with Machine(130) as machine:
+        survivors = [start(machine, f"survivor {i}", 4) for i in range(2)]
+        for _ in range(10):
+            victim = machine.start("victim", "--minimum-stay=0", "--idle=0")
+            victim.send(f"{HOLD.format(2)}, [({CHECK}, time.sleep(0.11)) for _ in range(99)]")
+            machine.spawn(COMMAND, "sleep", "victim")
+            for survivor in survivors:
+                survivor.send(CHECK)
+            time.sleep(moments.uniform(0, 0.4))
+            victim.send_signal(blow)
+            assert [survivor.answer() for survivor in survivors] == [True, True]
+            victim.kill()
+            victim.wait()
+
+
+def test_a_call_waits_for_the_memory_of_a_program_that_has_just_ended():
+    """The driver may take it back late. Here a program that is not under vmm holds it that long."""
+    with Machine(100) as machine:
+        ending, waiter = start(machine, "ending", 4, "--minimum-stay=1h"), machine.start("waiter")
+        outsider = machine.spawn(sys.executable, "-S", CLIENT)
+        waiter.send("read(allocate(40 * MIB), MIB)")
+        wait_until(lambda: machine.state("waiter") == "waiting")
+        waiter.send_signal(signal.SIGSTOP)
+        wait_until(lambda: machine.state("waiter") == "stopped")
+        ending.kill()
+        ending.wait()
+        assert outsider("read(allocate(80 * MIB), MIB)") == [1]
+        begun = time.monotonic()
+        waiter.send_signal(signal.SIGCONT)
+        time.sleep(0.2)
+        outsider.kill()
+        assert waiter.answer() == [1] or time.monotonic() - begun > 2.9  # It waits for 3 seconds.
+
+
+def test_a_thread_that_is_cancelled_while_it_waits_for_room_finishes_its_call():
+    with Machine(100) as machine:
+        client = start(machine, "client", 2)
+        machine.do("sleep", "client")
+        other = start(machine, "other", 4, "--minimum-stay=1h")
+        client.define("""
+            libc, thread = ctypes.CDLL(None), c_void_p()
+            libc.pthread_create(byref(thread), None, driver.cuCtxDisablePeerAccess, None)
+        """)
+        wait_until(lambda: machine.state("client") == "waiting")
+        assert client("libc.pthread_cancel(thread), time.sleep(0.05)") == (0, None)
+        other.kill()
+        assert client("libc.pthread_join(thread, None)") == 0
+        assert client(CHECK) is True
