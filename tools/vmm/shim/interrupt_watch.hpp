@@ -13,35 +13,35 @@
 
 namespace vmm::run {
 
-/// Notices SIGINT and SIGTERM while the main thread waits. Many handlers, such as Python's, only
-/// set a flag, on which the program acts once the main thread's call has returned. Any thread can
-/// get the signal, so for as long as this lives a wrapper stands before the program's handlers.
+/// Notices SIGINT and SIGTERM while a call waits. Many handlers, such as Python's, only set a flag,
+/// on which the program acts once its main thread's call has returned, or that of the thread for
+/// which the main one waits. Any thread can get the signal, so for as long as one of these lives a
+/// wrapper stands before the program's handlers.
+///
+/// SIGTERM ends only a wait of the main thread. A server that handles it may want its other threads
+/// to finish their requests.
+///
+/// It takes no lock, since a signal handler may fork.
 class InterruptWatch {
  public:
-  /// It does nothing on other threads.
   InterruptWatch() noexcept {
-    for (std::size_t i = 0; is_main_thread_ && i < signals.size(); ++i) {
-      struct sigaction action{};
-      if (::sigaction(signals[i], nullptr, &action) != 0 || !has_handler(action)) continue;
-      const Handler wrapper = wrapper_for(action.sa_sigaction);
-      if (wrapper != nullptr && replace(signals[i], action.sa_sigaction, wrapper)) {
-        replaced_[i] = {action.sa_sigaction, wrapper};
-      }
-    }
+    ++watches;
+    wrap_handlers();
   }
   InterruptWatch(const InterruptWatch&) = delete;
   InterruptWatch& operator=(const InterruptWatch&) = delete;
   ~InterruptWatch() {
-    for (std::size_t i = 0; i < signals.size(); ++i) {
-      const auto [original, wrapper] = replaced_[i];
-      if (wrapper != nullptr) replace(signals[i], wrapper, original);
-    }
+    if (--watches != 0) return;
+    unwrap_handlers();
+    if (watches != 0) wrap_handlers();  // A new one may have found the wrappers still there.
   }
 
   /// Whether the wait should end.
   [[nodiscard]] bool is_interrupted() const noexcept {
-    const Time signal = last_signal;
-    return is_main_thread_ && start_ < signal + retry_time && now() > signal + grace_time;
+    const auto ends_wait = [&](Time signal) {
+      return start_ < signal + retry_time && now() > signal + grace_time;
+    };
+    return ends_wait(last_interrupt) || (is_main_thread_ && ends_wait(last_termination));
   }
 
  private:
@@ -57,40 +57,61 @@ class InterruptWatch {
   /// A handler that takes one argument does not see the other two.
   template <std::size_t Number>
   static void wrapper(int signal, siginfo_t* info, void* context) {
-    last_signal = now();
+    (signal == SIGINT ? last_interrupt : last_termination) = now();
     originals[Number].load()(signal, info, context);
   }
 
-  /// Each wrapper stands for one handler for good, since the program may save it and call it later.
-  /// Null if `handler` is a wrapper, or if none is left.
-  static Handler wrapper_for(Handler handler) noexcept {
+  /// Each stands for one handler for good, since the program may save it and call it later.
+  static Handler wrapper_at(std::size_t number) noexcept {
     constexpr auto wrappers = []<std::size_t... Numbers>(std::index_sequence<Numbers...>) {
       return std::array<Handler, wrapper_count>{wrapper<Numbers>...};
     }(std::make_index_sequence<wrapper_count>{});
-    for (std::size_t i = 0; i < wrapper_count && wrappers[i] != handler; ++i) {
-      if (originals[i] == nullptr) originals[i] = handler;
-      if (originals[i] == handler) return wrappers[i];
+    return wrappers[number];
+  }
+
+  /// Null if `handler` is a wrapper, or if none is left.
+  static Handler wrapper_for(Handler handler) noexcept {
+    for (std::size_t i = 0; i < wrapper_count && wrapper_at(i) != handler; ++i) {
+      Handler original = nullptr;
+      if (originals[i].compare_exchange_strong(original, handler) || original == handler)
+        return wrapper_at(i);
     }
     return nullptr;
   }
 
-  /// False if the program has set another handler meanwhile, which then stays.
-  static bool replace(int signal, Handler expected, Handler wanted) noexcept {
+  static void wrap_handlers() noexcept {
+    for (const int signal : signals) {
+      struct sigaction action{};
+      if (::sigaction(signal, nullptr, &action) != 0 || !has_handler(action)) continue;
+      if (const Handler wrapper = wrapper_for(action.sa_sigaction))
+        replace(signal, action.sa_sigaction, wrapper);
+    }
+  }
+
+  static void unwrap_handlers() noexcept {
+    for (const int signal : signals) {
+      for (std::size_t i = 0; i < wrapper_count && originals[i] != nullptr; ++i)
+        replace(signal, wrapper_at(i), originals[i]);
+    }
+  }
+
+  /// If the program has set another handler meanwhile, that stays.
+  static void replace(int signal, Handler expected, Handler wanted) noexcept {
     struct sigaction action{};
     struct sigaction found{};
-    if (::sigaction(signal, nullptr, &action) != 0 || action.sa_sigaction != expected) return false;
+    if (::sigaction(signal, nullptr, &action) != 0 || action.sa_sigaction != expected) return;
     action.sa_sigaction = wanted;
-    if (::sigaction(signal, &action, &found) != 0) return false;
-    if (found.sa_sigaction != expected) ::sigaction(signal, &found, nullptr);
-    return found.sa_sigaction == expected;
+    if (::sigaction(signal, &action, &found) == 0 && found.sa_sigaction != expected)
+      ::sigaction(signal, &found, nullptr);
   }
 
   static inline std::array<std::atomic<Handler>, wrapper_count> originals{};
-  static inline std::atomic<Time> last_signal{-forever};
+  static inline std::atomic<int> watches = 0;
+  static inline std::atomic<Time> last_interrupt{-forever};
+  static inline std::atomic<Time> last_termination{-forever};
 
   const bool is_main_thread_ = ::syscall(SYS_gettid) == ::getpid();
   const Time start_ = now();
-  std::array<std::pair<Handler, Handler>, signals.size()> replaced_{};
 };
 
 }  // namespace vmm::run

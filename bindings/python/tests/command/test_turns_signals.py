@@ -77,3 +77,50 @@ def test_a_thread_that_is_cancelled_while_it_waits_for_room_finishes_its_call():
         other.kill()
         assert client("libc.pthread_join(thread, None)") == 0
         assert client(CHECK) is True
+
+
+def start_with_waiting_threads(machine, count):
+    """Its threads lack room, and add the results of their calls to `results`."""
+    start(machine, "keeper", 4, "--minimum-stay=1h")
+    client = machine.start("client")
+    client.define(f"""
+        import signal
+        seen, results, libc = [], [], ctypes.CDLL(None)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, frame: seen.append(number))
+        def handler():
+            libc.sigaction(signal.SIGINT, None, found := (c_uint64 * 32)())
+            return found[0]
+        def wait_for(mib):
+            use()
+            results.append(status("cuMemAlloc_v2", byref(c_uint64()), mib * MIB))
+        before = handler()
+        for _ in range({count}):
+            threading.Thread(target=wait_for, args=[40], daemon=True).start()
+    """)
+    wait_until(lambda: client("handler() != before"))
+    return client
+
+
+def test_sigint_ends_the_waits_of_other_threads_and_leaves_the_handler_as_it_was():
+    with Machine(100) as machine:
+        client = start_with_waiting_threads(machine, 3)
+
+        def have_all_ended():
+            """A thread that has begun late needs another signal."""
+            client.send_signal(signal.SIGINT)
+            time.sleep(1)
+            return len(client("results")) == 3
+
+        wait_until(have_all_ended)
+        assert client("results, set(seen), handler() == before") == ([2] * 3, {signal.SIGINT}, True)
+
+
+def test_sigterm_does_not_end_the_wait_of_another_thread():
+    with Machine(100) as machine:
+        client = start_with_waiting_threads(machine, 1)
+        client.send_signal(signal.SIGTERM)
+        time.sleep(1)
+        machine.do("sleep", "keeper")
+        wait_until(lambda: client("results"))
+        assert client("results, seen") == ([0], [signal.SIGTERM])
