@@ -193,6 +193,33 @@ TEST_CASE("a simulated waiter that cannot be served takes nothing, and holds up 
   CHECK(machine.record(2).work == Duration{});
 }
 
+TEST_CASE("simulated jobs with collective operations get their turns as a whole") {
+  const auto seed = GENERATE(range(0U, 100U));
+  CAPTURE(seed);
+  std::mt19937 random{seed};
+  const std::size_t gpus = 2 + seed % 3;
+  const std::uint64_t jobs = 2 + seed % 2;
+  std::vector<Script> scripts;
+  for (std::uint64_t job = 1; job <= jobs; ++job) {
+    for (std::size_t gpu = 0; gpu < gpus; ++gpu) {
+      // The processes differ in their sizes, and so in the lengths of their turns.
+      Script script = trainer(0.4 + 0.01 * static_cast<double>(random() % 50), 2min);
+      script.start = 30s * static_cast<int>(job - 1) + 100ms * static_cast<int>(random() % 20);
+      script.gpus = {gpu};
+      script.job = job;
+      scripts.push_back(script);
+    }
+  }
+  if (seed % 4 == 0) scripts.push_back(server(0.5, 30s));
+  Machine machine{gpus, scripts, seed};
+  machine.run_for(3min * static_cast<int>(jobs));
+  for (std::size_t i = 0; i < jobs * gpus; ++i) {
+    CAPTURE(i);
+    CHECK(machine.record(i).ended_at != forever);
+    CHECK(seconds(machine.record(i).longest_wait) <= 60 * static_cast<double>(jobs - 1));
+  }
+}
+
 /// Trainers and servers of all sizes. One in five uses two GPUs, or all.
 class RandomScripts {
  public:

@@ -58,6 +58,7 @@ struct Script {
   Duration queued_work = 100ms;
   Duration minimum_stay{};
   int priority = 0;
+  std::uint64_t job = no_group;  ///< Its work is a collective operation of all that have this.
   bool writes_memory = true;
   Duration stopped_from = forever;
   Duration stopped_until{};
@@ -87,6 +88,7 @@ class Machine {
       ProgramState& state = world_.programs[i];
       state.id = i;
       state.priority = scripts_[i].priority;
+      state.group = scripts_[i].job;
       state.minimum_stay = scripts_[i].minimum_stay;
       state.last_use = state.stay_start = lives_[i].next_burst = boot + scripts_[i].start;
       for (const std::size_t gpu : scripts_[i].gpus) state.gpus.push_back({gpu});
@@ -142,6 +144,7 @@ class Machine {
     Duration work_left{};
     Duration waited{};
     bool is_saved = false;
+    bool holds_back_call = false;
     bool has_ended = false;
     std::optional<HandOver> hand_over;
     Record record;
@@ -164,6 +167,10 @@ class Machine {
       life.burst_start = std::max(world_.now, boot + script.works_from);
       ++life.bursts;
     }
+    if (life.holds_back_call) {
+      life.last_use = world_.now;
+      life.holds_back_call = !state(i).is_asleep && awaits_wake_of_peer(world_, state(i));
+    }
     if (has_calls(i) && state(i).phase == Phase::running) ask_for_memory(i);
     if (state(i).is_asleep || state(i).phase != Phase::running) return;
     if (life.allocations == script.allocations)
@@ -178,7 +185,7 @@ class Machine {
     Life& life = lives_[i];
     ProgramState& own = state(i);
     const bool allocates = !own.is_asleep && life.allocations < scripts_[i].allocations;
-    if (own.is_giving || (!own.is_asleep && !allocates)) return;
+    if (own.is_giving || life.holds_back_call || (!own.is_asleep && !allocates)) return;
     if (allocates)
       life.allocated = scripts_[i].bytes * ++life.allocations / scripts_[i].allocations;
     update_wanted(i);
@@ -224,6 +231,7 @@ class Machine {
       Life& life = lives_[i];
       if (state(i).phase != Phase::waiting || state(i).is_stopped || world_.now < life.look_at)
         continue;
+      rank_with_job(state(i), world_, state(i));
       count_wait(state(i), world_, state(i),
                  world_.now - std::exchange(life.looked_at, world_.now));
       // Those that look in the same tick see the same plan, which is out of date for all but one.
@@ -260,6 +268,10 @@ class Machine {
       const Offer offer = offer_of(giver, state(i), world_.now);
       if (offer == Offer::none || giver.is_giving || giver.on(gift.gpu).resident < gift.bytes)
         return false;
+      if (awaits_peer(gift.giver)) {
+        state(gift.giver).unable_until = world_.now + retry_when_held_up;
+        return false;
+      }
       if (offer == Offer::busy) drain = std::max(drain, scripts_[gift.giver].queued_work);
     }
     for (const Gift& gift : hand_over.gifts) state(gift.giver).is_giving = true;
@@ -322,14 +334,26 @@ class Machine {
       const bool is_duplex = loads && is_given && !lives_[gift->giver].is_saved;
       const std::uint64_t rate =
           (is_duplex ? Link::both_ways : Link::one_way) / sharers[usage.gpu] / slowness;
-      take(usage, !loads                              ? usage.wanted
-                  : usage.wanted <= lives_[i].emptied ? Link::without_copy
-                                                      : rate);
+      const bool is_refilling = usage.wanted <= lives_[i].emptied;
+      const std::uint64_t load_rate = is_refilling ? Link::without_copy : rate;
+      take(usage, loads ? load_rate : usage.wanted);
       if (is_given) give(*gift, rate);
       is_anything_coming |= is_given || (usage.wanted != 0 && world_.free[usage.gpu] != 0);
     }
+    if (give_for_peers(i, hand_over)) return;
     if (std::ranges::none_of(state(i).gpus, &Usage::wanted)) return serve(i, hand_over);
     if (!is_anything_coming) give_up_hand_over(i);  // Another has allocated the free memory.
+  }
+
+  /// Advances the gifts for the other processes of its job. False if none is left.
+  bool give_for_peers(std::size_t i, HandOver& hand_over) {
+    bool is_any_left = false;
+    for (Gift& gift : hand_over.gifts) {
+      if (gift.bytes == 0 || std::ranges::count(scripts_[i].gpus, gift.gpu) != 0) continue;
+      give(gift, Link::one_way);
+      is_any_left = true;
+    }
+    return is_any_left;
   }
 
   void give(Gift& gift, std::uint64_t rate) {
@@ -368,6 +392,7 @@ class Machine {
     if (state(i).is_asleep) life.is_saved = !scripts_[i].writes_memory;
     if (!hand_over.gifts.empty()) life.record.hand_overs.push_back(cost);
     life.emptied = life.to_empty = 0;
+    life.holds_back_call = state(i).purpose == Purpose::wake && scripts_[i].job != no_group;
     const Rivals rivals = hand_over.rivals;
     give_up_hand_over(i);
     state(i).be_served(world_.now, cost, rivals);
@@ -383,7 +408,20 @@ class Machine {
   [[nodiscard]] bool is_working(std::size_t i) const {
     const ProgramState& own = world_.programs[i];
     return has_calls(i) && own.phase == Phase::running && !own.is_asleep && !own.is_stopped &&
-           !lives_[i].has_ended;
+           !lives_[i].has_ended && !lives_[i].holds_back_call;
+  }
+
+  /// Whether it has queued work that cannot end until another process of its job has its memory.
+  [[nodiscard]] bool awaits_peer(std::size_t i) const {
+    const auto computes = [&](std::size_t each) {
+      return is_working(each) && lives_[each].allocations == scripts_[each].allocations;
+    };
+    if (scripts_[i].job == no_group || !computes(i)) return false;
+    for (std::size_t peer = 0; peer < lives_.size(); ++peer) {
+      if (scripts_[peer].job == scripts_[i].job && !lives_[peer].has_ended && !computes(peer))
+        return true;
+    }
+    return false;
   }
 
   /// The driver divides a GPU's time evenly among the programs that have work on it.
@@ -396,7 +434,7 @@ class Machine {
       if (!is_working(i)) continue;
       Life& life = lives_[i];
       life.last_use = world_.now;
-      if (life.allocations < scripts_[i].allocations) continue;
+      if (life.allocations < scripts_[i].allocations || awaits_peer(i)) continue;
       if (life.work_left == scripts_[i].burst)
         life.record.delays.push_back(world_.now - life.burst_start);
       int sharers = 1;

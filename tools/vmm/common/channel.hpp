@@ -48,7 +48,9 @@ struct RoomRequest {
   std::array<Share, max_devices> shares{};
 };
 
-struct Proceed {};
+struct Proceed {
+  bool is_only_next_calls = false;  ///< The giver is to make those, and then to reply again.
+};
 
 struct Reply {
   FixedText<512> error = {};  ///< Empty after a success.

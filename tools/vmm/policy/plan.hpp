@@ -6,10 +6,14 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
+#include <map>
+#include <optional>
 #include <tuple>
 #include <utility>
 #include <vector>
 
+#include "policy/jobs.hpp"
 #include "policy/offers.hpp"
 
 namespace vmm::run::policy {
@@ -21,7 +25,7 @@ inline constexpr Duration patience_for_caches = 1s;
 struct Gift {
   std::size_t giver;  ///< An index of the snapshot's programs.
   std::size_t gpu;
-  std::uint64_t bytes;
+  std::uint64_t bytes;  ///< Zero for a process that only has to stop with the rest of its job.
   Offer offer;
 };
 
@@ -48,12 +52,14 @@ class Planner {
         is_closed_(free_.size()),
         holders_(free_.size()),
         is_engaged_(programs_.size()),
+        is_decided_(programs_.size()),
         decisions_(programs_.size()) {
     for (std::size_t i = 0; i < programs_.size(); ++i) {
       const ProgramState& program = programs_[i];
       for (const Usage& usage : program.gpus) {
         if (usage.resident != 0) holders_[usage.gpu].push_back(i);
       }
+      peers_.push_back(peers_of(snapshot, program));
       if (program.is_stopped) continue;
       is_engaged_[i] = program.is_giving;
       if (program.phase == Phase::taking) grant(i, {});
@@ -70,48 +76,75 @@ class Planner {
         if (!awaits_work_of_givers(programs_[waiter])) close_gpus_of(waiter);
         continue;
       }
-      const Decision& decision = decisions_[waiter] = decide(waiter);
-      if (decision.step == Step::take) grant(waiter, decision.gifts);
-      if (decision.step == Step::wait_ahead) close_gpus_of(waiter);
+      if (!is_decided_[waiter]) serve(party_of(waiter));
     }
     return std::move(decisions_);
   }
 
  private:
-  [[nodiscard]] Decision decide(std::size_t waiter) const {
-    const ProgramState& taker = programs_[waiter];
-    Decision decision{.step = is_engaged_[waiter] ? Step::wait_ahead : Step::take, .gifts = {}};
-    for (const Usage& usage : taker.gpus) {
-      if (usage.wanted != 0)
-        decision.step = std::max(decision.step, cover(waiter, usage, decision));
+  /// Waiters that get their memory together. The first asks the givers for all of them.
+  using Party = std::vector<std::size_t>;
+
+  /// With the other processes of its job, if they are all waiting to wake.
+  [[nodiscard]] Party party_of(std::size_t waiter) const {
+    const auto waits_to_wake = [&](std::size_t index) {
+      return programs_[index].phase == Phase::waiting && programs_[index].purpose == Purpose::wake;
+    };
+    Party party{waiter};
+    if (waits_to_wake(waiter))
+      std::ranges::copy_if(peers_[waiter], std::back_inserter(party), waits_to_wake);
+    return party;
+  }
+
+  void serve(const Party& party) {
+    const Decision decision = decide(party);
+    // The others wake once the first has freed their memory.
+    const Step of_others = decision.gifts.empty() ? decision.step : Step::wait_ahead;
+    for (const std::size_t member : party) {
+      is_decided_[member] = true;
+      decisions_[member] = {of_others, {}, decision.look_again_at};
+      if (decision.step == Step::take) grant(member, decision.gifts);
+      if (decision.step == Step::wait_ahead) close_gpus_of(member);
     }
+    decisions_[party.front()] = decision;
+  }
+
+  [[nodiscard]] Decision decide(const Party& party) const {
+    const ProgramState& taker = programs_[party.front()];
+    Decision decision{.step = Step::take, .gifts = {}};
+    std::map<std::size_t, std::uint64_t> wanted;  // By GPU.
+    for (const std::size_t member : party) {
+      if (is_engaged_[member]) decision.step = Step::wait_ahead;
+      for (const Usage& usage : programs_[member].gpus) {
+        if (usage.wanted != 0) wanted[usage.gpu] += usage.wanted;
+      }
+    }
+    for (const auto& [gpu, bytes] : wanted)
+      decision.step = std::max(decision.step, cover(party, {gpu, 0, bytes}, decision));
     if (decision.step == Step::take && !decision.gifts.empty() && awaits_caches(taker)) {
       decision.step = Step::wait_ahead;
       decision.look_again_at = taker.waiting_since + patience_for_caches;
     }
+    if (decision.step == Step::take && awaits_peers(party.front(), decision))
+      decision.step = Step::wait_ahead;
     if (decision.step != Step::take) decision.gifts.clear();
+    add_peers_of_givers(party.front(), decision.gifts);
     return decision;
   }
 
   /// Adds the gifts for one GPU to `decision`, and returns the step that this GPU allows.
-  Step cover(std::size_t waiter, const Usage& usage, Decision& decision) const {
-    const ProgramState& taker = programs_[waiter];
+  Step cover(const Party& party, const Usage& usage, Decision& decision) const {
     std::vector<Gift> offers;
     std::uint64_t available_soon = snapshot_.free[usage.gpu];
     std::uint64_t available_later = 0;
     for (const std::size_t index : holders_[usage.gpu]) {
-      if (index == waiter) continue;
-      const ProgramState& holder = programs_[index];
-      const Gift whole{index, usage.gpu, holder.on(usage.gpu).resident, offer_to(taker, index)};
-      if (is_engaged_[index] || whole.offer != Offer::none) {
-        available_soon += whole.bytes;
-        if (!is_engaged_[index]) offers.push_back(whole);
-        continue;
-      }
-      const Time from = gives_from(holder, taker);
-      if (from > snapshot_.now) decision.look_again_at = std::min(decision.look_again_at, from);
-      if (holder.unable_until <= snapshot_.now && from <= snapshot_.now + longest_turn)
-        available_later += whole.bytes;
+      if (std::ranges::count(party, index) != 0) continue;
+      const std::uint64_t bytes = programs_[index].on(usage.gpu).resident;
+      const Availability availability = availability_of_job(party.front(), index, decision);
+      if (availability == Availability::now)
+        offers.push_back({index, usage.gpu, bytes, offer_to(programs_[party.front()], index)});
+      if (availability <= Availability::soon) available_soon += bytes;
+      if (availability == Availability::later) available_later += bytes;
     }
     if (available_soon + available_later < usage.wanted) return Step::wait_long;
     if (available_soon < usage.wanted) return Step::wait;
@@ -126,6 +159,71 @@ class Planner {
       decision.gifts.push_back(gift);
     }
     return lacking == 0 ? Step::take : Step::wait_ahead;
+  }
+
+  enum class Availability : std::uint8_t {
+    now,
+    soon,   ///< It takes part in another hand-over.
+    later,  ///< At the end of its turn, or of its minimum stay.
+    unknown,
+  };
+
+  /// It also brings the time of `decision`'s next look forward, as does the next.
+  Availability availability_of(std::size_t waiter, std::size_t index, Decision& decision) const {
+    const ProgramState& holder = programs_[index];
+    if (is_engaged_[index]) return Availability::soon;
+    if (offer_to(programs_[waiter], index) != Offer::none) return Availability::now;
+    const Time from = gives_from(holder, programs_[waiter]);
+    if (from > snapshot_.now) decision.look_again_at = std::min(decision.look_again_at, from);
+    const bool is_in_sight =
+        holder.unable_until <= snapshot_.now && from <= snapshot_.now + longest_turn;
+    return is_in_sight ? Availability::later : Availability::unknown;
+  }
+
+  Availability availability_of_job(std::size_t waiter, std::size_t holder,
+                                   Decision& decision) const {
+    Availability worst = availability_of(waiter, holder, decision);
+    for (const std::size_t peer : stopping_with(waiter, holder))
+      worst = std::max(worst, availability_of(waiter, peer, decision));
+    return worst;
+  }
+
+  /// The processes that stop if `holder` gives to `waiter`: those of its job that are awake or
+  /// waking, if it is awake itself. One that seems idle may still have queued work.
+  [[nodiscard]] std::vector<std::size_t> stopping_with(std::size_t waiter,
+                                                       std::size_t holder) const {
+    const auto is_awake = [&](std::size_t index) {
+      return !programs_[index].is_asleep || programs_[index].phase == Phase::taking;
+    };
+    std::vector<std::size_t> peers;
+    if (is_awake(holder) && std::ranges::count(peers_[holder], waiter) == 0)
+      std::ranges::copy_if(peers_[holder], std::back_inserter(peers), is_awake);
+    return peers;
+  }
+
+  void add_peers_of_givers(std::size_t waiter, std::vector<Gift>& gifts) const {
+    for (std::size_t i = 0, count = gifts.size(); i < count; ++i) {
+      for (const std::size_t peer : stopping_with(waiter, gifts[i].giver)) {
+        const std::optional<std::size_t> gpu = main_gpu_of(programs_[peer]);
+        if (gpu && std::ranges::count(gifts, peer, &Gift::giver) == 0)
+          gifts.push_back({peer, *gpu, 0, offer_to(programs_[waiter], peer)});
+      }
+    }
+  }
+
+  /// Whether a wake waits for a process of its job that is about to join the queue, or that is
+  /// already asking the givers for it.
+  bool awaits_peers(std::size_t waiter, Decision& decision) const {
+    const ProgramState& taker = programs_[waiter];
+    if (taker.purpose != Purpose::wake) return false;
+    const Time patience_end = taker.waiting_since + patience_for_peers;
+    return std::ranges::any_of(peers_[waiter], [&](std::size_t index) {
+      const ProgramState& peer = programs_[index];
+      const bool is_expected = snapshot_.now < patience_end && is_about_to_wake(peer, taker);
+      if (is_expected) decision.look_again_at = std::min(decision.look_again_at, patience_end);
+      const bool asks_for_it = peer.phase == Phase::taking && peer.purpose == Purpose::wake;
+      return peer.is_giving || is_expected || (asks_for_it && !decision.gifts.empty());
+    });
   }
 
   /// Memory that is taken from a waiter further ahead has to move again when that one is served.
@@ -193,6 +291,8 @@ class Planner {
   std::vector<bool> is_closed_;                    // By GPU: it is kept for a waiter further ahead.
   std::vector<std::vector<std::size_t>> holders_;  // By GPU.
   std::vector<bool> is_engaged_;                   // By program: it takes part in a hand-over.
+  std::vector<bool> is_decided_;                   // By program.
+  std::vector<std::vector<std::size_t>> peers_;    // By program.
   std::vector<std::size_t> queue_;                 // With those that are taking.
   std::vector<Decision> decisions_;
 };

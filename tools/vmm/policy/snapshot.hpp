@@ -10,6 +10,8 @@
 
 namespace vmm::run::policy {
 
+inline constexpr std::uint64_t no_group = 0;
+
 /// A program's memory on one GPU.
 struct Usage {
   std::size_t gpu = 0;
@@ -36,14 +38,16 @@ struct ProgramState : Standing {
   [[nodiscard]] bool outranks(const ProgramState& other) const { return rank() < other.rank(); }
 
   std::uint64_t id = 0;
+  std::uint64_t group = no_group;  ///< The same in all processes of one `vmm run`.
   int priority = 0;
   bool is_asleep = false;  ///< In whole or in part.
+  bool is_in_deep_sleep = false;
   bool is_stopped = false;
   std::vector<Usage> gpus;
 
  private:
-  [[nodiscard]] std::tuple<std::int64_t, bool, Time, std::uint64_t> rank() const {
-    return {-std::int64_t{priority}, urgency == Urgency::regular, queued_at, id};
+  [[nodiscard]] std::tuple<std::int64_t, Place, std::uint64_t> rank() const {
+    return {-std::int64_t{priority}, place(), id};
   }
 };
 

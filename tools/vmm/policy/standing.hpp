@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 #include "common/system.hpp"
@@ -26,6 +27,7 @@ inline constexpr Duration long_pause = 1s;
 /// How long a program that has not managed to give is left alone.
 inline constexpr Duration retry_when_held_up = 100ms;
 inline constexpr Duration retry_after_failure = 5s;
+inline constexpr Duration retry_after_failed_deep_sleep = 1min;
 
 /// The two highest costs of a hand-over among the programs that take turns with one program.
 struct RivalCosts {
@@ -70,6 +72,10 @@ enum class Offer : std::uint8_t {
 };
 
 struct Standing {
+  /// In the queue, among those of one priority. The least comes first.
+  using Place = std::pair<bool, Time>;
+  [[nodiscard]] Place place() const { return {urgency == Urgency::regular, queued_at}; }
+
   /// It is the same for all who take turns together.
   [[nodiscard]] Duration turn_length() const {
     const Duration two_highest = rival_costs.highest + std::max(cost, rival_costs.second);
@@ -89,7 +95,7 @@ struct Standing {
   /// more and more, so that it does not need a hand-over for each allocation.
   [[nodiscard]] std::uint64_t spare_bytes() const {
     constexpr std::uint64_t least = std::uint64_t{32} << 20U;
-    return least << std::min(allocations_in_a_row / 2, 4U);
+    return least << std::min<std::uint64_t>(allocations_in_a_row / 2, 4);
   }
 
   /// For a call that lacks memory. `pause` is how long the program had made none.
@@ -181,7 +187,7 @@ struct Standing {
   bool has_cache = false;   ///< Emptying its own caches may free memory.
   bool has_failed = false;  ///< It could not save its memory when it was last asked.
   bool slept_while_idle = false;
-  std::uint32_t allocations_in_a_row = 0;  ///< That have had to wait.
+  std::uint64_t allocations_in_a_row = 0;  ///< That have had to wait.
 
   Time queued_at{};  ///< It keeps this place, and its urgency, for the whole turn.
   Time waiting_since{};
@@ -189,7 +195,8 @@ struct Standing {
   Time turn_end{};
   Time stay_start{};  ///< When it started, or last got memory.
   Time last_use{};
-  Time unable_until{};  ///< It is not asked to give before this.
+  Time unable_until{};         ///< It is not asked to give before this.
+  Time keeps_context_until{};  ///< After it has failed to go into a deep sleep.
   Duration minimum_stay{};
   Duration turn_left{};  ///< Of a turn that is interrupted.
   RivalCosts rival_costs;
@@ -239,5 +246,8 @@ struct Standing {
     idle_after = std::clamp(std::min(idle_after, round_trip), shortest_idle_after, longest_turn);
   }
 };
+
+// It is published a word at a time, so it must have no padding.
+static_assert(std::has_unique_object_representations_v<Standing>);
 
 }  // namespace vmm::run::policy

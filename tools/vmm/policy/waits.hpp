@@ -26,6 +26,37 @@ inline std::uint64_t attainable_bytes(const Snapshot& snapshot, const ProgramSta
   return bytes;
 }
 
+/// Whether all that `taker` wants is attainable.
+inline bool can_fit(const Snapshot& snapshot, const ProgramState& taker) {
+  return std::ranges::all_of(taker.gpus, [&](const Usage& usage) {
+    return usage.wanted <= attainable_bytes(snapshot, taker, usage.gpu);
+  });
+}
+
+/// Memory is counted wrongly for a moment while it changes hands.
+inline constexpr Duration patience_for_contexts = 2s;
+
+/// Two programs may each be unable to wake beside the context of the other, and neither will then
+/// end. So they go into a deep sleep, beginning with the one that is last in the queue.
+inline bool must_give_context(const Snapshot& snapshot, const ProgramState& taker) {
+  const auto is_stuck = [&](const ProgramState& program) {
+    return program.phase == Phase::waiting && program.purpose == Purpose::wake &&
+           !program.is_stopped && snapshot.now >= program.waiting_since + patience_for_contexts &&
+           !can_fit(snapshot, program);
+  };
+  const auto could_give = [&](const ProgramState& program) {
+    return !program.is_in_deep_sleep && snapshot.now >= program.keeps_context_until;
+  };
+  if (!is_stuck(taker) || !could_give(taker)) return false;
+  bool would_help = false;
+  for (const ProgramState& other : snapshot.programs) {
+    if (&other == &taker || !taker.competes_with(other) || !is_stuck(other)) continue;
+    if (taker.outranks(other) && could_give(other)) return false;
+    would_help = true;
+  }
+  return would_help;
+}
+
 /// A capture that lasts this long beside a waiting call is taken to be waiting for that call.
 inline constexpr Duration patience_for_captures = 2s;
 

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <optional>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "shim/cuda_sleeper.hpp"
@@ -51,7 +54,7 @@ class WaitingCall {
       return false;
     }
     if (!get_room(is_open)) return false;
-    if (!is_open && !wake()) return false;
+    if (!is_open && (!wake() || waits_for_job())) return false;
     while (shortage_ && room_.wait_for_piece([&] { return goes_on(); })) continue;
     try {
       const Gate::Pass pass{gate_, need_};
@@ -134,6 +137,7 @@ class WaitingCall {
         if (is_last_try_ && !is_open) throw Shortage{lacking};
         return is_open;
       case Outcome::empty_own_cache: return empty_own_cache();
+      case Outcome::give_context: give_context(); break;
       default: break;
     }
     if (!is_interrupted()) signals_.allow([&] { room_.wait_for_news(); });
@@ -177,6 +181,20 @@ class WaitingCall {
     return true;
   }
 
+  void give_context() try {
+    const SleepTerms terms{.is_wanted = [] { return true; }, .reason = "room"};
+    run_on_own_thread(signals_, [&] { sleeper_.sleep_deeply(terms); });
+  } catch (const HeldUp&) {
+    return;  // It tries again at its next look.
+  } catch (const std::exception& error) {
+    warn(settings().name +
+         " cannot give its context to a program that needs the room: " + error.what());
+    participant_.update([](policy::Standing& own) {
+      own.keeps_context_until = now() + policy::retry_after_failed_deep_sleep;
+    });
+    participant_.notify_waiters();
+  }
+
   /// It loads each piece as soon as a giver has released it. False if the call is to look again.
   bool wake() {
     const bool was_exiting = sleeper_.is_exiting();
@@ -197,6 +215,23 @@ class WaitingCall {
       room_.fail(RoomWait::Attempt::lacked_room);
     }
     return false;
+  }
+
+  /// For a call that has woken the process. True if it has waited for the rest of its job to wake,
+  /// and is to look again.
+  bool waits_for_job() {
+    const auto is_job_waking = [&] {
+      const Survey survey = participant_.survey();
+      return !survey.self().is_asleep &&
+             policy::awaits_wake_of_peer(survey.snapshot, survey.self());
+    };
+    if (shortage_ || !is_job_waking()) return false;
+    room_.succeed();
+    do {
+      gate_.note_use();  // It is not idle.
+      signals_.allow([] { std::this_thread::sleep_for(std::chrono::milliseconds{10}); });
+    } while (goes_on() && !sleeper_.is_exiting() && is_job_waking());
+    return true;
   }
 
   bool goes_on() {

@@ -3,8 +3,8 @@
 import time
 
 import pytest
-from programs import OUT_OF_MEMORY, Machine, needs_command, wait_until
-from turn_programs import CHECK, start
+from programs import MIB, OUT_OF_MEMORY, Machine, needs_command, wait_until
+from turn_programs import CHECK, HOLD, start
 
 pytestmark = [pytest.mark.stand_in, needs_command]
 
@@ -81,3 +81,24 @@ def test_a_wake_that_no_turn_can_serve_says_what_would_help(capfd):
         wait_until(lambda: "vmm sleep --deep" in capfd.readouterr().err)
         machine.do("sleep", "--deep", "small")
         assert large.answer() is True
+
+
+def start_two_that_block_each_other(machine):
+    """Each has 80 MiB, which fit beside its own context but not beside both."""
+    clients = [start(machine, name, 0, f"--priority={i}") for i, name in enumerate("ab")]
+    for client, name, other in zip(clients, "ab", "ba", strict=True):
+        machine.do("sleep", "--deep", other)
+        assert client(HOLD.format(4)) == 4
+        machine.do("sleep", name)
+    assert clients[0]("memory_info()[1]") == 150 * MIB  # It brings the context back.
+    for client in clients:
+        client.send(CHECK)
+    return clients
+
+
+def test_of_two_that_each_lack_the_room_of_the_others_context_the_one_further_back_gives_it():
+    with Machine(150, VMM_CUDA_STAND_IN_CONTEXT_MIB="40") as machine:
+        last, first = start_two_that_block_each_other(machine)
+        assert first.answer() is True
+        first.kill()
+        assert last.answer() is True

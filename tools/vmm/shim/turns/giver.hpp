@@ -91,8 +91,7 @@ class Giver {
                            .reason = "room",
                            .taker = std::string{taker_.status->name.view()}};
     const auto agree = [&]() -> std::optional<Sleeper::Gift> {
-      channel_.send(Reply{.has_more = true});
-      if (!channel_.receive<Proceed>([&] { return is_taker_there(); })) return std::nullopt;
+      if (!wait_to_proceed(terms)) return std::nullopt;
       record_.note_drained();
       const auto turn = policy::turn_after_giving(participant_.state(), taker_state_);
       return Sleeper::Gift{give_caches(demand()), turn};
@@ -103,6 +102,16 @@ class Giver {
       return tell_of_room();
     });
     if (has_given_) record_.log(terms.taker);
+  }
+
+  /// False if it is not to give after all.
+  bool wait_to_proceed(const SleepTerms& terms) {
+    while (true) {
+      channel_.send(Reply{.has_more = true});
+      const auto proceed = channel_.receive<Proceed>([&] { return is_taker_there(); });
+      if (!proceed || !proceed->is_only_next_calls) return proceed.has_value();
+      if (!program_.sleeper.make_next_calls(terms)) return false;
+    }
   }
 
   /// False if it should stop giving.

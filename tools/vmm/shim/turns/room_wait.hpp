@@ -31,6 +31,7 @@ class RoomWait {
     soon,     ///< Other hand-overs come first.
     later,
     empty_own_cache,
+    give_context,
     hopeless,  ///< Waiting cannot help an allocation.
   };
 
@@ -75,6 +76,8 @@ class RoomWait {
     if (!join_queue(survey, wish)) return Outcome::later;
     if (wish.can_empty_cache && policy::empties_own_cache_first(survey.snapshot, survey.self()))
       return Outcome::empty_own_cache;
+    if (now() >= freed_by_ && policy::must_give_context(survey.snapshot, survey.self()))
+      return Outcome::give_context;
 
     const policy::Decision decision = decide(survey);
     const bool is_granted = decision.step == policy::Step::take;
@@ -161,9 +164,7 @@ class RoomWait {
   }
 
   static bool can_fit(const Survey& survey) {
-    return std::ranges::all_of(survey.self().gpus, [&](const policy::Usage& usage) {
-      return usage.wanted <= policy::attainable_bytes(survey.snapshot, survey.self(), usage.gpu);
-    });
+    return policy::can_fit(survey.snapshot, survey.self());
   }
 
   /// Where the room seemed to be there and the call has failed all the same, it needs more, for the
@@ -173,9 +174,11 @@ class RoomWait {
       for (policy::Usage& usage : survey.snapshot.programs[0].gpus) {
         const std::uint64_t bytes = wish.bytes[usage.gpu];
         if (bytes == 0) continue;
-        const auto least = bytes - (wish.dispensable.empty() ? 0 : wish.dispensable[usage.gpu]);
+        const std::uint64_t dispensable =
+            wish.dispensable.empty() ? 0 : wish.dispensable[usage.gpu];
+        const std::uint64_t least = std::max<std::uint64_t>(bytes - dispensable, 1);
         const auto most = policy::attainable_bytes(survey.snapshot, survey.self(), usage.gpu);
-        usage.wanted = std::max<std::uint64_t>({1, least, std::min(bytes + margin_, most)});
+        usage.wanted = std::max(least, std::min(bytes + margin_, most));
       }
     };
     apply();
@@ -210,6 +213,7 @@ class RoomWait {
         status.wanted = usage.wanted;
         status.waiting_since = usage.wanted != 0 ? standing.waiting_since : Time{};
       }
+      policy::rank_with_job(standing, survey.snapshot, self);
       policy::count_wait(standing, survey.snapshot, self, elapsed);
       static_cast<policy::Standing&>(self) = standing;
     });
@@ -233,6 +237,9 @@ class RoomWait {
     const policy::Usage& first = *std::ranges::find_if(survey.self().gpus, &policy::Usage::wanted);
     first_gpu_ = survey.uuid(first.gpu);
     log_event("wait", {{"gpu", first_gpu_->view()}, {"bytes", first.wanted}});
+    // The first of them asks the givers for the whole job.
+    for (const std::size_t peer : policy::peers_of(survey.snapshot, survey.self()))
+      Channel::notify(survey.process(peer).id);
     if (survey.self().purpose != policy::Purpose::allocation) return;
     survey.notify([&](const policy::ProgramState& other) {
       return other.has_cache && survey.self().competes_with(other);

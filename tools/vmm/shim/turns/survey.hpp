@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "common/channel.hpp"
@@ -26,8 +27,10 @@ inline policy::ProgramState state_of(const Status& status, const std::string& id
   policy::ProgramState state;
   static_cast<policy::Standing&>(state) = status.standing.load();
   state.id = std::hash<std::string>{}(id);
+  state.group = std::hash<std::string_view>{}(status.group.view());
   state.priority = status.priority;
   state.is_asleep = status.state != State::awake;
+  state.is_in_deep_sleep = status.state == State::deep;
   state.is_stopped = now() > status.heartbeat.load() + longest_heartbeat_gap;
   return state;
 }
