@@ -4,7 +4,8 @@ pip install gguf jax[cuda13]
 python turns.py --llama-server PATH --ollama PATH [--rows two cache chat ollama four]
 
 A ballast outside vmm shrinks the GPU to --card, beside the contexts that exist by then. The
-programs start ahead of their rows. docs/turns_benchmark.md has the method.
+programs start ahead of their rows, and all runs without vmm come first, while the driver compiles
+the servers' kernels. docs/turns_benchmark.md has the method.
 """
 
 import argparse
@@ -20,10 +21,11 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from children import http_server
 from timing import print_figure, require, wall_seconds_of
+from turns_hand_overs import print_hand_overs
 from turns_ollama import running_ollama
 from turns_setting import Card, Program, Programs
 
@@ -39,7 +41,15 @@ class Benchmark(contextlib.ExitStack):
         self.options = options
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir=options.directory)))
         self.card = Card()
-        self.background = concurrent.futures.ThreadPoolExecutor()
+        self.preparations: list[concurrent.futures.Future[Any]] = []
+        self._background = concurrent.futures.ThreadPoolExecutor()
+
+    def prepare(
+        self, work: Callable[..., Any], *arguments: object
+    ) -> concurrent.futures.Future[Any]:
+        """In the background. It may take GPU memory, so no row is measured until it has ended."""
+        self.preparations.append(self._background.submit(work, *arguments))
+        return self.preparations[-1]
 
     def write_model(self, name: str, size: float) -> Path:
         import llama_server  # Only two rows need the gguf package.
@@ -53,8 +63,11 @@ class Benchmark(contextlib.ExitStack):
         return trainer("build", round(size), *total)
 
 
-# Each of the functions below starts a row's programs, and returns the function that measures it.
-Measure = Callable[[], None]
+class Row(NamedTuple):
+    """Each of the functions `start_...` starts a row's programs, and returns one of these."""
+
+    measure: Callable[[], None]
+    run_alone: Callable[[], None] = lambda: None
 
 
 def largest_lead(runs: Sequence[list[float]]) -> float:
@@ -67,17 +80,6 @@ def largest_lead(runs: Sequence[list[float]]) -> float:
     return max(lead_at(moment) for ends in runs for moment in ends)
 
 
-def print_hand_overs(programs: Programs) -> None:
-    """A wake lasts as long as its hand-over, since it loads each piece when another has left."""
-    wakes = [event for event in programs.events("wake") if event["bytes"] != 0]
-    print_figure("  hand-overs", len(wakes))
-    if len(wakes) > 2:
-        first, *later = (wake["seconds"] / wake["bytes"] for wake in wakes)
-        print_figure("  median GiB", statistics.median(wake["bytes"] for wake in wakes) / GIB)
-        print_figure("  median ms for each GiB", statistics.median(later) * GIB * 1e3)
-        print_figure("  the first, relative to that", first / statistics.median(later), at_most=2)
-
-
 def start_trainers(
     bench: Benchmark,
     programs: Programs,
@@ -85,24 +87,26 @@ def start_trainers(
     seconds: float,
     slowdown: float,
     lead: float | None,
-) -> Measure:
+) -> Row:
     """`slowdown` and `lead` are the targets. Trainers of one framework share one run alone."""
     references = {framework: programs.start(None, framework) for framework in set(frameworks)}
     trainers = [programs.start(f"{each}-{i}", each) for i, each in enumerate(frameworks)]
     card = bench.options.card
     size = NEED * card / len(trainers)
 
-    def measure() -> None:
-        bench.card.leave_free(card)
-        seconds_alone, losses_alone = {}, {}
+    seconds_alone, losses_alone = {}, {}
+
+    def run_alone() -> None:
         for framework, reference in references.items():
             start = time.monotonic()
             bench.build(reference, size)
             losses_alone[framework] = reference("train", None, seconds)["losses"]
             seconds_alone[framework] = time.monotonic() - start
             reference.end()
-            print_figure(f"  steps of {framework} alone", len(losses_alone[framework]))
 
+    def measure() -> None:
+        for framework, losses in losses_alone.items():
+            print_figure(f"  steps of {framework} alone", len(losses))
         bench.card.leave_free(card)
         start = time.monotonic()
         # One after another, so that no time on the CPU is hidden behind another's work.
@@ -124,21 +128,21 @@ def start_trainers(
         print_figure("  part of the losses that are distinct", min(distinct), at_least=0.5)
         ahead = largest_lead([run["ends"] for run in runs])
         print_figure("  largest lead, as a part of all steps", ahead, at_most=lead)
-        print_hand_overs(programs)
+        print_hand_overs(programs.events())
 
-    return measure
+    return Row(measure, run_alone)
 
 
-def start_two(bench: Benchmark, programs: Programs) -> Measure:
+def start_two(bench: Benchmark, programs: Programs) -> Row:
     return start_trainers(bench, programs, ["torch"] * 2, bench.options.two_seconds, 1.10, 0.10)
 
 
-def start_four(bench: Benchmark, programs: Programs) -> Measure:
+def start_four(bench: Benchmark, programs: Programs) -> Row:
     frameworks = ["torch"] * 3 + ["jax"]
     return start_trainers(bench, programs, frameworks, bench.options.four_seconds, 1.15, None)
 
 
-def start_cache(bench: Benchmark, programs: Programs) -> Measure:
+def start_cache(bench: Benchmark, programs: Programs) -> Row:
     trainer, other = programs.start("trainer"), programs.start("other")
     card = bench.options.card
 
@@ -149,9 +153,10 @@ def start_cache(bench: Benchmark, programs: Programs) -> Measure:
         time.sleep(0.5)
         seconds = other("allocate_beside_cache", round(0.8 * left), round(0.9 * left))
         print_figure("  an allocation that fits once the cache is empty: s", seconds, at_most=1)
-        print_figure("  sleeps that it caused", len(programs.events("sleep")), at_most=0)
+        sleeps = sum(event["event"] == "sleep" for event in programs.events())
+        print_figure("  sleeps that it caused", sleeps, at_most=0)
 
-    return measure
+    return Row(measure)
 
 
 def ask_chat(post: Callable[..., Any]) -> tuple[float, int, list[int]]:
@@ -169,7 +174,7 @@ def ask_chat(post: Callable[..., Any]) -> tuple[float, int, list[int]]:
     )
 
 
-def start_chat(bench: Benchmark, programs: Programs) -> Measure:
+def start_chat(bench: Benchmark, programs: Programs) -> Row:
     options, card = bench.options, bench.options.chat_card
     reference, trainer = programs.start(None), programs.start("trainer")
     server = [options.llama_server, "-ngl", "99", "-lv", "1", "-np", "1", "-c", "2048", "-m"]
@@ -181,23 +186,26 @@ def start_chat(bench: Benchmark, programs: Programs) -> Measure:
         for _ in range(2):
             ask_chat(post)
 
-    compiled = bench.background.submit(compile_kernels)
-    model = bench.background.submit(bench.write_model, "chat", (NEED - 0.9) * card)
+    compiled = bench.prepare(compile_kernels)
+    model = bench.prepare(bench.write_model, "chat", (NEED - 0.9) * card)
+
+    ends_alone: list[float] = []
+
+    def run_alone() -> None:
+        bench.build(reference, 0.9 * card)
+        ends_alone.extend(reference("train", None, options.interval / 3)["ends"])
+        reference.end()
 
     def measure() -> None:
         compiled.result()
         command = [*programs.vmm_run("chat"), *server, str(model.result())]
+        speed_alone = (len(ends_alone) - 1) / (ends_alone[-1] - ends_alone[0])
         bench.card.leave_free(card)
-        needed = bench.build(reference, 0.9 * card) + model.result().stat().st_size
-        ends = reference("train", None, options.interval / 3)["ends"]
-        speed_alone = (len(ends) - 1) / (ends[-1] - ends[0])
-        reference.end()  # The server's context takes the place of this one's.
-
         post = programs.enter_context(http_server(command))
         ask_chat(post)
         wait_alone, not_cached, tokens = ask_chat(post)
         require(not_cached < 16, "the server caches its prompt")
-        bench.build(trainer, 0.9 * card)
+        needed = bench.build(trainer, 0.9 * card) + model.result().stat().st_size
         pauses = [options.interval] * options.intervals + [1.0] * options.further_requests
         trainer.send("train", None, 2 + sum(pauses))
         first = due = time.monotonic() + 2
@@ -221,12 +229,12 @@ def start_chat(bench: Benchmark, programs: Programs) -> Measure:
         print_figure("  part with the prompt cached and the same tokens", same, at_least=1)
         name = f"  the trainer's speed with a request every {options.interval:g} s"
         print_figure(name, speed / speed_alone, at_least=0.85)
-        print_hand_overs(programs)
+        print_hand_overs(programs.events())
 
-    return measure
+    return Row(measure, run_alone)
 
 
-def start_ollama(bench: Benchmark, programs: Programs) -> Measure:
+def start_ollama(bench: Benchmark, programs: Programs) -> Row:
     ollama, card = bench.options.ollama, bench.options.card
     idle = programs.start("idle")
 
@@ -236,7 +244,7 @@ def start_ollama(bench: Benchmark, programs: Programs) -> Measure:
         server.generate("small")
         server.add_model("large", bench.write_model("ollama-large", (NEED - 0.9) * card))
 
-    prepared = bench.background.submit(add_models_and_compile_kernels)
+    prepared = bench.prepare(add_models_and_compile_kernels)
 
     def measure() -> None:
         prepared.result()
@@ -247,7 +255,7 @@ def start_ollama(bench: Benchmark, programs: Programs) -> Measure:
             print_figure("  part of the model on the GPU", server.part_on_gpu(), at_least=1)
             print_figure("  loading it and answering: s", seconds)
 
-    return measure
+    return Row(measure)
 
 
 ROWS = {
@@ -280,6 +288,7 @@ def parse_options() -> argparse.Namespace:
     add("--further-requests", type=int, default=12, help="after those, one each second")
     add("--row-timeout", type=int, default=120, help="seconds after which a row has failed")
     add("--directory", default="/var/tmp", help="needs room for 0.4 of both cards")
+    add("--logs", type=Path, help="a folder in which to keep each row's log of events")
     options = parser.parse_args()
     for row, path in (("chat", options.llama_server), ("ollama", options.ollama)):
         if row in options.rows and not path:
@@ -287,23 +296,21 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def run_row(measure: Measure, programs: Programs, timeout: int) -> bool:
+def attempt(work: Callable[[], None], timeout: int) -> bool:
     """A row that fails does not keep the others from running."""
 
     def give_up(*_: object) -> None:
         raise RuntimeError(f"the row has not ended in {timeout} s")
 
     signal.signal(signal.SIGALRM, give_up)
-    with programs:
-        signal.alarm(timeout)
-        try:
-            measure()
-        except Exception:
-            traceback.print_exc()
-            return False
-        finally:
-            signal.alarm(0)
-            print(programs.table(), flush=True)
+    signal.alarm(timeout)
+    try:
+        work()
+    except Exception:
+        traceback.print_exc()
+        return False
+    finally:
+        signal.alarm(0)
     return True
 
 
@@ -311,15 +318,20 @@ def main() -> int:
     options, start = parse_options(), time.monotonic()
     with Benchmark(options) as bench:
         rows = []
-        for title, start_row in map(ROWS.get, options.rows):
-            programs = bench.enter_context(Programs(options.width))
+        for name in options.rows:
+            log = (options.logs or bench.folder).absolute() / f"{name}.jsonl"
+            programs = bench.enter_context(Programs(options.width, log))
+            title, start_row = ROWS[name]
             rows.append((title, programs, start_row(bench, programs)))
         for _, programs, _ in rows:
             programs.wait_until_ready()
-        results = []
-        for title, programs, measure in rows:
+        results = [attempt(row.run_alone, options.row_timeout) for _, _, row in rows]
+        concurrent.futures.wait(bench.preparations, options.row_timeout)
+        for i, (title, programs, row) in enumerate(rows):
             print(f"{title} (begun at {time.monotonic() - start:.0f} s)", flush=True)
-            results.append(run_row(measure, programs, options.row_timeout))
+            with programs:
+                results[i] = results[i] and attempt(row.measure, options.row_timeout)
+                print(programs.table(), flush=True)
     return 0 if all(results) else 1
 
 

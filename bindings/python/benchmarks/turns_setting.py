@@ -59,12 +59,13 @@ class Program:
 class Programs(contextlib.ExitStack):
     """Those of one row. They have a registry of their own, so other rows' programs play no part."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, log: Path) -> None:
         super().__init__()
         self._width = width
         self._folder = self.enter_context(tempfile.TemporaryDirectory())
         self._vmm = ["env", f"VMM_RUN_DIRECTORY={self._folder}/registry", VMM]
-        self._log = Path(self._folder, "events")
+        self._log = log
+        log.write_text("")
         self._starting: list[Program] = []
 
     def vmm_run(self, name: str) -> list[str]:
@@ -85,6 +86,5 @@ class Programs(contextlib.ExitStack):
     def table(self) -> str:
         return subprocess.check_output([*self._vmm, "ps"], text=True)
 
-    def events(self, kind: str) -> list[dict[str, Any]]:
-        all_events = map(json.loads, self._log.read_text().splitlines())
-        return [event for event in all_events if event["event"] == kind]
+    def events(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self._log.read_text().splitlines()]
