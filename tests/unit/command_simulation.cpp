@@ -72,6 +72,26 @@ TEST_CASE("simulated trainers that need 1.3 cards lose little time, and keep lev
   CHECK(seconds(machine.elapsed() - begin) <= most_time * 90 * static_cast<double>(count));
 }
 
+TEST_CASE("two simulated trainers keep within 10% of their time and of each other in a short run") {
+  const auto [gib, work] = GENERATE(table<std::uint64_t, Duration>({{16, 15s}, {78, 60s}}));
+  const Duration pause = GENERATE(0ms, 500ms);
+  const std::size_t slow_hand_over = GENERATE(unlimited, 0U, 1U, 2U);
+  CAPTURE(gib, seconds(pause), slow_hand_over);
+  // As in the benchmark, they build their models one after the other, and then begin together.
+  const std::uint64_t capacity = gib << 30U;
+  Script script{.bytes = capacity / 100 * 66, .works_from = 1h, .burst = work, .queued_work = 20ms};
+  script.cache = script.bytes / 9;
+  std::vector scripts{script, starting_at(2s, script)};
+  scripts[0].slow_hand_over = slow_hand_over;
+  Machine building{1, scripts, 0, capacity};
+  building.run_for(10s);
+  scripts[0].works_from = scripts[1].works_from = building.record(1).built_at + pause;
+
+  Machine machine{1, scripts, 0, capacity};
+  CHECK(seconds(run_and_compare(machine, 2)) / seconds(work) <= 0.10);
+  CHECK(seconds(machine.elapsed() - scripts[1].start - pause) / seconds(2 * work) <= 1.10);
+}
+
 TEST_CASE("a simulated hand-over moves only the overflow, and the first is not much slower") {
   Machine machine{1, {trainer(0.65), starting_at(5s, trainer(0.65))}};
   machine.run_for(10min);
@@ -173,6 +193,33 @@ TEST_CASE("a simulated waiter that cannot be served takes nothing, and holds up 
   CHECK(machine.record(2).work == Duration{});
 }
 
+TEST_CASE("simulated jobs with collective operations get their turns as a whole") {
+  const auto seed = GENERATE(range(0U, 100U));
+  CAPTURE(seed);
+  std::mt19937 random{seed};
+  const std::size_t gpus = 2 + seed % 3;
+  const std::uint64_t jobs = 2 + seed % 2;
+  std::vector<Script> scripts;
+  for (std::uint64_t job = 1; job <= jobs; ++job) {
+    for (std::size_t gpu = 0; gpu < gpus; ++gpu) {
+      // The processes differ in their sizes, and so in the lengths of their turns.
+      Script script = trainer(0.4 + 0.01 * static_cast<double>(random() % 50), 2min);
+      script.start = 30s * static_cast<int>(job - 1) + 100ms * static_cast<int>(random() % 20);
+      script.gpus = {gpu};
+      script.job = job;
+      scripts.push_back(script);
+    }
+  }
+  if (seed % 4 == 0) scripts.push_back(server(0.5, 30s));
+  Machine machine{gpus, scripts, seed};
+  machine.run_for(3min * static_cast<int>(jobs));
+  for (std::size_t i = 0; i < jobs * gpus; ++i) {
+    CAPTURE(i);
+    CHECK(machine.record(i).ended_at != forever);
+    CHECK(seconds(machine.record(i).longest_wait) <= 60 * static_cast<double>(jobs - 1));
+  }
+}
+
 /// Trainers and servers of all sizes. One in five uses two GPUs, or all.
 class RandomScripts {
  public:
@@ -224,7 +271,7 @@ TEST_CASE("of up to 100 simulated programs that never end, none waits longer tha
 
   // The slowest hand-over moves a whole card, and pins its host memory.
   constexpr Duration slowest = card / Link::while_pinning * tick;
-  constexpr Duration turn = 2 * turn_factor * slowest + slowest;
+  constexpr Duration turn = hand_overs_per_turn * slowest + slowest;
   Duration work{};
   for (std::size_t i = 0; i < scripts.size(); ++i) {
     CAPTURE(i);

@@ -39,11 +39,14 @@ struct Link {
   static constexpr std::uint64_t both_ways = 360'000'000;
   static constexpr std::uint64_t while_pinning = 260'000'000;
   static constexpr std::uint64_t unchanged = 16 * one_way;
+  /// For freeing or allocating blocks of 16 MiB. The driver alone is about four times as fast.
+  static constexpr std::uint64_t without_copy = 2 * one_way;
 };
 
 /// A trainer has one burst of work, and a server many.
 struct Script {
   std::uint64_t bytes = 0;  ///< On each of its GPUs.
+  std::uint64_t cache = 0;  ///< The part of that which its allocator has free between steps.
   std::vector<std::size_t> gpus = {0};
   std::uint64_t allocations = 20;
   Duration start{};
@@ -55,15 +58,18 @@ struct Script {
   Duration queued_work = 100ms;
   Duration minimum_stay{};
   int priority = 0;
+  std::uint64_t job = no_group;  ///< Its work is a collective operation of all that have this.
   bool writes_memory = true;
   Duration stopped_from = forever;
   Duration stopped_until{};
   Duration killed_at = forever;
+  std::size_t slow_hand_over = unlimited;  ///< The number of one that takes it twice as long.
 };
 
 struct Record {
   Duration work{};
   Duration longest_wait{};
+  Duration built_at = forever;  ///< When it had made its last allocation.
   Duration ended_at = forever;
   std::vector<Duration> delays;  ///< From the start of each burst to its first work.
   std::vector<Duration> hand_overs;
@@ -72,15 +78,17 @@ struct Record {
 
 class Machine {
  public:
-  Machine(std::size_t gpus, std::vector<Script> scripts, unsigned seed = 0)
+  Machine(std::size_t gpus, std::vector<Script> scripts, unsigned seed = 0,
+          std::uint64_t capacity = card)
       : scripts_(std::move(scripts)), lives_(scripts_.size()), random_(seed) {
     world_.now = boot;
-    world_.free.assign(gpus, card);
+    world_.free.assign(gpus, capacity);
     world_.programs.resize(scripts_.size());
     for (std::size_t i = 0; i < scripts_.size(); ++i) {
       ProgramState& state = world_.programs[i];
       state.id = i;
       state.priority = scripts_[i].priority;
+      state.group = scripts_[i].job;
       state.minimum_stay = scripts_[i].minimum_stay;
       state.last_use = state.stay_start = lives_[i].next_burst = boot + scripts_[i].start;
       for (const std::size_t gpu : scripts_[i].gpus) state.gpus.push_back({gpu});
@@ -114,7 +122,7 @@ class Machine {
 
   struct HandOver {
     std::vector<Gift> gifts;
-    RivalCosts rival_costs;
+    Rivals rivals;
     Time asked_at;  ///< When the request reaches the givers.
     Time agreed_at = forever;
     bool is_asked = false;
@@ -123,7 +131,9 @@ class Machine {
 
   struct Life {
     std::uint64_t allocated = 0;
-    std::uint64_t pinned = 0;  ///< Backup memory that it has.
+    std::uint64_t pinned = 0;   ///< Backup memory that it has.
+    std::uint64_t emptied = 0;  ///< Of its cache, since it was last awake.
+    std::uint64_t to_empty = 0;
     std::uint64_t allocations = 0;
     int bursts = 0;
     Time next_burst{};
@@ -134,6 +144,7 @@ class Machine {
     Duration work_left{};
     Duration waited{};
     bool is_saved = false;
+    bool holds_back_call = false;
     bool has_ended = false;
     std::optional<HandOver> hand_over;
     Record record;
@@ -156,8 +167,14 @@ class Machine {
       life.burst_start = std::max(world_.now, boot + script.works_from);
       ++life.bursts;
     }
+    if (life.holds_back_call) {
+      life.last_use = world_.now;
+      life.holds_back_call = !state(i).is_asleep && awaits_wake_of_peer(world_, state(i));
+    }
     if (has_calls(i) && state(i).phase == Phase::running) ask_for_memory(i);
     if (state(i).is_asleep || state(i).phase != Phase::running) return;
+    if (life.allocations == script.allocations)
+      life.record.built_at = std::min(life.record.built_at, elapsed());
     const bool was_busy = state(i).is_busy;
     state(i).note_use(world_.now, life.last_use);
     if (was_busy && !state(i).is_busy) notify_waiters();
@@ -168,7 +185,7 @@ class Machine {
     Life& life = lives_[i];
     ProgramState& own = state(i);
     const bool allocates = !own.is_asleep && life.allocations < scripts_[i].allocations;
-    if (own.is_giving || (!own.is_asleep && !allocates)) return;
+    if (own.is_giving || life.holds_back_call || (!own.is_asleep && !allocates)) return;
     if (allocates)
       life.allocated = scripts_[i].bytes * ++life.allocations / scripts_[i].allocations;
     update_wanted(i);
@@ -214,6 +231,7 @@ class Machine {
       Life& life = lives_[i];
       if (state(i).phase != Phase::waiting || state(i).is_stopped || world_.now < life.look_at)
         continue;
+      rank_with_job(state(i), world_, state(i));
       count_wait(state(i), world_, state(i),
                  world_.now - std::exchange(life.looked_at, world_.now));
       // Those that look in the same tick see the same plan, which is out of date for all but one.
@@ -223,7 +241,8 @@ class Machine {
       check(state(i), decisions[i]);
       state(i).phase = Phase::taking;
       const Duration delay = static_cast<int>(random_() % 2) * tick;
-      life.hand_over = {decisions[i].gifts, rival_costs_of(world_, state(i)), world_.now + delay};
+      const std::vector<Gift>& gifts = decisions[i].gifts;
+      life.hand_over = {gifts, rivals_of(world_, state(i), gifts), world_.now + delay};
     }
   }
 
@@ -249,6 +268,10 @@ class Machine {
       const Offer offer = offer_of(giver, state(i), world_.now);
       if (offer == Offer::none || giver.is_giving || giver.on(gift.gpu).resident < gift.bytes)
         return false;
+      if (awaits_peer(gift.giver)) {
+        state(gift.giver).unable_until = world_.now + retry_when_held_up;
+        return false;
+      }
       if (offer == Offer::busy) drain = std::max(drain, scripts_[gift.giver].queued_work);
     }
     for (const Gift& gift : hand_over.gifts) state(gift.giver).is_giving = true;
@@ -261,6 +284,8 @@ class Machine {
     hand_over.is_agreed = true;
     for (const Gift& gift : hand_over.gifts) {
       ProgramState& giver = state(gift.giver);
+      if (giver.is_busy && !giver.is_asleep && giver.phase == Phase::running)
+        lives_[gift.giver].to_empty = scripts_[gift.giver].cache;
       if (!giver.is_asleep) giver.fall_asleep(world_.now, turn_after_giving(giver, state(i)));
       giver.is_asleep = true;
     }
@@ -283,7 +308,7 @@ class Machine {
     }
     for (std::size_t i = 0; i < lives_.size(); ++i) {
       if (std::optional<HandOver>& hand_over = lives_[i].hand_over) advance(i, *hand_over, sharers);
-      if (state(i).is_busy) prepare_backups(i);
+      if (state(i).is_busy && !state(i).is_asleep) prepare_backups(i);
     }
   }
 
@@ -298,6 +323,8 @@ class Machine {
     if (!hand_over.is_agreed) agree(i, hand_over);
 
     const bool loads = state(i).is_asleep;
+    const bool is_slow = lives_[i].record.hand_overs.size() == scripts_[i].slow_hand_over;
+    const std::uint64_t slowness = is_slow ? 2 : 1;
     bool is_anything_coming = false;
     for (Usage& usage : state(i).gpus) {
       const auto gift = std::ranges::find_if(hand_over.gifts, [&](const Gift& each) {
@@ -305,13 +332,28 @@ class Machine {
       });
       const bool is_given = gift != hand_over.gifts.end();
       const bool is_duplex = loads && is_given && !lives_[gift->giver].is_saved;
-      const std::uint64_t rate = (is_duplex ? Link::both_ways : Link::one_way) / sharers[usage.gpu];
-      take(usage, loads ? rate : usage.wanted);
+      const std::uint64_t rate =
+          (is_duplex ? Link::both_ways : Link::one_way) / sharers[usage.gpu] / slowness;
+      const bool is_refilling = usage.wanted <= lives_[i].emptied;
+      const std::uint64_t load_rate = is_refilling ? Link::without_copy : rate;
+      take(usage, loads ? load_rate : usage.wanted);
       if (is_given) give(*gift, rate);
       is_anything_coming |= is_given || (usage.wanted != 0 && world_.free[usage.gpu] != 0);
     }
+    if (give_for_peers(i, hand_over)) return;
     if (std::ranges::none_of(state(i).gpus, &Usage::wanted)) return serve(i, hand_over);
     if (!is_anything_coming) give_up_hand_over(i);  // Another has allocated the free memory.
+  }
+
+  /// Advances the gifts for the other processes of its job. False if none is left.
+  bool give_for_peers(std::size_t i, HandOver& hand_over) {
+    bool is_any_left = false;
+    for (Gift& gift : hand_over.gifts) {
+      if (gift.bytes == 0 || std::ranges::count(scripts_[i].gpus, gift.gpu) != 0) continue;
+      give(gift, Link::one_way);
+      is_any_left = true;
+    }
+    return is_any_left;
   }
 
   void give(Gift& gift, std::uint64_t rate) {
@@ -320,7 +362,12 @@ class Machine {
     const std::uint64_t away = life.allocated - usage.resident;
     if (life.is_saved) rate = Link::unchanged;
     if (away >= life.pinned) rate = std::min(rate, Link::while_pinning);
+    if (life.to_empty != 0) rate = std::min(life.to_empty, Link::without_copy);
     const std::uint64_t bytes = std::min(gift.bytes, rate);
+    if (life.to_empty != 0) {
+      life.to_empty -= bytes;
+      life.emptied += bytes;
+    }
     if (bytes > usage.resident) throw std::logic_error{"a program gives more than it has"};
     usage.resident -= bytes;
     gift.bytes -= bytes;
@@ -344,9 +391,11 @@ class Machine {
     Life& life = lives_[i];
     if (state(i).is_asleep) life.is_saved = !scripts_[i].writes_memory;
     if (!hand_over.gifts.empty()) life.record.hand_overs.push_back(cost);
-    const RivalCosts rival_costs = hand_over.rival_costs;
+    life.emptied = life.to_empty = 0;
+    life.holds_back_call = state(i).purpose == Purpose::wake && scripts_[i].job != no_group;
+    const Rivals rivals = hand_over.rivals;
     give_up_hand_over(i);
-    state(i).be_served(world_.now, cost, rival_costs);
+    state(i).be_served(world_.now, cost, rivals);
     state(i).is_asleep = false;
     life.last_use = world_.now;
   }
@@ -359,7 +408,20 @@ class Machine {
   [[nodiscard]] bool is_working(std::size_t i) const {
     const ProgramState& own = world_.programs[i];
     return has_calls(i) && own.phase == Phase::running && !own.is_asleep && !own.is_stopped &&
-           !lives_[i].has_ended;
+           !lives_[i].has_ended && !lives_[i].holds_back_call;
+  }
+
+  /// Whether it has queued work that cannot end until another process of its job has its memory.
+  [[nodiscard]] bool awaits_peer(std::size_t i) const {
+    const auto computes = [&](std::size_t each) {
+      return is_working(each) && lives_[each].allocations == scripts_[each].allocations;
+    };
+    if (scripts_[i].job == no_group || !computes(i)) return false;
+    for (std::size_t peer = 0; peer < lives_.size(); ++peer) {
+      if (scripts_[peer].job == scripts_[i].job && !lives_[peer].has_ended && !computes(peer))
+        return true;
+    }
+    return false;
   }
 
   /// The driver divides a GPU's time evenly among the programs that have work on it.
@@ -372,7 +434,7 @@ class Machine {
       if (!is_working(i)) continue;
       Life& life = lives_[i];
       life.last_use = world_.now;
-      if (life.allocations < scripts_[i].allocations) continue;
+      if (life.allocations < scripts_[i].allocations || awaits_peer(i)) continue;
       if (life.work_left == scripts_[i].burst)
         life.record.delays.push_back(world_.now - life.burst_start);
       int sharers = 1;

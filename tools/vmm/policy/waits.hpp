@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "policy/offers.hpp"
+#include "policy/plan.hpp"
 
 namespace vmm::run::policy {
 
@@ -23,6 +24,37 @@ inline std::uint64_t attainable_bytes(const Snapshot& snapshot, const ProgramSta
     if (&other != &taker && (!cannot_give || is_awaited)) bytes += other.on(gpu).resident;
   }
   return bytes;
+}
+
+/// Whether all that `taker` wants is attainable.
+inline bool can_fit(const Snapshot& snapshot, const ProgramState& taker) {
+  return std::ranges::all_of(taker.gpus, [&](const Usage& usage) {
+    return usage.wanted <= attainable_bytes(snapshot, taker, usage.gpu);
+  });
+}
+
+/// Memory is counted wrongly for a moment while it changes hands.
+inline constexpr Duration patience_for_contexts = 2s;
+
+/// Two programs may each be unable to wake beside the context of the other, and neither will then
+/// end. So they go into a deep sleep, beginning with the one that is last in the queue.
+inline bool must_give_context(const Snapshot& snapshot, const ProgramState& taker) {
+  const auto is_stuck = [&](const ProgramState& program) {
+    return program.phase == Phase::waiting && program.purpose == Purpose::wake &&
+           !program.is_stopped && snapshot.now >= program.waiting_since + patience_for_contexts &&
+           !can_fit(snapshot, program);
+  };
+  const auto could_give = [&](const ProgramState& program) {
+    return !program.is_in_deep_sleep && snapshot.now >= program.keeps_context_until;
+  };
+  if (!is_stuck(taker) || !could_give(taker)) return false;
+  bool would_help = false;
+  for (const ProgramState& other : snapshot.programs) {
+    if (&other == &taker || !taker.competes_with(other) || !is_stuck(other)) continue;
+    if (taker.outranks(other) && could_give(other)) return false;
+    would_help = true;
+  }
+  return would_help;
 }
 
 /// A capture that lasts this long beside a waiting call is taken to be waiting for that call.
@@ -60,13 +92,21 @@ inline bool must_end_deadlock(const Snapshot& snapshot, const ProgramState& take
 }
 
 /// What the length of `taker`'s turn follows from, besides its own hand-over.
-inline RivalCosts rival_costs_of(const Snapshot& snapshot, const ProgramState& taker) {
-  RivalCosts costs;
+inline Rivals rivals_of(const Snapshot& snapshot, const ProgramState& taker,
+                        const std::vector<Gift>& gifts) {
+  Rivals rivals;
   for (const ProgramState& other : snapshot.programs) {
-    const bool is_rival = other.is_busy || other.phase != Phase::running;
-    if (&other != &taker && is_rival && taker.competes_with(other)) costs.add(other.cost);
+    const bool is_queued = other.phase != Phase::running;
+    if (&other == &taker || !(other.is_busy || is_queued) || !taker.competes_with(other)) continue;
+    rivals.costs.add(other.cost);
+    const Duration present_wait = is_queued ? snapshot.now - other.waiting_since : Duration{};
+    rivals.least_waited = std::min(rivals.least_waited, other.waited + present_wait);
   }
-  return costs;
+  rivals.has_request_used_up_turn = std::ranges::any_of(gifts, [&](const Gift& gift) {
+    const ProgramState& giver = snapshot.programs[gift.giver];
+    return gift.offer == Offer::busy && giver.urgency == Urgency::request && !taker.outranks(giver);
+  });
+  return rivals;
 }
 
 /// Adds `elapsed` to the time that `waiter` has lost to requests, if it is waiting for one. Once

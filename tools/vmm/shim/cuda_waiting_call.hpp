@@ -2,18 +2,21 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <optional>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "shim/cuda_sleeper.hpp"
 #include "shim/interrupt_watch.hpp"
 #include "shim/signals.hpp"
+#include "shim/turns/allocator_caches.hpp"
 #include "shim/turns/room_wait.hpp"
-#include "shim/turns/torch_cache.hpp"
 
 namespace vmm::run {
 
@@ -51,7 +54,7 @@ class WaitingCall {
       return false;
     }
     if (!get_room(is_open)) return false;
-    if (!is_open && !wake()) return false;
+    if (!is_open && (!wake() || waits_for_job())) return false;
     while (shortage_ && room_.wait_for_piece([&] { return goes_on(); })) continue;
     try {
       const Gate::Pass pass{gate_, need_};
@@ -116,6 +119,7 @@ class WaitingCall {
           shortage_->is_from_plain_allocation && is_open && !has_tried_cache_ && !wish.is_capturing;
     }
     if (!is_open) wish.dispensable = headroom_in(wish.bytes);
+    if (!is_open && need_ == Need::memory) add_room_for_caches(wish);
     const auto first = std::ranges::find_if(wish.bytes, [](auto bytes) { return bytes != 0; });
     if (first == wish.bytes.end()) return true;
     const Shortage lacking =
@@ -133,6 +137,7 @@ class WaitingCall {
         if (is_last_try_ && !is_open) throw Shortage{lacking};
         return is_open;
       case Outcome::empty_own_cache: return empty_own_cache();
+      case Outcome::give_context: give_context(); break;
       default: break;
     }
     if (!is_interrupted()) signals_.allow([&] { room_.wait_for_news(); });
@@ -149,20 +154,45 @@ class WaitingCall {
     return headroom;
   }
 
+  /// Otherwise a program that has emptied them would need a hand-over for each next allocation.
+  void add_room_for_caches(RoomWait::Wish& wish) const {
+    if (!participant_.state().has_emptied_caches() || sleeper_.is_exiting()) return;
+    const Demand cache_bytes = participant_.cache_bytes();
+    for (std::size_t i = 0; i < cache_bytes.size(); ++i) {
+      wish.bytes[i] += cache_bytes[i];
+      wish.dispensable[i] += cache_bytes[i];
+    }
+  }
+
   /// False if it has none that the shim can empty.
   bool empty_own_cache() {
     has_tried_cache_ = true;
     has_asked_ = false;
-    const std::optional<TorchCache> cache =
+    const std::optional<TorchCache> torch =
         TorchCache::is_caller() ? TorchCache::find() : std::nullopt;
     // This thread has the allocator's lock for one device, and takes those for all the others. Two
     // such threads would wait for each other.
     static std::atomic<bool> is_emptying = false;
-    if (!cache || is_emptying.exchange(true)) return false;
+    if ((!torch && !CupyCache::is_loaded()) || is_emptying.exchange(true)) return false;
     const AtEnd end{[] { is_emptying = false; }};
     room_.withdraw();
-    cache->empty();
+    if (torch) torch->empty();
+    AllocatorCaches{sleeper_, participant_, objects_}.empty_cupy();
     return true;
+  }
+
+  void give_context() try {
+    const SleepTerms terms{.is_wanted = [] { return true; }, .reason = "room"};
+    run_on_own_thread(signals_, [&] { sleeper_.sleep_deeply(terms); });
+  } catch (const HeldUp&) {
+    return;  // It tries again at its next look.
+  } catch (const std::exception& error) {
+    warn(settings().name +
+         " cannot give its context to a program that needs the room: " + error.what());
+    participant_.update([](policy::Standing& own) {
+      own.keeps_context_until = now() + policy::retry_after_failed_deep_sleep;
+    });
+    participant_.notify_waiters();
   }
 
   /// It loads each piece as soon as a giver has released it. False if the call is to look again.
@@ -185,6 +215,23 @@ class WaitingCall {
       room_.fail(RoomWait::Attempt::lacked_room);
     }
     return false;
+  }
+
+  /// For a call that has woken the process. True if it has waited for the rest of its job to wake,
+  /// and is to look again.
+  bool waits_for_job() {
+    const auto is_job_waking = [&] {
+      const Survey survey = participant_.survey();
+      return !survey.self().is_asleep &&
+             policy::awaits_wake_of_peer(survey.snapshot, survey.self());
+    };
+    if (shortage_ || !is_job_waking()) return false;
+    room_.succeed();
+    do {
+      gate_.note_use();  // It is not idle.
+      signals_.allow([] { std::this_thread::sleep_for(std::chrono::milliseconds{10}); });
+    } while (goes_on() && !sleeper_.is_exiting() && is_job_waking());
+    return true;
   }
 
   bool goes_on() {
