@@ -93,6 +93,22 @@ TEST_CASE("a device that offers everything and grants only descriptors can still
   CHECK_NOTHROW(RawAllocation{Device<Cuda>{}, 1, {.shareable = true}});
 }
 
+TEST_CASE("host memory comes from the thread's node if the driver refuses that of the device") {
+  require_device();
+  using Query = decltype(detail::CudaDriver::attribute);
+  static constexpr int host_numa_id = 134;  // CUDA 12.0 has no name for this attribute.
+  static constexpr int no_such_node = 1000;
+  const Device<Cuda> gpu;
+  if (!gpu.capabilities().offloading) SKIP("this device cannot offload");
+  const Replaced attribute{detail::CudaDriver::get().attribute,
+                           [](int* value, CUdevice_attribute asked, CUdevice on) {
+                             const CUresult result = Replaced<Query>::real(value, asked, on);
+                             if (static_cast<int>(asked) == host_numa_id) *value = no_such_node;
+                             return result;
+                           }};
+  CHECK_NOTHROW(RawAllocation{gpu, 1, {.location = Location::host}});
+}
+
 TEST_CASE("a device with no virtual memory management is refused by name") {
   require_device();
   const Replaced attribute{detail::CudaDriver::get().attribute,

@@ -126,6 +126,7 @@ struct Cuda {
   static bool can_offload(const Context& c);
   static CUmemLocation location_of(const Context& c);
   static CUmemLocation host_location_near(const Context& c);
+  static Handle create_on_host(std::size_t size, CUmemAllocationProp properties);
   static CUmemAllocationProp describe(const Context& c, MemoryProperties wanted);
 };
 

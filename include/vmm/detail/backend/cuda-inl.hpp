@@ -144,11 +144,9 @@ VMM_CUDA_INLINE Cuda::Handle Cuda::create(const Context& c, std::size_t size,
                                           MemoryProperties wanted) {
   const Awake awake;
   const CUmemAllocationProp properties = describe(c, wanted);
+  if (wanted.location == Location::host) return create_on_host(size, properties);
   Handle handle = 0;
   const CUresult result = api().create(&handle, size, &properties, 0);
-  if (wanted.location == Location::host) {
-    api().check(result, "cuMemCreate on the host", size, Resource::host);
-  }
   api().check(result, "cuMemCreate", size, Resource::device,
               result == CUDA_ERROR_OUT_OF_MEMORY ? memory_info(c).free : 0);
   return handle;
@@ -396,6 +394,21 @@ inline CUmemLocation Cuda::host_location_near(const Context& c) {
   location.type = static_cast<CUmemLocationType>(detail::cuda_host_numa_location);
   location.id = std::max(query(c, detail::cuda_host_numa_id).value_or(0), 0);
   return location;
+}
+
+/// The driver is reported to refuse a node on which it sees no CPU, and a container may hide those
+/// of the device's node. The calling thread's node has one.
+inline Cuda::Handle Cuda::create_on_host(std::size_t size, CUmemAllocationProp properties) {
+  Handle handle = 0;
+  CUresult result = api().create(&handle, size, &properties, 0);
+  const int own_node = detail::numa_node_of_this_thread();
+  const bool is_refused = result != CUDA_SUCCESS && result != CUDA_ERROR_OUT_OF_MEMORY;
+  if (is_refused && own_node != properties.location.id) {
+    properties.location.id = own_node;
+    result = api().create(&handle, size, &properties, 0);
+  }
+  api().check(result, "cuMemCreate on the host", size, Resource::host);
+  return handle;
 }
 
 inline CUmemAllocationProp Cuda::describe(const Context& c, MemoryProperties wanted) {

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -51,6 +52,13 @@ inline int numa_node_of(std::string bus_id) {
   for (char& c : bus_id) c = (c >= 'A' && c <= 'F') ? static_cast<char>(c - 'A' + 'a') : c;
   const auto node = number_in(read_kernel_file("/sys/bus/pci/devices/" + bus_id + "/numa_node"));
   return node ? static_cast<int>(*node) : -1;
+}
+
+/// The NUMA node that the calling thread is running on, or 0.
+inline int numa_node_of_this_thread() noexcept {
+  unsigned node = 0;
+  ::syscall(SYS_getcpu, nullptr, &node, nullptr);  // glibc has no function for it before 2.29.
+  return static_cast<int>(node);
 }
 
 /// Maps `size` private bytes at a multiple of `alignment`. They cost nothing until touched.
