@@ -1,5 +1,6 @@
 #include "error_translation.hpp"
 
+#include <algorithm>
 #include <stdexcept>
 #include <string_view>
 #include <utility>
@@ -9,11 +10,14 @@
 namespace vmm::torch {
 namespace {
 
-std::string& error_marker = *new std::string;
+std::vector<std::string>& error_markers = *new std::vector<std::string>;
 PyObject* error_callback = nullptr;
 
 void set_translated_error(PyObject* type, const char* message) {
-  if (std::string_view{message}.find(error_marker) != std::string_view::npos) {
+  const auto is_in_message = [text = std::string_view{message}](const std::string& marker) {
+    return text.find(marker) != std::string_view::npos;
+  };
+  if (std::ranges::any_of(error_markers, is_in_message)) {
     PyErr_Clear();
     const auto error = python::Ref::adopt(PyObject_CallFunction(error_callback, "y", message));
     if (!error) return;
@@ -24,8 +28,8 @@ void set_translated_error(PyObject* type, const char* message) {
 
 }  // namespace
 
-void translate_errors(const void* library, std::string marker, PyObject* callback) {
-  error_marker = std::move(marker);
+void translate_errors(const void* library, std::vector<std::string> markers, PyObject* callback) {
+  error_markers = std::move(markers);
   error_callback = Py_NewRef(callback);
   void* const wrapper = reinterpret_cast<void*>(set_translated_error);
   const auto choose = [&](std::string_view name, void* /*function*/) {

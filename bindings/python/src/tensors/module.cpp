@@ -60,8 +60,8 @@ auto on_rows(StorageRow* rows, std::size_t count) {
 }
 
 void explain_refusals(PyObject* tensor_type, PyObject* storage_type, PyObject* give_address,
-                      const std::string& marker, PyObject* give_error) {
-  translate_errors(PyType_GetSlot(reinterpret_cast<PyTypeObject*>(tensor_type), Py_tp_new), marker,
+                      const std::vector<std::string>& markers, PyObject* give_error) {
+  translate_errors(PyType_GetSlot(reinterpret_cast<PyTypeObject*>(tensor_type), Py_tp_new), markers,
                    give_error);
   wrap_address_queries(tensor_type, storage_type, give_address);
 }

@@ -55,6 +55,33 @@ def test_every_use_of_a_paused_model_names_the_tag_and_spares_the_context():
     assert has_values(model, values)
 
 
+def test_inductors_launcher_is_stopped_and_does_not_crash():
+    """It takes the addresses before it looks at the kernel, so it needs no real one."""
+    with vmm.torch.region("weights"):
+        weight = filled(MIB, 1)
+    vmm.torch.pause()
+    launcher = {
+        "__name__": "torch._inductor.runtime.static_triton_launcher",
+        "launch": torch._C._StaticCudaLauncher._launch_kernel,
+    }
+    exec("def run(*tensors): launch(0, 1, 1, 1, 1, 0, 'O', tensors, 0)", launcher)
+    with pytest.raises(vmm.InvalidState, match='tag "weights" is paused'):
+        launcher["run"](weight)
+
+
+@pytest.mark.kernels
+def test_inductors_kernels_are_stopped():
+    model, inputs = torch.nn.LayerNorm(1024).cuda(), torch.rand(4, 1024).cuda()
+    vmm.torch.adopt(model, "weights")
+    compiled = torch.compile(model)
+    wanted = compiled(inputs)
+    vmm.torch.pause()
+    with pytest.raises(vmm.InvalidState, match='tag "weights" is paused'):
+        compiled(inputs)
+    vmm.torch.resume()
+    assert compiled(inputs).equal(wanted)
+
+
 @pytest.mark.parametrize("wrap", ["script", "compile"])
 def test_a_compiled_model_is_stopped_too(wrap):
     model, inputs = stack(), torch.ones(1, 1024).cuda()

@@ -34,8 +34,8 @@ def are_in_place(rows: int, count: int, /) -> bool: ...
 def explain_refusals(
     tensor_type: type,
     storage_type: type,
-    give_address: Callable[[torch.Tensor | torch.UntypedStorage], int],
-    marker: bytes,
+    give_address: Callable[[torch.Tensor | torch.UntypedStorage], int | None],
+    markers: tuple[bytes, ...],
     give_error: Callable[[bytes], BaseException | None],
     /,
 ) -> None:

@@ -26,6 +26,9 @@ _ID, _ADDRESS, _IS_FORBIDDEN = 0, 1, 2
 
 _LAUNCHERS = ("bitsandbytes.", "torch._inductor.", "triton.")
 """These ask for an address in order to launch a kernel on it."""
+_STATIC_LAUNCHER = "torch._inductor.runtime.static_"
+"""It crashes if `data_ptr` raises. So it gets None, and its error about that is replaced."""
+_LAUNCHER_GOT_NONE = b"data_ptr method of Pointer object must return 64-bit int"
 
 
 class Refuser(Protocol):
@@ -39,6 +42,7 @@ class Refuser(Protocol):
 _lock = threading.RLock()
 _numbers = itertools.count()
 _tables: weakref.WeakValueDictionary[int, StorageTable] = weakref.WeakValueDictionary()
+_refused_launch = threading.local()
 
 
 class StorageTable:
@@ -156,19 +160,20 @@ def refuser_of(tensor: torch.Tensor) -> Refuser | None:
 @functools.cache
 def _explain_refusals() -> None:
     types = torch._C.TensorBase, torch._C.StorageBase
+    markers = _MARKER.encode(), _LAUNCHER_GOT_NONE
     try:
-        _tensors.explain_refusals(*types, _address_of_forbidden, _MARKER.encode(), _error_for)
+        _tensors.explain_refusals(*types, _address_of_forbidden, markers, _error_for)
     except RuntimeError as error:
         raise unknown_build(error) from None
 
 
 def _error_for(message: bytes) -> Exception | None:
     found = _MARKER_AND_NUMBER.search(message)
-    table = _tables.get(int(found[1])) if found else None
+    table = _tables.get(int(found[1])) if found else vars(_refused_launch).pop("table", None)
     return None if table is None else table.refuser.error()
 
 
-def _address_of_forbidden(item: torch.Tensor | torch.UntypedStorage) -> int:
+def _address_of_forbidden(item: torch.Tensor | torch.UntypedStorage) -> int | None:
     """A program may still read an address, unless that is plainly for a kernel."""
     with tensors.without_subclass_overrides():
         is_tensor = isinstance(item, torch.Tensor)
@@ -178,10 +183,11 @@ def _address_of_forbidden(item: torch.Tensor | torch.UntypedStorage) -> int:
     if table is None:
         raise RuntimeError("PyTorch has forbidden access to the data of this storage")
     caller = sys._getframe(1)
-    is_for_kernel = (
-        caller.f_globals.get("__name__", "").startswith(_LAUNCHERS)
-        or caller.f_code.co_name == "__cuda_array_interface__"
-    )
-    if not table.refuser.wait_for([storage]) and is_for_kernel:
-        raise table.refuser.error()
-    return tensors.address_of(storage) + int(offset)
+    module, function = caller.f_globals.get("__name__", ""), caller.f_code.co_name
+    is_for_kernel = module.startswith(_LAUNCHERS) or function == "__cuda_array_interface__"
+    if table.refuser.wait_for([storage]) or not is_for_kernel:
+        return tensors.address_of(storage) + int(offset)
+    if module.startswith(_STATIC_LAUNCHER) and function == "run":
+        _refused_launch.table = table
+        return None
+    raise table.refuser.error()
