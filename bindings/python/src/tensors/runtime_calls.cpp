@@ -76,8 +76,10 @@ void* wrapper_of(void* function) {
   return wrappers[static_cast<std::size_t>(entry - runtime_functions.begin())];
 }
 
-/// The names and texts of errors come from tables, and are no status that could report a failure.
 bool needs_driver(std::string_view name) {
+  // From CUDA 13 on, nvcc turns a launch with `<<<...>>>` into these two.
+  if (name == "__cudaGetKernel" || name == "__cudaLaunchKernel") return true;
+  // The names and texts of errors come from tables, and are no status that could report a failure.
   return name.starts_with("cuda") && !name.starts_with("cudaGetError");
 }
 
