@@ -5,7 +5,15 @@ import gc
 
 import pytest
 from loaded_models import state_of
-from streamed_models import LAYER_BYTES, LAYERS, WEIGHT_BYTES, Layer, Model, Streamed
+from streamed_models import (
+    LAYER_BYTES,
+    LAYERS,
+    WEIGHT_BYTES,
+    Layer,
+    Model,
+    Streamed,
+    stream_with_least_budget,
+)
 from support import MIB, device_bytes_in_use, driver, torch
 from tensors import has_values, resident_bytes, tag_of, values_of
 
@@ -190,6 +198,18 @@ def test_the_budget_changes_between_passes_and_the_addresses_do_not():
         vmm.torch.stream_weights(streamed.model, least, "other")
 
 
+def test_autocast_keeps_no_copy_of_a_streamed_weight():
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(4)))
+    vmm.torch.stream_weights(model, "1GiB")
+    x = torch.ones(4, 1024).cuda()
+    with torch.no_grad(), torch.autocast("cuda"):
+        model[0](x)  # cuBLAS takes its workspace.
+        before = torch.cuda.memory_allocated()
+        model(x)
+        assert torch.cuda.memory_allocated() == before
+        assert torch.is_autocast_cache_enabled()
+
+
 def test_a_streamed_model_pauses_and_resumes():
     streamed = Streamed()
     streamed.weights.set_budget(streamed.weights.stats().device_bytes + 2 * LAYER_BYTES)
@@ -230,3 +250,34 @@ def test_the_memory_is_freed_with_the_last_weight(how):
     vmm.torch.trim()
     assert resident_bytes() == 0
     assert vmm.torch.arena().stats().live_buffers == 0
+
+
+def test_the_compilers_graphs_replay_only_in_a_use_and_keep_no_model_alive(monkeypatch):
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.rand(256, 256))
+
+        def forward(self):
+            return self.weight.clone()
+
+    def run(model):
+        wanted = [layer.weight.detach().clone() for layer in model]
+        stream_with_least_budget(model)
+        for layer in model:
+            layer.compile(backend="cudagraphs")
+        for _ in range(3):  # It warms up, captures and replays.
+            torch.compiler.cudagraph_mark_step_begin()
+            assert all(layer().cpu().equal(each) for layer, each in zip(model, wanted, strict=True))
+        torch.compiler.cudagraph_mark_step_begin()
+        with pytest.raises(vmm.InvalidState, match="can be read only while"):
+            model[0]._compiled_call_impl()
+
+    # So that a graph reads the weight where it is, as those of Inductor do.
+    monkeypatch.setattr("torch._dynamo.backends.cudagraphs.num_fw_fixed_arguments", lambda *_: 1)
+    with torch.no_grad():
+        run(torch.nn.ModuleList(Block() for _ in range(4)))
+    gc.collect()
+    vmm.torch.trim()
+    assert "compiled graphs" in str(vmm.torch.audit())
+    assert resident_bytes("weights") == 0

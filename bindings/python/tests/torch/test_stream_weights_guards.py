@@ -193,6 +193,14 @@ def test_a_backward_pass_that_fails_ends_its_use():
         y.backward(torch.ones(4).cuda())
 
 
+def test_a_backward_pass_that_calls_a_layer_does_not_wait_for_its_own_caller():
+    streamed = Streamed()
+    y = checkpoint(streamed.model, streamed.x.requires_grad_(), use_reentrant=True)
+    with streamed.weights.use(streamed.layers[3]), refused(0):
+        y.backward(torch.ones(4).cuda())
+    assert streamed.runs()
+
+
 def test_an_optimizer_refuses_a_streamed_weight():
     streamed = Streamed()
     weight = streamed.layers[3].weight.requires_grad_()

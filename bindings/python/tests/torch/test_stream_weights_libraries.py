@@ -49,6 +49,11 @@ def logits_of(model, tokens=None):
         return model(prompt() if tokens is None else tokens, use_cache=False).logits.clone()
 
 
+def generated_logits(model, **options):
+    options |= {"max_new_tokens": 4, "do_sample": False, "output_logits": True}
+    return torch.cat(model.generate(prompt(), return_dict_in_generate=True, **options).logits)
+
+
 def assert_same_bits(got, wanted):
     assert wanted.isfinite().all()
     assert wanted.any()
@@ -88,17 +93,13 @@ def test_transformers_and_peft_load_train_and_save(tmp_path):
 @pytest.mark.kernels
 @pytest.mark.parametrize("source", ["cpu", "cuda", "checkpoint"])
 def test_transformers(tmp_path, source):
-    def generate(model):
-        options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True}
-        return torch.cat(model.generate(prompt(), return_dict_in_generate=True, **options).logits)
-
     model, options = built("llama", **LARGE), {}
-    wanted = generate(copy.deepcopy(model).cuda())
+    wanted = generated_logits(copy.deepcopy(model).cuda())
     if source == "checkpoint":
         model.save_pretrained(tmp_path, max_shard_size="50MB")
         model, options = on_meta(model), {"checkpoint": tmp_path}
     assert_streams_the_same(
-        model.cuda() if source == "cuda" else model, wanted, generate, **options
+        model.cuda() if source == "cuda" else model, wanted, generated_logits, **options
     )
 
 
@@ -149,6 +150,18 @@ def test_inductor_on_the_whole_model():
     torch.testing.assert_close(wanted, logits_of(model), atol=0.2, rtol=0)
     weights.set_budget(weights.stats().least_device_bytes)
     assert_same_bits(logits_of(compiled), wanted)
+
+
+@pytest.mark.kernels
+def test_generating_with_a_static_cache():
+    """That makes transformers compile the model, with CUDA graphs."""
+    model = built("llama", **SMALL)
+    weights = vmm.torch.stream_weights(model, "1GiB")
+    assert set(weights.places().values()) == {"resident"}
+    wanted = generated_logits(model, cache_implementation="static")
+    weights.set_budget(weights.stats().least_device_bytes)
+    assert "resident" not in weights.places().values()
+    assert_same_bits(generated_logits(model, cache_implementation="static"), wanted)
 
 
 @pytest.mark.kernels

@@ -13,6 +13,10 @@ next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 current_pass: Callable[[], int] = torch._C._current_graph_task_id
 
 
+def is_in_backward_pass() -> bool:
+    return current_pass() != -1
+
+
 def before_backward_of(output: object, first_node: int, action: Callable[[], None]) -> None:
     """Calls `action` before a backward pass enters the nodes that have made `output`.
 

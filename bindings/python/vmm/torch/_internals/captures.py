@@ -30,8 +30,8 @@ before_capture: list[Callable[[int], None]] = []
 """Each is called with the device, while tensors can still be moved."""
 before_end: list[Callable[[int, Callable[[], Addresses]], list[Callable[[], None]]]] = []
 """Each gets the device and a way to read the graph, and returns what to call before each replay."""
-find_surroundings: list[Callable[[Callable[[], Addresses]], list[Around]]] = []
-"""Each gets a way to read the graph, and returns what to enter for each replay, after those."""
+find_surroundings: list[Callable[[bool], list[Around]]] = []
+"""Each is told whether the graph is the compiler's, and returns what to enter for each replay."""
 
 default_pool_is_pausable = False
 """The drop-in sets it when all of a process's memory is in a tag."""
@@ -184,7 +184,7 @@ def _end(method: Callable[..., None]) -> Callable[..., None]:
                 for find_checks in before_end:
                     capture.checks += find_checks(capture.device, read)
                 for find in find_surroundings:
-                    capture.surroundings += find(read)
+                    capture.surroundings += find(capture.is_compiled)
             finally:
                 method(graph)
         except BaseException:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from ..._errors import InvalidState
 from .._internals import captures, tensors
@@ -30,16 +30,19 @@ class Graphs:
     def begin_capture(self, device: int) -> None:
         self._capture.uses_before = self._uses.begun if device == self._uses.device else None
 
-    def end_capture(self, read_graph: Callable[[], captures.Addresses]) -> list[captures.Around]:
+    def end_capture(self, is_compiled: bool) -> list[captures.Around]:
         uses_before = getattr(self._capture, "uses_before", None)
         if uses_before is None:
             return []
         has_uses = self._uses.begun != uses_before
         layer = self._uses.layer_of_this_thread()
-        if layer is not None and _may_read(read_graph(), layer):
-            # It was captured inside a use, as the graphs of `torch.compile` are.
-            return [functools.partial(_refuse if has_uses else self._uses.of, layer)]
-        return [functools.partial(self._filling_slots, self._generation)] if has_uses else []
+        if layer is None:
+            return [functools.partial(self._filling_slots, self._generation)] if has_uses else []
+        if has_uses:
+            return [functools.partial(_refuse, layer)]
+        # The compiler takes its weights' addresses before a replay, which fails outside their use.
+        # Its graphs outlive the model, so they must not refer to the layer.
+        return [] if is_compiled else [functools.partial(self._uses.of, layer)]
 
     @contextlib.contextmanager
     def _filling_slots(self, generation: int) -> Iterator[None]:
@@ -55,10 +58,6 @@ class Graphs:
                 yield
 
 
-def _may_read(addresses: captures.Addresses, layer: Layer) -> bool:
-    return addresses is None or any(map(layer.covers, addresses))
-
-
 def _refuse(layer: Layer) -> contextlib.AbstractContextManager[None]:
     raise InvalidState(
         f"this graph calls streamed layers, and was captured while {layer} was in use: "
@@ -71,8 +70,8 @@ def _begin_capture(device: int) -> None:
         graphs.begin_capture(device)
 
 
-def _end_capture(read_graph: Callable[[], captures.Addresses]) -> list[captures.Around]:
-    return [need for graphs in list(_watched) for need in graphs.end_capture(read_graph)]
+def _end_capture(is_compiled: bool) -> list[captures.Around]:
+    return [need for graphs in list(_watched) for need in graphs.end_capture(is_compiled)]
 
 
 captures.before_capture.append(_begin_capture)

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch.nn import Module, Parameter
 
 from ..._errors import InvalidState
@@ -99,12 +100,15 @@ def _streamed_class(base: Any) -> type:
     @compiler.compiles_only_callees
     def call(module: Module, /, *arguments: Any, **keywords: Any) -> Any:
         streaming, key = module._vmm_streaming, object()
+        had_autocast_cache = torch.is_autocast_cache_enabled()
         try:
+            torch.set_autocast_cache_enabled(False)  # It would keep a copy of every weight.
             at_start = streaming.begin(key)
             output = base.__call__(module, *arguments, **keywords)
             streaming.finish(output, at_start)
             return output
         finally:
+            torch.set_autocast_cache_enabled(had_autocast_cache)
             streaming.end(key)
 
     def apply(module: Module, convert: Callable[..., Any], *rest: Any, **keywords: Any) -> Any:

@@ -42,10 +42,18 @@ class Uses:
         self._use: LayerUse | None = None
 
     def begin(self, key: object, layer: Layer | None) -> None:
-        """Waits for other threads. `end(key)` must follow, even if this raises."""
+        """Waits for other threads. `end(key)` must follow, even if this raises.
+
+        In a backward pass it raises instead, since the other thread may be waiting for that pass.
+        """
         thread = threading.get_ident()
         with self._lock:
             while self._requests and self._thread != thread:
+                if autograd.is_in_backward_pass():
+                    raise InvalidState(
+                        f"the backward pass needs {layer or 'a streamed layer'}, but a layer of "
+                        "that model is in use outside the pass"
+                    )
                 self._is_free.wait()
             self._thread = thread
             self._requests[key] = layer, tensors.current_stream(self.device)
@@ -72,18 +80,10 @@ class Uses:
             self.end(key)
 
     def begin_in_backward_pass(self, layer: Layer) -> None:
-        """It lasts until the pass reaches another layer, or ends.
-
-        It does not wait for another thread, which may be the one that waits for this pass.
-        """
+        """It lasts until the pass reaches another layer, or ends."""
         key = autograd.current_pass()
         with self._lock:
-            if self._requests and self._thread != threading.get_ident():
-                raise InvalidState(
-                    f"the backward pass needs {layer}, but a layer of that model is in use "
-                    "outside the pass"
-                )
-            if self._requests.pop(key, None) is None:
+            if key not in self._requests:
                 autograd.after_current_pass(functools.partial(self.end, key))
             self.begin(key, layer)
 
