@@ -110,6 +110,7 @@ class SleepSteps {
   /// a mapping finds no room the program is asleep, and its next call puts all back.
   void remap(const std::function<void()>& move) {
     const AtEnd published{[&] { publish(); }};
+    objects_.settle();
     std::exception_ptr error;
     try {
       move();
