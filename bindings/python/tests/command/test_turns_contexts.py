@@ -1,7 +1,5 @@
 """Turns in which a context needs room, or has to give it."""
 
-import time
-
 import pytest
 from programs import MIB, OUT_OF_MEMORY, Machine, needs_command, wait_until
 from turn_programs import CHECK, HOLD, start
@@ -63,12 +61,8 @@ def test_a_deep_sleeper_runs_all_its_exit_handlers_on_a_full_device(tmp_path, ge
         """)
         machine.do("sleep", "--deep", "sleeper")
         start(machine, "other", 6, "--priority=-1" if gets_room else "--minimum-stay=1h")
-        begun = time.monotonic()
         sleeper.send("libc.exit(7)")
-        status = sleeper.wait()
-        if gets_room and time.monotonic() - begun > 2.9:
-            pytest.skip("the machine is so busy that the exit's 3 seconds for room may have passed")
-        assert (status, witness.exists()) == (7, False)
+        assert (sleeper.wait(), witness.exists()) == (7, False)
         assert machine.state("other") == ("asleep" if gets_room else "awake")
 
 
