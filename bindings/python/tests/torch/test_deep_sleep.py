@@ -209,10 +209,13 @@ def test_every_call_ends_a_deep_sleep(tmp_path):
         "keep": lambda: vmm.torch.keep(tensor),
         "load_file": lambda: refused(lambda: vmm.torch.load_file(tmp_path)),
         "load_model": lambda: refused(lambda: vmm.torch.load_model(module, tmp_path)),
+        "offload": lambda: vmm.torch.offload("a"),
+        "offload_weights": lambda: refused(lambda: vmm.torch.offload_weights(module, "none")),
         "region": lambda: enter(vmm.torch.region("b")),
         "release": lambda: vmm.torch.release("a", 1),
         "save_ahead": lambda: refused(lambda: vmm.torch.save_ahead("unknown")),
         "share": lambda: vmm.torch.share({"x": tensor}),
+        "stream_weights": lambda: refused(lambda: vmm.torch.stream_weights(module, 1)),
         "swap": lambda: vmm.torch.swap("a", []),
         **{
             name: lambda name=name: getattr(vmm.torch, name)("a")
