@@ -109,8 +109,13 @@ def test_a_busy_trainer_gives_its_cache_without_a_copy_and_gets_room_for_it_back
 
         wait_until(has_given_its_cache)
         assert torch("kept.cpu().min().item()") == 7
+
+    # Another thread logs the gift, perhaps after the wait and the wake that follow its sleep.
     lines = [json.loads(line) for line in log.read_text().splitlines()]
-    after = lines[[line.get("cache_bytes") for line in lines].index(80 * MIB) :]
-    wait, wake = (next(e for e in after if e["event"] == kind) for kind in ("wait", "wake"))
+    kinds = [line["event"] for line in lines]
+    gift = [line.get("cache_bytes") for line in lines].index(80 * MIB)
+    sleep = max(i for i in range(gift) if kinds[i] == "sleep")
+    wake = lines[kinds.index("wake", sleep)]
+    wait = next(line for line in lines[lines.index(wake) :: -1] if line["event"] == "wait")
     assert wake["bytes"] <= 20 * MIB
     assert wait["bytes"] >= wake["bytes"] + 80 * MIB
