@@ -1,16 +1,22 @@
+#include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 #include <catch2/catch_test_macros.hpp>
 #include <cstddef>
 #include <filesystem>
 #include <fstream>
 #include <string>
+#include <vector>
 
 #include "support/bytes.hpp"
 #include "support/errors.hpp"
+#include "support/quota_file.hpp"
 #include "vmm/backend/host.hpp"
 #include "vmm/detail/os/host_memory_limits.hpp"
 #include "vmm/detail/os/system_memory.hpp"
+#include "vmm/detail/quota/host_memory_budget.hpp"
 #include "vmm/region.hpp"
 
 namespace vmm::test {
@@ -69,6 +75,37 @@ TEST_CASE("what backups leave free grows with the machine and with each cgroup")
   CHECK(limits[1].low_mark() == 18_GiB);
   CHECK(limits[2].headroom() == 64_MiB);
   CHECK(limits[2].low_mark() == 192_MiB);
+}
+
+TEST_CASE("when others have claimed all host memory, a claim ends at once, even one of no bytes") {
+  const std::string topic = "test " + std::to_string(::getpid()) + " ";  // No arena reads it.
+  const detail::HostMemoryTopics topics{.claimed = {topic.c_str()}};
+  detail::HostMemoryLedgers others{topics.claimed, detail::host_memory_limits()};
+  others.set_own(detail::largest_size);
+  detail::HostMemoryBudget budget{topics};
+  CHECK_THROWS_AS(budget.claim(1, "back up"), OutOfMemory);
+  CHECK(budget.claim(0, "back up") != nullptr);
+}
+
+TEST_CASE("host memory is counted within the arena while a stopped process has the ledger locked") {
+  const std::string name = "locked " + std::to_string(::getpid()) + " ";  // No arena reads it.
+  const detail::HostMemoryTopic topic{name.c_str()};
+  const std::vector machine{detail::host_memory_limits().front()};
+  detail::HostMemoryLedgers others{topic, machine};
+  others.set_own(5);
+
+  struct stat status{};
+  REQUIRE(::stat(machine[0].file.c_str(), &status) == 0);
+  const auto path = quota_file_of('\0' + name + std::to_string(status.st_ino));
+  {
+    const detail::FileDescriptor ledger{::open(path.c_str(), O_RDONLY | O_CLOEXEC), "open"};
+    REQUIRE(::flock(ledger.get(), LOCK_EX) == 0);
+    const detail::FileUnlock unlock{ledger.get()};
+    detail::HostMemoryLedgers alone{topic, machine};
+    alone.set_own(2);
+    CHECK(alone.total(0) == 2);
+  }
+  CHECK(detail::HostMemoryLedgers{topic, machine}.total(0) == 5);
 }
 
 TEST_CASE("Host memory is really there once committed and really gone afterwards") {

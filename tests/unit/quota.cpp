@@ -8,6 +8,7 @@
 
 #include "support/child.hpp"
 #include "support/errors.hpp"
+#include "support/quota_file.hpp"
 #include "vmm/detail/quota/account.hpp"
 #include "vmm/quota.hpp"
 
@@ -18,12 +19,6 @@ using detail::account_of;
 using detail::Charge;
 
 std::string quota_name_of(pid_t process) { return "vmm tests/../" + std::to_string(process); }
-
-std::filesystem::path quota_file_of(const std::string& name, const std::string& format = "1") {
-  std::string path = "/dev/shm/vmm-quota-" + format + "-" + std::to_string(::geteuid()) + "-";
-  for (const char c : name) path += {"0123456789abcdef"[c / 16], "0123456789abcdef"[c % 16]};
-  return path;
-}
 
 /// Takes single bytes until refused, and returns how many it got. They stay charged.
 std::size_t take_all_of(const Quota& quota) {

@@ -7,9 +7,11 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <chrono>
 #include <cstddef>
 #include <functional>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "vmm/detail/os/file_descriptor.hpp"
@@ -24,18 +26,24 @@ namespace vmm::detail {
 /// none.
 class MemberFile {
  public:
-  /// What a new member does if the file was removed while it had members.
-  enum class AfterRemoval {
-    find_members,  ///< Every first member then has to search /proc, which takes milliseconds.
-    start_anew,
+  /// How hard a new member tries to be in one file with the others.
+  enum class Joining {
+    /// It finds them even if their file was removed, so every first member has to search /proc,
+    /// which takes milliseconds. It waits for as long as another process is joining or leaving.
+    strict,
+    /// It starts anew after a removal. It waits for another process for `patience`, and then
+    /// throws, since that one may be stopped.
+    best_effort,
   };
+
+  static constexpr std::chrono::seconds patience{1};
 
   struct Options {
     std::string path;
     std::string label;  ///< What errors call it.
     std::size_t size;
     std::size_t slots;
-    AfterRemoval after_removal = AfterRemoval::find_members;
+    Joining joining = Joining::strict;
   };
 
   /// It runs while no other can join, and must not throw. The slot may have had another member.
@@ -92,8 +100,7 @@ class MemberFile {
     probe_ = open_own_file();
     if (!is_linked(file.get())) return false;
     const bool is_first = !has_members(file.get());
-    if (is_first && options_.after_removal == AfterRemoval::find_members &&
-        join_removed_file(file, set_up)) {
+    if (is_first && options_.joining == Joining::strict && join_removed_file(file, set_up)) {
       ::unlink(options_.path.c_str());
       return true;
     }
@@ -172,8 +179,15 @@ class MemberFile {
 
   /// No other can join or remove the file until the result is destroyed.
   [[nodiscard]] FileUnlock keep_others_out(const FileDescriptor& file) const {
-    while (::flock(file.get(), LOCK_EX) != 0) {
-      if (errno != EINTR) fail_here();
+    const int operation = options_.joining == Joining::strict ? LOCK_EX : LOCK_EX | LOCK_NB;
+    const auto deadline = std::chrono::steady_clock::now() + patience;
+    while (::flock(file.get(), operation) != 0) {
+      if (errno == EINTR) continue;
+      if (errno != EWOULDBLOCK) fail_here();
+      if (std::chrono::steady_clock::now() > deadline) {
+        fail(Cause::timed_out, described() + " is locked by a process that may be stopped");
+      }
+      std::this_thread::sleep_for(std::chrono::microseconds{100});
     }
     return {file.get()};
   }

@@ -86,7 +86,7 @@ class HostMemoryBudget {
       const std::size_t room = available();
       if (bytes > room) throw OutOfMemory(Resource::host, operation, bytes, room);
       auto claim = std::make_shared<HostMemoryClaim>(claimed_.accounts(), bytes);
-      if (all_claims_fit()) return claim;
+      if (bytes == 0 || all_claims_fit()) return claim;
     }
   }
 

@@ -70,9 +70,8 @@ class HostMemoryLedgers {
     if (::fstat(opened.get(), &status) != 0) return topic.fallback;
     const std::string name = '\0' + (topic.name + std::to_string(status.st_ino));
     // These are opened often, and bind nobody to a limit.
-    constexpr auto after_removal = MemberFile::AfterRemoval::start_anew;
     return std::make_shared<Account>(
-        make_process_local<SharedLedger>(name, unlimited, after_removal), "");
+        make_process_local<SharedLedger>(name, unlimited, MemberFile::Joining::best_effort), "");
   } catch (const Error&) {
     return topic.fallback;
   }

@@ -18,7 +18,7 @@ VMM_INLINE QuotaImpl::QuotaImpl(std::size_t limit, const QuotaImpl* parent)
 VMM_INLINE QuotaImpl QuotaImpl::named(std::string_view name, std::size_t limit) {
   QuotaImpl quota;
   quota.account_ = std::make_shared<Account>(
-      make_process_local<SharedLedger>(name, limit, MemberFile::AfterRemoval::find_members),
+      make_process_local<SharedLedger>(name, limit, MemberFile::Joining::strict),
       "the quota \"" + std::string(name) + '"');
   SharedLedger::refuse_other_formats(name);
   return quota;

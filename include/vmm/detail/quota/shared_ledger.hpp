@@ -22,8 +22,8 @@ namespace vmm::detail {
 class SharedLedger {
  public:
   /// The first member sets the limit; later ones adopt it.
-  SharedLedger(std::string_view name, std::size_t limit, MemberFile::AfterRemoval after_removal)
-      : file_({path_of(name, format), "the quota", sizeof(Page), slots, after_removal},
+  SharedLedger(std::string_view name, std::size_t limit, MemberFile::Joining joining)
+      : file_({path_of(name, format), "the quota", sizeof(Page), slots, joining},
               [limit](void* data, std::size_t slot, bool is_first) {
                 static_cast<Page*>(data)->used[slot] = 0;
                 if (is_first) static_cast<Page*>(data)->limit = limit;
