@@ -53,13 +53,13 @@ combine() {
   echo "$unit"
 }
 
-# Builds and tests a preset with Clang.
+# Builds and tests a preset with Clang. Further arguments go to the suite.
 test_preset() {
   local build=$VMM_BUILD_DIR/$1
   cmake --preset "$1" -B "$build" "${cmake_flags[@]}" "-DCMAKE_CXX_COMPILER=clang++-$llvm"
   cmake --build "$build" --parallel "$(nproc)" --target vmm_tests_host
   # Not through CTest, since a sanitised process for each case would take most of the time.
-  seq 0 7 | for_each "$build/tests/vmm_tests_host" --shard-count 8 --shard-index {}
+  seq 0 7 | for_each "$build/tests/vmm_tests_host" --shard-count 8 --shard-index {} "${@:2}"
 }
 
 stage_format() {
@@ -178,7 +178,8 @@ EOF
 
 stage_asan() { test_preset asan; }
 
-stage_tsan() { test_preset tsan; }
+# The simulation of turns has one thread, and would take a third of the time.
+stage_tsan() { test_preset tsan --filenames-as-tags '~[#command_simulation]'; }
 
 # The sweeps and walks that the other stages leave out, or cut short.
 stage_long() {

@@ -31,7 +31,7 @@ install_conda() {
 
 install_tools() {
   local packages=("clang-$llvm" "clang-format-$llvm" "clang-tidy-$llvm" "libclang-rt-$llvm-dev"
-    "llvm-$llvm" libjemalloc2 libtcmalloc-minimal4 ninja-build shellcheck)
+    "llvm-$llvm" gdb procps libjemalloc2 libtcmalloc-minimal4 ninja-build shellcheck)
   if ! dpkg --status "${packages[@]}" &>/dev/null; then
     apt-get update -qq
     DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${packages[@]}"

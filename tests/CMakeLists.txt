@@ -5,9 +5,10 @@ set(host_sources unit/*.cpp coding/*.cpp)
 set(cuda_sources cuda/*.cpp cuda/*.cu support/cuda/*.cu)
 set(hip_sources hip/*.cpp)
 
-# On a GPU, the suite makes and compares gigabytes. The simulation runs for simulated hours.
-set_source_files_properties(support/bytes.cpp unit/command_simulation.cpp PROPERTIES
-                            COMPILE_OPTIONS -O2 SKIP_UNITY_BUILD_INCLUSION ON)
+# On a GPU, the suite makes and compares gigabytes. The simulation runs for simulated hours. The
+# linker keeps one copy of an inline function, so every file that uses the policy is optimised.
+set_source_files_properties(support/bytes.cpp unit/command_policy.cpp unit/command_simulation.cpp
+                            PROPERTIES COMPILE_OPTIONS -O2 SKIP_UNITY_BUILD_INCLUSION ON)
 
 foreach(backend IN LISTS vmm_backends)
   file(GLOB sources CONFIGURE_DEPENDS
