@@ -21,7 +21,7 @@ namespace vmm {
 
 /// Runs a model that is larger than its device memory. Each layer has addresses that never change.
 /// Those that do not fit share the memory of a slot, so **a layer's bytes are at its addresses only
-/// during a `use` of it**, and must not be written.
+/// during a `use` of it**. The addresses are read-only, unless the layer is `always_resident`.
 ///
 /// All its device memory is in one tag, which can be paused, resumed and evicted while no layer is
 /// in use, but not frozen. Every call is thread-safe, and one that conflicts with another throws

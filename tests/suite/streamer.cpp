@@ -82,6 +82,40 @@ TEST_CASE("a streamer's graphs replay among eager uses, and after a pause that d
   CHECK(rig.reports.messages().empty());
 }
 
+TEST_CASE("only a layer that is always resident can be written, wherever the others are kept") {
+  StreamerRig rig;
+  rig.model.layers[2].always_resident = true;
+  RealStreamer streamer = rig.make(10);
+  const auto check_writes = [&](std::byte value) {
+    for (std::size_t i = 0; i < 6; ++i) {
+      const auto in_use = streamer.use({}, i);
+      void* const data = const_cast<void*>(streamer.data(i));
+      if (i == 2) {
+        rig.gpu.fill(data, value, 1);
+        rig.model.bytes[i][0] = value;
+      } else {
+        CHECK_THROWS_AS(rig.gpu.fill(data, value, 1), Error);
+        CHECK_REFUSED(rig.arena.copy(data, &value, 1), Cause::invalid_state, "is read-only");
+      }
+    }
+    rig.observer.pass(streamer, rig.stream);
+    CHECK(rig.observer.saw_all());
+  };
+  REQUIRE(layers_in(streamer, LayerPlace::resident) == 1);
+  check_writes(std::byte{1});
+  rig.arena.pause_with("weights", {.contents = Contents::poison});
+  rig.arena.resume("weights");
+  check_writes(std::byte{2});
+
+  streamer.set_budget(unlimited);
+  REQUIRE(layers_in(streamer, LayerPlace::resident) == 6);
+  check_writes(std::byte{3});
+  rig.arena.pause("weights");
+  rig.arena.resume("weights");
+  check_writes(std::byte{4});
+  CHECK(rig.reports.messages().empty());
+}
+
 TEST_CASE("a streamer's use waits for the use of its slot on another stream") {
   StreamerRig rig;
   RealStreamer streamer = rig.make(0);

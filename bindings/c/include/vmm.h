@@ -593,7 +593,7 @@ void vmm_lease_end(vmm_lease* lease);
 vmm_status vmm_lease_end_after(vmm_lease* lease, void* stream);
 
 /* Weight streaming: a model that is larger than its device memory. A layer's bytes are at its
- * addresses only during a use of it, and must not be written, unless it is `always_resident`. */
+ * addresses only during a use of it, and are read-only, unless it is `always_resident`. */
 
 typedef struct vmm_layer_part {
   size_t offset; /* In the layer. */

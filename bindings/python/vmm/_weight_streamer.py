@@ -37,7 +37,7 @@ class WeightStreamer:
     """Runs a model that is larger than its device memory. For tensors, see `vmm.torch`.
 
     Each layer has addresses that never change, but its bytes are there only during a `use` of it,
-    and must not be written. Calls are thread-safe, and one that conflicts with another raises
+    and cannot be written. Calls are thread-safe, and one that conflicts with another raises
     `InvalidState` instead of waiting.
     """
 

@@ -6,7 +6,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from streamed_models import LAYERS, SHAPE, Model, Streamed
+from streamed_models import LAYERS, SHAPE, WEIGHT_BYTES, Model, Streamed
 from support import torch
 from tensors import has_values, values_of
 from torch.utils.checkpoint import checkpoint
@@ -19,6 +19,10 @@ pytestmark = pytest.mark.gpu
 
 def refused(layer):
     return pytest.raises(vmm.InvalidState, match=rf'streamed layer "layers\.{layer}"')
+
+
+def storage_of(weight):
+    return weight.untyped_storage()[:WEIGHT_BYTES]
 
 
 def fail(_):
@@ -107,10 +111,31 @@ def test_a_write_is_refused_inside_and_outside_a_use():
     assert streamed.runs()
 
 
-def test_a_write_that_cannot_be_refused_makes_the_layer_raise_from_then_on():
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight, zeros: torch.ops.aten.copy_(weight, zeros),
+        lambda weight, zeros: torch.ops.aten.copy_(weight.data, zeros),
+        lambda weight, zeros: storage_of(weight).copy_(zeros.untyped_storage()),
+    ],
+    ids=["operator", "operator on data", "storage"],
+)
+@pytest.mark.parametrize("budget", [None, "1GiB"], ids=["streamed", "resident"])
+def test_a_copy_that_passes_the_guards_fails_and_changes_nothing(write, budget):
+    streamed, zeros = Streamed(), torch.zeros(SHAPE)
+    if budget is not None:
+        streamed.weights.set_budget(budget)
+    streamed.layers[1].action = lambda layer: write(layer.weight, zeros)
+    with pytest.raises(RuntimeError, match="invalid argument"):
+        streamed.runs()
+    streamed.layers[1].action = None
+    assert streamed.runs()
+
+
+@pytest.mark.stand_in  # On a GPU the kernel faults, at a moment that varies.
+def test_a_kernel_that_writes_to_a_weight_makes_the_layer_raise_from_then_on():
     streamed = Streamed()
-    zeros = torch.zeros(SHAPE).cuda()
-    streamed.layers[1].action = lambda layer: torch.ops.aten.copy_(layer.weight, zeros)
+    streamed.layers[1].action = lambda layer: torch.ops.aten.neg_(layer.weight)
     for _ in range(2):
         with pytest.raises(vmm.InvalidState, match="has been written to"):
             streamed.runs()

@@ -60,6 +60,10 @@ class BufferAccess {
       fail(Cause::invalid_state,
            operation + (": " + quoted_tag(tag.name)) + " is " + tag.state_name());
     }
+    if (needed == Access::read_write && segment.region.is_read_only()) {
+      fail(Cause::invalid_state,
+           operation + (": the memory at " + format_address(data)) + " is read-only");
+    }
     if (segment.kind == Segment::Kind::growable &&
         !segment.region.is_committed({offset, offset + size})) {
       fail(Cause::invalid_state, operation + (": " + std::to_string(size)) + " bytes at offset " +

@@ -33,12 +33,12 @@ class GrowableImpl {
              std::size_t bytes, Wait wait);
 
   [[nodiscard]] Buffer take_buffer() noexcept { return std::move(buffer_); }
+  /// Throws if the buffer is empty.
+  [[nodiscard]] RegionImpl& region() const;
 
  private:
   [[nodiscard]] CaptureExclusions exclude_captures(Wait wait) const;
   void commit_once(Range range, Target target);
-  /// Throws if the buffer is empty.
-  [[nodiscard]] RegionImpl& region() const;
 
   Buffer buffer_;  // Keeps the two below alive.
   AllocatorImpl* allocator_ = nullptr;

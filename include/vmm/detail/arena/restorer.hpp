@@ -195,7 +195,7 @@ class Restorer {
 
   /// An address of the segment's offset zero, from which `range` can be written.
   std::byte* writable_base(const Step& step, Range range) {
-    if (!step.tag->state->is_frozen()) return step.region->data();
+    if (!step.tag->state->is_frozen() && !step.region->is_read_only()) return step.region->data();
     return aliases_.try_emplace(step.region, context_.device(), *step.region)
         .first->second.map(range);
   }

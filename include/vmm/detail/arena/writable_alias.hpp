@@ -6,7 +6,7 @@
 
 namespace vmm::detail {
 
-/// A second, writable mapping of a frozen segment. Through it the segment is loaded without ever
+/// A second, writable mapping of a read-only segment. Through it the segment is loaded without ever
 /// being writable at the addresses that users have. No work may be using it when it is destroyed.
 class WritableAlias {
  public:

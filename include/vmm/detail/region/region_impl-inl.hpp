@@ -346,12 +346,18 @@ VMM_INLINE AccessList RegionImpl::access() const {
 
 VMM_INLINE void RegionImpl::set_access(AccessList access) {
   const std::lock_guard lock{change_mutex_};
-  set_access_locked(std::move(access));
+  set_access_locked(is_read_only_ ? access.limited_to(Access::read) : std::move(access));
 }
 
 VMM_INLINE void RegionImpl::set_access(const AnyDevice& device, Access access) {
   const std::lock_guard lock{change_mutex_};
   set_access_locked(access_.with(device, access));
+}
+
+VMM_INLINE void RegionImpl::make_read_only() {
+  const std::lock_guard lock{change_mutex_};
+  set_access_locked(access_.limited_to(Access::read));
+  is_read_only_ = true;
 }
 
 VMM_INLINE void RegionImpl::set_access_locked(AccessList access) {

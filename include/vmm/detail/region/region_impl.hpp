@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <map>
 #include <memory>
@@ -120,6 +121,9 @@ class RegionImpl {
   void set_access(AccessList access);
   /// The same for one device. The others keep what they have when the change is made.
   void set_access(const AnyDevice& device, Access access);
+  /// From now on no device may write, whatever access it is given. See `WritableAlias`.
+  void make_read_only();
+  [[nodiscard]] bool is_read_only() const noexcept { return is_read_only_; }
 
   /// Has the chunks counted in other accounts, each with the same parent as the present one. They
   /// must all have memory, and no aliases. It makes no driver call.
@@ -180,6 +184,7 @@ class RegionImpl {
   mutable Mutex change_mutex_;  // Held across driver calls.
   mutable Mutex query_mutex_;   // Held briefly.
   AccessList access_;
+  std::atomic<bool> is_read_only_ = false;
   Slots slots_;
   bool has_needed_remap_ = false;  ///< Any slot, ever. Under `query_mutex_`.
 };

@@ -126,7 +126,7 @@ class LayerStore {
     const StoredLayer& layer = layers_[index];
     LayerUnpacking job;
     job.frames = table() + first_frames_[index];
-    job.to = layer.data();
+    job.to = layer.slot();
     job.image = layer.place() == LayerPlace::device ? layer.device_image()
                                                     : layer.host_image().device_data();
     job.prefetched = prefetched;

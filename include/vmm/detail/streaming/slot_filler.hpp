@@ -52,8 +52,8 @@ class SlotFiller {
     const StoredLayer& layer = store_.layers()[index];
     if (layer.image().is_packed()) return store_.queue_unpacking(index, buffer_of(index), stream);
     const std::size_t prefetched = is_captured ? 0 : plain_bytes_in_buffer(index);
-    queue_copy(layer.data(), buffer_of(index), {0, prefetched}, stream);
-    queue_copy(layer.data(), layer.host_image().data(), {prefetched, layer.size()}, stream);
+    queue_copy(layer.slot(), buffer_of(index), {0, prefetched}, stream);
+    queue_copy(layer.slot(), layer.host_image().data(), {prefetched, layer.size()}, stream);
   }
 
  private:

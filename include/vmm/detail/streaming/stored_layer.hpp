@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "vmm/detail/arena/writable_alias.hpp"
 #include "vmm/detail/streaming/layer_image.hpp"
 #include "vmm/detail/streaming/layer_source.hpp"
 #include "vmm/detail/streaming/streamed_tag.hpp"
@@ -15,7 +16,8 @@
 namespace vmm::detail {
 
 /// One layer: its addresses, and the one copy of its bytes. It starts in its source, as
-/// `LayerPlace::file`.
+/// `LayerPlace::file`. Unless it is always resident its addresses are read-only, since a write to
+/// them would be lost.
 ///
 /// Each move makes the new copy before it gives up the old one, so after a failure `place` says
 /// where the bytes are. The device must be idle. Moves between the two places on the device go
@@ -27,10 +29,13 @@ class StoredLayer {
         source_(tag, layer),
         image_(tag.context(), layer.size),
         addresses_(tag.reserve(layer.size, page_size)) {
+    if (!layer.always_resident && layer.size != 0) addresses_.region().make_read_only();
     source_.hold();
   }
 
-  [[nodiscard]] std::byte* data() const noexcept { return bytes_of(addresses_); }
+  [[nodiscard]] const std::byte* data() const noexcept { return bytes_of(addresses_); }
+  /// The writable addresses of the slot that it points at.
+  [[nodiscard]] std::byte* slot() const noexcept { return slot_; }
   [[nodiscard]] std::size_t size() const noexcept { return image_.layer_size(); }
   [[nodiscard]] std::size_t resident_bytes() const noexcept { return addresses_.capacity(); }
   [[nodiscard]] LayerPlace place() const noexcept { return place_; }
@@ -49,8 +54,8 @@ class StoredLayer {
     if (place_ == LayerPlace::device) {
       host_image_ = image_.copy_to_host(device_image());
     } else {
-      if (place_ == LayerPlace::file) source_.load(data());
-      host_image_ = image_.save(data());
+      if (place_ == LayerPlace::file) source_.load(slot_);
+      host_image_ = image_.save(bytes_of(addresses_));
     }
     arrive(LayerPlace::host);
   }
@@ -80,7 +85,7 @@ class StoredLayer {
     if (place_ == LayerPlace::device) move_to_host();
     tag_->mark(addresses_, Mark::keep);
     addresses_.commit(0, resident_bytes());
-    place_ == LayerPlace::file ? source_.load(data()) : image_.load(data(), *host_image_);
+    if (size() != 0) load_own_memory();
     arrive(LayerPlace::resident);
   }
 
@@ -91,6 +96,7 @@ class StoredLayer {
   void point_at(const GrowableImpl& slot) {
     tag_->mark(addresses_, Mark::skip);
     addresses_.alias(0, slot, 0, resident_bytes(), Wait::none);
+    slot_ = bytes_of(slot);
   }
 
   /// Counts its host memory against the arena's cap, until it moves.
@@ -118,6 +124,12 @@ class StoredLayer {
   }
 
  private:
+  void load_own_memory() {
+    WritableAlias alias{tag_->device(), addresses_.region()};
+    std::byte* const to = alias.map({0, resident_bytes()});
+    place_ == LayerPlace::file ? source_.load(to) : image_.load(to, *host_image_);
+  }
+
   /// Gives up the copy in the old place.
   void arrive(LayerPlace place) {
     const LayerPlace old = std::exchange(place_, place);
@@ -134,6 +146,7 @@ class StoredLayer {
   LayerSource source_;
   LayerImage image_;
   GrowableImpl addresses_;
+  std::byte* slot_ = nullptr;
   Buffer device_image_;
   std::optional<Charge> charge_;
   std::unique_ptr<PinnedBuffer> host_image_;

@@ -196,7 +196,7 @@ class UseSequence {
       static_cast<void>(wait_for(use.stream, lock));
       {
         const Unlocked unlocked{lock};
-        stored.source().load(stored.data());
+        stored.source().load(stored.slot());
       }
       slot.is_being_read = false;
     }

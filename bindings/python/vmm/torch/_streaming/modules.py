@@ -65,15 +65,15 @@ class Streaming:
         return bool(self._inside)
 
     def check_unwritten(self) -> None:
-        """Finds the writes that could not be refused: those of `torch.ops` and compiled code."""
+        """Names the cause of the fault that a write by `torch.ops` or compiled code leads to."""
         versions = tensors.versions_of(self._with_versions)
         if versions == self._versions:
             return
         for each, old, new in zip(self._with_versions, self._versions, versions, strict=True):
             if old != new and self._holds(each):
                 raise InvalidState(
-                    f"a weight of {self.layer} has been written to, and such a write is not kept: "
-                    "load the model again, and leave that layer out of `layers`"
+                    f"a weight of {self.layer} has been written to, but its memory is read-only: "
+                    "leave that layer out of `layers`"
                 )
         self.watch(self._inside)
 
