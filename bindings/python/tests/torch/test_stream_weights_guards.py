@@ -133,13 +133,15 @@ def test_a_copy_that_passes_the_guards_fails_and_changes_nothing(write, budget):
 
 
 @pytest.mark.stand_in  # On a GPU the kernel faults, at a moment that varies.
-def test_a_kernel_that_writes_to_a_weight_makes_the_layer_raise_from_then_on():
+def test_a_kernel_that_writes_to_a_weight_faults_and_the_layer_is_named():
+    def negate(layer, *_):
+        torch.ops.aten.neg_(layer.weight)
+
     streamed = Streamed()
-    streamed.layers[1].action = lambda layer: torch.ops.aten.neg_(layer.weight)
-    for _ in range(2):
-        with pytest.raises(vmm.InvalidState, match="has been written to"):
-            streamed.runs()
-        streamed.layers[1].action = None
+    streamed.layers[1].register_forward_hook(negate)
+    with pytest.raises(vmm.Error, match="ILLEGAL_ADDRESS") as fault:
+        streamed.runs()
+    assert '"layers.1" of tag "weights" has been written to' in str(fault.value.__context__)
 
 
 def test_a_weight_that_is_replaced_is_an_ordinary_tensor():
