@@ -122,12 +122,12 @@ stage_bindings() {
 
   (
     bindings_from_wheels
-    bindings_from_git
+    if_full bindings_from_git
   ) &
   first=$!
   (
     bindings_lint
-    bindings_for_hip
+    if_full bindings_for_hip
   ) &
   second=$!
   wait "$first" || failed=1

@@ -23,7 +23,7 @@ check_oldest_cuda() {
 }
 
 # One build, with kernels for a 64-wide and a 32-wide GPU. It runs on the real runtime, which finds
-# no device, and on the stand-in under each profile.
+# no device, and on the stand-in under each profile. Without --full only one profile has the suite.
 stage_hip() {
   install_hip_tools
   check_oldest_cuda
@@ -38,9 +38,11 @@ stage_hip() {
     "-DVMM_HIP_FLAGS=$(IFS=';' && echo "${kernel_flags[*]}")"
   cmake --build "$build" --parallel "$(nproc)" \
     --target vmm_tests_hip vmm_tests_c_serving vmm_tests_c_vmm vmm_tests_preloaded \
-    sleep_and_wake
+    ${full:+sleep_and_wake}
+  local left_out=(--exclude-regex '/(6\.4|7\.14)/suite')
+  [[ -z $full ]] || left_out=()
   ctest --test-dir "$build" --label-regex 'hip|stand-in' --parallel "$(nproc)" \
-    --output-on-failure --no-tests=error
+    --output-on-failure --no-tests=error "${left_out[@]}"
 }
 
 stage_fuzz() { CXX=clang++-$llvm tests/fuzz/run 4 -seed=1; }

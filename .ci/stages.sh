@@ -1,7 +1,7 @@
 # The stages of CI, each a function stage_<name>. They run in the root of the checkout.
-# shellcheck shell=bash disable=SC2034,SC2154 # Variables come from tools.sh and go to run.
+# shellcheck shell=bash disable=SC2034,SC2154 # Variables come from and go to the other scripts.
 
-stages=(format test headers nvcc hip packaging bindings torch manual tidy asan tsan fuzz)
+stages=(format test tidy headers nvcc hip packaging bindings torch manual asan tsan fuzz)
 stages_on_request=(long)
 compile_only_stages=(headers nvcc tidy)
 
@@ -16,6 +16,10 @@ cmake_flags=(-DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DCMAKE_UNITY_BUILD=ON
   -DCMAKE_UNITY_BUILD_BATCH_SIZE=16)
 strict_flags=(-std=c++20 -Iinclude -Wall -Wextra -Wpedantic -Wconversion -Werror)
 
+# Clang compiles the library in half of GCC's time.
+quick_cxx=clang++-$llvm
+[[ -z $full ]] || quick_cxx=g++
+
 cuda_root=$(realpath "$(dirname "$(command -v nvcc)")/..")
 cuda_flags=(-DVMM_BACKEND_CUDA -isystem "$cuda_root/include" -isystem "$cuda_root/include/cccl")
 hip_flags=(-DVMM_BACKEND_HIP -D__HIP_PLATFORM_AMD__ -isystem "$triton/hip-include")
@@ -24,6 +28,9 @@ hip_cmake_flags=(-DVMM_BACKEND=hip "-DVMM_HIP_INCLUDE_DIR=$triton/hip-include"
   "-DVMM_HIP_LIBRARY=$hip_runtime/lib/libamdhip64.so"
   # The runtime needs the libstdc++ that lies beside it.
   "-DCMAKE_EXE_LINKER_FLAGS=-L$hip_runtime/lib -Wl,-rpath,$hip_runtime/lib")
+
+# Runs a command only with --full.
+if_full() { [[ -z $full ]] || "$@"; }
 
 # Lists the C++ and CUDA files under the given folders.
 all_sources() {
@@ -53,13 +60,14 @@ combine() {
   echo "$unit"
 }
 
-# Builds and tests a preset with Clang. Further arguments go to the suite.
+# Builds and tests a preset with Clang.
 test_preset() {
-  local build=$VMM_BUILD_DIR/$1
+  local build=$VMM_BUILD_DIR/$1 cases=('~[slow]')
+  [[ -z $full ]] || cases=()
   cmake --preset "$1" -B "$build" "${cmake_flags[@]}" "-DCMAKE_CXX_COMPILER=clang++-$llvm"
   cmake --build "$build" --parallel "$(nproc)" --target vmm_tests_host
   # Not through CTest, since a sanitised process for each case would take most of the time.
-  seq 0 7 | for_each "$build/tests/vmm_tests_host" --shard-count 8 --shard-index {} "${@:2}"
+  seq 0 7 | for_each "$build/tests/vmm_tests_host" --shard-count 8 --shard-index {} "${cases[@]}"
 }
 
 stage_format() {
@@ -72,19 +80,23 @@ stage_format() {
   python3 benchmarks/chart.py | diff docs/speed.svg -
 }
 
-# The README's two commands. The benchmarks are built but not run.
+# The README's two commands. With --full the benchmarks are built too, but not run.
 stage_test() {
-  scripts/test -DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DVMM_BUILD_BENCHMARKS=ON
+  scripts/test -DCMAKE_COMPILE_WARNING_AS_ERROR=ON "-DVMM_BUILD_BENCHMARKS=${full:-0}"
+  python3 benchmarks/test_compare.py
   # Without a device the GPU suite must show as skipped, and not as passed.
   CUDA_VISIBLE_DEVICES='' ctest --test-dir "$VMM_BUILD_DIR/test" -R cuda/all | grep '(Skipped)'
   # Naming the backend has it built for CUDA too, before it finds that there is no device.
-  scripts/example -DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DVMM_BACKEND=cuda
+  scripts/example -DCMAKE_COMPILE_WARNING_AS_ERROR=ON ${full:+-DVMM_BACKEND=cuda}
 }
 
 # Compiles each header named in the input alone, with the compiler and flags given.
 compile_alone() {
   for_each "$@" "${strict_flags[@]}" -fsyntax-only -include {} -include {} -x c++ /dev/null
 }
+
+# Lists the headers of one kind: the public ones, and with --full the private ones too.
+headers() { sources "$1" include | awk -v full="$full" 'full || !/\/detail\//'; }
 
 # Each header compiles alone, and sees a vendor's headers only if its name says that it needs them.
 # Under C++17 each public one gives one error. Both compilers use one standard library, so one is
@@ -95,28 +107,31 @@ stage_headers() {
   for kind in host cuda hip; do
     local -n flags=${kind}_flags
     # GCC would spend a quarter of its time on collecting garbage.
-    sources "$kind" include | compile_alone g++ "${flags[@]}" -DVMM_COMPILED --param=ggc-min-heapsize=2000000
+    headers "$kind" | compile_alone g++ "${flags[@]}" -DVMM_COMPILED --param=ggc-min-heapsize=2000000
     for compiler in g++ "clang++-$llvm"; do
       sources "$kind" include | grep -v /detail/ | for_each .ci/check_cpp17 {} "$compiler" "${flags[@]}"
     done
   done
   # Those that include an -inl.hpp file do so only header-only.
-  grep -rl 'ifndef VMM_COMPILED' include | compile_alone "clang++-$llvm" "${host_flags[@]}"
+  if_full compile_alone "clang++-$llvm" "${host_flags[@]}" < <(grep -rl 'ifndef VMM_COMPILED' include)
   for compiler in g++ "clang++-$llvm"; do
     .ci/check_cpp17 include/vmm/coding/gpu_kernels.cuh "$compiler"
   done
   .ci/check_cpp17 include/vmm/implementation.hpp g++
-  tests/implementation/run "${cuda_flags[@]}"
+  CXX=$quick_cxx tests/implementation/run "${cuda_flags[@]}"
 }
 
 # Each device header compiles alone, and the other headers can be included from a .cu file.
-stage_nvcc() {
+compile_headers_with_nvcc() {
   {
     { sources host include && sources cuda include; } | combine headers.cu
     sources nvcc include | while read -r header; do combine "$header.cu" <<<"$header"; done
   } | for_each nvcc -std=c++20 -Iinclude -DVMM_BACKEND_CUDA -Werror=all-warnings \
     -Xcompiler=-Wall,-Wextra,-Wconversion,-Werror --compile {} --output-file {}.o
+}
 
+stage_nvcc() {
+  if_full compile_headers_with_nvcc
   # The test stage has used the toolkit's own CCCL. Later ones changed what a resource must have.
   g++ "${strict_flags[@]}" -isystem "$cccl/include/cccl" "${cuda_flags[@]}" -fsyntax-only -x c++ - <<<'
     #include <vmm/interop/cuda_resource.hpp>
@@ -125,18 +140,18 @@ stage_nvcc() {
 
 stage_packaging() {
   (
-    tests/packaging/engine
+    if_full tests/packaging/engine
     export CXX=clang++-$llvm
-    tests/packaging/run add_subdirectory host -DVMM_BACKEND=host
+    if_full tests/packaging/run add_subdirectory host -DVMM_BACKEND=host
     tests/packaging/c_library shared host
-    tests/packaging/c_library static hip "${hip_cmake_flags[@]}"
-    tests/packaging/run FetchContent cuda
+    if_full tests/packaging/c_library static hip "${hip_cmake_flags[@]}"
+    if_full tests/packaging/run FetchContent cuda
     CXX=g++ PATH=$tools:$PATH tests/packaging/run conan cuda
   ) &
-  tests/packaging/run find_package cuda
-  tests/packaging/run find_package hip "${hip_cmake_flags[@]}"
-  tests/packaging/c_library static cuda
-  tests/packaging/command
+  if_full tests/packaging/run find_package cuda
+  if_full tests/packaging/run find_package hip "${hip_cmake_flags[@]}"
+  if_full tests/packaging/c_library static cuda
+  if_full tests/packaging/command
   CLANG_TIDY=clang-tidy-$llvm tests/packaging/rmm/run
   wait $!
 }
@@ -178,8 +193,7 @@ EOF
 
 stage_asan() { test_preset asan; }
 
-# The simulation of turns has one thread, and would take a third of the time.
-stage_tsan() { test_preset tsan --filenames-as-tags '~[#command_simulation]'; }
+stage_tsan() { test_preset tsan; }
 
 # The sweeps and walks that the other stages leave out, or cut short.
 stage_long() {

@@ -8,18 +8,25 @@ test_torch() {
   VMM_PACKAGES=$wheels scripts/test-torch "$@"
 }
 
-stage_manual() { PATH=$PATH:$tools test_torch 2.11 --python tests/manual/run.py; }
+stage_manual() { CXX=$quick_cxx PATH=$PATH:$tools test_torch 2.11 --python tests/manual/run.py; }
 
-# The walks take most of the time, so the two releases share out their seeds. Only 2.11 has the
-# model libraries.
+# The two releases share out the seeds of the walks. Only 2.11 has the model libraries. Without
+# --full, the newest runs only the tests that depend most on PyTorch's private parts.
 stage_torch() {
+  local tests=bindings/python/tests
+  local old_seeds=1 new_seeds=2
+  local on_newest=("$tests"/torch/test_{graph_guards,guards,internals,stream_weights_guards}.py
+    "$tests/torch/test_walk.py::test_a_mistake_gives_the_right_bytes_or_a_clean_error")
+  if [[ -n $full ]]; then
+    old_seeds=1,4 new_seeds=2,3
+    local without_pytorch=("$tests"/command/test_{backing_off,constructors,differential}.py
+      "$tests"/command/test_{entry_library,objects,registry,signals_and_exit}.py
+      "$tests"/command/test_{pools,several_devices,sharing}.py
+      "$tests"/command/test_{hand_overs,sleep,stand_in_driver,turns_*}.py
+      "$tests"/command/test_{containers,nvml,recipes,steering,watching}.py)
+    on_newest=("${without_pytorch[@]/#/--ignore=}")
+  fi
   local models="openai/whisper-tiny sentence-transformers/all-MiniLM-L6-v2 timm/resnet18.a1_in1k"
-  VMM_WALK_SEEDS=1,4 VMM_HUB_MODELS=$models test_torch 2.11 -- --numprocesses="$(nproc)"
-  local without_pytorch=(bindings/python/tests/command/test_{backing_off,constructors,differential}.py
-    bindings/python/tests/command/test_{entry_library,objects,registry,signals_and_exit}.py
-    bindings/python/tests/command/test_{pools,several_devices,sharing}.py
-    bindings/python/tests/command/test_{hand_overs,sleep,stand_in_driver,turns_*}.py
-    bindings/python/tests/command/test_{containers,nvml,recipes,steering,watching}.py)
-  VMM_WALK_SEEDS=2,3 test_torch newest -- --numprocesses="$(nproc)" \
-    "${without_pytorch[@]/#/--ignore=}"
+  VMM_WALK_SEEDS=$old_seeds VMM_HUB_MODELS=$models test_torch 2.11 -- --numprocesses="$(nproc)"
+  VMM_WALK_SEEDS=$new_seeds test_torch newest -- --numprocesses="$(nproc)" "${on_newest[@]}"
 }

@@ -32,7 +32,7 @@ COMPILERS = {
         f"-Wl,-rpath,{PACKAGE}",
         "-lvmm",
     ],
-    "cpp": ["c++", "main.cpp", *WARNINGS, "-std=c++20", "-Iinclude"],
+    "cpp": [os.environ.get("CXX", "c++"), "main.cpp", *WARNINGS, "-std=c++20", "-Iinclude"],
 }
 # A reader lets a program start before typing the next line.
 WAIT_FOR_START = "until [[ -e ~/started-$! ]]; do kill -0 $!; sleep 0.1; done"

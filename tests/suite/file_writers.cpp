@@ -34,7 +34,7 @@ TEST_CASE("a leased file backs its tag without a copy, time after time") {
   }
 }
 
-TEST_CASE("a resume gives the old bytes whenever and however the file is written to") {
+TEST_CASE("a resume gives the old bytes whenever and however the file is written to", "[slow]") {
   require_file_leases();
   const Contents contents = GENERATE(Contents::keep, Contents::frozen);
   const std::string how = GENERATE("same size and time", "truncate", "open with O_TRUNC");

@@ -254,17 +254,17 @@ constexpr std::array offloading_calls{SweptCall::offload, SweptCall::bring_back,
                                       SweptCall::pause_offloaded, SweptCall::resume_offloaded,
                                       SweptCall::resume_overflowing};
 
-TEST_CASE("an arena loses nothing whichever driver call fails") {
+TEST_CASE("an arena loses nothing whichever driver call fails", "[slow]") {
   const SweptKind kind = GENERATE(from_range(swept_kinds));
   for (const SweptCall call : swept_calls) sweep_arena(kind, call, SweptForm::blocking, 0);
 }
 
-TEST_CASE("offloading loses nothing whichever driver call fails") {
+TEST_CASE("offloading loses nothing whichever driver call fails", "[slow]") {
   const SweptKind kind = GENERATE(SweptKind::plain, SweptKind::frozen, SweptKind::loaded);
   for (const SweptCall call : offloading_calls) sweep_arena(kind, call, SweptForm::blocking, 0);
 }
 
-TEST_CASE("offloading loses nothing when its rollback fails too") {
+TEST_CASE("offloading loses nothing when its rollback fails too", "[slow]") {
   for (const SweptCall call : offloading_calls) {
     sweep_arena(SweptKind::plain, call, SweptForm::blocking, 4);
   }
@@ -287,7 +287,7 @@ TEST_CASE("a transfer loses nothing whichever driver call fails") {
   sweep_arena(SweptKind::frozen, SweptCall::swap, SweptForm::async, 0);
 }
 
-TEST_CASE("an arena loses nothing when its rollback fails too") {
+TEST_CASE("an arena loses nothing when its rollback fails too", "[slow]") {
   for (const SweptCall call : swept_calls) {
     sweep_arena(SweptKind::plain, call, SweptForm::blocking, call == SweptCall::swap ? 3 : 6);
   }

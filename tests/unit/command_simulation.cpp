@@ -193,7 +193,7 @@ TEST_CASE("a simulated waiter that cannot be served takes nothing, and holds up 
   CHECK(machine.record(2).work == Duration{});
 }
 
-TEST_CASE("simulated jobs with collective operations get their turns as a whole") {
+TEST_CASE("simulated jobs with collective operations get their turns as a whole", "[slow]") {
   const auto seed = GENERATE(range(0U, 100U));
   CAPTURE(seed);
   std::mt19937 random{seed};
@@ -260,7 +260,8 @@ std::size_t count_rivals(const std::vector<Script>& scripts, const Script& scrip
   }));
 }
 
-TEST_CASE("of up to 100 simulated programs that never end, none waits longer than a round") {
+TEST_CASE("of up to 100 simulated programs that never end, none waits longer than a round",
+          "[slow]") {
   const auto seed = GENERATE(range(0U, 4U));
   CAPTURE(seed);
   RandomScripts random{seed};
@@ -284,7 +285,8 @@ TEST_CASE("of up to 100 simulated programs that never end, none waits longer tha
   CHECK(seconds(work) >= 0.5 * RandomScripts::gpus * seconds(machine.elapsed()));
 }
 
-TEST_CASE("100 simulated programs all end, whatever their priorities and whoever is stopped") {
+TEST_CASE("100 simulated programs all end, whatever their priorities and whoever is stopped",
+          "[slow]") {
   const auto seed = GENERATE(range(0U, 8U));
   CAPTURE(seed);
   RandomScripts random{seed};

@@ -15,7 +15,7 @@ namespace vmm::test {
 namespace {
 
 // If any of these calls took time for each pair of tags, this would not end.
-TEST_CASE("an arena works with a hundred thousand tags") {
+TEST_CASE("an arena works with a hundred thousand tags", "[slow]") {
   constexpr std::size_t count = 100'000;
   SmallRig rig;
   const Buffer buffer = rig.filled(rig.page, "used", 1);

@@ -122,7 +122,7 @@ TEST_CASE("under the host cap, the backups of the least wanted models go to disk
   CHECK(models.arena.stats().backup_bytes <= small::page);
 }
 
-TEST_CASE("a wake that fails at any driver call leaves every model usable") {
+TEST_CASE("a wake that fails at any driver call leaves every model usable", "[slow]") {
   const bool is_frozen = GENERATE(false, true);
   const TagOptions options{.contents = is_frozen ? Contents::frozen : Contents::keep};
   sweep({.machine = small_machine, .second_within = is_frozen ? 0U : 4U}, [&](Trial& trial) {

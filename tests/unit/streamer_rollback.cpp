@@ -36,7 +36,7 @@ struct SweptModel : SmallModelRig<B> {
   }
 };
 
-TEST_CASE("a streamer whose construction fails keeps nothing") {
+TEST_CASE("a streamer whose construction fails keeps nothing", "[slow]") {
   sweep({small_machine}, [](Trial& trial) {
     SweptModel<small::Fake> rig{2};
     rig.model.take_from(file_with(rig.model.joined()));
@@ -47,7 +47,7 @@ TEST_CASE("a streamer whose construction fails keeps nothing") {
   });
 }
 
-TEST_CASE("a change of budget that fails leaves the old plan, and loses nothing") {
+TEST_CASE("a change of budget that fails leaves the old plan, and loses nothing", "[slow]") {
   const auto [from, to] = GENERATE(table<std::size_t, std::size_t>({{12, 11}, {11, 5}, {9, 12}}));
   sweep({small_machine}, [from = from, to = to](Trial& trial) {
     SweptModel<small::Fake> rig;
