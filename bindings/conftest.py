@@ -32,6 +32,23 @@ def arena():
     return vmm.Arena(backend="host")
 
 
+@pytest.fixture
+def new_errors(capfd):
+    """Returns what was written to standard error since the last call, by any process.
+
+    `capfd.readouterr` empties the file, and so loses what another process writes meanwhile.
+    """
+    offset = 0
+
+    def read():
+        nonlocal offset
+        data = os.pread(2, os.fstat(2).st_size, offset)
+        offset += len(data)
+        return data.decode()
+
+    return read
+
+
 def pytest_configure(config):
     for marker in [
         "kernels: needs kernels that compute, and is skipped on the CUDA stand-in",

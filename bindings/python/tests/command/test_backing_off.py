@@ -117,26 +117,26 @@ def test_the_program_can_reset_its_device_and_exit_after_a_sleep_has_backed_off(
         assert client.wait() == 7
 
 
-def test_an_idle_sleep_says_why_once_and_happens_later(capfd):
+def test_an_idle_sleep_says_why_once_and_happens_later(new_errors):
     with Machine() as machine:
         client = start(machine, "--idle=50ms", "--timeout=100ms")
         client("block()")
-        wait_until(lambda: f"a cannot sleep yet: {WORK}" in capfd.readouterr().err)
+        wait_until(lambda: f"a cannot sleep yet: {WORK}" in new_errors())
         time.sleep(0.5)
         client("unblock()")
         wait_until(lambda: machine.state("a") == "asleep")
-    assert capfd.readouterr().err == ""
+    assert new_errors() == ""
 
 
 @pytest.mark.stand_in
-def test_the_asker_is_told_why_and_turns_to_another_program(capfd):
+def test_the_asker_is_told_why_and_turns_to_another_program(new_errors):
     with Machine(100) as machine:
         start(machine)("block()")
         hasty = machine.start("hasty", "--timeout=0.3")
 
         def is_told_once():
             assert hasty("allocate(80 * MIB)") == OUT_OF_MEMORY
-            return capfd.readouterr().err.count(f"a cannot give room yet: {WORK}") == 1
+            return new_errors().count(f"a cannot give room yet: {WORK}") == 1
 
         wait_until(is_told_once)
         machine.start("idle", "--minimum-stay=0")("allocate(40 * MIB)")

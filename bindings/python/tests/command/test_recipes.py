@@ -60,12 +60,12 @@ def test_systemd_finds_no_fault_in_the_units(tmp_path):
 
 
 @pytest.mark.gpu
-def test_the_commands_of_the_units_log_write_metrics_and_end_at_a_signal(tmp_path, capfd):
+def test_the_commands_of_the_units_log_write_metrics_and_end_at_a_signal(tmp_path, new_errors):
     with Machine() as machine:
         chat_unit, metrics_unit, _ = write_units(tmp_path, machine.registry)
         chat = start_service(machine, chat_unit)
         chat("allocate(4 * MIB)")
-        assert json.loads(capfd.readouterr().err)["pid"] == chat.pid
+        assert json.loads(new_errors())["pid"] == chat.pid
         machine.do("sleep", "chat")
 
         assert start_service(machine, metrics_unit).wait() == 0

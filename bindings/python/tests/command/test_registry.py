@@ -148,14 +148,14 @@ def test_a_program_with_no_free_descriptor_sleeps_wakes_and_takes_turns():
 
 
 @pytest.mark.parametrize("is_idle", [False, True])
-def test_a_spill_directory_can_come_late(tmp_path, capfd, is_idle):
+def test_a_spill_directory_can_come_late(tmp_path, new_errors, is_idle):
     with Machine() as machine:
         options = ["--idle=100ms"] if is_idle else []
         client = machine.start("a", "--max-host=0", f"--spill={tmp_path}", *options)
         tmp_path.rmdir()
         expected = client("scramble(address := allocate(8 * MIB), 8 * MIB)")
         if is_idle:
-            wait_until(lambda: str(tmp_path) in capfd.readouterr().err)
+            wait_until(lambda: str(tmp_path) in new_errors())
             tmp_path.mkdir()
         else:
             assert str(tmp_path) in machine.vmm("sleep", "a").stderr
@@ -165,7 +165,7 @@ def test_a_spill_directory_can_come_late(tmp_path, capfd, is_idle):
         assert client("checksum(address, 8 * MIB)") == expected
 
 
-def test_a_process_of_another_format_is_refused_by_name(capfd):
+def test_a_process_of_another_format_is_refused_by_name(new_errors):
     message = "process 4321 runs under another release of vmm"
     with Machine() as machine:
         client = machine.start("a")
@@ -176,7 +176,7 @@ def test_a_process_of_another_format_is_refused_by_name(capfd):
             refused = machine.vmm("run", "true")
             assert (refused.returncode, message in refused.stderr) == (1, True)
             assert message in machine.vmm("ps").stderr
-            wait_until(lambda: message in capfd.readouterr().err)
+            wait_until(lambda: message in new_errors())
             assert client("read(allocate(2 * MIB), 1)") == [1]
         machine.do("run", "true")
 

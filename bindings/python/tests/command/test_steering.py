@@ -124,11 +124,11 @@ def test_an_idle_program_goes_on_to_a_deep_sleep_each_time(options, tmp_path):
 
 
 @pytest.mark.stand_in
-def test_an_idle_program_that_cannot_sleep_deeply_says_so_once_and_goes_on(capfd):
+def test_an_idle_program_that_cannot_sleep_deeply_says_so_once_and_goes_on(new_errors):
     with Machine(VMM_CUDA_STAND_IN_CHECKPOINTS="0") as machine:
         client = machine.start("a", "--deep-idle=100ms")
         address = client("allocate(4 * MIB, 9)")
-        wait_until(lambda: "a cannot sleep deeply: " in capfd.readouterr().err)
+        wait_until(lambda: "a cannot sleep deeply: " in new_errors())
         time.sleep(1.5)  # It has tried again by now.
-        assert (machine.state("a"), capfd.readouterr().err) == ("asleep", "")
+        assert (machine.state("a"), new_errors()) == ("asleep", "")
         assert client(f"read({address}, 4 * MIB)") == [9]

@@ -57,11 +57,11 @@ def test_cupy_empties_its_own_pool_before_it_waits(start_with_pool):
 
 
 def test_an_error_in_cupy_is_not_the_programs_and_the_pool_goes_with_the_rest(
-    start_with_pool, capfd
+    start_with_pool, new_errors
 ):
     with Machine(128) as machine:
         holder = start_with_pool(machine)
         holder("setattr(pool, 'free_all_blocks', lambda: 1 / 0)")
         assert start(machine, "asker", 3)(CHECK) is True
         assert holder(f"read(cached[0], MIB), {CHECK}") == ([1], True)
-    assert "ZeroDivisionError" not in capfd.readouterr().err
+    assert "ZeroDivisionError" not in new_errors()

@@ -20,7 +20,7 @@ END_CAPTURE = "call('cuStreamEndCapture', captured, byref(c_void_p()))"
 GROW = "get('cuMemAlloc_v2', 40 * MIB) > 0"
 
 
-def test_of_two_captures_that_need_each_others_memory_the_one_further_back_fails(capfd):
+def test_of_two_captures_that_need_each_others_memory_the_one_further_back_fails(new_errors):
     with Machine(100) as machine:
         first, second = start(machine, "first", 2, "--priority=1"), start(machine, "second", 2)
         begin_capture(first)
@@ -31,7 +31,7 @@ def test_of_two_captures_that_need_each_others_memory_the_one_further_back_fails
         assert second(END_CAPTURE) is None
         assert (first.answer(), first(END_CAPTURE)) == (True, None)
         assert (first(CHECK), second(CHECK)) == (True, True)
-    assert capfd.readouterr().err.count("second gets no room: it and another program") == 1
+    assert new_errors().count("second gets no room: it and another program") == 1
 
 
 def test_captures_wait_for_each_other_if_a_third_program_can_serve_one():

@@ -66,13 +66,13 @@ def test_a_deep_sleeper_runs_all_its_exit_handlers_on_a_full_device(tmp_path, ge
         assert machine.state("other") == ("asleep" if gets_room else "awake")
 
 
-def test_a_wake_that_no_turn_can_serve_says_what_would_help(capfd):
+def test_a_wake_that_no_turn_can_serve_says_what_would_help(new_errors):
     with Machine(200, VMM_CUDA_STAND_IN_CONTEXT_MIB="40") as machine:
         large = start(machine, "large", 7)
         machine.do("sleep", "large")
         start(machine, "small", 1)
         large.send(CHECK)
-        wait_until(lambda: "vmm sleep --deep" in capfd.readouterr().err)
+        wait_until(lambda: "vmm sleep --deep" in new_errors())
         machine.do("sleep", "--deep", "small")
         assert large.answer() is True
 

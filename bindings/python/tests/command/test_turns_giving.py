@@ -19,13 +19,13 @@ def test_an_idle_program_gives_only_the_shortfall_and_takes_it_back():
             assert 60 * MIB <= row["paused_bytes"] <= (60 + 32 + 20) * MIB
 
 
-def test_a_program_that_cannot_sleep_is_named_and_not_waited_for(capfd):
+def test_a_program_that_cannot_sleep_is_named_and_not_waited_for(new_errors):
     with Machine(128) as machine:
         giver = machine.start("giver", "--max-host=0", "--minimum-stay=0")
         expected = giver("scramble(address := allocate(100 * MIB), 100 * MIB)")
         assert machine.start("asker")("allocate(60 * MIB)") == OUT_OF_MEMORY
         assert giver("checksum(address, 100 * MIB)") == expected
-    assert capfd.readouterr().err.count("giver cannot give room") == 1
+    assert new_errors().count("giver cannot give room") == 1
 
 
 def test_a_call_in_which_the_driver_takes_memory_of_its_own_gets_room_too():
@@ -117,12 +117,12 @@ def test_a_program_whose_calls_outlast_the_first_attempts_still_gives():
         assert machine.start("asker")("read(allocate(40 * MIB), MIB)") == [1]
 
 
-def test_a_program_that_has_begun_waits_for_one_that_cannot_save_its_memory(capfd):
+def test_a_program_that_has_begun_waits_for_one_that_cannot_save_its_memory(new_errors):
     with Machine(128) as machine:
         giver, asker = machine.start("giver", "--max-host=0"), start(machine, "asker", 1)
         giver("scramble(allocate(80 * MIB), 80 * MIB)")
         asker.send("read(allocate(60 * MIB), MIB)")
-        wait_until(lambda: "giver cannot give room" in capfd.readouterr().err)
+        wait_until(lambda: "giver cannot give room" in new_errors())
         time.sleep(0.3)
         giver.kill()
         assert asker.answer() == [1]

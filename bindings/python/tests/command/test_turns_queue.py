@@ -67,14 +67,14 @@ def test_a_request_goes_ahead_of_a_program_that_waits_for_its_turn():
         assert waiter.answer() is True
 
 
-def test_a_busy_program_keeps_its_memory_from_a_lower_priority_and_the_wait_says_so(capfd):
+def test_a_busy_program_keeps_its_memory_from_a_lower_priority_and_the_wait_says_so(new_errors):
     with Machine(100) as machine:
         busy = start(machine, "busy", 4, "--priority=1")
         keep_busy(busy)
         waiter = machine.start("waiter")
         waiter.send("read(allocate(40 * MIB), MIB)")
         said = []
-        wait_until(lambda: said.append(capfd.readouterr().err) or said[-1].endswith("\n"))
+        wait_until(lambda: said.append(new_errors()) or said[-1].endswith("\n"))
         assert "".join(said) == (
             "vmm run: waiter waits for 40 MiB on device 0, where 20 MiB is free; "
             "busy has 80 MiB, and is busy with a higher priority\n"

@@ -121,7 +121,7 @@ def test_a_wait_a_turn_and_a_sleep_are_counted_and_logged(tmp_path):
         assert values["vmm_given_bytes_total", "holder"] == by_kind["holder", "sleep"]["bytes"] > 0
 
 
-def test_the_log_can_be_rotated_and_its_loss_is_said_once(tmp_path, capfd):
+def test_the_log_can_be_rotated_and_its_loss_is_said_once(tmp_path, new_errors):
     (log := tmp_path / "logs" / "events").parent.mkdir()
     with Machine() as machine:
         client = machine.start("a", f"--log={log}")
@@ -140,7 +140,7 @@ def test_the_log_can_be_rotated_and_its_loss_is_said_once(tmp_path, capfd):
         log.unlink()
         log.parent.rmdir()
         machine.do("set", "a", "--priority=4", "--limit=1g")
-        assert capfd.readouterr().err.count(f'events are lost: cannot write to "{log}"') == 1
+        assert new_errors().count(f'events are lost: cannot write to "{log}"') == 1
 
 
 def test_the_log_can_go_to_standard_error_and_is_off_by_default():

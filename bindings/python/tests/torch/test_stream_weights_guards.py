@@ -132,16 +132,20 @@ def test_a_copy_that_passes_the_guards_fails_and_changes_nothing(write, budget):
     assert streamed.runs()
 
 
-@pytest.mark.stand_in  # On a GPU the kernel faults, at a moment that varies.
+@pytest.mark.stand_in
 def test_a_kernel_that_writes_to_a_weight_faults_and_the_layer_is_named():
     def negate(layer, *_):
         torch.ops.aten.neg_(layer.weight)
 
     streamed = Streamed()
     streamed.layers[1].register_forward_hook(negate)
-    with pytest.raises(vmm.Error, match="ILLEGAL_ADDRESS") as fault:
+    with pytest.raises(vmm.Error) as raised:
         streamed.runs()
-    assert '"layers.1" of tag "weights" has been written to' in str(fault.value.__context__)
+    # The end of the use fails too, if the kernel has run by then.
+    messages = f"{raised.value} {raised.value.__context__}"
+    assert '"layers.1" of tag "weights" has been written to' in messages
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        torch.cuda.synchronize()
 
 
 def test_a_weight_that_is_replaced_is_an_ordinary_tensor():
