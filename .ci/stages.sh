@@ -86,7 +86,7 @@ stage_test() {
   python3 benchmarks/test_compare.py
   # Without a device the GPU suite must show as skipped, and not as passed.
   CUDA_VISIBLE_DEVICES='' ctest --test-dir "$VMM_BUILD_DIR/test" -R cuda/all | grep '(Skipped)'
-  # Naming the backend has it built for CUDA too, before it finds that there is no device.
+  # With --full it is built for CUDA too, before it finds that there is no device.
   scripts/example -DCMAKE_COMPILE_WARNING_AS_ERROR=ON ${full:+-DVMM_BACKEND=cuda}
 }
 
