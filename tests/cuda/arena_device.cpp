@@ -44,6 +44,7 @@ TEST_CASE("others can take a GPU's paused memory and the resume waits for its re
 TEST_CASE("reserved addresses are too high to be taken for two small integers") {
   const RealRig rig;
   for (const std::size_t size : {2_MiB, 20_MiB, 1_GiB, 64_GiB, 4096_GiB}) {
+    CAPTURE(size);
     const Reservation first{rig.gpu, size};
     const Reservation second{rig.gpu, size};
     CHECK(std::min(detail::address_of(first.data()), detail::address_of(second.data())) >> 40U !=

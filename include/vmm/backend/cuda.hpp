@@ -127,6 +127,7 @@ struct Cuda {
   static CUmemLocation location_of(const Context& c);
   static CUmemLocation host_location_near(const Context& c);
   static Handle create_on_host(std::size_t size, CUmemAllocationProp properties);
+  static Handle rule_out_deep_sleep(Handle handle, Location location);
   static CUmemAllocationProp describe(const Context& c, MemoryProperties wanted);
 };
 

@@ -257,6 +257,11 @@ class Device {
           bytes);
   }
 
+  /// Frees the backups of memory that is awake, and host memory that is kept for a later offload.
+  void drop_cached_host_memory() const {
+    if (arena_ != nullptr) check(LIBVMM(vmm_drop_backups)(arena_, pausable_tags.data()));
+  }
+
   /// Packed backups take less host memory and are quicker to move by themselves. But kernels move
   /// them, and those of two processes do not run at the same time, as their copy engines do. Their
   /// size also changes with the data, so that host memory has to be pinned again. So a program that

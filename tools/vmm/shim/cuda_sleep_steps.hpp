@@ -130,11 +130,13 @@ class SleepSteps {
 
   /// After all memory has been released.
   void give_back_contexts() {
-    if (objects_.has_imported()) {
+    if (const char* obstacle = objects_.obstacle_to_restore()) {
       throw Failure{CUDA_ERROR_NOT_SUPPORTED,
-                    "it sleeps, but keeps its context: it has imported memory, and the driver "
-                    "cannot restore such a process"};
+                    std::string{"it sleeps, but keeps its context: it has "} + obstacle +
+                        ", and the driver cannot restore such a process"};
     }
+    // Host memory that is kept for a later offload would rule it out too.
+    for (const Device& device : devices_) device.drop_cached_host_memory();
     set_contexts_away(true);
     try {
       check(LIBVMM(vmm_deep_sleep_begin)());

@@ -194,6 +194,15 @@ def test_a_program_that_has_imported_memory_keeps_its_context():
         assert client(f"read({address}, 2 * MIB)") == [5]
 
 
+def test_a_program_with_a_handle_of_host_memory_keeps_its_context():
+    with Machine() as machine:
+        client = machine.start("a")
+        client("(on_host := get('cuMemCreate', 2 * MIB, (c_int * 8)(1, 0, 3, 0), 0))")
+        address = client("fill(map_anywhere(on_host, 2 * MIB), 2 * MIB, 5)")
+        assert "handle of host memory" in machine.vmm("sleep", "--deep", "a").stderr
+        assert client(f"read({address}, 2 * MIB)") == [5]
+
+
 def test_backups_beyond_the_host_cap_fail_the_sleep_or_go_to_disk(tmp_path):
     with Machine() as machine:
         capped = machine.start("capped", "--max-host=0")

@@ -238,6 +238,19 @@ def test_every_call_ends_a_deep_sleep(tmp_path):
         assert process_state() == RUNNING
 
 
+def test_a_process_that_has_offloaded_memory_keeps_its_context():
+    with vmm.torch.region("a"):
+        tensor = filled(32 * MIB, 1)
+    vmm.torch.offload("a")
+    with pytest.raises(vmm.Unavailable, match="has offloaded memory"):
+        vmm.torch.pause(deep=True)
+    vmm.torch.resume()
+    assert holds(tensor, 1)
+    vmm.torch.pause(deep=True)
+    vmm.torch.resume()
+    assert holds(tensor, 1)
+
+
 def test_a_process_that_has_mapped_shared_tensors_keeps_its_context():
     vmm.torch.arena().set_properties("shared", shareable=True)
     with vmm.torch.region("shared"):

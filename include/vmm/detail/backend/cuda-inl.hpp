@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cuda.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
@@ -154,8 +155,8 @@ VMM_CUDA_INLINE Cuda::Handle Cuda::create(const Context& c, std::size_t size,
 
 VMM_CUDA_INLINE void Cuda::release(const Context& /*unused*/, Handle handle) {
   const Awake awake;
-  detail::CudaDeepSleep::note_release(
-      handle);  // First, since the driver may use the value again at once.
+  // First, since the driver may use the value again at once.
+  detail::CudaUnrestorableHandles::get().remove(handle);
   api().check(api().release(handle), "cuMemRelease");
 }
 
@@ -172,13 +173,7 @@ VMM_CUDA_INLINE Cuda::Handle Cuda::import_handle(const Context& c, int fd, std::
   call(c, "cuMemImportFromShareableHandle", api().import_handle, &handle,
        reinterpret_cast<void*>(static_cast<std::intptr_t>(fd)),
        CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
-  try {
-    detail::CudaDeepSleep::note_import(handle);
-  } catch (...) {
-    api().release(handle);
-    throw;
-  }
-  return handle;
+  return rule_out_deep_sleep(handle, Location::device);
 }
 
 VMM_CUDA_INLINE std::byte* Cuda::reserve(const Context& /*unused*/, std::size_t size,
@@ -334,10 +329,15 @@ inline const detail::CudaDriver& Cuda::api() { return detail::CudaDriver::get();
 
 /// With no hint, the driver hands out addresses of only 34 bits. In a kernel's parameters those
 /// cannot be told from two small integers, so nobody could find out which memory a graph uses.
-/// With a hint just below the driver's own code it chooses high ones, even if that one is taken.
+/// So the hint is a range that the kernel has free, and those are high. The driver refuses some
+/// hints that are taken. Zero if there is no such range.
 inline CUdeviceptr Cuda::high_hint(std::size_t size) {
-  const std::size_t below = detail::excess(reinterpret_cast<std::size_t>(api().reserve), size);
-  return detail::round_down(below, 2_MiB);
+  const std::size_t padded = size + 4_MiB;
+  void* const range =
+      ::mmap(nullptr, padded, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (range == MAP_FAILED) return 0;
+  ::munmap(range, padded);
+  return detail::round_up(detail::address_of(range), 2_MiB);
 }
 
 template <class Function, class... Args>
@@ -408,7 +408,18 @@ inline Cuda::Handle Cuda::create_on_host(std::size_t size, CUmemAllocationProp p
     result = api().create(&handle, size, &properties, 0);
   }
   api().check(result, "cuMemCreate on the host", size, Resource::host);
+  return rule_out_deep_sleep(handle, Location::host);
+}
+
+/// For a new handle that is imported, or is on the host. A failure releases it.
+inline Cuda::Handle Cuda::rule_out_deep_sleep(Handle handle, Location location) try {
+  using Kind = detail::CudaUnrestorableHandles::Kind;
+  detail::CudaUnrestorableHandles::get().add(
+      handle, location == Location::host ? Kind::on_host : Kind::imported);
   return handle;
+} catch (...) {
+  api().release(handle);
+  throw;
 }
 
 inline CUmemAllocationProp Cuda::describe(const Context& c, MemoryProperties wanted) {

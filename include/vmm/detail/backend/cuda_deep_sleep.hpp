@@ -13,11 +13,11 @@
 #include <exception>
 #include <mutex>
 #include <new>
-#include <set>
 #include <thread>
 #include <utility>
 
 #include "vmm/detail/backend/cuda_checkpoint.hpp"
+#include "vmm/detail/backend/cuda_unrestorable_handles.hpp"
 #include "vmm/detail/base/process.hpp"
 #include "vmm/detail/os/library_faults.hpp"
 #include "vmm/error.hpp"
@@ -70,7 +70,7 @@ class CudaDeepSleep {
       while (counter.count != 0) std::this_thread::sleep_for(std::chrono::microseconds{100});
     }
     try {
-      refuse_with_imports();
+      CudaUnrestorableHandles::get().throw_if_any();
       LibraryFaults::catch_in(checkpoint.code_of_driver(), end_after_fault);
       checkpoint.take();
     } catch (...) {
@@ -90,24 +90,6 @@ class CudaDeepSleep {
       throw;
     }
     note_end();
-  }
-
-  // The driver takes a checkpoint of a process that has imported memory, and then cannot restore
-  // it. Call these two under an `Awake`.
-
-  static void note_import(CUmemGenericAllocationHandle handle) {
-    const std::lock_guard lock{imports().mutex};
-    imports().handles.insert(handle);
-    imports().any = true;
-  }
-
-  static void note_release(CUmemGenericAllocationHandle handle) noexcept {
-    if (!imports().any) return;
-    const std::lock_guard lock{imports().mutex};
-    if (const auto found = imports().handles.find(handle); found != imports().handles.end()) {
-      imports().handles.erase(found);
-    }
-    imports().any = !imports().handles.empty();
   }
 
   /// A forked child is not.
@@ -145,25 +127,6 @@ class CudaDeepSleep {
    private:
     const std::lock_guard<std::mutex> lock_{mutex};
   };
-
-  struct Imports {
-    std::mutex mutex;
-    std::multiset<CUmemGenericAllocationHandle> handles;
-    std::atomic<bool> any{false};
-  };
-
-  /// It is never destroyed, since owners still release their handles at exit.
-  static Imports& imports() noexcept {
-    alignas(Imports) static std::array<std::byte, sizeof(Imports)> storage;
-    static auto* const imports = new (storage.data()) Imports;
-    return *imports;
-  }
-
-  static void refuse_with_imports() {
-    if (!imports().any) return;
-    fail(Cause::unavailable,
-         "the driver cannot restore a process that has imported memory: unmap the imports first");
-  }
 
   static std::atomic<int>& own_counter() noexcept {
     thread_local std::atomic<int>* own = nullptr;

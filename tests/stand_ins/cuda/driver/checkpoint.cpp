@@ -55,7 +55,7 @@ CUresult cuCheckpointProcessRestore(int process, CUcheckpointRestoreArgs* /*argu
   count_call();
   const DriverLock lock{immortal<std::mutex>()};
   if (has_restore_failed) return CUDA_ERROR_OPERATING_SYSTEM;
-  if (PhysicalMemory::is_any_imported()) return CUDA_ERROR_NOT_SUPPORTED;  // As on a GPU.
+  if (PhysicalMemory::is_any_unrestorable()) return CUDA_ERROR_NOT_SUPPORTED;  // As on a GPU.
   const bool is_restorable =
       process == ::getpid() && process_state() == CU_PROCESS_STATE_CHECKPOINTED;
   has_restore_failed = is_restorable && !capacity().take_back();

@@ -75,10 +75,9 @@ PhysicalMemory::PhysicalMemory(int device, detail::FileDescriptor file, off_t of
                                MemoryProperties properties)
     : device_(device),
       properties_(properties),
-      is_imported_(true),
       own_file_(std::move(file)),
       pages_{own_file_.get(), offset, size} {
-  ++imports;
+  mark_unrestorable();
 }
 
 std::shared_ptr<PhysicalMemory> PhysicalMemory::import(int fd) {
@@ -107,7 +106,7 @@ void PhysicalMemory::take_capacity() {
 }
 
 PhysicalMemory::~PhysicalMemory() {
-  if (is_imported_) --imports;
+  if (is_unrestorable_) --unrestorable;
   if (counted_ != 0) capacity().give_back(device_, counted_);
   if (pages_.fd == own_file_.get()) return;
   ::fallocate(pages_.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, pages_.offset, pages_.size);

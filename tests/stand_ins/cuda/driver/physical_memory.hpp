@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <utility>
 
 #include "stand_ins/cuda/driver/call.hpp"
 #include "vmm/detail/backend/host_memory.hpp"
@@ -39,8 +40,10 @@ class PhysicalMemory {
   /// The memory that `fd` is a descriptor of. It cannot be exported again.
   static std::shared_ptr<PhysicalMemory> import(int fd);
 
-  /// Whether any memory of another owner exists.
-  [[nodiscard]] static bool is_any_imported() { return imports != 0; }
+  /// Whether memory exists that a checkpoint cannot restore: another owner's, or a handle on the
+  /// host.
+  [[nodiscard]] static bool is_any_unrestorable() { return unrestorable != 0; }
+  void mark_unrestorable() { unrestorable += std::exchange(is_unrestorable_, true) ? 0 : 1; }
 
   [[nodiscard]] unsigned long long id() const { return id_; }
   [[nodiscard]] int device() const { return device_; }
@@ -51,7 +54,7 @@ class PhysicalMemory {
   unsigned char compression = CU_MEM_ALLOCATION_COMP_NONE;  ///< Only to be reported.
 
  private:
-  static inline std::size_t imports = 0;
+  static inline std::size_t unrestorable = 0;
 
   void take_capacity();
 
@@ -59,7 +62,7 @@ class PhysicalMemory {
   int device_;
   MemoryProperties properties_;
   std::size_t counted_ = 0;
-  bool is_imported_ = false;
+  bool is_unrestorable_ = false;
   detail::FileDescriptor own_file_;
   detail::HostMemory::Handle pages_;
 };

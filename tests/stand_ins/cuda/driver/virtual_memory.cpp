@@ -90,6 +90,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t size,
     if (wanted.shareable) require_descriptor_type(properties->requestedHandleTypes);
     if (device != on_host && size > capacity().free_bytes(device)) release_unused_memory();
     *handle = add_handle(std::make_shared<PhysicalMemory>(device, size, wanted));
+    if (device == on_host) memory_of(*handle)->mark_unrestorable();
     memory_of(*handle)->compression = properties->allocFlags.compressionType;
   });
 }

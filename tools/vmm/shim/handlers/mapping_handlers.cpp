@@ -27,9 +27,13 @@ CUresult create_handle(Program& program, const DriverCall& call) {
   auto* const handle = call.get<Handle*>(0);
   const auto size = call.get<std::size_t>(1);
   const auto* properties = call.get<const CUmemAllocationProp*>(2);
+  if (properties != nullptr && properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE) {
+    call.pass_on();
+    program.objects.note_host_handle();
+    return CUDA_SUCCESS;
+  }
   if (handle == nullptr || size == 0 || properties == nullptr || call.get<Word>(3) != 0 ||
-      properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE || properties->location.id < 0 ||
-      properties->location.id >= program.objects.device_count()) {
+      properties->location.id < 0 || properties->location.id >= program.objects.device_count()) {
     return call.forward();
   }
   Device& device = program.device(properties->location.id);

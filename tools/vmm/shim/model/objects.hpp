@@ -34,9 +34,9 @@ class Objects {
   /// Waiting for the device would cancel a capture.
   [[nodiscard]] bool has_capture() const noexcept { return captures.any(); }
 
-  /// The driver cannot restore the contexts of a process that has imported memory. libvmm checks
-  /// the memory of `imports` itself.
-  [[nodiscard]] bool has_imported() const noexcept { return has_imported_; }
+  /// What the program has done after which the driver cannot restore its contexts, or null. libvmm
+  /// checks its own memory, which includes that of `imports`.
+  [[nodiscard]] const char* obstacle_to_restore() const noexcept { return obstacle_to_restore_; }
 
   /// Every context that can have work. None may end while the result is in use.
   [[nodiscard]] std::vector<CUcontext> live_contexts() const {
@@ -111,7 +111,8 @@ class Objects {
 
   [[nodiscard]] int device_count() const noexcept { return static_cast<int>(devices_.size()); }
 
-  void note_import() noexcept { has_imported_ = true; }
+  void note_import() noexcept { obstacle_to_restore_ = "imported memory"; }
+  void note_host_handle() noexcept { obstacle_to_restore_ = "created a handle of host memory"; }
 
   /// For work that a graphics API will run, at a time that no call of CUDA shows.
   void note_unseen_work() noexcept { has_unseen_work_ = true; }
@@ -243,7 +244,7 @@ class Objects {
   }
 
   std::deque<Device>& devices_;
-  std::atomic<bool> has_imported_ = false;
+  std::atomic<const char*> obstacle_to_restore_ = nullptr;
   std::atomic<bool> has_unseen_work_ = false;
 };
 
