@@ -175,14 +175,28 @@ def test_busy_threads_notice_nothing_of_moves_and_sleeps(machine):
 
 
 @pytest.mark.parametrize("allocator", ["allocate", "allocate_mapped"])
-@pytest.mark.parametrize("depth", [[], ["--deep"]], ids=["sleep", "deep"])
-def test_a_sleep_leaves_it_on_the_host(machine, allocator, depth):
+@pytest.mark.parametrize("is_deep", [False, True], ids=["sleep", "deep"])
+def test_a_sleep_leaves_it_on_the_host(machine, allocator, is_deep):
     client = start_with_cache(machine, allocator=allocator)
     client("write(cache, 7, 12 * UNIT)")
-    machine.do("sleep", *depth, "a")
+    if is_deep:
+        assert "has offloaded memory" in machine.vmm("sleep", "--deep", "a").stderr
+    else:
+        machine.do("sleep", "a")
+    assert machine.state("a") == "asleep"
     assert units(machine, "resident", "paused", "offloaded") == [0, 8, 4]
     assert client("values(cache, 12)") == [7] * 12
     assert units(machine, "resident", "paused", "offloaded") == [8, 0, 4]
+
+
+def test_a_deep_sleep_works_once_all_has_come_back_to_the_device(machine):
+    client = start(machine)
+    client("(first := allocate(8 * UNIT, 0)), (second := allocate(4 * UNIT, 3)), synchronize()")
+    machine.do("sleep", "a")
+    client("call('cuMemFree_v2', first), write(second, 3)")
+    wait_until(lambda: client("values(second, 1)") and units(machine, "offloaded") == [0])
+    machine.do("sleep", "--deep", "a")
+    assert client("values(second, 4)") == [3] * 4
 
 
 def test_it_can_be_freed_in_a_sleep(machine):
@@ -260,8 +274,16 @@ def test_it_counts_against_the_host_cap(machine, tmp_path):
     assert host + offloaded <= 8
     assert disk >= 4
     assert client("checksum(cache, 12 * UNIT)") == written
-    # The backups that it has kept since the wake give way.
-    assert client("values(allocate(4 * UNIT, 2), 4)") == [2] * 4
+
+
+@pytest.mark.parametrize("allocator", ["allocate", "allocate_mapped"])
+def test_backups_that_were_kept_after_a_wake_give_way_to_it(machine, allocator):
+    client = start_with_cache(machine, f"--max-host={13 * UNIT}")
+    written = client("scramble(cache, 12 * UNIT)")
+    machine.do("sleep", "a")
+    assert client("checksum(cache, 12 * UNIT)") == written
+    assert units(machine, "host")[0] >= 8
+    assert client(f"values({allocator}(4 * UNIT, 2), 4)") == [2] * 4
 
 
 @pytest.mark.parametrize(

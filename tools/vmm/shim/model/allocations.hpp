@@ -275,8 +275,10 @@ class Allocations {
     options.struct_size = sizeof options;
     options.offloaded_bytes = charge.offloaded_bytes();
     options.chunk_size = device.movable_chunk_size();
-    check_offloading(LIBVMM(vmm_allocate_with)(device.arena(), size, pausable_tag, &options, &data),
-                     device, charge.bytes());
+    const auto allocate = [&] {
+      return LIBVMM(vmm_allocate_with)(device.arena(), size, pausable_tag, &options, &data);
+    };
+    check_offloading(with_host_room(device, allocate), device, charge.bytes());
     return data;
   }
 

@@ -205,7 +205,8 @@ class Chunk {
     if (charge_.offloaded_bytes() == 0) {
       check(LIBVMM(vmm_growable_commit)(made, 0, size()), device().ordinal(), size());
     } else {
-      check_offloading(LIBVMM(vmm_growable_commit_offloaded)(made, 0, size()), device(), 0);
+      const auto commit = [&] { return LIBVMM(vmm_growable_commit_offloaded)(made, 0, size()); };
+      check_offloading(with_host_room(device(), commit), device(), 0);
     }
     return buffer;
   }

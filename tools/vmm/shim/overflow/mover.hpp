@@ -160,7 +160,8 @@ class Mover {
     // Any mapping but the arena's would go on showing the old memory.
     if (chunk.mapper != nullptr) chunk.mapper->take_mappings_away(objects_.device_count());
     const vmm_range range{pointer_to(chunk.range.start), chunk.range.size};
-    check(move_ranges(chunk.charge->device().arena(), &range, 1, nullptr));
+    const Device& device = chunk.charge->device();
+    check(with_host_room(device, [&] { return move_ranges(device.arena(), &range, 1, nullptr); }));
   }
 
   Gate& gate_;
