@@ -8,6 +8,7 @@
 
 #include "support/errors.hpp"
 #include "vmm/detail/streaming/planner.hpp"
+#include "vmm/detail/streaming/use_sequence.hpp"
 
 namespace vmm::detail {
 namespace {
@@ -53,6 +54,19 @@ TEST_CASE("a layer that is much larger than the others stays resident, for a sma
   model.layers[20] = bf16_layer(4_GiB, 0.01);
   CHECK(choose_plan(model, {22_GiB}).places[20] == LayerPlace::resident);
   CHECK(choose_plan(model, {least_device_bytes(model)}).places[20] == LayerPlace::host);
+}
+
+TEST_CASE("layers of two sizes keep the link busy through the whole pass") {
+  ModelFacts model{std::vector(19, bf16_layer(648_MiB, 0.0033)), 4_MiB, {45e9, 1.2e12, 5e9}};
+  model.layers.resize(57, bf16_layer(270_MiB, 0.0029));
+  const StreamingPlan plan = choose_plan(model, {(19 * 648_MiB + 38 * 270_MiB) / 3});
+  const double copying = static_cast<double>(copied_bytes(model, plan)) / model.speeds.link;
+  CHECK(pass_seconds(model, plan) < 1.1 * copying);
+}
+
+TEST_CASE("a layer's time includes its launches only if the device falls behind them") {
+  CHECK(work_seconds(0.003, 0.0015) == 0.003);
+  CHECK(work_seconds(0.001, 0.00002) < 0.0001);
 }
 
 TEST_CASE("files take only the layers that host memory has no room for") {

@@ -130,9 +130,14 @@ class Comparison:
     def _time(
         self, mode: str, resident: Workload, streamed: Workload, ratio: float, target: float | None
     ) -> float:
-        pairs = [(resident.sample(), streamed.sample()) for _ in range(self.settings.repeats)]
-        baseline = statistics.median(each.step_seconds for each, _ in pairs)
-        seconds = statistics.median(each.step_seconds for _, each in pairs)
+        # A GPU at its power limit changes its clock in cycles of about a second. Strict turns would
+        # give one model the fast part of each, so each runs twice in a row.
+        rounds = [
+            [each.sample() for each in (resident, streamed, streamed, resident)]
+            for _ in range(self.settings.repeats)
+        ]
+        baseline = statistics.mean(each[i].step_seconds for each in rounds for i in (0, 3))
+        seconds = statistics.mean(each[i].step_seconds for each in rounds for i in (1, 2))
         copying = copy_seconds(self.weights.stats().copied_bytes)
         print(
             f"  {mode}, ms: streamed {seconds * 1e3:.1f}, resident {baseline * 1e3:.1f}, "
@@ -148,7 +153,7 @@ class Comparison:
             seconds / max(baseline, copying),
             at_most=target if ratio == LARGE_TARGET_RATIO else None,
         )
-        outputs = [sample.output for pair in pairs for sample in pair]
+        outputs = [sample.output for samples in rounds for sample in samples]
         self.results.check_bits(f"{self.name}, {mode}, at {ratio}", outputs[1:], outputs[0])
         if self.settings.prints_profiles:
             print_profile("the streamed model", streamed)

@@ -4,8 +4,8 @@
 //
 // Unpacking costs the device time, and saves less than a third of a bf16 layer. A layer in host
 // memory saves all of it, and costs no more time as long as its copy hides behind the work on other
-// layers. So the planner tries each number of layers off the device, spread evenly over the pass,
-// packs as many of the others as the budget then needs, and compares the times.
+// layers. So the planner tries each number of layers off the device, spread over the time of a
+// pass, packs as many of the others as the budget then needs, and compares the times.
 
 #include <algorithm>
 #include <cstddef>
@@ -89,12 +89,44 @@ inline std::vector<std::size_t> in_packing_order(const ModelFacts& model,
   return layers;
 }
 
-/// Puts `count` of `layers` in host memory, and leaves those in their files that it cannot take.
+/// The part of a layer's image that copies at `rate` bytes a second move during its use.
+inline double bytes_during_use(const ModelFacts& model, std::size_t index, double rate) {
+  const LayerFacts& layer = model.layers[index];
+  const double seconds = layer.seconds + static_cast<double>(layer.size) / model.speeds.unpack;
+  return std::min(static_cast<double>(layer.image_size), rate * seconds);
+}
+
+/// The steady rate at which `part` of the images of `layers` is copied during their uses.
+inline double rate_to_copy(const ModelFacts& model, std::span<const std::size_t> layers,
+                           double part) {
+  const auto bytes_at = [&](double rate) {
+    double bytes = 0;
+    for (const std::size_t i : layers) bytes += bytes_during_use(model, i, rate);
+    return bytes;
+  };
+  double too_low = 0;
+  double enough = 1e18;
+  const double wanted = part * bytes_at(enough);
+  for (int step = 0; step < 64; ++step) {
+    const double middle = (too_low + enough) / 2;
+    (bytes_at(middle) < wanted ? too_low : enough) = middle;
+  }
+  return enough;
+}
+
+/// Puts about `part` of the bytes of `layers` in host memory, and leaves those in their files that
+/// it cannot take. They are spread by time, so that the link is as busy in one stretch of the pass
+/// as in another.
 inline void move_off_device(const ModelFacts& model, std::span<const std::size_t> layers,
-                            std::size_t count, std::size_t host_bytes, StreamingPlan& plan) {
+                            double part, std::size_t host_bytes, StreamingPlan& plan) {
+  const double rate = rate_to_copy(model, layers, part);
   std::size_t taken = 0;
-  for (std::size_t n = 0; n < count; ++n) {
-    const std::size_t i = layers[(2 * n + 1) * layers.size() / (2 * count)];
+  double due = 0;
+  for (const std::size_t i : layers) {
+    const auto size = static_cast<double>(model.layers[i].image_size);
+    due += bytes_during_use(model, i, rate);
+    if (due < size / 2 && part < 1) continue;
+    due -= size;
     plan.places[i] = LayerPlace::host;
     taken += model.layers[i].host_bytes;
   }
@@ -133,7 +165,8 @@ void for_each_candidate(const ModelFacts& model, StreamingBudget budget, Visit v
     const std::size_t counts = std::min(layers.size(), most_counts);
     for (std::size_t n = 0; n <= counts; ++n) {
       StreamingPlan spread = all_resident(model);
-      move_off_device(model, layers, n * layers.size() / counts, budget.host_bytes, spread);
+      const double part = static_cast<double>(n) / static_cast<double>(counts);
+      move_off_device(model, layers, part, budget.host_bytes, spread);
       const auto in_host = std::ranges::count(spread.places, LayerPlace::host);
       const auto buffers = std::min(static_cast<std::size_t>(in_host), most_prefetch_buffers);
       for (; spread.prefetch_buffers <= buffers; ++spread.prefetch_buffers) {

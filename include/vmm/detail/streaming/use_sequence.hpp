@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -23,7 +24,15 @@ struct UseRecord {
   bool is_captured = false;
   bool has_slot = false;
   bool has_prefetches = false;
+  std::chrono::steady_clock::time_point began = {};  ///< If it is timed: when its slot was filled.
 };
+
+/// The time of the work on a layer, from the whole time of a use and the part of that which the
+/// device took after the last launch. A device that keeps up with the launches spends most of a use
+/// waiting for them. That is not work: a graph saves it, and the device can unpack meanwhile.
+inline double work_seconds(double whole, double after_last_launch) noexcept {
+  return std::min(whole, 4 * after_last_launch);
+}
 
 /// Says which use has which slot, and orders the uses' work across streams:
 ///
@@ -81,7 +90,10 @@ class UseSequence {
       if (use.has_slot && !use.is_captured) restore_order(lock);
       if (use.has_slot) wait_for_earlier_uses(use);
       if (layer) queue_work(use, *layer, lock);
-      if (is_timed(use)) static_cast<void>(wait_for(stream, lock));
+      if (is_timed(use)) {
+        static_cast<void>(wait_for(stream, lock));
+        use.began = std::chrono::steady_clock::now();
+      }
     } catch (...) {
       device_.quietly([&] { join(use); });
       release(use);
@@ -95,10 +107,10 @@ class UseSequence {
     release(use);
     join(use);
     if (!is_timed(use)) return;
-    // Only what the device still had to do counts. While it waits for the host, it can unpack.
-    const double seconds = wait_for(use.stream, lock);
+    const double after_last_launch = wait_for(use.stream, lock);
+    const std::chrono::duration<double> whole = std::chrono::steady_clock::now() - use.began;
     if (!times_ || !use.layer) return;
-    (*times_)[*use.layer].seconds += seconds;
+    (*times_)[*use.layer].seconds += work_seconds(whole.count(), after_last_launch);
     ++(*times_)[*use.layer].uses;
   }
 
