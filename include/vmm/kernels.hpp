@@ -11,6 +11,9 @@ struct DigestKey;
 struct Frame;
 struct LayerUnpacking;
 
+/// Where the packed bytes of some frames are.
+enum class PackedOn { host, device };
+
 /// Each is called with the device current, and throws `vmm::Error` if the launch fails. Frames lie
 /// in registered host memory, and `stream` is the backend's native handle.
 struct KernelTable {
@@ -21,9 +24,9 @@ struct KernelTable {
   /// Sets `packed_size` and `pattern`.
   void (*measure)(Frame*, std::size_t count, void* stream) = nullptr;
   /// Writes the `packed_size` bytes at `packed`, or reports `coding_failed`.
-  void (*pack)(Frame*, std::size_t count, void* stream) = nullptr;
+  void (*pack)(Frame*, std::size_t count, PackedOn, void* stream) = nullptr;
   /// Writes the `size` bytes at `data`, or reports `coding_failed`.
-  void (*unpack)(Frame*, std::size_t count, void* stream) = nullptr;
+  void (*unpack)(Frame*, std::size_t count, PackedOn, void* stream) = nullptr;
   /// Writes a streamed layer, as fast as the whole device can. The job is copied before the call
   /// returns, and its frames lie in device memory.
   void (*unpack_layer)(const LayerUnpacking&, void* stream) = nullptr;

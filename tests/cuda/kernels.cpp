@@ -182,7 +182,7 @@ TEST_CASE("the pack kernel writes the CPU's bytes and no others", "[kernels]") {
   require_device();
   Rig rig{assortment(3)};
   rig.erase_packed();
-  backend_kernels().pack(rig.frames(), rig.count(), nullptr);
+  backend_kernels().pack(rig.frames(), rig.count(), detail::PackedOn::host, nullptr);
   wait_for_kernels();
   rig.check_packed();
 }
@@ -191,7 +191,7 @@ TEST_CASE("the unpack kernel restores what the CPU packed, and writes nothing el
   require_device();
   Rig rig{assortment(4)};
   rig.erase_data();
-  backend_kernels().unpack(rig.frames(), rig.count(), nullptr);
+  backend_kernels().unpack(rig.frames(), rig.count(), detail::PackedOn::host, nullptr);
   wait_for_kernels();
   rig.check_data();
 }
@@ -203,7 +203,7 @@ TEST_CASE("the pack kernel stays inside a packed size that is too small", "[kern
   Frame& frame = *rig.frames();
   const std::span<const std::byte> room{frame.packed, frame.packed_size};
   frame.packed_size -= 64;
-  backend_kernels().pack(&frame, 1, nullptr);
+  backend_kernels().pack(&frame, 1, detail::PackedOn::host, nullptr);
   wait_for_kernels();
   CHECK(std::count(room.end() - 64, room.end(), Rig::guard) == 64);
   CHECK(frame.packed_size == detail::coding_failed);
@@ -220,7 +220,7 @@ TEST_CASE("the unpack kernel leaves a malformed frame alone", "[kernels]") {
   SECTION("too many quotients") {
     std::memset(frame.packed + directory_bytes, 0xff, frame.packed_size - directory_bytes);
   }
-  backend_kernels().unpack(&frame, 1, nullptr);
+  backend_kernels().unpack(&frame, 1, detail::PackedOn::host, nullptr);
   wait_for_kernels();
   CHECK(rig.data_is_erased());
   CHECK(frame.packed_size == detail::coding_failed);
@@ -234,7 +234,7 @@ TEST_CASE("kernels leave the caller's last error alone, and accept no frames", "
   REQUIRE(callers != cudaSuccess);
   kernels.load();
   kernels.measure(rig.frames(), rig.count(), nullptr);
-  kernels.pack(nullptr, 0, nullptr);
+  kernels.pack(nullptr, 0, detail::PackedOn::host, nullptr);
   CHECK(cudaGetLastError() == callers);
   wait_for_kernels();
 }

@@ -20,9 +20,10 @@ std::atomic<bool> disturbs_next_launch = false;
 /// The usual kernels, but zeros are written to a frame after it was measured.
 Kernels with_late_write() {
   Kernels kernels = detail::host_kernels();
-  kernels.pack = [](detail::Frame* frames, std::size_t count, void* stream) {
+  kernels.pack = [](detail::Frame* frames, std::size_t count, detail::PackedOn where,
+                    void* stream) {
     if (disturbs_next_launch.exchange(false)) std::memset(frames->data, 0, late_write_bytes);
-    detail::host_kernels().pack(frames, count, stream);
+    detail::host_kernels().pack(frames, count, where, stream);
   };
   return kernels;
 }
@@ -30,9 +31,10 @@ Kernels with_late_write() {
 /// The usual kernels, but a frame's packed bytes seem to have been cut short.
 Kernels with_truncated_frame() {
   Kernels kernels = detail::host_kernels();
-  kernels.unpack = [](detail::Frame* frames, std::size_t count, void* stream) {
+  kernels.unpack = [](detail::Frame* frames, std::size_t count, detail::PackedOn where,
+                      void* stream) {
     if (disturbs_next_launch.exchange(false)) frames[count - 1].packed_size -= 16;
-    detail::host_kernels().unpack(frames, count, stream);
+    detail::host_kernels().unpack(frames, count, where, stream);
   };
   return kernels;
 }

@@ -18,9 +18,10 @@ namespace {
 /// The usual kernels, but each piece is unpacked late.
 Kernels slow_to_unpack() {
   Kernels kernels = detail::host_kernels();
-  kernels.unpack = [](detail::Frame* frames, std::size_t count, void* stream) {
+  kernels.unpack = [](detail::Frame* frames, std::size_t count, detail::PackedOn where,
+                      void* stream) {
     delay(static_cast<NativeStream>(stream), std::chrono::milliseconds{20});
-    detail::host_kernels().unpack(frames, count, stream);
+    detail::host_kernels().unpack(frames, count, where, stream);
   };
   return kernels;
 }

@@ -17,9 +17,11 @@ namespace detail::coding::gpu {
 /// starts before their last block has. This many frames keep a launch to about a millisecond.
 inline constexpr std::uint32_t most_frames_scanned = 4096;
 
-/// Packing and unpacking are bound by the link, and two launches of this many blocks fill PCIe 5.
-/// More only slow down the caller's own kernels.
-inline constexpr std::uint32_t link_bound_blocks = 32;
+/// Kernels that pack to the host or unpack from it are bound by the link. Two launches of 32 blocks
+/// fill PCIe 5, and more only slow down the caller's own kernels.
+inline std::uint32_t most_coding_blocks(PackedOn where) {
+  return where == PackedOn::host ? 32 : most_frames_scanned;
+}
 
 inline Launch over_frames(const char* operation, std::size_t count, std::uint32_t most_blocks,
                           void* stream) {
@@ -47,6 +49,7 @@ void scan_frames(Kernel kernel, const char* operation, void* stream, Frame* fram
   using namespace detail::coding::gpu;
   using detail::DigestKey;
   using detail::Frame;
+  using detail::PackedOn;
 
   Kernels kernels;
   kernels.load = [] {
@@ -62,11 +65,13 @@ void scan_frames(Kernel kernel, const char* operation, void* stream, Frame* fram
   kernels.measure = [](Frame* frames, std::size_t count, void* stream) {
     scan_frames(measure_kernel, "measure", stream, frames, count);
   };
-  kernels.pack = [](Frame* frames, std::size_t count, void* stream) {
-    launch(pack_kernel, over_frames("pack", count, link_bound_blocks, stream), frames, count);
+  kernels.pack = [](Frame* frames, std::size_t count, PackedOn where, void* stream) {
+    launch(pack_kernel, over_frames("pack", count, most_coding_blocks(where), stream), frames,
+           count);
   };
-  kernels.unpack = [](Frame* frames, std::size_t count, void* stream) {
-    launch(unpack_kernel, over_frames("unpack", count, link_bound_blocks, stream), frames, count);
+  kernels.unpack = [](Frame* frames, std::size_t count, PackedOn where, void* stream) {
+    launch(unpack_kernel, over_frames("unpack", count, most_coding_blocks(where), stream), frames,
+           count);
   };
   kernels.unpack_layer = [](const detail::LayerUnpacking& job, void* stream) {
     launch(unpack_layer_kernel, over_frames("unpack a layer", job.count, ~0U, stream), job);

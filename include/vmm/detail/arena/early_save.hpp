@@ -41,7 +41,7 @@ inline Report save_early(ArenaState& arena, const Tags& names, const PauseOption
     if (what == EarlySave::storage) {
       saver.prepare();
     } else {
-      saver.scan(Saver::Order::pinned_first);
+      saver.scan(Saver::Order::pinned_first, arena.allocator()->margin());
       saver.start();
       saver.finish();
       saver.digest_stored_bytes();

@@ -23,7 +23,7 @@ class PauseSaver {
     attempt([&] {
       saver_.emplace(arena_.backup_context(), reporter_, make_room());
       plan_.add_to(*saver_, SavePlan::DeviceIs::idle);
-      saver_->scan(order);
+      saver_->scan(order, arena_.allocator()->margin());
     });
   }
   void start() {

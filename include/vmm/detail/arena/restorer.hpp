@@ -55,6 +55,11 @@ class Restorer {
 
   [[nodiscard]] std::size_t windows() const noexcept { return order_.size(); }
 
+  void try_to_get_device_buffers(std::size_t keep_free) {
+    const auto timer = reporter_.mapping();
+    loader_.try_to_get_device_buffers(keep_free);
+  }
+
   /// From now on, what does not fit is offloaded in the tags that allow it.
   void allow_overflow() noexcept { allows_overflow_ = true; }
 

@@ -70,6 +70,7 @@ class ResumeSteps {
       const auto timer = reporter_.mapping();
       lock_.check_room_to_restore(must_fit);
     }
+    try_to_get_device_buffers();
     restorer_->allow_overflow();
     restorer_->start_all(must_fit.size() == tags_.size() ? map_empty : Restorer::MapEmpty::first);
     report_restored_bytes();
@@ -79,6 +80,7 @@ class ResumeSteps {
   /// `make_room`, until that returns false. Only then does a tag overflow.
   template <class MakeRoom>
   void start_loading_in_turn(MakeRoom make_room) {
+    try_to_get_device_buffers();
     bool can_make_room = true;
     for (std::size_t window = 0; window < restorer_->windows();) {
       try {
@@ -137,6 +139,12 @@ class ResumeSteps {
     }
     tag.backups().for_each_segment(
         [&](SegmentBackup& segment) { tag.memory.reapply_access(segment.region); });
+  }
+
+  /// Before any memory is mapped. They never take room that the tags need.
+  void try_to_get_device_buffers() {
+    const std::size_t margin = std::min(arena_.allocator()->margin(), largest_size);
+    restorer_->try_to_get_device_buffers(evicted_bytes_ + margin);
   }
 
   static bool may_overflow(const ArenaTag& tag) noexcept { return tag.options->overflow; }

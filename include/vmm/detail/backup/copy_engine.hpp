@@ -11,6 +11,7 @@
 
 #include "vmm/detail/backup/backup_block.hpp"
 #include "vmm/detail/backup/backup_context.hpp"
+#include "vmm/detail/backup/device_buffers.hpp"
 #include "vmm/detail/backup/file_backup.hpp"
 
 namespace vmm::detail {
@@ -77,6 +78,16 @@ class CopyEngine {
     }
   }
 
+  /// For a transfer of `blocks` encoded blocks, each of up to `size` bytes: gets `DeviceBuffers` if
+  /// they pay and there is room.
+  void try_to_get_device_buffers(std::size_t blocks, std::size_t size, std::size_t keep_free) {
+    constexpr std::size_t fewest_blocks = 8;
+    if (blocks >= fewest_blocks)
+      device_buffers_ = DeviceBuffers::if_room(device(), size, keep_free);
+  }
+  /// Once all that was queued has ended.
+  void free_device_buffers() noexcept { device_buffers_.reset(); }
+
   /// With at least that many bytes and events.
   [[nodiscard]] CopyStreams::FileStaging& file_staging(std::size_t size, std::size_t events) {
     CopyStreams::FileStaging& staging = streams_->file_staging;
@@ -114,8 +125,8 @@ class CopyEngine {
     queue_and_record(done, queue);
   }
 
-  /// The same for the blocks of one window. Kernels change streams each time and do not wait, so
-  /// that the link does not idle between them.
+  /// The same for the blocks of one window. Encoded blocks change streams each time and do not
+  /// wait, so that the link does not idle during a kernel or between two.
   template <class Queue>
   void queue_blocks(std::span<const CopyJob> jobs, AnyEvent& done, Queue queue) {
     if (!jobs.front().block->is_plain()) {
@@ -164,11 +175,10 @@ class CopyEngine {
     return failed;
   }
 
-  /// `stored` is where the block's encoded bytes are, if the kernel needs them.
-  void fill_rows(const CopyJob& job, const PinnedBuffer* stored = nullptr) const {
-    std::byte* extent = stored != nullptr ? stored->device_data() : nullptr;
+  /// `encoded` is where kernels find the block's encoded bytes, if they need them.
+  void fill_rows(const CopyJob& job, std::byte* encoded = nullptr) const {
     for_each_row(job, [&](const FrameRecord& record, Frame& frame) {
-      frame = record.to_frame(job.base + record.offset, extent);
+      frame = record.to_frame(job.base + record.offset, encoded);
     });
   }
 
@@ -191,19 +201,15 @@ class CopyEngine {
     launch(codec_of(codec).measure, rows, stream);
   }
 
-  /// `kernel` is one of a `Codec`'s launches.
-  template <class Kernel>
-  void launch(Kernel kernel, Range rows, const AnyStream& stream) const {
+  void launch(Codec::Launch kernel, Range rows, const AnyStream& stream,
+              PackedOn where = PackedOn::host) const {
     const AnyBackend::Scope scope{context_.device().context()};
-    kernel(context_.kernels(), rows_on_device(rows), rows.size(), stream.native());
+    kernel(context_.kernels(), rows_on_device(rows), rows.size(), where, stream.native());
   }
 
   /// Copies the frames that need it into `to`.
   void save(const CopyJob& job, const PinnedBuffer& to, const AnyStream& stream) const {
-    if (!job.block->is_plain()) {
-      fill_rows(job, &to);
-      return launch(codec_of(job.block->codec()).encode, job.rows, stream);
-    }
+    if (!job.block->is_plain()) return encode(job, to, stream);
     const auto needs_copy = [](const FrameRecord& record) { return record.needs_copy; };
     for_each_run(job.block->frames(), needs_copy, [&](const FrameRecord& first, std::size_t size) {
       stream.copy(to.data() + first.stored_offset, job.base + first.offset, size);
@@ -212,11 +218,8 @@ class CopyEngine {
 
   /// Copies the live frames from `from`, which is null if nothing is stored. It fills the rows.
   void load(const CopyJob& job, const PinnedBuffer* from, const AnyStream& stream) const {
-    if (!job.rows.empty()) fill_rows(job, job.block->is_plain() ? nullptr : from);
-    if (!job.block->is_plain()) {
-      if (!job.rows.empty()) launch(codec_of(job.block->codec()).decode, job.rows, stream);
-      return;
-    }
+    if (!job.block->is_plain()) return decode(job, from, stream);
+    if (!job.rows.empty()) fill_rows(job);
     const auto is_live = [](const FrameRecord& record) { return record.is_live(); };
     for_each_run(job.frames(), is_live, [&](const FrameRecord& first, std::size_t size) {
       stream.copy(job.base + first.offset, from->data() + first.stored_offset, size);
@@ -224,6 +227,50 @@ class CopyEngine {
   }
 
  private:
+  /// Each main stream has one, so its own order keeps the uses apart. Null for any other stream.
+  [[nodiscard]] std::byte* device_buffer_of(const AnyStream& stream) const noexcept {
+    for (std::size_t i = 0; device_buffers_ && i < streams_->main.size(); ++i) {
+      if (&stream == &main_stream(i)) return device_buffers_->data(i);
+    }
+    return nullptr;
+  }
+
+  void encode(const CopyJob& job, const PinnedBuffer& to, const AnyStream& stream) const {
+    const Codec::Launch kernel = codec_of(job.block->codec()).encode;
+    std::byte* const buffer = device_buffer_of(stream);
+    if (buffer == nullptr) {
+      fill_rows(job, to.device_data());
+      return launch(kernel, job.rows, stream);
+    }
+    fill_rows(job, buffer);
+    launch(kernel, job.rows, stream, PackedOn::device);
+    copy_encoded(job, to.data(), buffer, stream);
+  }
+
+  void decode(const CopyJob& job, const PinnedBuffer* from, const AnyStream& stream) const {
+    if (job.rows.empty()) return;
+    const Codec::Launch kernel = codec_of(job.block->codec()).decode;
+    std::byte* const buffer = device_buffer_of(stream);
+    if (buffer == nullptr || from == nullptr) {
+      fill_rows(job, from != nullptr ? from->device_data() : nullptr);
+      return launch(kernel, job.rows, stream);
+    }
+    copy_encoded(job, buffer, from->data(), stream);
+    fill_rows(job, buffer);
+    launch(kernel, job.rows, stream, PackedOn::device);
+  }
+
+  /// Copies the encoded bytes of the live frames, at their offsets in the extent.
+  static void copy_encoded(const CopyJob& job, std::byte* to, const std::byte* from,
+                           const AnyStream& stream) {
+    std::vector<Range> runs;
+    for (const FrameRecord& record : job.frames()) {
+      const std::size_t begin = record.stored_offset;
+      if (record.is_live()) append(runs, {begin, begin + record.stored_size});
+    }
+    for (const Range run : runs) stream.copy(to + run.begin, from + run.begin, run.size());
+  }
+
   const AnyStream& change_streams() noexcept {
     bytes_in_turn_ = 0;
     return main_stream(++turn_ % 2);
@@ -278,6 +325,7 @@ class CopyEngine {
   BackupContext& context_;
   std::unique_ptr<CopyStreams> streams_;
   std::array<Staging, staging_threads> staging_;
+  std::unique_ptr<DeviceBuffers> device_buffers_;
   std::size_t rows_ = 0;
   std::size_t turn_ = 0;
   std::size_t bytes_in_turn_ = 0;

@@ -62,6 +62,20 @@ class Loader {
     arrivals_.open();
   }
 
+  /// After `plan`: takes device memory for a quicker load, if that leaves `keep_free` bytes.
+  void try_to_get_device_buffers(std::size_t keep_free) {
+    std::size_t blocks = 0;
+    std::size_t largest = 0;
+    for (const Job& job : jobs_) {
+      for (const CopyJob& copy : job.copies) {
+        if (copy.block->is_plain() || copy.block->buffer() == nullptr) continue;
+        ++blocks;
+        largest = std::max(largest, copy.block->stored_size());
+      }
+    }
+    engine_.try_to_get_device_buffers(blocks, largest, keep_free);
+  }
+
   /// Queues a fill, which ends before the next window starts.
   void fill(std::byte* data, std::byte value, std::size_t size) {
     engine_.side_stream().fill(data, value, size);
@@ -111,6 +125,7 @@ class Loader {
       reporter_.report().loaded_bytes += job.bytes;
       reporter_.advance(job.bytes);
     }
+    engine_.free_device_buffers();
   }
 
  private:

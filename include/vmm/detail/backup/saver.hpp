@@ -64,8 +64,9 @@ class Saver {
     for (std::size_t i = 0; i < buffers.size(); ++i) pinner.pin_next();
   }
 
-  /// Finds out what has to be copied, and gets extents for it.
-  void scan(Order order) {
+  /// Finds out what has to be copied, and gets extents for it. If it takes device memory, it leaves
+  /// `keep_free` bytes.
+  void scan(Order order, std::size_t keep_free) {
     if (order == Order::pinned_first) put_pinned_first();
     set_up_engine();
     {
@@ -73,6 +74,11 @@ class Saver {
       find_changes(engine_, jobs_);
       drop_jobs_if([](const SaveJob& job) { return job.is_unchanged; });
     }
+    const auto encoded = std::ranges::count_if(jobs_, [](const SaveJob& job) {
+      return job.codec != CodecId::plain && job.options->storage != Storage::disk;
+    });
+    engine_.try_to_get_device_buffers(static_cast<std::size_t>(encoded), context_.window_size(),
+                                      keep_free);
     // Measuring all blocks first would leave the link idle for a while, so the first are started
     // early: those that are encoded, and still have pinned memory from an earlier pause. Saving a
     // block takes about 8 times as long as measuring it, or more.
@@ -111,7 +117,10 @@ class Saver {
   }
 
   /// Waits for all that was started.
-  void finish() { finish_until(backups_, 0); }
+  void finish() {
+    finish_until(backups_, 0);
+    engine_.free_device_buffers();
+  }
 
   [[nodiscard]] bool is_finished() const noexcept { return finished_ == jobs_.size(); }
   /// What the reporter has been told to expect, and has not been copied.

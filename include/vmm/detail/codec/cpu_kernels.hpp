@@ -28,14 +28,14 @@ Kernels cpu_kernels() {
       for (Frame& frame : std::span{frames, count}) measure_frame(frame);
     });
   };
-  kernels.pack = [](Frame* frames, std::size_t count, void* stream) {
+  kernels.pack = [](Frame* frames, std::size_t count, PackedOn /*unused*/, void* stream) {
     Launch(stream, [=] {
       for (Frame& frame : std::span{frames, count}) {
         if (!pack_frame(frame)) frame.packed_size = coding_failed;
       }
     });
   };
-  kernels.unpack = [](Frame* frames, std::size_t count, void* stream) {
+  kernels.unpack = [](Frame* frames, std::size_t count, PackedOn /*unused*/, void* stream) {
     Launch(stream, [=] {
       coding::UnpackingMemory memory;
       for (Frame& frame : std::span{frames, count}) {

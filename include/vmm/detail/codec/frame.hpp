@@ -19,7 +19,7 @@ struct Digest {
 inline constexpr std::uint32_t coding_failed = ~std::uint32_t{0};
 
 /// A run of device bytes that is digested and packed on its own. Kernels read and write tables of
-/// frames in registered host memory, so they need no device scratch.
+/// frames in registered host memory, so they can run on a full device.
 struct Frame {
   std::byte* data = nullptr;      ///< On the device, at any alignment.
   std::byte* packed = nullptr;    ///< The packed form, 16-byte aligned, as the device sees it.

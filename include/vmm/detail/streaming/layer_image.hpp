@@ -147,8 +147,7 @@ class LayerImage {
 
   /// Runs one of the codec's kernels on all frames, and returns its rows. It takes two launches to
   /// fill the link.
-  template <class Kernel>
-  std::span<const Frame> run(CopyEngine& engine, Kernel kernel, std::byte* data,
+  std::span<const Frame> run(CopyEngine& engine, Codec::Launch kernel, std::byte* data,
                              std::byte* image) const {
     const Range all = engine.add_rows(frames_.size());
     engine.reserve(0);
