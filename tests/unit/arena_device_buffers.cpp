@@ -66,16 +66,27 @@ TEST_CASE("a packed tag takes no further device memory from a full device, or fr
 }
 
 TEST_CASE("a packed tag that passes through device memory survives any failure", "[slow]") {
-  const Bytes bytes = weight_bytes(packed_model_bytes, 1);
+  Bytes bytes = weight_bytes(2_KiB, 1);
+  bytes.resize(16_KiB);
   const bool fails_resume = GENERATE(false, true);
   sweep({small_machine}, [&](Trial& trial) {
-    Rig<small::Fake> rig{{.threads = 1}};
-    rig.arena.configure("w", {.pack = true});
-    const Buffer buffer = rig.filled(bytes, "w");
+    Rig<small::Fake> rig{{.kernels = counting_kernels(), .threads = 1}};
+    rig.arena.configure("w", {.contents = Contents::discard, .pack = true});
+    const Buffer buffer = rig.arena.allocate(packed_model_bytes, "w");
+    const auto start_of = [&](std::size_t window) {
+      return static_cast<std::byte*>(buffer.data()) + window * SmallRig::window;
+    };
+    for (std::size_t window = 0; window < 8; ++window) {  // Little is kept, to save time.
+      rig.gpu.copy(start_of(window), bytes.data(), bytes.size());
+      rig.arena.mark(start_of(window), bytes.size(), Mark::keep);
+    }
     if (fails_resume) rig.arena.pause();
     trial.attempt([&] { fails_resume ? rig.arena.resume() : rig.arena.pause(); });
     rig.arena.resume();
-    CHECK(rig.has(buffer, bytes));
+    if (trial.faults.injected() == 0) CHECK(launches_on_device == 16);
+    for (std::size_t window = 0; window < 8; ++window) {
+      CHECK(same_bytes(download(rig.gpu, start_of(window), bytes.size()), bytes));
+    }
   });
 }
 

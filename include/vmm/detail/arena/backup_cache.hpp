@@ -16,9 +16,9 @@
 
 namespace vmm::detail {
 
-/// An arena's backups in host memory of what the device has too, and its spare host chunks. They
-/// give way when the host runs short, unless a user has a view of them or a call is working on
-/// their tag. Thread-safe.
+/// An arena's backups in host memory of what the device has too, also those that are being
+/// unpinned gradually, and its spare host chunks. They give way when the host runs short, unless a
+/// user has a view of them or a call is working on their tag. Thread-safe.
 class BackupCache final : private HostMemoryCache {
  public:
   struct Holder {
@@ -38,7 +38,7 @@ class BackupCache final : private HostMemoryCache {
   /// For quiesced tags whose backups may have just become part of the cache. It keeps only as much
   /// of them as the host can spare, and none if it cannot watch them.
   void admit(std::span<const ArenaTag> tags) noexcept {
-    std::size_t bytes = 0;
+    std::size_t bytes = context_.gradual_unpinning().bytes();
     for (const ArenaTag& tag : tags) bytes += tag.state->cache_size();
     if (bytes == 0) return;
     std::size_t shortfall = watch(bytes);
@@ -61,7 +61,8 @@ class BackupCache final : private HostMemoryCache {
   }
 
   [[nodiscard]] std::size_t size() const override {
-    std::size_t bytes = allocator_->host_chunks().spare_bytes();
+    std::size_t bytes =
+        allocator_->host_chunks().spare_bytes() + context_.gradual_unpinning().bytes();
     for (const Holder& holder : find_holders_()) bytes += holder.state->cache_size();
     return bytes;
   }

@@ -108,7 +108,7 @@ class ResumeSteps {
     }
     for (const ArenaTag& tag : tags_) {
       tag.state->mark_resident();
-      if (!tag.retains_backups()) tag.backups().discard();
+      if (!tag.retains_backups()) tag.backups().discard(Backup::Unpinning::gradual);
     }
     arena_.backup_cache().admit(tags_);
   }

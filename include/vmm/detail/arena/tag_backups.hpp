@@ -151,8 +151,8 @@ class TagBackups {
   }
 
   /// Files stay tied.
-  void discard() noexcept {
-    for_each_backup([](Backup& backup) { backup.discard(); });
+  void discard(Backup::Unpinning unpinning = Backup::Unpinning::at_once) noexcept {
+    for_each_backup([&](Backup& backup) { backup.discard(unpinning); });
   }
 
   /// For a tag that was released in part with its contents kept, and has now discarded them.

@@ -11,6 +11,7 @@
 
 #include "vmm/detail/backup/backup_block.hpp"
 #include "vmm/detail/backup/backup_context.hpp"
+#include "vmm/detail/backup/discarded_blocks.hpp"
 #include "vmm/tag_options.hpp"
 
 namespace vmm::detail {
@@ -30,7 +31,7 @@ struct BackupUsage {
 /// knows offsets only: the saver and the loader are told the address. Not thread-safe.
 class Backup {
  public:
-  using Blocks = std::map<std::size_t, BackupBlock>;  ///< By the offset of their windows.
+  using Blocks = BackupBlocks;
 
   Backup(std::shared_ptr<BackupContext> context, BackupUsage& usage) noexcept
       : context_(std::move(context)), usage_(usage) {}
@@ -52,10 +53,7 @@ class Backup {
   /// What its extents add to `BackupUsage::host_bytes`.
   [[nodiscard]] std::size_t host_bytes() const noexcept {
     std::size_t bytes = 0;
-    for (const auto& entry : blocks_) {
-      const Extent* extent = entry.second.extent();
-      if (extent != nullptr && extent->medium() == Medium::host) bytes += extent->size();
-    }
+    for (const auto& entry : blocks_) bytes += host_bytes_of(entry.second);
     return bytes;
   }
 
@@ -160,34 +158,33 @@ class Backup {
     }
   }
 
+  enum class Unpinning { at_once, gradual };
+
   /// Gives all extents back, in the background. The next plan reclaims them if that has not begun,
   /// which saves pinning them again.
-  void discard() noexcept {
+  void discard(Unpinning unpinning = Unpinning::at_once) noexcept {
     if (blocks_.empty()) return;
+    const std::size_t bytes = host_bytes();
+    // Nobody is told when memory under a cap, or space on a disk, is about to come back.
+    if (context_->has_host_cap() || usage_.disk_bytes != 0) unpinning = Unpinning::at_once;
     for (const auto& entry : blocks_) uncount(entry.second);
     context_->device().quietly([&] {
-      discarded_ = std::make_shared<Discarded>();
-      discarded_->blocks.swap(blocks_);
-      context_->run_in_background([discarded = discarded_] {
-        if (!discarded->taken.exchange(true)) discarded->blocks.clear();
-      });
+      discarded_ = std::make_shared<DiscardedBlocks>(blocks_);
+      if (unpinning == Unpinning::gradual) {
+        context_->gradual_unpinning().add(discarded_, bytes);
+      } else {
+        context_->run_in_background([blocks = discarded_] { static_cast<void>(blocks->take()); });
+      }
     });
     blocks_.clear();
   }
 
  private:
-  struct Discarded {
-    /// By the background thread or by `reclaim`, whichever is first.
-    std::atomic<bool> taken{false};
-    Blocks blocks;
-  };
-
   void reclaim() noexcept {
-    const std::shared_ptr<Discarded> discarded = std::move(discarded_);
+    const std::shared_ptr<DiscardedBlocks> discarded = std::move(discarded_);
     // Under a cap the extents may no longer fit, or another tag may have the better right to them.
-    const bool has_cap = context_->host_memory().cap()->limit() != unlimited;
-    if (!discarded || has_cap || discarded->taken.exchange(true)) return;
-    blocks_.swap(discarded->blocks);
+    if (!discarded || context_->has_host_cap()) return;
+    blocks_ = discarded->take();
     for (auto& [window, block] : blocks_) {
       block.mark_outdated();
       block.is_provisional_ = true;
@@ -222,7 +219,7 @@ class Backup {
   std::shared_ptr<BackupContext> context_;
   BackupUsage& usage_;
   Blocks blocks_;
-  std::shared_ptr<Discarded> discarded_;
+  std::shared_ptr<DiscardedBlocks> discarded_;
 };
 
 }  // namespace vmm::detail

@@ -10,6 +10,7 @@
 
 #include "vmm/arena_options.hpp"
 #include "vmm/detail/backup/copy_streams.hpp"
+#include "vmm/detail/backup/gradual_unpinning.hpp"
 #include "vmm/detail/backup/host_memory_source.hpp"
 #include "vmm/detail/backup/source_files.hpp"
 #include "vmm/detail/backup/tiers.hpp"
@@ -48,6 +49,9 @@ class BackupContext {
   /// How many threads touch new host memory, digest it, or read files.
   [[nodiscard]] std::size_t threads() const noexcept { return threads_; }
   [[nodiscard]] const HostMemorySource& host_memory() const noexcept { return host_memory_; }
+  [[nodiscard]] bool has_host_cap() const noexcept {
+    return host_memory_.cap()->limit() != unlimited;
+  }
   [[nodiscard]] const Tiers& tiers() const noexcept { return tiers_; }
 
   [[nodiscard]] SourceFiles& source_files() noexcept { return source_files_; }
@@ -70,7 +74,17 @@ class BackupContext {
   void destroy_in_background(std::shared_ptr<void> object) noexcept {
     if (object) device_.quietly([&] { background_.post([owned = std::move(object)] {}); });
   }
-  void wait_for_background() { background_.drain(); }
+  [[nodiscard]] GradualUnpinning& gradual_unpinning() noexcept { return gradual_unpinning_; }
+  void wait_for_background() {
+    gradual_unpinning_.finish();
+    background_.drain();
+  }
+  /// Before storage is taken: what is on its way back counts against every limit. What is unpinned
+  /// gradually gives way to the host memory budget by itself, like any cache.
+  void wait_for_storage() {
+    if (has_host_cap()) gradual_unpinning_.finish();
+    background_.drain();
+  }
 
   [[nodiscard]] std::unique_ptr<CopyStreams> borrow_streams() {
     std::unique_lock lock{mutex_};
@@ -99,6 +113,7 @@ class BackupContext {
   SourceFiles source_files_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<CopyStreams>> spare_streams_;
+  GradualUnpinning gradual_unpinning_;
   BackgroundThread background_;
 };
 

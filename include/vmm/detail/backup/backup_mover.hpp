@@ -33,7 +33,7 @@ class BackupMover {
   /// Returns the bytes moved.
   std::size_t run() {
     const std::span<StoragePlanner::Entry> moves = planner_.entries();
-    context_.wait_for_background();  // What is on its way back counts against every limit.
+    context_.wait_for_storage();
     planner_.allocate(context_.tiers());
     pin_new_extents();
     ParallelJobs{moves.size(), CopyEngine::staging_threads,

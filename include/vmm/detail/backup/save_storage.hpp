@@ -28,7 +28,7 @@ inline void provide_extents(BackupContext& context, std::span<const SaveJob> job
     if (!updatable) job.copy_all_frames();
   }
   if (planner.entries().empty()) return;
-  context.wait_for_background();  // What is on its way back counts against every limit.
+  context.wait_for_storage();
   planner.allocate(context.tiers(), make_room);
   for (StoragePlanner::Entry& entry : planner.entries()) {
     entry.backup->set_extent(*entry.block, std::move(entry.request.extent));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <list>
@@ -42,7 +43,18 @@ class BackgroundThread {
   /// Waits until no task is left.
   void drain() {
     std::unique_lock lock{mutex_};
+    ++waiters_;
+    changed_.notify_all();
     changed_.wait(lock, [&] { return tasks_.empty(); });
+    --waiters_;
+  }
+
+  /// For a task: sleeps for `time`, but not while anyone waits for the tasks to end.
+  void rest(std::chrono::duration<double> time) noexcept {
+    std::unique_lock lock{mutex_};
+    changed_.wait_for(lock, time, [&] {
+      return closing_ || waiters_ != 0 || Process::is_background_work_awaited();
+    });
   }
 
  private:
@@ -67,6 +79,7 @@ class BackgroundThread {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::list<std::function<void()>> tasks_;
+  int waiters_ = 0;
   bool closing_ = false;
   std::thread thread_;
 };

@@ -34,8 +34,12 @@ class Process {
   /// Waits until no thread has an `ExitGuard`. It is bounded, because a guarded thread may be
   /// waiting for a kernel that never ends.
   static void wait_for_background_work() noexcept {
+    ++waiters;
     for (int ms = 0; exit_guards != 0 && ms < 5000; ++ms) ::usleep(1000);
+    --waiters;
   }
+
+  [[nodiscard]] static bool is_background_work_awaited() noexcept { return waiters != 0; }
 
   [[nodiscard]] static bool exiting() noexcept { return exit_begun; }
 
@@ -65,6 +69,7 @@ class Process {
   static inline std::atomic<bool> exit_begun{false};
   static inline std::atomic<unsigned> forks{0};
   static inline std::atomic<int> exit_guards{0};
+  static inline std::atomic<int> waiters{0};
 };
 
 /// `make_shared` for an object with threads or locks. A forked child has neither the threads nor
