@@ -20,7 +20,8 @@ class NeighbourBenchmark {
                  {{"retained", [&] { in_host_memory("backup retained", {.retain = true}); }},
                   {"returned", [&] { in_host_memory("backup returned", {}); }},
                   {"packed", [&] { in_host_memory("packed", {.retain = true, .pack = true}); }},
-                  {"file", [&] { in_file(); }}},
+                  {"file", [&] { in_file(); }},
+                  {"launches", [&] { launches_after_resume(); }}},
                  [&] { link_.report(harness_); });
   }
 
@@ -44,6 +45,31 @@ class NeighbourBenchmark {
     const ModelFile file{device_, model, harness_.option("--directory")};
     arena.load_all(file.ranges());
     measure("file", arena, model, [] {});
+  }
+
+  /// The first request after a wake, of an engine that launches many small kernels, runs while the
+  /// backup is being unpinned.
+  void launches_after_resume() {
+    const auto request_seconds = [] {
+      return seconds_of([] {
+        for (int step = 0; step < 50; ++step) {
+          for (int i = 0; i < 500; ++i) spin<<<1, 1>>>(0);
+          check(cudaDeviceSynchronize());
+        }
+      });
+    };
+    Arena arena{device_};
+    const Model model{arena, "weights", layer_sizes(size)};
+    Samples relative;
+    for (int i = 0; i < harness_.repeats(); ++i) {
+      arena.pause();
+      arena.resume();
+      const double first = request_seconds();
+      arena.drop_backups();
+      relative.add(first / request_seconds());
+      model.verify();
+    }
+    harness_.row("launches just after a resume, by later ones", relative, {"x", 1}, 1.1);
   }
 
   /// `settle` waits for what a resume has left to the background, whose stalls count too.

@@ -84,12 +84,13 @@ class OptionsBenchmark {
     {
       Warm warm{device_, {.retain = true, .pack = true}, Data::bf16};
       const Cycles later = run_cycles(warm, Timed::both);
-      harness_.row("packed bf16: later pause", later.pause, 0.78);
+      const double target = static_cast<double>(later.paused.saved_bytes) / size + 0.05;
+      harness_.row("packed bf16: later pause", later.pause, target);
       print_phases(later.paused);
-      harness_.row("packed bf16: resume", later.resume, 0.78);
+      harness_.row("packed bf16: resume", later.resume, target);
       print_phases(later.resumed);
       const Cycles first = run_cycles(warm, Timed::pause, [&] { warm.arena.drop_backups(); });
-      harness_.row("packed bf16: first pause", first.pause, 2.0);
+      harness_.row("packed bf16: first pause", first.pause, 1.15);
       print_phases(first.paused);
       harness_.row("packed bf16: host bytes",
                    Samples{static_cast<double>(warm.arena.stats().backup_bytes)}, {"x", size},

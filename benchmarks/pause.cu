@@ -53,7 +53,7 @@ class PauseBenchmark {
       if (process_bytes() - before > 0.02 * size) throw std::runtime_error("host memory was kept");
       model.verify();
     }
-    harness_.row("first pause, nothing prepared", pause, 2.5);
+    harness_.row("first pause, nothing prepared", pause, 1.4);
     print_phases(reports[0]);
     harness_.row("host memory while paused, by the bytes kept", held, {"x", size}, 1.02);
     harness_.row("resume, backup returned", resume, 1.15);

@@ -96,12 +96,12 @@ class ResidencyBenchmark {
     harness_.row("switch of two frozen, packed 48 GiB models", under_quota.seconds, ms);
     harness_.row("device memory given back for it",
                  Samples{static_cast<double>(arena.stats().paused_bytes)}, mib);
-    harness_.row("the switch under a quota, in L of one model", under_quota, 0.33);
+    harness_.row("the switch under a quota, in L of one model", under_quota, 0.30);
     quota.set_limit(vmm::unlimited);
     arena.set_margin(spare);
-    harness_.row("the switch with a margin instead", measure(harness_.repeats()), 0.33);
+    harness_.row("the switch with a margin instead", measure(harness_.repeats()), 0.30);
     arena.set_margin(0);
-    harness_.row("the switch with neither", measure(harness_.repeats()), 0.33);
+    harness_.row("the switch with neither", measure(harness_.repeats()), 0.30);
   }
 
   /// The model of rank r is asked for in proportion to 1 / r. Ranks do not depend on sizes.
