@@ -120,6 +120,9 @@ def test_the_program_can_reset_its_device_and_exit_after_a_sleep_has_backed_off(
 def test_an_idle_sleep_says_why_once_and_happens_later(new_errors):
     with Machine() as machine:
         client = start(machine, "--idle=50ms", "--timeout=100ms")
+        # On a busy GPU a slow call of its start can hold up the first sleep, for another reason.
+        wait_until(lambda: machine.state("a") == "asleep")
+        new_errors()
         client("block()")
         wait_until(lambda: f"a cannot sleep yet: {WORK}" in new_errors())
         time.sleep(0.5)
