@@ -40,8 +40,8 @@ class PhysicalMemory {
   /// The memory that `fd` is a descriptor of. It cannot be exported again.
   static std::shared_ptr<PhysicalMemory> import(int fd);
 
-  /// Whether memory exists that a checkpoint cannot restore: another owner's, or a handle on the
-  /// host.
+  /// Whether memory exists that a checkpoint cannot restore: another owner's, or that of a handle
+  /// or a pool on the host.
   [[nodiscard]] static bool is_any_unrestorable() { return unrestorable != 0; }
   void mark_unrestorable() { unrestorable += std::exchange(is_unrestorable_, true) ? 0 : 1; }
 

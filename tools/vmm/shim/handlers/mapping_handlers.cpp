@@ -29,7 +29,7 @@ CUresult create_handle(Program& program, const DriverCall& call) {
   const auto* properties = call.get<const CUmemAllocationProp*>(2);
   if (properties != nullptr && properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE) {
     call.pass_on();
-    program.objects.note_host_handle();
+    program.objects.note_host_memory();
     return CUDA_SUCCESS;
   }
   if (handle == nullptr || size == 0 || properties == nullptr || call.get<Word>(3) != 0 ||

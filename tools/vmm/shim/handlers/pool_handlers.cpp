@@ -32,7 +32,7 @@ void add_pool(Program& program, CUmemoryPool pool, CUmemLocation location, CUmem
   const bool is_on_host =
       location.type >= first_host_location && location.type <= last_host_location;
   const bool is_pinned = type == CU_MEM_ALLOCATION_TYPE_PINNED;
-  if (is_pinned && is_on_host) return;
+  if (is_pinned && is_on_host) return program.objects.note_host_memory();
   options.is_ordinary = options.is_ordinary && is_pinned && is_on_device;
   const int ordinal = is_on_device ? location.id : current_device_if_any().value_or(0);
   program.objects.pools.add(pool, program.device(ordinal), options);

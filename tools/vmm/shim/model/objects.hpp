@@ -112,7 +112,7 @@ class Objects {
   [[nodiscard]] int device_count() const noexcept { return static_cast<int>(devices_.size()); }
 
   void note_import() noexcept { obstacle_to_restore_ = "imported memory"; }
-  void note_host_handle() noexcept { obstacle_to_restore_ = "created a handle of host memory"; }
+  void note_host_memory() noexcept { obstacle_to_restore_ = "a handle or a pool of host memory"; }
 
   /// For work that a graphics API will run, at a time that no call of CUDA shows.
   void note_unseen_work() noexcept { has_unseen_work_ = true; }
