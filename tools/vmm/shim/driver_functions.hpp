@@ -102,6 +102,10 @@ inline constexpr FunctionGroup function_groups[] = {
     cuCheckpointProcessRestore cuCheckpointProcessUnlock cuDriverGetVersion cuGetErrorName
     cuGetErrorString)"},
 
+  // They only read which context is current, and the driver answers them even in a deep sleep.
+  {Need::nothing, Treatment::forwarded, R"(
+    cuCtxGetCurrent cuCtxGetDevice cuCtxGetDevice_v2)"},
+
   // They ask about a device, and nothing in the answer depends on its memory.
   {Need::context, Treatment::forwarded, R"(
     cuDevResourceGenerateDesc cuDevSmResourceSplit cuDevSmResourceSplitByCount
@@ -116,8 +120,8 @@ inline constexpr FunctionGroup function_groups[] = {
 
   // They choose or ask about a context, a stream, an event or a capture. All are the driver's own.
   {Need::context, Treatment::forwarded, R"(
-    cuCtxFromGreenCtx cuCtxGetApiVersion cuCtxGetCacheConfig cuCtxGetCurrent cuCtxGetDevResource
-    cuCtxGetDevice cuCtxGetDevice_v2 cuCtxGetExecAffinity cuCtxGetFlags cuCtxGetId cuCtxGetLimit
+    cuCtxFromGreenCtx cuCtxGetApiVersion cuCtxGetCacheConfig cuCtxGetDevResource
+    cuCtxGetExecAffinity cuCtxGetFlags cuCtxGetId cuCtxGetLimit
     cuCtxGetSharedMemConfig cuCtxGetStreamPriorityRange cuCtxPopCurrent cuCtxPopCurrent_v2
     cuCtxPushCurrent cuCtxPushCurrent_v2 cuCtxSetCurrent cuDevicePrimaryCtxGetState
     cuEventElapsedTime cuEventElapsedTime_v2 cuGreenCtxGetDevResource cuGreenCtxGetId

@@ -194,12 +194,36 @@ def test_a_program_that_has_imported_memory_keeps_its_context():
         assert client(f"read({address}, 2 * MIB)") == [5]
 
 
-def test_a_program_with_a_handle_of_host_memory_keeps_its_context():
+@pytest.mark.parametrize("flags", [[], ["--lookup"]])
+def test_asking_for_the_current_context_does_not_end_a_deep_sleep(flags):
+    with Machine() as machine:
+        client = machine.start("a", flags=flags)
+        address = client("allocate(2 * MIB, 5)")
+        questions = "get('cuCtxGetCurrent'), get('cuCtxGetDevice')"
+        awake = client(questions)
+        machine.do("sleep", "--deep", "a")
+        assert (client(questions), machine.state("a")) == (awake, "deep")
+        assert client(f"read({address}, 2 * MIB)") == [5]
+
+
+ON_HOST = """
+    def from_handle(size):
+        return map_anywhere(get("cuMemCreate", size, (c_int * 8)(1, 0, 3, 0), 0), size)
+
+    def from_pool(size):
+        pool = get("cuMemPoolCreate", (c_int * 22)(1, 0, 3, 0))
+        call("cuMemPoolSetAccess", pool, (c_int * 3)(1, 0, 3), 1)
+        return get("cuMemAllocFromPoolAsync", size, pool, 0)
+"""
+
+
+@pytest.mark.parametrize("allocate", ["from_handle", "from_pool"])
+def test_a_program_with_host_memory_that_cannot_be_restored_keeps_its_context(allocate):
     with Machine() as machine:
         client = machine.start("a")
-        client("(on_host := get('cuMemCreate', 2 * MIB, (c_int * 8)(1, 0, 3, 0), 0))")
-        address = client("fill(map_anywhere(on_host, 2 * MIB), 2 * MIB, 5)")
-        assert "handle of host memory" in machine.vmm("sleep", "--deep", "a").stderr
+        client.define(ON_HOST)
+        address = client(f"fill({allocate}(2 * MIB), 2 * MIB, 5)")
+        assert "a handle or a pool of host memory" in machine.vmm("sleep", "--deep", "a").stderr
         assert client(f"read({address}, 2 * MIB)") == [5]
 
 

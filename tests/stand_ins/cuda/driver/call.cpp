@@ -55,13 +55,14 @@ void count_call() {
   is_call_waiting = false;
 }
 
-CUresult serve(const std::function<void(DriverLock&)>& body) {
+CUresult serve(const std::function<void(DriverLock&)>& body, InCheckpoint in_checkpoint) {
   if (!initialized || forked) return CUDA_ERROR_NOT_INITIALIZED;
   if (this_thread().is_in_host_function) return CUDA_ERROR_NOT_PERMITTED;
   count_call();
   try {
     DriverLock lock{immortal<std::mutex>()};
-    for (CUprocessState state{}; (state = process_state()) != CU_PROCESS_STATE_RUNNING;) {
+    for (CUprocessState state{}; in_checkpoint == InCheckpoint::waits &&
+                                 (state = process_state()) != CU_PROCESS_STATE_RUNNING;) {
       lock.unlock();
       process_state().wait(state);
       lock.lock();
@@ -78,8 +79,8 @@ CUresult serve(const std::function<void(DriverLock&)>& body) {
   }
 }
 
-CUresult serve(const std::function<void()>& body) {
-  return serve([&](DriverLock& /*unused*/) { body(); });
+CUresult serve(const std::function<void()>& body, InCheckpoint in_checkpoint) {
+  return serve([&](DriverLock& /*unused*/) { body(); }, in_checkpoint);
 }
 
 void crash_if_checkpointed() {

@@ -35,9 +35,13 @@ std::atomic<CUprocessState>& process_state();
 /// Counts a call of the driver, and waits if it is the one that `cuda_stand_in_hold_call` named.
 void count_call();
 
-/// Runs the body of an entry point under the lock, once no checkpoint has locked the process.
-CUresult serve(const std::function<void(DriverLock&)>& body);
-CUresult serve(const std::function<void()>& body);
+/// What a call does while a checkpoint has locked the process.
+enum class InCheckpoint { waits, answers };
+
+/// Runs the body of an entry point under the lock.
+CUresult serve(const std::function<void(DriverLock&)>& body,
+               InCheckpoint in_checkpoint = InCheckpoint::waits);
+CUresult serve(const std::function<void()>& body, InCheckpoint in_checkpoint = InCheckpoint::waits);
 
 /// For a query of work, or a wait for it. Driver 580 lets those through during a checkpoint, and
 /// they read memory that has been unmapped.

@@ -166,10 +166,11 @@ CUresult cuCtxDestroy(CUcontext handle) {
 }
 
 CUresult cuCtxGetCurrent(CUcontext* context) {
-  return serve([&] {
+  const auto answer = [&] {
     const auto& stack = this_thread().contexts;
     store(context, stack.empty() ? nullptr : stack.back());
-  });
+  };
+  return serve(answer, InCheckpoint::answers);
 }
 
 CUresult cuCtxSetCurrent(CUcontext context) {
@@ -199,11 +200,12 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
 
 /// A destroyed context still has its device.
 CUresult cuCtxGetDevice_v2(CUdevice* device, CUcontext context) {
-  return serve([&] {
+  const auto answer = [&] {
     const auto& stack = this_thread().contexts;
     if (context == nullptr && !stack.empty()) context = stack.back();
     store(device, known_context(context).device);
-  });
+  };
+  return serve(answer, InCheckpoint::answers);
 }
 
 CUresult cuCtxGetDevice(CUdevice* device) { return cuCtxGetDevice_v2(device, nullptr); }
