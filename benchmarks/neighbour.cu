@@ -48,8 +48,13 @@ class NeighbourBenchmark {
   }
 
   /// The first request after a wake, of an engine that launches many small kernels, runs while the
-  /// backup is being unpinned.
+  /// backup is being unpinned. Under a cap on host memory, that goes at full speed.
   void launches_after_resume() {
+    harness_.row("launches just after a resume, by later ones", launch_times({}), {"x", 1}, 1.1);
+    harness_.row("the same, under a cap", launch_times({.max_host_bytes = 2 * size}), {"x", 1});
+  }
+
+  Samples launch_times(const vmm::ArenaOptions& options) {
     const auto request_seconds = [] {
       return seconds_of([] {
         for (int step = 0; step < 50; ++step) {
@@ -58,7 +63,7 @@ class NeighbourBenchmark {
         }
       });
     };
-    Arena arena{device_};
+    Arena arena{device_, options};
     const Model model{arena, "weights", layer_sizes(size)};
     Samples relative;
     for (int i = 0; i < harness_.repeats(); ++i) {
@@ -69,7 +74,7 @@ class NeighbourBenchmark {
       relative.add(first / request_seconds());
       model.verify();
     }
-    harness_.row("launches just after a resume, by later ones", relative, {"x", 1}, 1.1);
+    return relative;
   }
 
   /// `settle` waits for what a resume has left to the background, whose stalls count too.

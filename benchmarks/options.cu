@@ -95,6 +95,11 @@ class OptionsBenchmark {
       harness_.row("packed bf16: host bytes",
                    Samples{static_cast<double>(warm.arena.stats().backup_bytes)}, {"x", size},
                    0.72);
+      const vmm::RawAllocation ballast{device_, device_.memory_info().free - 128_MiB};
+      const Cycles direct = run_cycles(warm, Timed::both);
+      harness_.row("packed bf16, on a full device: later pause", direct.pause, target);
+      print_phases(direct.paused);
+      harness_.row("packed bf16, on a full device: resume", direct.resume, target);
     }
     Warm warm{device_, {.retain = true, .pack = true}};
     const Cycles later = run_cycles(warm, Timed::both);

@@ -13,8 +13,8 @@ namespace vmm::detail {
 /// Two buffers in device memory that encoded blocks pass through, for the length of one transfer.
 ///
 /// With them the copy engine crosses the link, and a codec's kernels run briefly between its
-/// copies. Without them the kernels cross the link themselves. That is a tenth slower, and holds up
-/// the device's other work. No work may be using them when they are destroyed.
+/// copies. Without them the kernels cross the link themselves. That holds up the device's
+/// other work. No work may be using them when they are destroyed.
 class DeviceBuffers {
  public:
   /// Null if they would take over half of the memory that is free beyond `keep_free`.
