@@ -65,6 +65,22 @@ TEST_CASE("a packed tag takes no further device memory from a full device, or fr
   CHECK(launches_on_host == 16);
 }
 
+TEST_CASE("a packed tag that may overflow comes back to the device if it just fits") {
+  SmallRig rig;
+  rig.arena.configure("w", {.pack = true, .overflow = true});
+  Bytes bytes(packed_model_bytes);
+  const Bytes weights = weight_bytes(rig.page, 1);
+  for (std::size_t at = 0; at < bytes.size(); at += SmallRig::window) {
+    std::ranges::copy(weights, &bytes[at]);
+  }
+  const Buffer buffer = rig.filled(bytes, "w");
+  rig.arena.pause();
+  rig.faults.set_memory(packed_model_bytes + 16 * rig.page);  // With the driver's headroom.
+  rig.arena.resume();
+  CHECK(rig.arena.stats().offloaded_bytes == 0);
+  CHECK(rig.has(buffer, bytes));
+}
+
 TEST_CASE("a packed tag that passes through device memory survives any failure", "[slow]") {
   Bytes bytes = weight_bytes(2_KiB, 1);
   bytes.resize(16_KiB);

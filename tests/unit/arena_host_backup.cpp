@@ -8,8 +8,10 @@
 #include <array>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
+#include <chrono>
 #include <cstddef>
 #include <span>
+#include <thread>
 
 #include "unit/arena_small.hpp"
 #include "vmm/detail/os/host_pages.hpp"
@@ -129,6 +131,20 @@ TEST_CASE("a frozen tag whose backup was dropped is saved again") {
   rig.arena.drop_backups();
   CHECK(rig.arena.pause().saved_bytes == rig.page);
   CHECK(rig.has_saved(buffer, 1));
+}
+
+TEST_CASE("an offload under a new cap waits for a backup that is still being unpinned") {
+  SmallRig rig;
+  const Buffer resumed = rig.filled(8 * SmallRig::window, "a", 1);
+  const Buffer offloaded = rig.filled(rig.page, "b", 2);
+  rig.arena.pause("a");
+  rig.faults.before(Call::unregister_host,
+                    [] { std::this_thread::sleep_for(std::chrono::milliseconds{20}); });
+  rig.arena.resume("a");
+  rig.arena.set_max_host_bytes(rig.page);
+  rig.arena.offload("b");
+  CHECK(rig.arena.host_bytes() == rig.page);
+  CHECK(holds(rig.gpu, offloaded, 2));
 }
 
 TEST_CASE("a pause over the host cap fails with everything resident") {

@@ -21,8 +21,10 @@ inline bool drop_spares_over_cap(ArenaState& arena, std::size_t needed) {
 /// call, so its caller may hold a `TagLock`.
 inline bool evict_resident_backups(ArenaState& arena, std::size_t needed) {
   const Account& cap = *arena.backup_context().host_memory().cap();
+  if (cap.used() + needed <= cap.limit()) return false;
+  arena.backup_context().wait_for_storage();
   const std::size_t shortfall = excess(cap.used() + needed, cap.limit());
-  if (shortfall == 0) return false;
+  if (shortfall == 0) return true;
   TagLock lock{arena.allocator(), arena.resident_tags_with_host_backups(),
                TagLock::IfBusy::leave_out};
   lock.quiesce();

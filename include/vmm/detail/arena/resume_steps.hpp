@@ -12,6 +12,7 @@
 #include "vmm/detail/arena/arena_state.hpp"
 #include "vmm/detail/arena/restorer.hpp"
 #include "vmm/detail/backup/blocking_saver.hpp"
+#include "vmm/detail/region/margin.hpp"
 
 namespace vmm::detail {
 
@@ -80,7 +81,8 @@ class ResumeSteps {
   /// `make_room`, until that returns false. Only then does a tag overflow.
   template <class MakeRoom>
   void start_loading_in_turn(MakeRoom make_room) {
-    try_to_get_device_buffers();
+    // The check of what the other side has freed would take them for memory that the driver kept.
+    if (!traits_of(arena_.device()).may_hoard_reserved) try_to_get_device_buffers();
     bool can_make_room = true;
     for (std::size_t window = 0; window < restorer_->windows();) {
       try {
@@ -143,7 +145,10 @@ class ResumeSteps {
 
   /// Before any memory is mapped. They never take room that the tags need.
   void try_to_get_device_buffers() {
-    const std::size_t margin = std::min(arena_.allocator()->margin(), largest_size);
+    std::size_t margin = std::min(arena_.allocator()->margin(), largest_size);
+    if (std::ranges::any_of(tags_, may_overflow)) {
+      margin = std::max(margin, overflow_headroom(arena_.device()));
+    }
     restorer_->try_to_get_device_buffers(evicted_bytes_ + margin);
   }
 

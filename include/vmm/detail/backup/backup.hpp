@@ -170,11 +170,9 @@ class Backup {
     for (const auto& entry : blocks_) uncount(entry.second);
     context_->device().quietly([&] {
       discarded_ = std::make_shared<DiscardedBlocks>(blocks_);
-      if (unpinning == Unpinning::gradual) {
-        context_->gradual_unpinning().add(discarded_, bytes);
-      } else {
-        context_->run_in_background([blocks = discarded_] { static_cast<void>(blocks->take()); });
-      }
+      const auto unpin_gradually = [&] { context_->gradual_unpinning().add(discarded_, bytes); };
+      if (unpinning == Unpinning::gradual && context_->device().quietly(unpin_gradually)) return;
+      context_->run_in_background([blocks = discarded_] { static_cast<void>(blocks->take()); });
     });
     blocks_.clear();
   }

@@ -74,11 +74,7 @@ class Saver {
       find_changes(engine_, jobs_);
       drop_jobs_if([](const SaveJob& job) { return job.is_unchanged; });
     }
-    const auto encoded = std::ranges::count_if(jobs_, [](const SaveJob& job) {
-      return job.codec != CodecId::plain && job.options->storage != Storage::disk;
-    });
-    engine_.try_to_get_device_buffers(static_cast<std::size_t>(encoded), context_.window_size(),
-                                      keep_free);
+    try_to_get_device_buffers(keep_free);
     // Measuring all blocks first would leave the link idle for a while, so the first are started
     // early: those that are encoded, and still have pinned memory from an earlier pause. Saving a
     // block takes about 8 times as long as measuring it, or more.
@@ -178,6 +174,20 @@ class Saver {
     engine_.reserve(jobs_.size());
     if (engine_.can_run_kernels()) return;
     for (SaveJob& job : jobs_) job.choose_kernels(false);
+  }
+
+  /// Before the blocks are measured. None is stored encoded unless that makes it smaller.
+  void try_to_get_device_buffers(std::size_t keep_free) {
+    std::size_t blocks = 0;
+    std::size_t largest = 0;
+    for (const SaveJob& job : jobs_) {
+      if (job.codec == CodecId::plain || job.options->storage == Storage::disk) continue;
+      std::size_t size = 0;
+      for (const FrameRecord& record : job.block().frames()) size += record.size;
+      ++blocks;
+      largest = std::max(largest, size);
+    }
+    engine_.try_to_get_device_buffers(blocks, largest, keep_free);
   }
 
   void get_extents(std::span<SaveJob> jobs) {

@@ -63,15 +63,15 @@ class BackgroundThread {
     while (true) {
       changed_.wait(lock, [&] { return closing_ || !tasks_.empty(); });
       if (tasks_.empty()) return;
-      std::function<void()>& task = tasks_.front();
-      lock.unlock();
-      {
-        const Process::ExitGuard guard;
+      const Process::ExitGuard guard;  // For all, so that nobody takes a gap for the end.
+      while (!tasks_.empty()) {
+        std::function<void()>& task = tasks_.front();
+        lock.unlock();
         task();
         task = nullptr;
+        lock.lock();
+        tasks_.pop_front();
       }
-      lock.lock();
-      tasks_.pop_front();
       changed_.notify_all();
     }
   }
