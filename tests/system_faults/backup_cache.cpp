@@ -132,20 +132,6 @@ TEST_CASE("the backups of an idle process give way as far as others take the mem
   CHECK(holds(arena.device(), second, 2));
 }
 
-TEST_CASE("a backup that is still being unpinned gives way to the next pause") {
-  HostArena arena{Device<Host>{0}};
-  const SimulatedMachine machine{arena, low_mark + 100_MiB};
-  const Buffer first = filled(arena, "a", 96_MiB, 1);
-  const Buffer second = filled(arena, "b", 96_MiB, 2);
-  for (const char* tag : {"a", "b", "a"}) {
-    arena.pause(tag);
-    arena.resume(tag);
-  }
-  CHECK(happens([&] { return arena.host_bytes() == 0; }));
-  CHECK(holds(arena.device(), first, 1));
-  CHECK(holds(arena.device(), second, 2));
-}
-
 TEST_CASE("a backup that is viewed or that has the only copy does not give way") {
   HostArena arena{Device<Host>{0}};
   SimulatedMachine machine{arena, machine_size};

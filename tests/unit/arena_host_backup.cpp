@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 #include <chrono>
@@ -15,6 +16,7 @@
 
 #include "unit/arena_small.hpp"
 #include "vmm/detail/os/host_pages.hpp"
+#include "vmm/detail/quota/host_memory_ledgers.hpp"
 
 namespace vmm::test {
 namespace {
@@ -131,6 +133,23 @@ TEST_CASE("a frozen tag whose backup was dropped is saved again") {
   rig.arena.drop_backups();
   CHECK(rig.arena.pause().saved_bytes == rig.page);
   CHECK(rig.has_saved(buffer, 1));
+}
+
+TEST_CASE("other processes see a backup that is still being unpinned as a cache") {
+  std::atomic<bool> may_unpin = false;
+  SmallRig rig;
+  const Buffer buffer = rig.filled(8 * SmallRig::window, "a", 1);
+  rig.arena.pause();
+  rig.faults.before(Call::unregister_host, [&] { may_unpin.wait(false); });
+  rig.arena.resume();
+
+  const detail::HostMemoryTopics topics;
+  const detail::HostMemoryLedgers cached{topics.cached, detail::host_memory_limits()};
+  CHECK(cached.total(0) >= buffer.size());
+  CHECK(rig.arena.stats().backup_bytes == 0);
+  may_unpin = true;
+  may_unpin.notify_all();
+  CHECK(comes_true([&] { return rig.arena.host_bytes() == 0; }));
 }
 
 TEST_CASE("an offload under a new cap waits for a backup that is still being unpinned") {
