@@ -30,8 +30,6 @@ struct Entry {
     return handler == nullptr && role == Role::ordinary;
   }
 
-  [[nodiscard]] bool needs_shim() const { return need != Need::nothing || !is_only_forwarded(); }
-
   void* real = nullptr;
   Role role = Role::ordinary;
   Need need = Need::memory;
@@ -61,12 +59,10 @@ class Entries {
   const Entry& operator[](std::size_t number) const noexcept { return entries_[number]; }
 
   /// The entry point for what `cuGetProcAddress` has found. NVIDIA's driver gives one of its
-  /// exports, so the address says which version that is. Any other is of an unknown version. A
-  /// function that needs nothing of the shim is its own entry point, which saves time: the runtime
-  /// asks for the current context several times for each kernel.
+  /// exports, so the address says which version that is. Any other is of an unknown version.
   void* entry_point_for(const char* name, cuuint64_t flags, void* real) {
     if (const auto found = exported_.find(real); found != exported_.end()) {
-      return entries_[found->second].needs_shim() ? library_.entry_point(found->second) : real;
+      return library_.entry_point(found->second);
     }
     const bool is_per_thread = (flags & CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) != 0;
     const std::pair key{name + std::string{is_per_thread ? "_v?_ptsz" : "_v?"}, real};
