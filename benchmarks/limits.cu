@@ -116,7 +116,7 @@ class Chunks {
   CUdeviceptr base_ = 0;
 };
 
-__device__ unsigned never_read;
+__device__ unsigned keeps_the_reads;
 
 __global__ void read_all(const uint4* words, std::size_t count) {
   unsigned sum = 0;
@@ -126,7 +126,7 @@ __global__ void read_all(const uint4* words, std::size_t count) {
     const uint4 four = words[i];
     sum += four.x ^ four.y ^ four.z ^ four.w;
   }
-  if (sum == 1) never_read = sum;
+  if (sum == 1) keeps_the_reads = sum;
 }
 
 class LimitsBenchmark {
