@@ -156,9 +156,10 @@ void Pool::map_chunks(CUdeviceptr address, std::size_t size) {
     if (chunks_.contains(chunk)) continue;
     const detail::HostMemory::Handle pages{
         pages_.fd, pages_.offset + static_cast<off_t>(chunk - begin_), pool_chunk_size};
-    auto memory = std::make_shared<PhysicalMemory>(device_, pages, PhysicalMemory::Cost::its_size);
+    const auto memory =
+        std::make_shared<PhysicalMemory>(device_, pages, PhysicalMemory::Cost::its_size);
     if (device_ == on_host) memory->mark_unrestorable();
-    address_space().map_for_driver(chunk, std::move(memory));
+    address_space().map_for_driver(chunk, memory);
     for (const auto& [device, access] : access_) {
       address_space().set_access(chunk, pool_chunk_size, device, access);
     }
