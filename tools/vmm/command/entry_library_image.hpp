@@ -36,11 +36,12 @@ class EntryLibraryImage {
 
     description.names_offset = distance(start(rodata), start(dynstr) + first_name);
     description.code_offset = distance(start(rodata), start(text));
+    description.targets_offset = distance(start(rodata), start(got));
     put(start(rodata), description);
     bytes_.replace(start(dynstr), strings_.size(), strings_);
     put_symbols();
     put_hash_table();
-    put_imports();
+    put_import();
     put_entry_points(exports.names());
     put_dynamic_section(soname, needed);
     put_headers();
@@ -64,9 +65,9 @@ class EntryLibraryImage {
   using DynamicSection = std::array<Elf64_Dyn, 12>;
 
   static constexpr std::size_t page_size = 4096;
-  static constexpr std::uint32_t import_count = EntryLibrary::shim_symbols.size();
-  /// Before it are the null symbol and the imports.
-  static constexpr std::uint32_t first_defined = 1 + import_count;
+  static constexpr std::size_t target_count = EntryLibrary::target_count;
+  /// Before it are the null symbol and the shim's function.
+  static constexpr std::uint32_t first_defined = 2;
 
   // The loader looks here for every symbol of a program, and the filter turns nearly all away.
   struct HashTable {
@@ -111,7 +112,6 @@ class EntryLibraryImage {
     const auto add = [&](std::string_view name, Section section, std::size_t offset) {
       symbols_.push_back({add_string(name), hash_of(name), section, offset});
     };
-    for (const char* name : EntryLibrary::shim_symbols) imports_.push_back(add_string(name));
     add(EntryLibrary::own_symbol, rodata, 0);
     const auto first_name = static_cast<Elf64_Word>(strings_.size());
     for (std::size_t i = 0; i < functions.size(); ++i) {
@@ -138,12 +138,12 @@ class EntryLibraryImage {
     describe(dynsym, ".dynsym", SHT_DYNSYM, (first_defined + count) * sizeof(Elf64_Sym), dynstr,
              sizeof(Elf64_Sym));
     describe(dynstr, ".dynstr", SHT_STRTAB, 0);
-    describe(rela, ".rela.dyn", SHT_RELA, import_count * sizeof(Elf64_Rela), dynsym,
+    describe(rela, ".rela.dyn", SHT_RELA, target_count * sizeof(Elf64_Rela), dynsym,
              sizeof(Elf64_Rela));
     describe(rodata, ".rodata", SHT_PROGBITS, sizeof(EntryLibrary));
     describe(text, ".text", SHT_PROGBITS, entry_point_count * EntryLibrary::entry_point_size);
     describe(dynamic, ".dynamic", SHT_DYNAMIC, sizeof(DynamicSection), dynstr, sizeof(Elf64_Dyn));
-    describe(got, ".got", SHT_PROGBITS, import_count * sizeof(Elf64_Addr));
+    describe(got, ".got", SHT_PROGBITS, target_count * sizeof(Elf64_Addr));
     sections_[dynstr].sh_size = strings_.size();
     sections_[dynsym].sh_info = 1;  // The first symbol that is not local.
     sections_[text].sh_flags |= SHF_EXECINSTR;
@@ -159,17 +159,17 @@ class EntryLibraryImage {
     bytes_.resize(end + sizeof sections_);
   }
 
-  [[nodiscard]] std::size_t slot_of_import(std::size_t index) const {
+  [[nodiscard]] std::size_t target(std::size_t index) const {
     return start(got) + index * sizeof(Elf64_Addr);
   }
 
-  void put_imports() {
-    for (std::size_t i = 0; i < import_count; ++i) {
-      put(start(dynsym) + (1 + i) * sizeof(Elf64_Sym),
-          Elf64_Sym{imports_[i], ELF64_ST_INFO(STB_GLOBAL, STT_FUNC), STV_DEFAULT, SHN_UNDEF, 0,
-                    0});
+  /// The loader sets every target to the shim's function.
+  void put_import() {
+    put(start(dynsym) + sizeof(Elf64_Sym),
+        Elf64_Sym{import_, ELF64_ST_INFO(STB_GLOBAL, STT_FUNC), STV_DEFAULT, SHN_UNDEF, 0, 0});
+    for (std::size_t i = 0; i < target_count; ++i) {
       put(start(rela) + i * sizeof(Elf64_Rela),
-          Elf64_Rela{slot_of_import(i), ELF64_R_INFO(1 + i, R_X86_64_GLOB_DAT), 0});
+          Elf64_Rela{target(i), ELF64_R_INFO(1, R_X86_64_GLOB_DAT), 0});
     }
   }
 
@@ -205,15 +205,16 @@ class EntryLibraryImage {
     constexpr std::array<std::uint8_t, EntryLibrary::entry_point_size> code{
         0xb8, 0,    0,    0,    0,     // mov $number, %eax
         0x66, 0x0f, 0x6e, 0xd0,        // movd %eax, %xmm2
-        0xff, 0x25, 0,    0,    0, 0,  // jmp *slot(%rip)
+        0xff, 0x25, 0,    0,    0, 0,  // jmp *target(%rip)
         0xcc};                         // int3
     for (std::uint32_t number = 0; number < size(text) / code.size(); ++number) {
       const std::size_t place = start(text) + number * code.size();
-      const bool is_query = number < functions.size() && is_frequent_query(functions[number]);
+      const std::size_t index = number < functions.size()
+                                    ? EntryLibrary::target_index_of(functions[number])
+                                    : target_count - 1;
       put(place, code);
       put(place + 1, number);
-      put(place + 11,
-          static_cast<std::int32_t>(distance(place + 15, slot_of_import(is_query ? 1 : 0))));
+      put(place + 11, static_cast<std::int32_t>(distance(place + 15, target(index))));
     }
   }
 
@@ -263,7 +264,7 @@ class EntryLibraryImage {
 
   std::string strings_{'\0'};  // The names of the sections are here too.
   std::vector<Symbol> symbols_;
-  std::vector<Elf64_Word> imports_;
+  Elf64_Word import_ = add_string(EntryLibrary::shim_symbol);
   SectionHeaders sections_{};
   std::string bytes_;
 };

@@ -52,6 +52,7 @@ class Entries {
     for (std::size_t i = 0; i < library_.export_count; ++i) {
       entries_[i] = describe(name, function_in(driver(), name, not_supported));
       exported_.emplace(entries_[i].real, i);
+      library_.bypass_shim_if_direct(name, entries_[i].real);
       name += std::string_view{name}.size() + 1;
     }
   }
@@ -223,22 +224,12 @@ bool try_to_forward(int& result, double number, Arguments... arguments) noexcept
 
 }  // namespace
 
-// The entry library jumps to these.
-extern "C" {
-
-[[gnu::visibility("default"), gnu::flatten]] int vmm_run_enter(VMM_ANY_PARAMETERS,
-                                                               double number) noexcept {
+/// The entry library jumps here.
+extern "C" [[gnu::visibility("default"), gnu::flatten]] int vmm_run_enter(VMM_ANY_PARAMETERS,
+                                                                          double number) noexcept {
   if (int result = 0; try_to_forward(result, number, VMM_WORDS(), f0, f1)) return result;
   // Both travel in registers, so the arguments on the stack can stay where they are.
   return dispatch(VMM_WORDS(), f0, f1, number, std::bit_cast<double>(__builtin_return_address(0)));
-}
-
-[[gnu::visibility("default"), gnu::flatten]] int vmm_run_enter_query(Word w0, Word w1, Word w2,
-                                                                     double /*f0*/, double /*f1*/,
-                                                                     double number) noexcept {
-  if (int result = 0; try_to_forward(result, number, w0, w1, w2)) return result;
-  return dispatch(w0, w1, w2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, number, 0);
-}
 }
 
 }  // namespace vmm::run

@@ -102,9 +102,11 @@ inline constexpr FunctionGroup function_groups[] = {
     cuCheckpointProcessRestore cuCheckpointProcessUnlock cuDriverGetVersion cuGetErrorName
     cuGetErrorString)"},
 
-  // They only read which context is current, and the driver answers them even in a deep sleep.
+  // They use only the driver's records in host memory, and it answers them even in a deep sleep.
+  // They are `EntryLibrary::direct_functions`.
   {Need::nothing, Treatment::forwarded, R"(
-    cuCtxGetCurrent cuCtxGetDevice cuCtxGetDevice_v2)"},
+    cuCtxGetCurrent cuCtxGetDevice cuCtxGetDevice_v2 cuCtxSetCurrent cuDevicePrimaryCtxGetState
+    cuStreamIsCapturing)"},
 
   // They ask about a device, and nothing in the answer depends on its memory.
   {Need::context, Treatment::forwarded, R"(
@@ -123,12 +125,12 @@ inline constexpr FunctionGroup function_groups[] = {
     cuCtxFromGreenCtx cuCtxGetApiVersion cuCtxGetCacheConfig cuCtxGetDevResource
     cuCtxGetExecAffinity cuCtxGetFlags cuCtxGetId cuCtxGetLimit
     cuCtxGetSharedMemConfig cuCtxGetStreamPriorityRange cuCtxPopCurrent cuCtxPopCurrent_v2
-    cuCtxPushCurrent cuCtxPushCurrent_v2 cuCtxSetCurrent cuDevicePrimaryCtxGetState
+    cuCtxPushCurrent cuCtxPushCurrent_v2
     cuEventElapsedTime cuEventElapsedTime_v2 cuGreenCtxGetDevResource cuGreenCtxGetId
     cuStreamGetAttribute cuStreamGetCaptureInfo cuStreamGetCaptureInfo_v2
     cuStreamGetCaptureInfo_v3 cuStreamGetCtx cuStreamGetCtx_v2 cuStreamGetDevResource
     cuStreamGetDevice cuStreamGetFlags cuStreamGetGreenCtx cuStreamGetId cuStreamGetPriority
-    cuStreamIsCapturing cuThreadExchangeStreamCaptureMode)"},
+    cuThreadExchangeStreamCaptureMode)"},
 
   // They read what the driver has recorded about an object of its own. An address in the answer is
   // one that the program gave, or is of the driver's own memory.

@@ -195,11 +195,16 @@ def test_a_program_that_has_imported_memory_keeps_its_context():
 
 
 @pytest.mark.parametrize("flags", [[], ["--lookup"]])
-def test_asking_for_the_current_context_does_not_end_a_deep_sleep(flags):
+def test_the_calls_that_bypass_the_shim_do_not_end_a_deep_sleep(flags):
     with Machine() as machine:
         client = machine.start("a", flags=flags)
         address = client("allocate(2 * MIB, 5)")
-        questions = "get('cuCtxGetCurrent'), get('cuCtxGetDevice')"
+        questions = """(
+            call("cuCtxSetCurrent", get("cuCtxGetCurrent")),
+            get("cuCtxGetDevice"),
+            call("cuStreamIsCapturing", 0, byref(capturing := c_int(9))) or capturing.value,
+            call("cuDevicePrimaryCtxGetState", 0, byref(c_int()), byref(on := c_int())) or on.value,
+        )"""
         awake = client(questions)
         machine.do("sleep", "--deep", "a")
         assert (client(questions), machine.state("a")) == (awake, "deep")
