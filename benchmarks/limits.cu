@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "support/cycles.cuh"
+#include "support/reading.cuh"
 
 namespace bench {
 namespace {
@@ -116,19 +117,6 @@ class Chunks {
   CUdeviceptr base_ = 0;
 };
 
-__device__ unsigned keeps_the_reads;
-
-__global__ void read_all(const uint4* words, std::size_t count) {
-  unsigned sum = 0;
-  const std::size_t stride = std::size_t{gridDim.x} * blockDim.x;
-#pragma unroll 4
-  for (std::size_t i = std::size_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += stride) {
-    const uint4 four = words[i];
-    sum += four.x ^ four.y ^ four.z ^ four.w;
-  }
-  if (sum == 1) keeps_the_reads = sum;
-}
-
 class LimitsBenchmark {
  public:
   LimitsBenchmark(int argc, char** argv) : harness_(argc, argv, {}) {}
@@ -187,7 +175,7 @@ class LimitsBenchmark {
       auto* const data = reinterpret_cast<std::byte*>(chunks_.base());
       visit({Bytes{data, size}}, Data::random, Step::write);
       return seconds_of([&] {
-        read_all<<<4096, 256>>>(reinterpret_cast<const uint4*>(data), size / sizeof(uint4));
+        read_once(data, size, nullptr);
         check(cudaDeviceSynchronize());
         chunks_.each(Chunks::unmap, Chunks::release);
       });

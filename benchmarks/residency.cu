@@ -9,25 +9,13 @@
 #include <vector>
 
 #include "support/link.cuh"
+#include "support/reading.cuh"
 #include "vmm/coding/gpu_kernels.cuh"
 
 namespace bench {
 namespace {
 
 constexpr vmm::Contents frozen = vmm::Contents::frozen;
-
-__device__ unsigned never_read;
-
-/// Stands for a decode step, which reads each weight once.
-__global__ void read_weights(const uint4* weights, std::size_t count) {
-  unsigned sum = 0;
-  const std::size_t stride = std::size_t{gridDim.x} * blockDim.x;
-  for (std::size_t i = std::size_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += stride) {
-    const uint4 words = weights[i];
-    sum += words.x ^ words.y ^ words.z ^ words.w;
-  }
-  if (sum == 1) never_read = sum;
-}
 
 class ResidencyBenchmark {
  public:
@@ -128,8 +116,7 @@ class ResidencyBenchmark {
   void first_token(const Model& model, const vmm::Lease<vmm::Cuda>& lease) const {
     for (const vmm::Buffer& buffer : model.buffers()) {
       if (lease) lease.block(stream_, buffer);
-      read_weights<<<2048, 256, 0, stream_>>>(static_cast<const uint4*>(buffer.data()),
-                                              buffer.size() / sizeof(uint4));
+      read_once(buffer.data(), buffer.size(), stream_);
     }
     stream_.synchronize();
   }

@@ -92,19 +92,19 @@ inline void untie_changed_frames(BackupContext& context, const ArenaTag& tag) {
   if (count == 0) return;
 
   CopyEngine engine{context};
-  const Range rows = engine.add_rows(count);
+  const Range rows = engine.table().add_rows(count);
   engine.reserve(0);
   Range part;
   for_each_unchecked([&](SegmentBackup& segment) {
     // A rollback that failed can have left chunks unmapped, and reading those would fault.
     segment.region.restore(segment.region.whole());
     part = {part.end, part.end + segment.files.frames().size()};
-    engine.fill_rows(part, segment.files.frames(), segment.region.data());
+    engine.table().fill_rows(part, segment.files.frames(), segment.region.data());
   });
   engine.digest(rows, engine.side_stream());
   engine.side_stream().synchronize();
 
-  const Frame* row = engine.rows(rows).data();
+  const Frame* row = engine.table().rows(rows).data();
   for_each_unchecked([&](SegmentBackup& segment) {
     segment.untie_if([&](const FileFrame& frame) { return row++->digest != frame.digest; });
   });

@@ -175,7 +175,7 @@ class FileLoad {
       reader.set_base(reader.add(frames), target.region->data());
     });
     engine.reserve(0);
-    if (!engine.can_run_kernels()) {
+    if (!engine.table().is_visible_to_kernels()) {
       fail(Cause::unavailable, "kernels need registered host memory, which this driver lacks");
     }
     reader.start();

@@ -133,9 +133,9 @@ class Backup {
     std::size_t dropped = 0;
     for (auto entry = blocks_.end(); dropped < bytes && entry != blocks_.begin();) {
       if ((--entry)->first < offset) break;
-      const Extent* extent = entry->second.extent();
-      if (extent == nullptr || extent->medium() != Medium::host) continue;
-      dropped += extent->size();
+      const std::size_t size = host_bytes_of(entry->second);
+      if (size == 0) continue;
+      dropped += size;
       entry = drop(entry);
     }
     return dropped;

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstddef>
-#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
@@ -12,21 +11,9 @@
 #include "vmm/detail/backup/backup_block.hpp"
 #include "vmm/detail/backup/backup_context.hpp"
 #include "vmm/detail/backup/device_buffers.hpp"
-#include "vmm/detail/backup/file_backup.hpp"
+#include "vmm/detail/backup/frame_table.hpp"
 
 namespace vmm::detail {
-
-/// A block on its way to or from the device.
-struct CopyJob {
-  BackupBlock* block = nullptr;
-  std::byte* base = nullptr;  ///< The device address of the backup's offset zero.
-  Range rows = {};  ///< In the frame table: one for each live frame, if kernels need them.
-  std::size_t end = unlimited;  ///< A load leaves out the frames from this offset on.
-
-  [[nodiscard]] std::span<FrameRecord> frames() const noexcept {
-    return block->frames_in({0, end});
-  }
-};
 
 /// Queues the copies and kernels that move blocks across the link. Destroying it waits for all of
 /// them, so no memory is given up under a copy.
@@ -60,21 +47,13 @@ class CopyEngine {
 
   // Setting up: rows for each job that needs a kernel, and then `reserve`.
 
-  [[nodiscard]] Range add_rows(std::size_t count) noexcept {
-    rows_ += count;
-    return {rows_ - count, rows_};
-  }
-
-  void assign_rows(CopyJob& job) noexcept {
-    std::size_t count = 0;
-    for (const FrameRecord& record : job.frames()) count += record.is_live() ? 1 : 0;
-    job.rows = add_rows(count);
-  }
+  [[nodiscard]] FrameTable& table() noexcept { return table_; }
+  [[nodiscard]] const FrameTable& table() const noexcept { return table_; }
 
   void reserve(std::size_t events) {
     grow(streams_->events, events);
-    if (rows_ * sizeof(Frame) > size_of(streams_->frame_table)) {
-      replace(streams_->frame_table, (rows_ + rows_ / 4) * sizeof(Frame));
+    if (table_.bytes() > size_of(streams_->frame_table)) {
+      replace(streams_->frame_table, table_.bytes() + table_.bytes() / 4);
     }
   }
 
@@ -94,11 +73,6 @@ class CopyEngine {
     grow(staging.events, events);
     if (size > size_of(staging.buffer)) replace(staging.buffer, size);
     return staging;
-  }
-
-  /// False if rows were assigned, but the driver cannot show host memory to kernels.
-  [[nodiscard]] bool can_run_kernels() const noexcept {
-    return rows_ == 0 || streams_->frame_table->is_visible_to_kernels();
   }
 
   // Streams and events.
@@ -150,51 +124,12 @@ class CopyEngine {
     return staging;
   }
 
-  // The frame table.
-
-  [[nodiscard]] std::span<Frame> rows(Range range) const noexcept {
-    return {reinterpret_cast<Frame*>(streams_->frame_table->data()) + range.begin, range.size()};
-  }
-
-  /// Calls `visit(record, frame)` for each row of a job.
-  template <class Visit>
-  void for_each_row(const CopyJob& job, Visit visit) const {
-    Frame* frame = rows(job.rows).data();
-    for (FrameRecord& record : job.frames()) {
-      if (record.is_live()) visit(record, *frame++);
-    }
-  }
-
-  /// Once a job's save or load has ended: the first frame that its codec failed on, or null.
-  [[nodiscard]] const FrameRecord* failed_frame(const CopyJob& job) const {
-    if (job.block->is_plain() || job.rows.empty()) return nullptr;
-    const FrameRecord* failed = nullptr;
-    for_each_row(job, [&](const FrameRecord& record, const Frame& frame) {
-      if (failed == nullptr && frame.packed_size == coding_failed) failed = &record;
-    });
-    return failed;
-  }
-
-  /// `encoded` is where kernels find the block's encoded bytes, if they need them.
-  void fill_rows(const CopyJob& job, std::byte* encoded = nullptr) const {
-    for_each_row(job, [&](const FrameRecord& record, Frame& frame) {
-      frame = record.to_frame(job.base + record.offset, encoded);
-    });
-  }
-
-  /// For frames that are only digested. `base` is the device address of their offset zero.
-  void fill_rows(Range range, std::span<const FileFrame> frames, std::byte* base) const noexcept {
-    Frame* row = rows(range).data();
-    for (const FileFrame& frame : frames) {
-      *row++ = {base + frame.offset, nullptr, static_cast<std::uint32_t>(frame.size), 0, 0, {}};
-    }
-  }
-
   // These queue work. The first three need their rows filled.
 
   void digest(Range range, const AnyStream& stream) const {
     const AnyBackend::Scope scope{context_.device().context()};
-    context_.kernels().digest(rows_on_device(range), range.size(), context_.key(), stream.native());
+    context_.kernels().digest(table_.rows_on_device(range), range.size(), context_.key(),
+                              stream.native());
   }
 
   void measure(CodecId codec, Range rows, const AnyStream& stream) const {
@@ -204,7 +139,7 @@ class CopyEngine {
   void launch(Codec::Launch kernel, Range rows, const AnyStream& stream,
               PackedOn where = PackedOn::host) const {
     const AnyBackend::Scope scope{context_.device().context()};
-    kernel(context_.kernels(), rows_on_device(rows), rows.size(), where, stream.native());
+    kernel(context_.kernels(), table_.rows_on_device(rows), rows.size(), where, stream.native());
   }
 
   /// Copies the frames that need it into `to`.
@@ -219,7 +154,7 @@ class CopyEngine {
   /// Copies the live frames from `from`, which is null if nothing is stored. It fills the rows.
   void load(const CopyJob& job, const PinnedBuffer* from, const AnyStream& stream) const {
     if (!job.block->is_plain()) return decode(job, from, stream);
-    if (!job.rows.empty()) fill_rows(job);
+    if (!job.rows.empty()) table_.fill_rows(job);
     const auto is_live = [](const FrameRecord& record) { return record.is_live(); };
     for_each_run(job.frames(), is_live, [&](const FrameRecord& first, std::size_t size) {
       stream.copy(job.base + first.offset, from->data() + first.stored_offset, size);
@@ -239,10 +174,10 @@ class CopyEngine {
     const Codec::Launch kernel = codec_of(job.block->codec()).encode;
     std::byte* const buffer = device_buffer_of(stream);
     if (buffer == nullptr) {
-      fill_rows(job, to.device_data());
+      table_.fill_rows(job, to.device_data());
       return launch(kernel, job.rows, stream);
     }
-    fill_rows(job, buffer);
+    table_.fill_rows(job, buffer);
     launch(kernel, job.rows, stream, PackedOn::device);
     copy_encoded(job, to.data(), buffer, stream);
   }
@@ -252,11 +187,11 @@ class CopyEngine {
     const Codec::Launch kernel = codec_of(job.block->codec()).decode;
     std::byte* const buffer = device_buffer_of(stream);
     if (buffer == nullptr || from == nullptr) {
-      fill_rows(job, from != nullptr ? from->device_data() : nullptr);
+      table_.fill_rows(job, from != nullptr ? from->device_data() : nullptr);
       return launch(kernel, job.rows, stream);
     }
     copy_encoded(job, buffer, from->data(), stream);
-    fill_rows(job, buffer);
+    table_.fill_rows(job, buffer);
     launch(kernel, job.rows, stream, PackedOn::device);
   }
 
@@ -310,10 +245,6 @@ class CopyEngine {
     }
   }
 
-  [[nodiscard]] Frame* rows_on_device(Range rows) const {
-    return reinterpret_cast<Frame*>(streams_->frame_table->device_data()) + rows.begin;
-  }
-
   /// A wait that fails again and again means a fault, after which nothing runs.
   bool drain(const AnyStream& stream) const noexcept {
     for (int attempt = 0; attempt < 3; ++attempt) {
@@ -324,9 +255,9 @@ class CopyEngine {
 
   BackupContext& context_;
   std::unique_ptr<CopyStreams> streams_;
+  FrameTable table_{streams_->frame_table};
   std::array<Staging, staging_threads> staging_;
   std::unique_ptr<DeviceBuffers> device_buffers_;
-  std::size_t rows_ = 0;
   std::size_t turn_ = 0;
   std::size_t bytes_in_turn_ = 0;
   const AnyEvent* last_done_ = nullptr;

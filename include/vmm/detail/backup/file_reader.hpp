@@ -37,7 +37,7 @@ class FileReader {
       batches_.push_back({jobs_.size(), frames.subspan(first, last - first), bytes});
       first = last;
     }
-    jobs_.push_back({frames, engine_.add_rows(frames.size()), batches_.size()});
+    jobs_.push_back({frames, engine_.table().add_rows(frames.size()), batches_.size()});
     return jobs_.size() - 1;
   }
 
@@ -62,10 +62,10 @@ class FileReader {
     AnyEvent* copied = &staging_->events[2 * turns_.size()];
     for (std::size_t i = 0; i < streams; ++i) copied[i].record(engine_.main_stream(i));
     for (std::size_t i = 0; i < streams; ++i) copied[i].block(engine_.side_stream());
-    engine_.fill_rows(job.rows, job.frames, job.base);
+    engine_.table().fill_rows(job.rows, job.frames, job.base);
     engine_.digest(job.rows, engine_.side_stream());
     engine_.side_stream().synchronize();
-    return engine_.rows(job.rows);
+    return engine_.table().rows(job.rows);
   }
 
   /// In place of `reserve` and all calls of `finish`. It needs no kernels.

@@ -168,7 +168,7 @@ class Loader {
     job.copies.push_back({.block = source.block, .end = source.end});
     CopyJob& copy = job.copies.back();
     job.verifies = job.verifies || is_verified(job, copy);
-    if (!block.is_plain() || is_verified(job, copy)) engine_.assign_rows(copy);
+    if (!block.is_plain() || is_verified(job, copy)) engine_.table().assign_rows(copy);
     if (block.needs_staging()) {
       job.needs_staging = true;
       staging_size_ = std::max(staging_size_, block.extent()->size());
@@ -204,9 +204,9 @@ class Loader {
         fail(Cause::damaged, "the " + format_size(record.size) + " at " + format_address(data) +
                                  " in " + quoted_tag(job.window.tag) + " are not what was saved");
       };
-      if (const FrameRecord* failed = engine_.failed_frame(copy)) fail_on(*failed);
+      if (const FrameRecord* failed = engine_.table().failed_frame(copy)) fail_on(*failed);
       if (!is_verified(job, copy) || copy.rows.empty()) continue;
-      engine_.for_each_row(copy, [&](const FrameRecord& record, const Frame& frame) {
+      engine_.table().for_each_row(copy, [&](const FrameRecord& record, const Frame& frame) {
         if (frame.digest != record.digest) fail_on(record);
       });
     }

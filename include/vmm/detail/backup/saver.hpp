@@ -169,10 +169,10 @@ class Saver {
     for (SaveJob& job : jobs_) {
       job.copy_all_frames();
       job.choose_kernels(true);
-      if (job.needs_digests || job.codec != CodecId::plain) engine_.assign_rows(job.copy);
+      if (job.needs_digests || job.codec != CodecId::plain) engine_.table().assign_rows(job.copy);
     }
     engine_.reserve(jobs_.size());
-    if (engine_.can_run_kernels()) return;
+    if (engine_.table().is_visible_to_kernels()) return;
     for (SaveJob& job : jobs_) job.choose_kernels(false);
   }
 
@@ -222,7 +222,7 @@ class Saver {
 
   /// Encoding fails only on a frame that was written to after it was measured.
   void check_encoded(const SaveJob& job) const {
-    const FrameRecord* failed = engine_.failed_frame(job.copy);
+    const FrameRecord* failed = engine_.table().failed_frame(job.copy);
     if (failed == nullptr) return;
     fail(Cause::invalid_state, "the " + format_size(failed->size) + " at " +
                                    format_address(job.copy.base + failed->offset) +

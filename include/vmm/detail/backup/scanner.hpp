@@ -16,7 +16,7 @@ inline void find_changes(const CopyEngine& engine, std::span<SaveJob> jobs) {
   std::vector<Range> rows;  // Joined, for as few launches as can be.
   for (const SaveJob& job : jobs) {
     if (!job.needs_digests) continue;
-    engine.fill_rows(job.copy);
+    engine.table().fill_rows(job.copy);
     append(rows, job.copy.rows);
   }
   for (const Range run : rows) engine.digest(run, engine.side_stream());
@@ -26,7 +26,7 @@ inline void find_changes(const CopyEngine& engine, std::span<SaveJob> jobs) {
     job.block().begin_saving();
     if (!job.needs_digests) continue;
     job.is_unchanged = true;
-    engine.for_each_row(job.copy, [&](FrameRecord& record, const Frame& frame) {
+    engine.table().for_each_row(job.copy, [&](FrameRecord& record, const Frame& frame) {
       record.needs_copy = !job.compares || record.digest != frame.digest;
       record.digest = frame.digest;
       if (record.needs_copy) job.is_unchanged = false;
@@ -41,7 +41,7 @@ inline void measure_frames(const CopyEngine& engine, std::span<const SaveJob> jo
   CodecId codec = CodecId::plain;
   for (const SaveJob& job : jobs) {
     if (job.codec == CodecId::plain) continue;
-    engine.fill_rows(job.copy);
+    engine.table().fill_rows(job.copy);
     if (job.codec != codec || job.copy.rows.begin != run.end) {
       if (!run.empty()) engine.measure(codec, run, engine.side_stream());
       run.begin = job.copy.rows.begin;
@@ -55,7 +55,7 @@ inline void measure_frames(const CopyEngine& engine, std::span<const SaveJob> jo
 
   for (const SaveJob& job : jobs) {
     if (job.codec == CodecId::plain) continue;
-    engine.for_each_row(job.copy, [](FrameRecord& record, const Frame& frame) {
+    engine.table().for_each_row(job.copy, [](FrameRecord& record, const Frame& frame) {
       record.stored_size = frame.packed_size;
       record.pattern = frame.pattern;
     });

@@ -149,9 +149,9 @@ class LayerImage {
   /// fill the link.
   std::span<const Frame> run(CopyEngine& engine, Codec::Launch kernel, std::byte* data,
                              std::byte* image) const {
-    const Range all = engine.add_rows(frames_.size());
+    const Range all = engine.table().add_rows(frames_.size());
     engine.reserve(0);
-    const std::span<Frame> rows = engine.rows(all);
+    const std::span<Frame> rows = engine.table().rows(all);
     for (std::size_t i = 0; i < frames_.size(); ++i) {
       const ImageFrame& frame = frames_[i];
       std::byte* const packed = image != nullptr ? image + frame.offset : nullptr;
