@@ -95,13 +95,13 @@ class EngineProcess(ProcessPoolExecutor):
 
     @classmethod
     def _time_cycle(cls, expected: list[int]) -> Cycle:
+        time.sleep(1)  # Until this engine is idle, and the other has freed its backup.
         release = wall_seconds_of(cls.engine.release_memory_occupation)
         time.sleep(1)
         resume = wall_seconds_of(cls.engine.resume_memory_occupation)
         tokens: list[int] = []
         next_request = wall_seconds_of(lambda: tokens.extend(cls._generate()))
         require(tokens == expected, "the tokens are the same after a resume")
-        time.sleep(0.5)  # So that the next engine does not find this one still freeing its backup.
         return Cycle(release, resume, next_request)
 
 
