@@ -57,11 +57,13 @@ class ResidencyBenchmark {
     return {arena, name_of(index), layer_sizes(size), Data::bf16};
   }
 
-  /// The room is all of the device but a little, and is bounded in each of three ways.
+  /// The room is that of an H100 with 80 GB but a little, and is bounded in each of three ways.
   void switch_two() {
     constexpr std::size_t size = 48_GiB;
     constexpr std::size_t spare = 256_MiB;
     Link link{device_, 256_MiB};
+    const vmm::RawAllocation ballast{device_,
+                                     std::max(device_.memory_info().free, 78_GiB + 2_MiB) - 78_GiB};
     vmm::Quota quota{device_.memory_info().free - spare};
     Arena arena{device_, {.quota = quota, .kernels = vmm::gpu_kernels()}};
     vmm::Residency residency{arena};

@@ -185,8 +185,8 @@ class Operation {
     if (wait_for_room_) {
       in.start_loading_in_turn(std::cref(wait_for_room_));
     } else {
-      in.start_loading(may_be_streamed ? Restorer::MapEmpty::first
-                                       : Restorer::MapEmpty::beside_loads);
+      in.start_loading(may_be_streamed ? Restorer::MapWhen::first
+                                       : Restorer::MapWhen::beside_loads);
     }
     announce(Stage::mapped);
     in.finish_loading();

@@ -92,6 +92,7 @@ class PauseSteps {
   /// Saves the rest, and unmaps the memory. That can fail, and can be undone.
   void unmap() {
     if (phase_ == Phase::done) return;
+    unmap_beside_copies();
     saver_->finish();
     const auto timer = reporter_.mapping();
     phase_ = Phase::releasing;
@@ -160,7 +161,8 @@ class PauseSteps {
   enum class Phase {
     starting,   ///< Nothing has changed.
     saving,     ///< The tags are quiesced, and still have all their memory.
-    releasing,  ///< Something may have been unmapped.
+    unmapping,  ///< Segments that are saved may have been unmapped, while others are not saved yet.
+    releasing,  ///< Anything may have been unmapped, and a swap may have given back memory.
     done,
   };
 
@@ -196,6 +198,23 @@ class PauseSteps {
       plan_->limit_to(excess(limit_.bytes, from_cache), limit_.whole);
     }
     saver_.emplace(arena_, reporter_, *plan_);
+  }
+
+  /// Unmaps each segment once it is saved, for as long as others are being copied.
+  void unmap_beside_copies() {
+    // A shared chunk is read through a segment whose own backup may be complete.
+    const auto has_shared = [](const ArenaTag& tag) { return tag.backups().has_shared_chunks(); };
+    if (std::ranges::any_of(tags_, has_shared)) return;
+    for (const bool waits : {false, true}) {
+      for (const PlannedSegment& planned : plan_->segments()) {
+        if (waits) saver_->finish_until(planned.number + 1, 0);
+        if (saver_->is_finished()) return;
+        if (!planned.segment->backup.is_current()) continue;
+        const auto timer = reporter_.mapping();
+        phase_ = std::max(phase_, Phase::unmapping);
+        planned.segment->region.unmap({0, planned.end});
+      }
+    }
   }
 
   /// Finding the frames that still match their files takes a kernel. Without one, all are saved.
@@ -244,7 +263,7 @@ class PauseSteps {
       restorer.add(tag);
       restorer.plan({});
       restorer.allow_overflow();
-      restorer.start_all(Restorer::MapEmpty::first);
+      restorer.start_all(Restorer::MapWhen::first);
       restorer.finish();
     });
   }

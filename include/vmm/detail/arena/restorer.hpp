@@ -85,23 +85,24 @@ class Restorer {
 
   void finish() { loader_.finish(); }
 
-  /// When the windows with nothing to load, such as those of a KV cache, get their memory. Mapping
-  /// is several times slower beside copies.
-  enum class MapEmpty {
+  /// When windows get their memory. Mapping is slower beside copies, but still ahead of them.
+  enum class MapWhen {
     first,         ///< So that the first windows can be used soonest.
-    beside_loads,  ///< So that all is done soonest.
+    beside_loads,  ///< So that all is done soonest. Those with nothing to load go last.
   };
 
-  /// No copy starts until every window that loads is mapped.
-  void start_all(MapEmpty map_empty) {
-    std::vector<std::size_t> now;
-    std::vector<std::size_t> later;
+  void start_all(MapWhen when) {
+    std::vector<std::size_t> rest;
     for (std::size_t window = 0; window < windows(); ++window) {
-      const bool waits = map_empty == MapEmpty::beside_loads && !steps_[order_[window]].loads();
-      (waits ? later : now).push_back(window);
+      if (when == MapWhen::beside_loads && steps_[order_[window]].loads()) {
+        map(window);
+        start(window);
+      } else {
+        rest.push_back(window);
+      }
     }
-    map_then_start(now);
-    map_then_start(later);
+    for (const std::size_t window : rest) map(window);
+    for (const std::size_t window : rest) start(window);
   }
 
  private:
@@ -124,11 +125,6 @@ class Restorer {
   } catch (const OutOfMemory& error) {
     if (!allows_overflow_ || !step.tag->options->overflow || !is_device_shortage(error)) throw;
     return step.region->restore(step.window, Target::device_or_host);
-  }
-
-  void map_then_start(const std::vector<std::size_t>& numbers) {
-    for (const std::size_t window : numbers) map(window);
-    for (const std::size_t window : numbers) start(window);
   }
 
   [[nodiscard]] std::vector<Range> committed_windows(const RegionImpl& region) const {

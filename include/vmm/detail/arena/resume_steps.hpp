@@ -62,7 +62,7 @@ class ResumeSteps {
   }
 
   /// Maps everything, and starts loading. What cannot fit is refused before any memory is taken.
-  void start_loading(Restorer::MapEmpty map_empty) {
+  void start_loading(Restorer::MapWhen when) {
     std::vector<LockedTag> must_fit;
     for (const ArenaTag& tag : tags_) {
       if (!may_overflow(tag)) must_fit.push_back(tag.memory);
@@ -73,7 +73,7 @@ class ResumeSteps {
     }
     try_to_get_device_buffers();
     restorer_->allow_overflow();
-    restorer_->start_all(must_fit.size() == tags_.size() ? map_empty : Restorer::MapEmpty::first);
+    restorer_->start_all(must_fit.size() == tags_.size() ? when : Restorer::MapWhen::first);
     report_restored_bytes();
   }
 

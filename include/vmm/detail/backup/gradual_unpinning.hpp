@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstddef>
+#include <ctime>
 #include <memory>
 #include <utility>
 
@@ -12,8 +13,9 @@
 namespace vmm::detail {
 
 /// Frees the backups that a resume has loaded. Unpinning holds the lock that launches need, so at
-/// full speed it would halve the speed of the work that the resume was for. This takes the lock for
-/// about a fifth of the time, unless someone waits for the memory. Thread-safe.
+/// full speed it would halve the speed of the work that the resume was for. This rests after each
+/// block, and for longer while the process is busy, unless someone waits for the memory.
+/// Thread-safe.
 class GradualUnpinning {
  public:
   /// `bytes` is the host memory of the blocks.
@@ -34,7 +36,10 @@ class GradualUnpinning {
   void finish() { thread_.drain(); }
 
  private:
-  static constexpr double bytes_per_second = 12e9;
+  using Seconds = std::chrono::duration<double>;
+
+  static constexpr double bytes_per_second_if_idle = 12e9;
+  static constexpr double bytes_per_second_if_busy = 3e9;
 
   void free(BackupBlocks blocks, std::size_t bytes) noexcept {
     while (!blocks.empty()) {
@@ -42,9 +47,18 @@ class GradualUnpinning {
       blocks.erase(blocks.begin());
       bytes -= size;
       bytes_ -= size;
-      thread_.rest(std::chrono::duration<double>{static_cast<double>(size) / bytes_per_second});
+      rest_after(static_cast<double>(size));
     }
     bytes_ -= bytes;  // If their backup has taken them back.
+  }
+
+  /// A thread that launches work uses a CPU, so a process that uses little is not held up.
+  void rest_after(double bytes) noexcept {
+    const Seconds if_idle{bytes / bytes_per_second_if_idle};
+    const std::clock_t before = std::clock();
+    thread_.rest(if_idle);
+    const Seconds cpu_time{static_cast<double>(std::clock() - before) / CLOCKS_PER_SEC};
+    if (cpu_time > if_idle / 4) thread_.rest(Seconds{bytes / bytes_per_second_if_busy} - if_idle);
   }
 
   std::atomic<std::size_t> bytes_ = 0;
