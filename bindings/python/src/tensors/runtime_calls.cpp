@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 #include <link.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -16,6 +18,7 @@
 #include <utility>
 
 #include "common/python.hpp"
+#include "interrupt_watch.hpp"
 #include "loaded_library.hpp"
 #include "vmm.h"
 
@@ -36,23 +39,54 @@ constexpr std::size_t most_functions = 256;
 std::array<void*, most_functions> runtime_functions{};
 std::atomic<int> running_calls{0};
 std::atomic<bool> has_python_ended{false};
+/// From a Ctrl-C that has ended a wait until the main thread runs Python again. All its calls fail
+/// meanwhile, so that PyTorch's own checks see the failure, and wait no more.
+std::atomic<bool> is_main_thread_interrupted{false};
+
+bool is_main_thread() noexcept { return ::syscall(SYS_gettid) == ::getpid(); }
+
+bool is_failing_calls() noexcept { return is_main_thread_interrupted && is_main_thread(); }
+
+bool start_failing_calls() noexcept {
+  const auto stop = [](void* /*unused*/) {
+    is_main_thread_interrupted = false;
+    return 0;
+  };
+  is_main_thread_interrupted = true;
+  if (Py_AddPendingCall(stop, nullptr) != 0) is_main_thread_interrupted = false;
+  return is_main_thread_interrupted;
+}
 
 /// It waits for room, since PyTorch also calls the runtime in destructors, where an error would end
 /// the process. Once Python has ended, libvmm looks after the calls that wait.
-bool end_sleep() noexcept {
+template <class GivesUp>
+bool end_sleep_unless(GivesUp gives_up) noexcept {
   while (!has_python_ended) {
     const vmm_status status = vmm_deep_sleep_end();
     if (status != VMM_OUT_OF_MEMORY) return status == VMM_OK;
     std::this_thread::sleep_for(std::chrono::milliseconds{500});
+    if (gives_up()) return false;
   }
   return true;
+}
+
+bool end_sleep() noexcept {
+  return end_sleep_unless([] { return false; });
+}
+
+/// Python acts on Ctrl-C only once the main thread's call has returned.
+bool end_sleep_unless_interrupted() noexcept {
+  if (!is_main_thread()) return end_sleep();
+  const InterruptWatch watch;
+  return end_sleep_unless([] { return InterruptWatch::is_interrupted() && start_failing_calls(); });
 }
 
 /// A function is not told under which name it was called, so each needs a wrapper of its own.
 template <std::size_t index, class... Words>
 std::uintptr_t call_awake(Words... words) {
   ++running_calls;
-  const bool is_awake = !vmm_deep_sleep_is_asleep() || end_sleep();
+  const bool is_awake =
+      !is_failing_calls() && (!vmm_deep_sleep_is_asleep() || end_sleep_unless_interrupted());
   const auto function = reinterpret_cast<FunctionOf<Words...>>(runtime_functions[index]);
   const std::uintptr_t result = is_awake ? function(words...) : cuda_error_unknown;
   --running_calls;

@@ -1,6 +1,7 @@
 """The end of a deep sleep: on a full device, and by any call that needs the driver."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -158,6 +159,31 @@ def test_a_use_of_pytorch_waits_for_room_to_end_the_sleep(arena):
         assert wait([copy], timeout=0.7).not_done
         other("give_back()")
         assert copy.result().unique().tolist() == [7]
+
+
+@pytest.mark.parametrize("use", ["cpu", "clone"])
+def test_ctrl_c_ends_the_wait_of_pytorch_and_leaves_the_sleep_as_it_was(arena, use):
+    def interrupt():
+        """From another process, since the waiting call may hold the GIL."""
+        return subprocess.Popen(["sh", "-c", f"sleep 1; kill -INT {os.getpid()}"])
+
+    def use_and_return_to_python():
+        try:
+            getattr(tensor, use)()
+        finally:
+            time.sleep(0)
+
+    tensor = filled(MIB, 7)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with Neighbour() as other:
+        vmm.torch.pause(deep=True)
+        other("leave_free(200)")
+        for _ in range(2):
+            with interrupt(), pytest.raises(KeyboardInterrupt):
+                use_and_return_to_python()
+            assert _deep_sleep.is_asleep()
+        other("give_back()")
+        assert tensor.clone().cpu().unique().tolist() == [7]
 
 
 def test_a_forked_child_is_not_asleep_and_leaves_its_parent_so(arena):
