@@ -97,6 +97,25 @@ def test_a_model_on_a_full_gpu_needs_no_second_copy_even_to_be_put_back(dtype, t
     assert_same_model(model, wanted.to(dtype))
 
 
+@pytest.mark.parametrize("holder", ["state_dict", "graph"])
+def test_a_model_whose_old_memory_is_held_keeps_it_when_the_new_does_not_fit(holder, tmp_path):
+    model, graph, row = layers().cuda(), torch.cuda.CUDAGraph(), torch.zeros(2048).cuda()
+    before, path = state_of(model), save(layers(), tmp_path)
+    addresses = [each.data_ptr() for each in model.parameters()]
+    _views = model.state_dict() if holder == "state_dict" else None
+    if holder == "graph":
+        with torch.cuda.graph(graph):
+            row.copy_(model[4].weight.detach()[0])
+    _rest = leave_free(MODEL_BYTES // 4)
+    with pytest.raises(torch.OutOfMemoryError):
+        vmm.torch.load_model(model, path, "w", dtype=torch.float16)
+    assert state_of(model) == before
+    assert [each.data_ptr() for each in model.parameters()] == addresses
+    if holder == "graph":
+        graph.replay()
+        assert row.cpu().equal(model[4].weight.cpu()[0])
+
+
 def test_with_no_room_on_the_gpu_or_the_disk_the_model_is_as_before(tmp_path, monkeypatch):
     model = layers().cuda()
     before, path = state_of(model), save(layers(), tmp_path)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+import weakref
 from collections.abc import Callable
 from typing import IO, Any
 
@@ -42,8 +43,13 @@ class Undo:
     def give_up_memory(self, parameter: torch.Tensor) -> None:
         """Of a contiguous parameter that is about to be replaced."""
         shape, offset = parameter.shape, self._write(as_bytes(parameter))
+        old, start = weakref.ref(parameter.untyped_storage()), parameter.storage_offset()
 
         def bring_back() -> None:
+            # A view or a graph has kept the memory, so there may be no room for more.
+            if (storage := old()) is not None:
+                parameter.data = parameter.new_empty(0).set_(storage, start, shape)
+                return
             parameter.data = parameter.new_empty(shape)
             self._read(as_bytes(parameter), offset)
 
