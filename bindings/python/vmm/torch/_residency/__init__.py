@@ -84,9 +84,8 @@ class Residency:
 
     def configure(self, model: str, **options: Unpack[ModelOptions]) -> None:
         """Changes the options that are given, at any time, and keeps the rest."""
-        found = self._find(model)
-        self._residency.configure(model, **(found.options | options))
-        found.options |= options
+        self._find(model)
+        self._residency.configure(model, **(self._residency.options(model) | options))
 
     def remove(self, model: str) -> None:
         """Forgets a model that nobody has or waits for. Its tags stay as they are."""
@@ -141,9 +140,7 @@ class Residency:
 
     def _create(self, name: str, tags: list[str], options: ModelOptions) -> Model:
         self._residency.add(name, tags, **options)
-        model = Model(self._residency, name, tags)
-        model.options = options
-        return model
+        return Model(self._residency, name, tags)
 
     def _take_in(self, model: Model, owner: object, options: TagOptions) -> None:
         tag = model.guards[0].tag

@@ -14,7 +14,6 @@ import torch
 from ... import _captures, _residency
 from ..._durations import Duration
 from ..._errors import Error
-from ..._options import ModelOptions
 from ..._threads import run_on_new_thread
 from .. import _adoption, _contents, _entry, _pausing, _waking
 from .._adoption import moving
@@ -34,7 +33,6 @@ class Model:
         self.name = name
         self.device = residency.arena.device.ordinal
         self.guards = [tags.guard_of(self.device, tag) for tag in own_tags]
-        self.options: ModelOptions = {}
         self.needs: list[Model] = []
         """Those that hold tensors which it shares with other models. Its lease covers them."""
         self.lock = threading.RLock()
