@@ -198,6 +198,38 @@ def test_the_budget_changes_between_passes_and_the_addresses_do_not():
         vmm.torch.stream_weights(streamed.model, least, "other")
 
 
+def test_a_second_call_sets_the_budget_only_if_it_names_the_same_layers():
+    model = Model()
+    weights = vmm.torch.stream_weights(model, "1GiB", layers=Layer)
+    least = weights.stats().least_device_bytes
+    assert vmm.torch.stream_weights(model, least, layers=Layer) is weights
+    assert weights.stats().device_bytes == least
+    with pytest.raises(vmm.InvalidState, match="streamed already"):
+        vmm.torch.stream_weights(model, least, layers="layers.0")
+    with pytest.raises(vmm.InvalidState, match="streamed already"):
+        vmm.torch.offload_weights(model, Layer)
+
+
+@pytest.mark.stand_in
+@pytest.mark.isolated(VMM_CUDA_STAND_IN_DEVICES="2")
+def test_a_second_call_cannot_name_another_device():
+    model = Model()
+    weights = vmm.torch.stream_weights(model, "1GiB", device=1)
+    assert vmm.torch.stream_weights(model, "1GiB") is weights
+    with pytest.raises(vmm.InvalidState, match="streamed already"):
+        vmm.torch.stream_weights(model, "1GiB", device=0)
+
+
+def test_a_buffer_on_meta_is_named_before_anything_moves():
+    model = Model()
+    model.register_buffer("table", torch.empty(3, device="meta"))
+    before = state_of(model)
+    for call, argument in [(vmm.torch.stream_weights, "1GiB"), (vmm.torch.offload_weights, Layer)]:
+        with pytest.raises(vmm.InvalidArgument, match="'table' is on meta"):
+            call(model, argument)
+        assert state_of(model) == before
+
+
 def test_autocast_keeps_no_copy_of_a_streamed_weight():
     model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(4)))
     vmm.torch.stream_weights(model, "1GiB")
@@ -250,6 +282,16 @@ def test_the_memory_is_freed_with_the_last_weight(how):
     vmm.torch.trim()
     assert resident_bytes() == 0
     assert vmm.torch.arena().stats().live_buffers == 0
+
+
+def test_the_memory_of_a_layer_that_has_a_class_of_its_own_is_freed():
+    normalised = torch.nn.utils.parametrizations.weight_norm
+    model = torch.nn.Sequential(*(normalised(torch.nn.Linear(256, 256)) for _ in range(2)))
+    vmm.torch.stream_weights(model, "1GiB")
+    del model
+    gc.collect()
+    vmm.torch.trim()
+    assert resident_bytes() == 0
 
 
 def test_the_compilers_graphs_replay_only_in_a_use_and_keep_no_model_alive(monkeypatch):

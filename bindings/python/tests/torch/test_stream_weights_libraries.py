@@ -6,7 +6,7 @@ import pytest
 from loaded_models import bytes_of
 from streamed_models import stream_with_least_budget
 from support import torch
-from tensors import has_values, values_of
+from tensors import has_values, stack, values_of
 
 import vmm.torch
 
@@ -88,6 +88,25 @@ def test_transformers_and_peft_load_train_and_save(tmp_path):
     tuned(prompt()).logits.sum().backward()
     assert all(each.grad is not None for each in tuned.parameters() if each.requires_grad)
     tuned.save_pretrained(tmp_path / "adapter")
+
+
+@pytest.mark.gpu
+def test_a_model_with_diffusers_group_offloading_is_refused(tmp_path):
+    """With a folder for them, the model's own weights hold garbage between its calls."""
+    hooks, model = pytest.importorskip("diffusers.hooks"), stack(device="cpu")
+    path = tmp_path / "model.safetensors"
+    pytest.importorskip("safetensors.torch").save_file(model.state_dict(), path)
+    hooks.apply_group_offloading(
+        model, "cuda", offload_type="leaf_level", offload_to_disk_path=str(tmp_path / "groups")
+    )
+    for call, argument in [
+        (vmm.torch.stream_weights, "1GiB"),
+        (vmm.torch.offload_weights, "0"),
+        (vmm.torch.load_model, path),
+    ]:
+        with pytest.raises(vmm.Unavailable, match="group offloading"):
+            call(model, argument)
+    assert all(each.is_cpu for each in model.parameters())
 
 
 @pytest.mark.kernels

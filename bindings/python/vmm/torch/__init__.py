@@ -43,7 +43,7 @@ from ._internals import graph_pools as _graph_pools
 from ._internals import scope as _scope
 from ._internals import segments as _segments
 from ._loading import CheckpointOptions
-from ._module_choice import Modules
+from ._module_choice import ModuleChoice, Modules
 from ._out_of_memory import OutOfMemory, as_torch_error
 from ._residency import Lease, Residency
 from ._sharing import SharedTensors
@@ -218,9 +218,7 @@ def load_model(
 
     By default it goes to the GPU that it is on, or else to the current one.
     """
-    _entry.enter(device)
-    with _loading.loading_into(model, "load_model") as own_device:
-        place = own_device if device is None else device
+    with _loading.loading_into(model, device, "load_model") as place:
         destination = _loading.TagDestination(place, tag, options, immutable=immutable)
         result = _checkpoints.load_model(
             model, path, destination, variant=variant, strict=strict, dtype=dtype
@@ -248,18 +246,15 @@ def stream_weights(
     outermost lists and sequences of modules. For a model that is streamed already it only changes
     the budget, so the result need not be kept.
     """
-    _entry.enter(device)
-    with _loading.loading_into(model, "stream_weights") as own_device:
-        _loading.check_source(model, checkpoint, options)
-        if layers is None and (streamed := StreamedWeights._of(model, tag)) is not None:
+    with _loading.loading_into(model, device, "stream_weights") as place:
+        source = _loading.source_for(model, checkpoint, options, immutable=immutable)
+        choice = ModuleChoice.layers_of(model, layers)
+        streamed = StreamedWeights._of(model, tag, place)
+        if streamed is not None and (layers is None or streamed._has_layers(choice)):
             streamed.set_budget(budget)
             return streamed
-        place = _entry.enter(own_device if device is None else device)
-        setup = _streaming.Setup(model, layers, budget, tag, place)
-        if checkpoint is None:
-            setup.take_from_model()
-        else:
-            setup.take_from_checkpoint(checkpoint, options, immutable=immutable)
+        setup = _streaming.Setup(model, choice, budget, tag, place)
+        setup.take_from(source)
     return setup.finish()
 
 
@@ -279,15 +274,10 @@ def offload_weights(
     The model is on the CPU or on a GPU, or is loaded from `checkpoint` as by `load_model`. The GPU
     needs room for the rest, and for one of the modules.
     """
-    _entry.enter(device)
-    with _loading.loading_into(model, "offload_weights") as own_device:
-        _loading.check_source(model, checkpoint, options)
-        place = _entry.enter(own_device if device is None else device)
+    with _loading.loading_into(model, device, "offload_weights") as place:
+        source = _loading.source_for(model, checkpoint, options, immutable=immutable)
         setup = _offloading.Setup(model, modules, tag, resident_tag, place)
-        if checkpoint is None:
-            setup.take_from_model()
-        else:
-            setup.take_from_checkpoint(checkpoint, options, immutable=immutable)
+        setup.take_from(source)
     setup.finish()
 
 

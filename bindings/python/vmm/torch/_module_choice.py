@@ -37,8 +37,10 @@ class ModuleChoice:
         return cls(model, _outermost(model, "", lambda module, _: module in chosen))
 
     @classmethod
-    def layers_of(cls, model: Module) -> "ModuleChoice":
-        """The items of the outermost lists and sequences of modules."""
+    def layers_of(cls, model: Module, wanted: Modules | None) -> "ModuleChoice":
+        """By default the items of the outermost lists and sequences of modules."""
+        if wanted is not None:
+            return cls.matching(model, wanted)._with_lists_opened()
         half = _parameter_count(model) / 2
 
         def is_layer(module: Module, parent: Module | None) -> bool:
@@ -49,7 +51,7 @@ class ModuleChoice:
 
         return cls(model, _outermost(model, "", is_layer))
 
-    def with_lists_opened(self) -> "ModuleChoice":
+    def _with_lists_opened(self) -> "ModuleChoice":
         """A `ModuleList` or a `ModuleDict` is never called, so its items take its place."""
 
         def is_called(module: Module, _: Module | None) -> bool:

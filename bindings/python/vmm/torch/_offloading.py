@@ -1,6 +1,5 @@
 """Offloads tags, and puts a model on the GPU with some of its modules offloaded."""
 
-import os
 from collections import defaultdict
 
 import torch
@@ -10,10 +9,10 @@ from .._arena import Arena
 from .._errors import InvalidArgument
 from .._results import Report
 from .._sizes import UNLIMITED, Size
-from . import _adoption, _checkpoints, _entry, _pausing
+from . import _adoption, _checkpoints, _entry, _pausing, _streaming
 from ._checkpoints import Target
 from ._internals.scope import scope_of
-from ._loading import CheckpointOptions, TagDestination
+from ._loading import CheckpointSource, TagDestination
 from ._module_choice import ModuleChoice, Modules
 
 
@@ -30,27 +29,23 @@ class Setup:
     ) -> None:
         if tag == resident_tag:
             raise InvalidArgument(f'tag and resident_tag must differ, and both are "{tag}"')
+        _streaming.check_not_streamed(model)
         self._model, self._modules = model, ModuleChoice.matching(model, modules)
         self._tag, self._resident_tag, self._device = tag, resident_tag, device
         for each in (tag, resident_tag):
             _adoption.check_can_move({}, device, each)
 
-    def take_from_model(self) -> None:
+    def take_from(self, source: CheckpointSource | None) -> None:
+        if source is not None:
+            offloaded = source.destination(self._device, self._tag)
+            resident = source.destination(self._device, self._resident_tag)
+            source.load(self._model, resident, _Placement(self._modules, offloaded, self._tag))
+            return
         for module in self._modules.names:
             self._move(module, self._tag)
             _adoption.adopt(module, self._tag, {})  # What was on the device already.
             offload(self._device, [self._tag])
         self._move(self._model, self._resident_tag)
-
-    def take_from_checkpoint(
-        self, path: str | os.PathLike[str], options: CheckpointOptions, *, immutable: bool
-    ) -> None:
-        resident, offloaded = (
-            TagDestination(self._device, tag, {}, immutable=immutable)
-            for tag in (self._resident_tag, self._tag)
-        )
-        placement = _Placement(self._modules, offloaded, self._tag)
-        _checkpoints.load_model(self._model, path, resident, placement=placement, **options)
 
     def finish(self) -> None:
         with torch.cuda.device(self._device):

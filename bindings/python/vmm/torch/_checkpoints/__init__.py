@@ -15,7 +15,16 @@ from ._plan import Plan, Target
 from ._pytorch import LoadResult
 from ._safetensors import Entry
 
-__all__ = ["Destination", "Entry", "LoadResult", "Target", "fill", "load_file", "load_model"]
+__all__ = [
+    "Destination",
+    "Entry",
+    "LoadResult",
+    "Placement",
+    "Target",
+    "fill",
+    "load_file",
+    "load_model",
+]
 
 _planning = threading.RLock()
 """The libraries' hooks change PyTorch's global settings for a moment, so two must not overlap."""

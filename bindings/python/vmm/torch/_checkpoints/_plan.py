@@ -48,8 +48,6 @@ class Plan:
         strict: bool,
         dtype: torch.dtype | None,
     ) -> None:
-        if not isinstance(model, Module):
-            raise InvalidArgument(f"load_model takes a torch.nn.Module, not {type(model).__name__}")
         if dtype is not None and dtype not in COMPUTE_DTYPES:
             raise InvalidArgument(f"dtype must be None or one of {COMPUTE_DTYPES}, not {dtype!r}")
         uncompiled = getattr(model, "_orig_mod", model)

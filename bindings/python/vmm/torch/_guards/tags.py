@@ -40,7 +40,7 @@ def is_left_unguarded(tag: str) -> bool:
 
 
 def watch_read_only(address: int, size: int, *, is_watched: bool) -> None:
-    """For memory that another process has shared."""
+    """For streamed layers, and for memory that another process has shared."""
     _check_optimizers()
     _write_checks.watch_range(address, size, is_watched=is_watched)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.nn import Module, Parameter
+from torch.nn.utils.parametrize import is_parametrized
 
 from ..._errors import InvalidState
 from .._guards import state_dicts
@@ -87,10 +88,19 @@ def streaming_of(module: object) -> Streaming | None:
     return getattr(module, _ATTRIBUTE, None)
 
 
+def check_not_streamed(model: Module) -> None:
+    if any(map(streaming_of, model.modules())):
+        raise InvalidState(
+            "some of the model's layers are streamed already: move it to the CPU first"
+        )
+
+
 def stream(module: Module, layer: Layer, owner: object) -> None:
     streaming = vars(module)[_ATTRIBUTE] = Streaming(layer, owner)
     streaming.watch(module.parameters())
-    module.__class__ = _streamed_class(module.__class__)
+    # The class of a parametrized module refers to it, so the cache would keep it alive.
+    make_class = _streamed_class.__wrapped__ if is_parametrized(module) else _streamed_class
+    module.__class__ = make_class(module.__class__)
 
 
 @functools.cache

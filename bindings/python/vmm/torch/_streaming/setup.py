@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -10,7 +9,7 @@ import torch
 from torch.nn import Module
 
 from ..._arena import Arena
-from ..._errors import InvalidArgument, InvalidState
+from ..._errors import InvalidArgument
 from ..._layers import LayerPart, StreamedLayer
 from ..._sizes import Size, format_size, parse_size
 from ..._weight_streamer import WeightStreamer
@@ -18,12 +17,11 @@ from .. import _adoption, _checkpoints, _entry, _pausing
 from .._adoption.inventory import Inventory, Storages
 from .._checkpoints import Entry, Target
 from .._internals import tensors
-from .._internals.storage_table import table_of
-from .._loading import CheckpointOptions, TagDestination
-from .._module_choice import ModuleChoice, Modules
+from .._loading import CheckpointSource, TagDestination
+from .._module_choice import ModuleChoice
 from . import modules
 from .streamed_weights import StreamedWeights, check_budget
-from .uses import Layer, Uses
+from .uses import Layer, Uses, is_streamed
 from .weights import SMALLEST, ModelWeights, Weight, Weights, without_adapters
 
 _ALIGNMENT = 512  # That of PyTorch's own blocks, so that libraries choose the same kernels.
@@ -33,45 +31,29 @@ class Setup:
     """The steps of `stream_weights`. Until the streamer exists, the model keeps its values."""
 
     def __init__(
-        self, model: Module, layers: Modules | None, budget: Size, tag: str, device: int
+        self, model: Module, choice: ModuleChoice, budget: Size, tag: str, device: int
     ) -> None:
-        if any(map(modules.streaming_of, model.modules())):
-            raise InvalidState(
-                "some of the model's layers are streamed already: move it to the CPU first"
-            )
+        modules.check_not_streamed(model)
         self._model, self._budget, self._tag = model, parse_size(budget), tag
         self._device, self._arena = torch.device("cuda", device), Arena.of_process(device)
-        self._choice = (
-            ModuleChoice.layers_of(model)
-            if layers is None
-            else ModuleChoice.matching(model, layers).with_lists_opened()
-        )
+        self._choice = choice
         _adoption.check_can_move({}, device, tag)
         self._target = _entry.enter_tag(device, tag, {})
         self._tag_bytes_before = self._arena.stats(tag).resident_bytes
         self._layers: dict[Module, Layer] = {}
 
-    def take_from_model(self) -> None:
-        source = ModelWeights(self._model, self._choice, self._device)
-        try:
-            weights = source.collect()
-            if not _any_on_device(weights):  # Else there may be no room until those are freed.
-                _adoption.move_in(self._storages_on_device(), self._target)
-            uses = self._make_streamer(weights, immutable=False)
-        except BaseException:
-            source.put_back()
-            raise
-        self._move_to_streamer(weights, uses)
+    def take_from(self, source: CheckpointSource | None) -> None:
+        if source is None:
+            self._take_from_model()
+            return
 
-    def take_from_checkpoint(
-        self, path: str | os.PathLike[str], options: CheckpointOptions, *, immutable: bool
-    ) -> None:
         def stream(weights: Weights) -> None:
-            self._move_to_streamer(weights, self._make_streamer(weights, immutable=immutable))
+            self._move_to_streamer(
+                weights, self._make_streamer(weights, immutable=source.immutable)
+            )
 
-        destination = TagDestination(self._device, self._tag, {}, immutable=immutable)
-        placement = _Placement(self._choice, destination, stream)
-        _checkpoints.load_model(self._model, path, destination, placement=placement, **options)
+        destination = source.destination(self._device.index, self._tag)
+        source.load(self._model, destination, _Placement(self._choice, destination, stream))
 
     def finish(self) -> StreamedWeights:
         """After a failure the model is streamed all the same, with a smaller budget."""
@@ -83,11 +65,23 @@ class Setup:
         finally:
             names = [self._choice.names[each] for each in self._layers]
             other_bytes = self._other_bytes({}, uses.streamer.stats().device_bytes)
-            streamed = StreamedWeights(self._model, uses, names, other_bytes)
+            streamed = StreamedWeights(self._model, uses, self._choice, names, other_bytes)
             for module, layer in self._layers.items():
                 modules.stream(module, layer, streamed)
         streamed.set_budget(self._budget)
         return streamed
+
+    def _take_from_model(self) -> None:
+        source = ModelWeights(self._model, self._choice, self._device)
+        try:
+            weights = source.collect()
+            if not _any_on_device(weights):  # Else there may be no room until those are freed.
+                _adoption.move_in(self._storages_on_device(), self._target)
+            uses = self._make_streamer(weights, immutable=False)
+        except BaseException:
+            source.put_back()
+            raise
+        self._move_to_streamer(weights, uses)
 
     def _make_streamer(self, weights: Weights, *, immutable: bool) -> Uses:
         layers = [_describe(own, immutable) for own in weights.values() if own]
@@ -123,7 +117,7 @@ class Setup:
         in_tensors = sum(
             storage.nbytes()
             for storage in self._storages_on_device()
-            if storage not in to_stream and not _is_streamed(storage)
+            if storage not in to_stream and not is_streamed(storage)
         )
         in_tag = self._arena.stats(self._tag).resident_bytes - self._tag_bytes_before
         return int(max(in_tensors, in_tag - streamer_bytes))
@@ -170,10 +164,6 @@ class _Placement:
             }
         )
         return loaded
-
-
-def _is_streamed(storage: torch.UntypedStorage) -> bool:
-    return (table := table_of(storage)) is not None and table.is_permanent
 
 
 def _any_on_device(weights: Weights) -> bool:

@@ -12,6 +12,7 @@ from ..._sizes import Size, format_size, parse_size
 from ..._weight_streamer import LayerPlace
 from .. import _entry, _pausing
 from .._internals import scope
+from .._module_choice import ModuleChoice
 from .._out_of_memory import OutOfMemory, as_torch_error
 from .graphs import Graphs
 from .modules import streaming_of
@@ -21,20 +22,26 @@ from .uses import Uses
 class StreamedWeights:
     """The weights of one model, from `stream_weights`. They are freed with this and the model."""
 
-    def __init__(self, model: Module, uses: Uses, names: list[str], other_bytes: int) -> None:
+    def __init__(
+        self, model: Module, uses: Uses, choice: ModuleChoice, names: list[str], other_bytes: int
+    ) -> None:
         self._model = weakref.ref(model)
         self._uses, self._streamer, self._names = uses, uses.streamer, names
+        self._chosen = list(choice.names.values())
         self._graphs = Graphs(uses)
         self._other_bytes = other_bytes
 
     @classmethod
-    def _of(cls, model: Module, tag: str) -> "StreamedWeights | None":
-        """None unless this very model is streamed in that tag."""
+    def _of(cls, model: Module, tag: str, device: int) -> "StreamedWeights | None":
+        """None unless this very model is streamed in that tag of that device."""
         for streaming in filter(None, map(streaming_of, model.modules())):
             found = streaming.owner
-            if isinstance(found, cls) and found._model() is model and found._streamer.tag == tag:
-                return found
+            if isinstance(found, cls) and found._model() is model:
+                return found if (found._streamer.tag, found._uses.device) == (tag, device) else None
         return None
+
+    def _has_layers(self, choice: ModuleChoice) -> bool:
+        return list(choice.names.values()) == self._chosen
 
     def places(self) -> dict[str, LayerPlace]:
         """Where each layer's weights are kept, by the layer's name."""

@@ -17,7 +17,7 @@ from ..._errors import InvalidState
 from ..._weight_streamer import LayerUse, WeightStreamer
 from .._guards import tags
 from .._internals import autograd, tensors
-from .._internals.storage_table import StorageTable
+from .._internals.storage_table import StorageTable, table_of
 
 
 class Uses:
@@ -152,3 +152,7 @@ class Layer:
 
     def _read_bytes(self, address: int, size: int) -> bytearray:
         return self.uses.streamer.read(self.index, address - self._address, size)
+
+
+def is_streamed(storage: torch.UntypedStorage) -> bool:
+    return (table := table_of(storage)) is not None and table.is_permanent
