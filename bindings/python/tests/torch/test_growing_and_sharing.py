@@ -124,7 +124,24 @@ def test_what_cannot_be_shared_is_named():
     with vmm.torch.region("private"):
         tensor = filled(MIB, 1)
     with pytest.raises(vmm.InvalidState, match='"private" is not shareable'):
-        vmm.torch.share({"x": tensor}).open()
+        vmm.torch.share({"x": tensor})
+    with pytest.raises(vmm.InvalidArgument, match="dictionary of tensors, and not Tensor"):
+        vmm.torch.share(tensor)
+    with pytest.raises(vmm.InvalidArgument, match=r"'step' cannot be shared.*no tensor"):
+        vmm.torch.share({"x": tensor, "step": 1})
+
+
+def test_the_owner_hears_that_growable_and_streamed_tensors_cannot_be_shared():
+    vmm.torch.arena().set_properties("a", shareable=True)
+    cache, model = vmm.torch.GrowableTensor((2, MIB), "a"), stack(device="cpu")
+    with vmm.torch.region("a"):
+        plain = filled(MIB, 1)
+    with pytest.raises(vmm.InvalidState, match=r"'cache' cannot be shared.*growable"):
+        vmm.torch.share({"cache": cache.resize(2), "plain": plain})
+    vmm.torch.stream_weights(model, "1GiB", "a")
+    with pytest.raises(vmm.InvalidArgument, match=r"'0\.weight' cannot be shared.*streamed"):
+        vmm.torch.share(model)
+    vmm.torch.pause("a")  # No export is left.
 
 
 def all_that_a_receiver_maps(shared):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import socket
 import threading
@@ -14,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._arena import Arena
-from ..._errors import Damaged, InvalidArgument, InvalidState
+from ..._errors import Damaged, Error, InvalidArgument, InvalidState
 from ..._imported_buffer import ImportedBuffer
 from ..._options import Access
-from .. import _entry
+from .. import _entry, _streaming
 from .._adoption.inventory import Inventory
 from .._guards import tags
 from .._guards.imports import ImportGuard
@@ -145,12 +146,20 @@ def _refuse_writes(imported: ImportedBuffer) -> None:
 def share(owner: torch.nn.Module | Mapping[str, torch.Tensor], access: Access) -> SharedTensors:
     is_module = isinstance(owner, torch.nn.Module)
     tensors = owner.state_dict() if isinstance(owner, torch.nn.Module) else owner
+    if not isinstance(tensors, Mapping):
+        raise InvalidArgument(
+            f"share takes a module or a dictionary of tensors, and not {type(owner).__name__}"
+        )
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise InvalidArgument(f"{name!r} cannot be shared, since it is no tensor")
     devices = {_entry.enter(tensor.device) for tensor in tensors.values()}
     if len(devices) != 1:
         raise InvalidArgument(f"share takes tensors of one GPU, and these are on {len(devices)}")
     device, names = devices.pop(), _names_of_storages(tensors)
     if not is_module:
         isolation.check_whole_storages(tensors)
+    _check_exports(device, names)
     companions = Inventory([owner] if is_module else []).storages_by_device().get(device, {})
     isolation.isolate(device, names, list(companions))
 
@@ -169,6 +178,32 @@ def share(owner: torch.nn.Module | Mapping[str, torch.Tensor], access: Access) -
     return SharedTensors(offer, layouts, access, sorted({buffer.tag for buffer in buffers}))
 
 
+def _check_exports(device: int, names: isolation.Names) -> None:
+    """Tries the exports that could be refused, so that the owner hears of it and not a receiver.
+
+    PyTorch's segments of one tag are all alike, so one of them stands for the rest.
+    """
+    samples = {
+        torch_segments.tag_around(storage) if storage.resizable() else storage: storage
+        for storage in names
+    }
+    arena = Arena.of_process(device)
+    for storage in samples.values():
+        buffer = arena.find(address_of(storage))
+        assert buffer is not None
+        tags.guard_of(device, buffer.tag).before_use()
+        sender, receiver = socket.socketpair()
+        receiver.close()  # So an export that passes its checks goes no further.
+        with sender:
+            try:
+                arena.export_buffer(buffer.data, sender)
+            except InvalidState as error:
+                raise InvalidState(f"{names[storage]!r} cannot be shared: {error}") from None
+            except Error as error:
+                if error.code != errno.EPIPE:
+                    raise
+
+
 def _names_of_storages(tensors: Mapping[str, torch.Tensor]) -> isolation.Names:
     names: isolation.Names = {}
     for name, tensor in tensors.items():
@@ -177,5 +212,7 @@ def _names_of_storages(tensors: Mapping[str, torch.Tensor]) -> isolation.Names:
         if tensor.numel() != 0:
             if torch_segments.tag_around(tensor.untyped_storage()) is None:
                 raise InvalidArgument(f"{name!r} cannot be shared, since it is in no tag")
+            if _streaming.is_streamed(tensor.untyped_storage()):
+                raise InvalidArgument(f"{name!r} cannot be shared, since it is streamed")
             names.setdefault(tensor.untyped_storage(), name)
     return names
