@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 
 import pytest
 from loaded_models import state_of
@@ -19,6 +20,7 @@ from tensors import has_values, resident_bytes, tag_of, values_of
 
 import vmm
 import vmm.torch
+from vmm.torch._internals import tensors as internal_tensors
 
 pytestmark = pytest.mark.gpu
 
@@ -175,6 +177,33 @@ def test_a_failure_in_the_streamer_loses_no_value(tmp_path):
     with pytest.raises(vmm.OutOfMemory):
         vmm.torch.stream_weights(empty, 16 * MIB, checkpoint=tmp_path)
     assert all(each.is_meta for each in empty.parameters())
+
+
+@pytest.mark.parametrize("step", ["_internals.tensors.put_on", "_streaming.setup.Setup.finish"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_ctrl_c_after_the_first_weight_has_moved_leaves_a_streamed_model(device, step, monkeypatch):
+    def interrupt(*_, **__):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    def put_on(*arguments, **keywords):
+        if next(calls) == 3:
+            interrupt()
+        original(*arguments, **keywords)
+
+    wanted, calls, original = Model(), itertools.count(), internal_tensors.put_on
+    model, graph = copy.deepcopy(wanted).to(device), torch.cuda.CUDAGraph()
+    if device == "cuda":
+        with torch.cuda.graph(graph):
+            model.layers[0].weight.clone()
+    monkeypatch.setattr(f"vmm.torch.{step}", put_on if step.endswith("put_on") else interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        vmm.torch.stream_weights(model, "1GiB")
+    assert has_values(model, values_of(wanted))
+    assert Streamed(model, wanted=wanted).runs()
+    if device == "cuda":
+        with pytest.raises(vmm.InvalidState, match="captured again"):
+            graph.replay()
 
 
 def test_the_budget_changes_between_passes_and_the_addresses_do_not():

@@ -96,9 +96,11 @@ def loading_into(model: torch.nn.Module, device: torch.types.Device, call: str) 
         ordinal = before[0].device.index
     captured = set(filter(captures.may_use, before))
     del before
-    yield ordinal
-    for storage in captured.difference(_storages_of(model) if captured else ()):
-        captures.refuse_replays_with(storage, f"{call} has replaced a tensor that it may use")
+    try:
+        yield ordinal
+    finally:
+        for storage in captured.difference(_storages_of(model) if captured else ()):
+            captures.refuse_replays_with(storage, f"{call} has replaced a tensor that it may use")
 
 
 def source_for(

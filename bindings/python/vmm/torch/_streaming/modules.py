@@ -96,8 +96,11 @@ def check_not_streamed(model: Module) -> None:
 
 
 def stream(module: Module, layer: Layer, owner: object) -> None:
+    """It can be called again, as after an interruption."""
     streaming = vars(module)[_ATTRIBUTE] = Streaming(layer, owner)
     streaming.watch(module.parameters())
+    if getattr(type(module), "_vmm_is_streamed", False):
+        return
     # The class of a parametrized module refers to it, so the cache would keep it alive.
     make_class = _streamed_class.__wrapped__ if is_parametrized(module) else _streamed_class
     module.__class__ = make_class(module.__class__)
@@ -151,6 +154,7 @@ def _streamed_class(base: Any) -> type:
         "__init__": functools.wraps(base.__init__)(initialize),
         "__call__": call,
         "_apply": apply,
+        "_vmm_is_streamed": True,
         "state_dict": state_dict,
         "__deepcopy__": refuse_copy,
         "__reduce_ex__": refuse_copy,

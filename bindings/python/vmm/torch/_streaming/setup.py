@@ -48,42 +48,46 @@ class Setup:
             return
 
         def stream(weights: Weights) -> None:
-            self._move_to_streamer(
-                weights, self._make_streamer(weights, immutable=source.immutable)
-            )
+            self._make_streamer(weights, immutable=source.immutable)
+            self._move_to_streamer(weights)
 
         destination = source.destination(self._device.index, self._tag)
         source.load(self._model, destination, _Placement(self._choice, destination, stream))
+        self._stream_modules()
 
     def finish(self) -> StreamedWeights:
         """After a failure the model is streamed all the same, with a smaller budget."""
-        uses = next(iter(self._layers.values())).uses
         try:
             with torch.cuda.device(self._device):
                 _adoption.adopt(self._model, self._tag, {})
-            _pausing.trim(uses.device, [self._tag])
+            _pausing.trim(self._device.index, [self._tag])
         finally:
-            names = [self._choice.names[each] for each in self._layers]
-            other_bytes = self._other_bytes({}, uses.streamer.stats().device_bytes)
-            streamed = StreamedWeights(self._model, uses, self._choice, names, other_bytes)
-            for module, layer in self._layers.items():
-                modules.stream(module, layer, streamed)
-        streamed.set_budget(self._budget)
-        return streamed
+            streamer_bytes = self._uses.streamer.stats().device_bytes
+            self._streamed._other_bytes = self._other_bytes({}, streamer_bytes)
+        self._streamed.set_budget(self._budget)
+        return self._streamed
 
     def _take_from_model(self) -> None:
+        def stream() -> None:
+            self._move_to_streamer(weights)
+            self._stream_modules()
+
         source = ModelWeights(self._model, self._choice, self._device)
         try:
             weights = source.collect()
             if not _any_on_device(weights):  # Else there may be no room until those are freed.
                 _adoption.move_in(self._storages_on_device(), self._target)
-            uses = self._make_streamer(weights, immutable=False)
+            self._make_streamer(weights, immutable=False)
         except BaseException:
             source.put_back()
             raise
-        self._move_to_streamer(weights, uses)
+        try:
+            stream()
+        except BaseException:  # As by Ctrl-C. Only a streamed module can read what has moved.
+            stream()
+            raise
 
-    def _make_streamer(self, weights: Weights, *, immutable: bool) -> Uses:
+    def _make_streamer(self, weights: Weights, *, immutable: bool) -> None:
         layers = [_describe(own, immutable) for own in weights.values() if own]
         if not layers:
             raise InvalidArgument(
@@ -97,15 +101,22 @@ class Setup:
         make = functools.partial(WeightStreamer, self._arena, self._tag, layers, device_bytes=room)
         streamer = _pausing.with_room(make, [self._device.index])
         check_budget(self._budget, streamer.stats().least_device_bytes, other_bytes)
-        return Uses(streamer, self._device.index)
-
-    def _move_to_streamer(self, weights: Weights, uses: Uses) -> None:
+        self._uses = uses = Uses(streamer, self._device.index)
         for index, module in enumerate(module for module, own in weights.items() if own):
-            *offsets, size = _offsets_of(weights[module])
-            layer = self._layers[module] = Layer(uses, index, self._choice.names[module], size)
-            for weight, offset in zip(weights[module], offsets, strict=True):
+            size = _offsets_of(weights[module])[-1]
+            self._layers[module] = Layer(uses, index, self._choice.names[module], size)
+        names = [self._choice.names[each] for each in self._layers]
+        self._streamed = StreamedWeights(self._model, uses, self._choice, names, other_bytes)
+
+    def _move_to_streamer(self, weights: Weights) -> None:
+        for module, layer in self._layers.items():
+            for weight, offset in zip(weights[module], _offsets_of(weights[module]), strict=False):
                 weight.move_to(layer.storage_at(offset, weight.size))
             layer.storages.forbid()
+
+    def _stream_modules(self) -> None:
+        for module, layer in self._layers.items():
+            modules.stream(module, layer, self._streamed)
 
     def _storages_on_device(self) -> Storages:
         return Inventory([self._model]).storages_by_device().get(self._device.index, {})
