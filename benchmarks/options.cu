@@ -59,6 +59,17 @@ class OptionsBenchmark {
     return {link_, warm.arena, warm.model, timed, harness_.repeats(), before};
   }
 
+  Timings immediate_resumes(Warm& warm) {
+    Timings timings;
+    for (int i = 0; i < harness_.repeats(); ++i) {
+      warm.arena.pause();
+      const double seconds = seconds_of([&] { warm.arena.resume(); });
+      timings.add(seconds, link_.measure(Direction::to_device, size));
+      warm.model.verify();
+    }
+    return timings;
+  }
+
   void frozen() {
     Warm warm{device_, {.contents = vmm::Contents::frozen}};
     const Cycles cycles = run_cycles(warm, Timed::both);
@@ -89,6 +100,8 @@ class OptionsBenchmark {
       print_phases(later.paused);
       harness_.row("packed bf16: resume", later.resume, target);
       print_phases(later.resumed);
+      harness_.row("packed bf16: resume, the instant that the pause ends", immediate_resumes(warm),
+                   target);
       const Cycles first = run_cycles(warm, Timed::pause, [&] { warm.arena.drop_backups(); });
       harness_.row("packed bf16: first pause", first.pause, 1.15);
       print_phases(first.paused);
@@ -112,11 +125,18 @@ class OptionsBenchmark {
     Timings by_l2{.unit = "L2"};
   };
 
+  /// What leaves room for only one model.
+  enum class Limit { none, quota, device };
+
   /// Swaps two models back and forth, after two swaps that get their backups. L2 is measured only
   /// where a swap copies both ways.
   Swaps swap_two(const vmm::TagOptions& options, Data data, std::size_t bytes, int repeats,
-                 std::size_t limit = vmm::unlimited) {
-    Arena arena{device_, {.quota = vmm::Quota{limit}, .kernels = vmm::gpu_kernels()}};
+                 Limit limit = Limit::none) {
+    const vmm::Quota quota{limit == Limit::quota ? bytes : vmm::unlimited};
+    Arena arena{device_, {.quota = quota, .kernels = vmm::gpu_kernels()}};
+    std::optional<vmm::RawAllocation<vmm::Cuda>> ballast;
+    if (limit == Limit::device)
+      ballast.emplace(device_, device_.memory_info().free - bytes - 256_MiB);
     const char* tags[] = {"a", "b"};
     for (const char* tag : tags) arena.configure(tag, options);
     const Model a{arena, "a", layer_sizes(bytes), data};
@@ -144,13 +164,16 @@ class OptionsBenchmark {
     harness_.row("swap, plain, in L", plain.by_l);
     print_phases(last_);
     harness_.row("swap, plain, with room for one",
-                 swap_two({.retain = true}, Data::random, size, repeats, size).by_l2);
+                 swap_two({.retain = true}, Data::random, size, repeats, Limit::quota).by_l2);
+    print_phases(last_);
+    harness_.row("swap, plain, on a full device",
+                 swap_two({.retain = true}, Data::random, size, repeats, Limit::device).by_l2);
     print_phases(last_);
     const vmm::TagOptions frozen{.contents = vmm::Contents::frozen, .pack = true};
     harness_.row("swap, frozen and packed", swap_two(frozen, Data::bf16, size, repeats).by_l, 0.85);
     print_phases(last_);
     harness_.row("swap, frozen and packed, with room for one",
-                 swap_two(frozen, Data::bf16, size, repeats, size).by_l);
+                 swap_two(frozen, Data::bf16, size, repeats, Limit::quota).by_l);
     print_phases(last_);
   }
 

@@ -45,8 +45,8 @@ TEST_CASE("packed blocks pass through device memory, which is free again after e
   rig.arena.resume();
   CHECK(rig.faults.bytes(Object::handle) == rig.arena.stats().resident_bytes);
   CHECK(rig.has(buffer, bytes));
-  CHECK(launches_on_device == 18);
-  CHECK(launches_on_host == 0);
+  CHECK(launches_on_device == 17);
+  CHECK(launches_on_host == 1);  // The first seventh of a load.
 }
 
 TEST_CASE("a packed tag takes no further device memory from a full device, or from the margin") {
@@ -99,7 +99,7 @@ TEST_CASE("a packed tag that passes through device memory survives any failure",
     if (fails_resume) rig.arena.pause();
     trial.attempt([&] { fails_resume ? rig.arena.resume() : rig.arena.pause(); });
     rig.arena.resume();
-    if (trial.faults.injected() == 0) CHECK(launches_on_device == 16);
+    if (trial.faults.injected() == 0) CHECK(launches_on_device == 15);
     for (std::size_t window = 0; window < 8; ++window) {
       CHECK(same_bytes(download(rig.gpu, start_of(window), bytes.size()), bytes));
     }

@@ -89,6 +89,59 @@ TEST_CASE("a swap with nothing to save gives back all first only if the device i
   CHECK(rig.has_saved(out, 2));
 }
 
+TEST_CASE("on a full device, a swap gives back all that is saved before it takes memory") {
+  const std::size_t size = 3 * SmallRig::window;
+  SmallRig rig;
+  rig.faults.set_memory(size + rig.page);
+  const Buffer in = rig.filled(size, "in", 1);
+  rig.arena.pause();
+  std::vector<Buffer> out(3);
+  for (Buffer& each : out) each = rig.filled(SmallRig::window, "out", 2);
+  rig.arena.freeze("out");
+  rig.arena.pause();
+  rig.arena.resume("out");
+  const Buffer changed = rig.filled(rig.page, "changed", 3);
+
+  std::vector<std::size_t> in_use;
+  rig.faults.before(Call::create, [&] { in_use.push_back(rig.faults.bytes(Object::handle)); });
+  CHECK(rig.arena.swap({"out", "changed"}, "in").saved_bytes == changed.size());
+  rig.faults.before(Call::create, nullptr);
+  CHECK(in_use.size() == 2);  // One refusal, and one success.
+  CHECK(holds(rig.gpu, in, 1));
+  for (const Buffer& each : out) CHECK(rig.has_saved(each, 2));
+  CHECK(rig.has_saved(changed, 3));
+}
+
+TEST_CASE("a blocking resume loads the first window before the last has memory") {
+  SmallRig rig;
+  const Buffer first = rig.filled(SmallRig::window, "w", 1);
+  const Buffer last = rig.filled(SmallRig::window, "w", 2);
+  rig.arena.pause();
+  std::vector<std::size_t> in_use;
+  rig.faults.before(Call::copy, [&] { in_use.push_back(rig.faults.bytes(Object::handle)); });
+  rig.arena.resume();
+  rig.faults.before(Call::copy, nullptr);
+  CHECK(in_use == std::vector{SmallRig::window, 2 * SmallRig::window});
+  CHECK(holds(rig.gpu, first, 1));
+  CHECK(holds(rig.gpu, last, 2));
+}
+
+TEST_CASE("a pause whose last copy fails maps again what it has unmapped meanwhile") {
+  SmallRig rig;
+  const Buffer first = rig.filled(SmallRig::window, "w", 1);
+  const Buffer last = rig.filled(SmallRig::window, "w", 2);
+  bool has_failed = false;
+  rig.faults.before(Call::synchronize_event, [&] {
+    if (rig.faults.access(first.data()) || std::exchange(has_failed, true)) return;
+    detail::fail(Cause::driver, "injected");
+  });
+  CHECK_REFUSED(rig.arena.pause(), Cause::driver, "injected");
+  rig.faults.before(Call::synchronize_event, nullptr);
+  CHECK_FALSE(rig.arena.is_paused("w"));
+  CHECK(holds(rig.gpu, first, 1));
+  CHECK(holds(rig.gpu, last, 2));
+}
+
 TEST_CASE("a swap for a tag that can never fit leaves both wholly backed up") {
   SmallRig rig;
   const Buffer in = rig.filled(3 * rig.page, "in", 1);

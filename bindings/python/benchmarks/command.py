@@ -53,18 +53,19 @@ def compare_starts(repeats: int) -> None:
     print_figure("seconds added to a start", statistics.median(added), at_most=0.2)
 
 
-def time_ratio(source: str, pairs: int) -> float:
-    """Both programs stay alive and take turns, so that the machine's drift is the same for both."""
-    with python_program(source, VMM_RUN) as ours, python_program(source) as theirs:
-        ratios = [ours("run()") / theirs("run()") for _ in range(pairs + 1)]
-    return statistics.median(ratios[1:])
-
-
-def compare_loops(name: str, source: str, starts: int, pairs: int) -> None:
-    """A loop that the CPU limits has a speed of its own in each process, so take several."""
-    ratios = [time_ratio(source, pairs) for _ in range(starts)]
-    print_figure(f"{name}: time, by that without vmm", statistics.median(ratios), at_most=1.01)
-    print("  in each pair of processes:", *(f"{ratio:.3f}" for ratio in ratios))
+def compare_loops(name: str, source: str, pairs: int, rounds: int) -> None:
+    """A loop that the CPU limits has a speed of its own in each process, so this starts several
+    pairs. All stay alive and take turns, so that the machine's drift is the same for them."""
+    with contextlib.ExitStack() as stack:
+        launchers = [VMM_RUN, ()] * pairs
+        programs = [stack.enter_context(python_program(source, each)) for each in launchers]
+        _, *times = [[program("run()") for program in programs] for _ in range(rounds + 1)]
+    medians = [statistics.median(each) for each in zip(*times, strict=True)]
+    ours, theirs = medians[::2], medians[1::2]
+    ratio = statistics.mean(ours) / statistics.mean(theirs)
+    print_figure(f"{name}: time, by that without vmm", ratio, at_most=1.01)
+    for who, each in (("with vmm", ours), ("without", theirs)):
+        print(f"  ms in each process {who}:", *(f"{seconds * 1e3:.1f}" for seconds in sorted(each)))
 
 
 @contextlib.contextmanager
@@ -128,8 +129,9 @@ def time_allocations() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--repeats", type=int, default=5, help="of the start, and of PyTorch")
-    parser.add_argument("--pairs", type=int, default=40, help="of each loop")
+    parser.add_argument("--repeats", type=int, default=3, help="of the start")
+    parser.add_argument("--pairs", type=int, default=10, help="of PyTorch processes")
+    parser.add_argument("--rounds", type=int, default=11, help="of each loop")
     parser.add_argument("--only", choices=["allocations", "frameworks"])
     arguments = parser.parse_args()
     if arguments.only != "frameworks":
@@ -138,9 +140,9 @@ def main() -> None:
         return
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.3"  # Two must fit.
     compare_starts(arguments.repeats)
-    compare_loops("a launch-bound PyTorch loop", LAUNCH_LOOP, arguments.repeats, arguments.pairs)
+    compare_loops("a launch-bound PyTorch loop", LAUNCH_LOOP, arguments.pairs, arguments.rounds)
     if importlib.util.find_spec("jax"):
-        compare_loops("a JAX training step", JAX_TRAINING, 1, arguments.pairs)
+        compare_loops("a JAX training step", JAX_TRAINING, 1, arguments.rounds)
 
 
 if __name__ == "__main__":

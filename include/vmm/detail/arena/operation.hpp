@@ -207,20 +207,21 @@ class Operation {
     move.finish();
   }
 
-  /// Loads while it saves. Saved memory goes early only where the other side needs the room.
+  /// Loads while it saves. Saved memory goes early only if the other side needs room.
   void swap(PauseSteps& out, ResumeSteps& in) const {
     out.quiesce(*hooks_);
     const bool is_planned = in.try_to_plan(first_);
     out.scan(Saver::Order::as_added);
     announce(Stage::planned);
     out.start_saving();
-    if (!is_planned || (out.is_saved() && in.exceeds_free_memory())) {
+    const bool is_device_full = !is_planned || in.exceeds_free_memory();
+    if (!is_planned || (is_device_full && out.is_saved())) {
       // Taking memory that has only just been released is slow while loads are queued.
       out.unmap();
       out.finish();
     }
     if (!is_planned) in.plan(first_);
-    in.start_loading_in_turn([&] { return out.release_next_window(); });
+    in.start_loading_in_turn([&] { return out.release_more(is_device_full); });
     announce(Stage::mapped);
     out.unmap();
     out.finish();

@@ -32,6 +32,11 @@ class PauseSaver {
   void finish_until(std::size_t backup, std::size_t end) {
     if (saver_) attempt([&] { saver_->finish_until(backup, end); });
   }
+  [[nodiscard]] bool has_saved_until(std::size_t backup, std::size_t end) {
+    bool has_saved = true;
+    if (saver_) attempt([&] { has_saved = saver_->has_saved_until(backup, end); });
+    return has_saved;
+  }
   void finish() {
     if (saver_) attempt([&] { saver_->finish(); });
   }

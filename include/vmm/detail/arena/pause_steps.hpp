@@ -68,22 +68,28 @@ class PauseSteps {
 
   /// For a swap: gives back one more window as soon as it is saved. Returns false once none is
   /// left.
-  bool release_next_window() {
+  ///
+  /// On a full device, the first memory that is created after a release takes milliseconds, and a
+  /// window at a time would triple the swap's time. So there, all that are saved go together.
+  bool release_more(bool is_device_full) {
     if (phase_ == Phase::done) return false;
-    for (; next_to_release_ < plan_->segments().size(); ++next_to_release_) {
+    bool has_released = false;
+    while (next_to_release_ < plan_->segments().size()) {
       const PlannedSegment& planned = plan_->segments()[next_to_release_];
-      const RegionImpl& region = planned.segment->region;
-      if (planned.segment->released_end >= planned.end) continue;
-      const Range chunk = region.first_device_chunk({planned.segment->released_end, planned.end});
-      if (chunk.empty()) continue;
-      const std::size_t window_end = chunk.begin + arena_.backup_context().window_size();
-      const std::size_t end = std::min(round_up(window_end, region.chunk_size()), planned.end);
-      saver_->finish_until(planned.number, end);
+      const std::optional<std::size_t> end = end_of_next_window(planned);
+      if (!end) {
+        ++next_to_release_;
+        continue;
+      }
+      if (has_released && !saver_->has_saved_until(planned.number, *end)) return true;
+      saver_->finish_until(planned.number, *end);
       const auto timer = reporter_.mapping();
       phase_ = Phase::releasing;
-      planned.segment->release_until(end);
-      return true;
+      planned.segment->release_until(*end);
+      if (!is_device_full) return true;
+      has_released = true;
     }
+    if (has_released) return true;
     unmap();
     finish();
     return true;
@@ -198,6 +204,16 @@ class PauseSteps {
       plan_->limit_to(excess(limit_.bytes, from_cache), limit_.whole);
     }
     saver_.emplace(arena_, reporter_, *plan_);
+  }
+
+  /// In whole chunks. Empty if the segment has no more device memory to give back.
+  [[nodiscard]] std::optional<std::size_t> end_of_next_window(const PlannedSegment& planned) const {
+    const RegionImpl& region = planned.segment->region;
+    if (planned.segment->released_end >= planned.end) return std::nullopt;
+    const Range chunk = region.first_device_chunk({planned.segment->released_end, planned.end});
+    if (chunk.empty()) return std::nullopt;
+    const std::size_t window_end = chunk.begin + arena_.backup_context().window_size();
+    return std::min(round_up(window_end, region.chunk_size()), planned.end);
   }
 
   /// Unmaps each segment once it is saved, for as long as others are being copied.

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <map>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -59,8 +60,13 @@ class ChunkOffers {
       if (block == nullptr) return;
       // One with digests has probably not changed.
       const bool is_stored = block->is_current() || block->has_digests();
+      const std::span<FrameRecord> frames = block->frames_in(part);
+      if (is_stored && frames.size() == block->frames().size()) {
+        bytes += block->stored_size();
+        return;
+      }
       const std::size_t copies = block->extent() != nullptr ? 2 : 3;
-      for (const FrameRecord& frame : block->frames_in(part)) {
+      for (const FrameRecord& frame : frames) {
         bytes += is_stored ? frame.stored_size : copies * frame.size;
       }
     });

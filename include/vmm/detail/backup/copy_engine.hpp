@@ -163,8 +163,10 @@ class CopyEngine {
 
  private:
   /// Each main stream has one, so its own order keeps the uses apart. Null for any other stream.
-  [[nodiscard]] std::byte* device_buffer_of(const AnyStream& stream) const noexcept {
-    for (std::size_t i = 0; device_buffers_ && i < streams_->main.size(); ++i) {
+  [[nodiscard]] std::byte* device_buffer_for(const CopyJob& job,
+                                             const AnyStream& stream) const noexcept {
+    if (!device_buffers_ || !job.may_use_device_buffer) return nullptr;
+    for (std::size_t i = 0; i < streams_->main.size(); ++i) {
       if (&stream == &main_stream(i)) return device_buffers_->data(i);
     }
     return nullptr;
@@ -172,7 +174,7 @@ class CopyEngine {
 
   void encode(const CopyJob& job, const PinnedBuffer& to, const AnyStream& stream) const {
     const Codec::Launch kernel = codec_of(job.block->codec()).encode;
-    std::byte* const buffer = device_buffer_of(stream);
+    std::byte* const buffer = device_buffer_for(job, stream);
     if (buffer == nullptr) {
       table_.fill_rows(job, to.device_data());
       return launch(kernel, job.rows, stream);
@@ -185,7 +187,7 @@ class CopyEngine {
   void decode(const CopyJob& job, const PinnedBuffer* from, const AnyStream& stream) const {
     if (job.rows.empty()) return;
     const Codec::Launch kernel = codec_of(job.block->codec()).decode;
-    std::byte* const buffer = device_buffer_of(stream);
+    std::byte* const buffer = device_buffer_for(job, stream);
     if (buffer == nullptr || from == nullptr) {
       table_.fill_rows(job, from != nullptr ? from->device_data() : nullptr);
       return launch(kernel, job.rows, stream);

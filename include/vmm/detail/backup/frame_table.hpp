@@ -17,6 +17,7 @@ struct CopyJob {
   std::byte* base = nullptr;  ///< The device address of the backup's offset zero.
   Range rows = {};  ///< In the frame table: one for each live frame, if kernels need them.
   std::size_t end = unlimited;  ///< A load leaves out the frames from this offset on.
+  bool may_use_device_buffer = true;
 
   [[nodiscard]] std::span<FrameRecord> frames() const noexcept {
     return block->frames_in({0, end});

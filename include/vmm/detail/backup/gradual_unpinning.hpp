@@ -58,11 +58,15 @@ class GradualUnpinning {
     const std::clock_t before = std::clock();
     thread_.rest(if_idle);
     const Seconds cpu_time{static_cast<double>(std::clock() - before) / CLOCKS_PER_SEC};
-    if (cpu_time > if_idle / 4) thread_.rest(Seconds{bytes / bytes_per_second_if_busy} - if_idle);
+    // The time of other threads is counted only at the kernel's ticks, which a short rest can miss.
+    const auto now = std::chrono::steady_clock::now();
+    if (cpu_time > if_idle / 4) busy_until_ = now + std::chrono::milliseconds{200};
+    if (now < busy_until_) thread_.rest(Seconds{bytes / bytes_per_second_if_busy} - if_idle);
   }
 
   std::atomic<std::size_t> bytes_ = 0;
-  BackgroundThread thread_;  // Last, so that it stops first.
+  std::chrono::steady_clock::time_point busy_until_;  // Only the thread uses it.
+  BackgroundThread thread_;                           // Last, so that it stops first.
 };
 
 }  // namespace vmm::detail

@@ -63,17 +63,21 @@ class Loader {
   }
 
   /// After `plan`: takes device memory for a quicker load, if that leaves `keep_free` bytes.
+  ///
+  /// The first blocks do without it. A load often follows a release, and while the driver clears
+  /// the released memory, for a tenth of the time of its copy, only kernels can use the link.
   void try_to_get_device_buffers(std::size_t keep_free) {
-    std::size_t blocks = 0;
+    std::vector<CopyJob*> encoded;
     std::size_t largest = 0;
-    for (const Job& job : jobs_) {
-      for (const CopyJob& copy : job.copies) {
+    for (Job& job : jobs_) {
+      for (CopyJob& copy : job.copies) {
         if (copy.block->is_plain() || copy.block->buffer() == nullptr) continue;
-        ++blocks;
+        encoded.push_back(&copy);
         largest = std::max(largest, copy.block->stored_size());
       }
     }
-    engine_.try_to_get_device_buffers(blocks, largest, keep_free);
+    for (std::size_t i = 0; i < encoded.size() / 7; ++i) encoded[i]->may_use_device_buffer = false;
+    engine_.try_to_get_device_buffers(encoded.size(), largest, keep_free);
   }
 
   /// Queues a fill, which ends before the next window starts.

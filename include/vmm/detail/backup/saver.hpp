@@ -112,6 +112,16 @@ class Saver {
     while (finished_ < started_ && jobs_[finished_].position < position) finish_next();
   }
 
+  /// Whether `finish_until` would return at once.
+  [[nodiscard]] bool has_saved_until(std::size_t backup, std::size_t end) {
+    const SaveJob::Position position{backup, end};
+    while (finished_ < started_ && jobs_[finished_].position < position) {
+      if (!is_next_done()) return false;
+      finish_next();
+    }
+    return true;
+  }
+
   /// Waits for all that was started.
   void finish() {
     finish_until(backups_, 0);
