@@ -38,7 +38,8 @@ class Quota {
 
   /// The quota of that name among this user's processes on this machine. `limit` applies if no
   /// living process has it open; otherwise the present limit stays. A process's share comes back
-  /// when it ends, however it ends. Throws if a version of vmm with another format has it open.
+  /// when it ends, however it ends. Throws if a version of vmm with another format has it open,
+  /// or after 30 seconds if a process was stopped just while it opened or closed it.
   [[nodiscard]] static Quota named(detail::OneString name, std::size_t limit) {
     return Quota{detail::QuotaImpl::named(name, limit)};
   }

@@ -1,5 +1,8 @@
+#include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 #include <catch2/catch_test_macros.hpp>
+#include <chrono>
 #include <cstddef>
 #include <filesystem>
 #include <future>
@@ -90,6 +93,27 @@ TEST_CASE("a named quota is refused while a version with another format has it o
     CHECK_FALSE(std::filesystem::exists(quota_file_of(name)));
   }
   CHECK(Quota::named(name, 1).limit() == 1);
+}
+
+TEST_CASE("joining a named quota gives up while a stopped process has its file locked") {
+  const std::string name = quota_name_of(::getpid());
+  const Quota quota = Quota::named(name, 100);
+  const std::string path = quota_file_of(name);
+  const auto join = [&] {
+    const detail::MemberFile member{{.path = path,
+                                     .label = "the quota",
+                                     .size = 4096,
+                                     .slots = 2,
+                                     .patience = std::chrono::milliseconds{10}},
+                                    [](void*, std::size_t, bool) {}};
+  };
+  {
+    const detail::FileDescriptor file{::open(path.c_str(), O_RDONLY | O_CLOEXEC), "open"};
+    REQUIRE(::flock(file.get(), LOCK_EX) == 0);
+    CHECK_REFUSED(join(), Cause::timed_out, "a process that may be stopped");
+    CHECK_NOTHROW(Charge{account_of(quota), 100});
+  }
+  CHECK_NOTHROW(join());
 }
 
 TEST_CASE("child: race for a named quota", "[.child]") {

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <chrono>
 #include <cstddef>
@@ -29,14 +30,11 @@ class MemberFile {
   /// How hard a new member tries to be in one file with the others.
   enum class Joining {
     /// It finds them even if their file was removed, so every first member has to search /proc,
-    /// which takes milliseconds. It waits for as long as another process is joining or leaving.
+    /// which takes milliseconds.
     strict,
-    /// It starts anew after a removal. It waits for another process for `patience`, and then
-    /// throws, since that one may be stopped.
+    /// It starts anew after a removal.
     best_effort,
   };
-
-  static constexpr std::chrono::seconds patience{1};
 
   struct Options {
     std::string path;
@@ -44,6 +42,9 @@ class MemberFile {
     std::size_t size;
     std::size_t slots;
     Joining joining = Joining::strict;
+    /// How long to wait for a process that is joining or leaving. Then the constructor throws,
+    /// since that process may be stopped.
+    std::chrono::milliseconds patience = std::chrono::seconds{joining == Joining::strict ? 30 : 1};
   };
 
   /// It runs while no other can join, and must not throw. The slot may have had another member.
@@ -179,15 +180,18 @@ class MemberFile {
 
   /// No other can join or remove the file until the result is destroyed.
   [[nodiscard]] FileUnlock keep_others_out(const FileDescriptor& file) const {
-    const int operation = options_.joining == Joining::strict ? LOCK_EX : LOCK_EX | LOCK_NB;
-    const auto deadline = std::chrono::steady_clock::now() + patience;
-    while (::flock(file.get(), operation) != 0) {
+    using std::chrono::microseconds;
+    // The sleeps are added up. A clock would run on while this process is stopped with the other.
+    microseconds waited{0};
+    while (::flock(file.get(), LOCK_EX | LOCK_NB) != 0) {
       if (errno == EINTR) continue;
       if (errno != EWOULDBLOCK) fail_here();
-      if (std::chrono::steady_clock::now() > deadline) {
+      if (waited >= options_.patience) {
         fail(Cause::timed_out, described() + " is locked by a process that may be stopped");
       }
-      std::this_thread::sleep_for(std::chrono::microseconds{100});
+      const microseconds nap = std::clamp(waited / 8, microseconds{100}, microseconds{5000});
+      std::this_thread::sleep_for(nap);
+      waited += nap;
     }
     return {file.get()};
   }
