@@ -14,7 +14,8 @@ namespace vmm {
 
 /// Several arenas that pause, resume and swap as one: at the same time, and all or none. It is for
 /// an engine with an arena on each GPU. Every call is thread-safe, and returns a report for each
-/// arena. Each arena's hooks and callbacks run on a thread of its own.
+/// arena. Each arena's hooks and callbacks run on a thread of its own. `confirm` runs once, on the
+/// calling thread, when no arena can fail any more.
 ///
 /// The group keeps what it needs of the arenas alive, so they can be moved. They can still be used
 /// one by one. A tag need not be in all of them, but naming one that is in none is an error.

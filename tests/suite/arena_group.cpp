@@ -99,6 +99,26 @@ TEST_CASE("a group changes none of its arenas if one cannot change") {
   ranks.check_contents();
 }
 
+TEST_CASE("a group confirms once, when no arena can fail any more") {
+  Ranks<DefaultBackend> ranks{3};
+  ArenaGroup group = ranks.group();
+  std::atomic<int> confirmed = 0;
+  const PauseOptions counting{.confirm = [&] { ++confirmed; }};
+
+  CHECK_THROWS_AS(group.pause_with("a", {.confirm = [] { throw Cancelled{}; }}), Cancelled);
+  CHECK(ranks.paused("a") == 0);
+
+  ranks.arenas[0].pause("a");  // So it is ready at once.
+  ranks.arenas[1].set_max_host_bytes(0);
+  CHECK_OUT_OF(group.pause_with("a", counting), Resource::host);
+  CHECK(confirmed.exchange(0) == 0);
+
+  ranks.arenas[1].set_max_host_bytes(unlimited);
+  group.swap_with("a", "b", counting);
+  CHECK(confirmed == 1);
+  ranks.check_contents();
+}
+
 TEST_CASE("groups with common arenas do not wait for each other for ever") {
   Ranks<DefaultBackend> ranks{2};
   const auto cycle = [&](std::size_t first) {
@@ -132,11 +152,14 @@ TEST_CASE("a group's arenas agree after any driver call has failed") {
     // So that in a swap only one of them has to make room.
     if (change == Change::swap) ranks.quotas[0].set_limit(ranks.quotas[0].used());
     ArenaGroup group = ranks.group();
+    std::atomic<int> confirmed = 0;
+    const PauseOptions counting{.confirm = [&] { ++confirmed; }};
     const bool done = trial.attempt([&] {
-      if (change == Change::pause) group.pause("a");
+      if (change == Change::pause) group.pause_with("a", counting);
       if (change == Change::resume) group.resume("b");
-      if (change == Change::swap) group.swap("a", "b");
+      if (change == Change::swap) group.swap_with("a", "b", counting);
     });
+    CHECK(confirmed == (done && change != Change::resume ? 1 : 0));
     CHECK(ranks.paused("b") == (done && change != Change::pause ? 0 : 2));
     if (change == Change::swap && !done) {
       CHECK(ranks.paused("a") != 1);

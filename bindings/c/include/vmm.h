@@ -515,7 +515,8 @@ vmm_status vmm_load_all(vmm_arena* arena, const vmm_file* file, const vmm_load_r
                         size_t count, vmm_report* report);
 
 /* Groups: arenas of one backend that change at the same time, and all or none. Each arena's
- * callbacks run on a thread of its own. `reports` is null, or has one for each arena. */
+ * callbacks run on a thread of its own, but `confirm` runs once for all. `reports` is null, or has
+ * one for each arena. */
 
 vmm_status vmm_group_create(vmm_arena* const* arenas, size_t count, vmm_group** group);
 void vmm_group_destroy(vmm_group* group);

@@ -15,7 +15,8 @@ namespace vmm::detail {
 /// For tags that a failure has left paused in only some arenas: pauses them in all, or else resumes
 /// them in all.
 inline void bring_in_step(std::span<const std::shared_ptr<ArenaState>> arenas, const Tags& tags,
-                          const PauseOptions& options) {
+                          PauseOptions options) {
+  options.confirm = nullptr;  // The user's call has failed.
   const auto try_to_run = [&](const Tags* out, const Tags* in) {
     return arenas.front()->device().quietly(
         [&] { GroupOperation{arenas, TagSelection{out, in}}.run(options); });

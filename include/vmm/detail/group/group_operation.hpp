@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <exception>
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -45,13 +46,15 @@ class GroupOperation {
   }
 
   /// Runs once, and unlocks the tags. It throws the first failure.
-  std::vector<Report> run(const PauseOptions& options) {
+  std::vector<Report> run(PauseOptions options) {
+    const std::function<void()> confirm = std::exchange(options.confirm, nullptr);
     std::vector<Report> reports(members_.size());
     std::vector<std::thread> threads;
     threads.reserve(members_.size());
     for (Member& member : members_) {
       const auto run_member = [&, own = &member] { reports[own->index] = own->run(options); };
       if (&member == &members_.back()) {
+        member.confirm = &confirm;
         member.catching(run_member);
         break;
       }
@@ -86,6 +89,10 @@ class GroupOperation {
   struct Member final : OperationObserver {
     void on_stage(Stage stage) override {
       if (stage != Stage::mapped) barrier->arrive_and_wait(index, stage);
+      if (stage != Stage::copied) return;
+      if (confirm == nullptr) return barrier->wait_for_confirmation();
+      if (*confirm) (*confirm)();
+      barrier->confirm();
     }
     void on_failure() noexcept override { barrier->report_failure(index); }
 
@@ -113,6 +120,7 @@ class GroupOperation {
 
     StageBarrier* barrier = nullptr;
     std::size_t index = 0;
+    const std::function<void()>* confirm = nullptr;  // Set for the member on the calling thread.
     std::shared_ptr<ArenaState> arena;
     std::unique_ptr<Operation> operation;
     std::vector<std::string> were_resident;

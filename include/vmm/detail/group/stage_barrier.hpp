@@ -25,7 +25,21 @@ class StageBarrier {
     changed_.notify_all();
     const auto have_all_arrived = [&] { return std::ranges::min(stages_) >= stage; };
     changed_.wait(lock, [&] { return have_all_arrived() || first_to_fail_; });
-    if (!have_all_arrived()) fail(Cause::invalid_state, "another arena of the group has failed");
+    if (!have_all_arrived()) fail_for_another();
+  }
+
+  /// After the last stage, lets those go on that wait for it.
+  void confirm() noexcept {
+    const std::lock_guard lock{mutex_};
+    is_confirmed_ = true;
+    changed_.notify_all();
+  }
+
+  /// Throws if one fails first.
+  void wait_for_confirmation() {
+    std::unique_lock lock{mutex_};
+    changed_.wait(lock, [&] { return is_confirmed_ || first_to_fail_; });
+    if (!is_confirmed_) fail_for_another();
   }
 
   void report_failure(std::size_t member) noexcept {
@@ -40,10 +54,15 @@ class StageBarrier {
   }
 
  private:
+  [[noreturn]] static void fail_for_another() {
+    fail(Cause::invalid_state, "another arena of the group has failed");
+  }
+
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<Stage> stages_;
   std::optional<std::size_t> first_to_fail_;
+  bool is_confirmed_ = false;
 };
 
 }  // namespace vmm::detail
