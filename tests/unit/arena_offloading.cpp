@@ -334,6 +334,31 @@ TEST_CASE("a tag overflows only after the cache has made room, and leaves the dr
   CHECK_OUT_OF(rig.arena.resume_range(overflows.data(), unlimited), Resource::device);
 }
 
+TEST_CASE("a cache that is too small for all of an overflow still makes room for some") {
+  const Faults faults{small_machine};
+  Rig<Fake> rig{{.quota = Quota{3 * page}}};
+  rig.arena.configure("kv", {.overflow = true});
+  const Stream stream{rig.gpu};
+  rig.arena.deallocate_async(rig.arena.allocate(2 * page, "other"), stream);
+  stream.synchronize();
+  CHECK(locations_of(faults, paged_buffer(rig, 5, "kv", 1)) == "dddhh");
+}
+
+TEST_CASE("committing ahead offloads no page that the cache can make room for") {
+  const Faults faults{small_machine};
+  Rig<Fake> rig{{.quota = Quota{4 * page}}};
+  rig.arena.configure("kv", {.overflow = true});
+  const Stream stream{rig.gpu};
+  rig.arena.deallocate_async(rig.arena.allocate(3 * page, "other"), stream);
+  GrowableBuffer kv = rig.arena.allocate_growable(2 * page, "kv", {.page_size = 2 * page});
+  GrowableBuffer next_in_turn = rig.arena.allocate_growable(page, "kv");
+  kv.commit_ahead(2 * page);
+  next_in_turn.commit_ahead(page);
+  REQUIRE(comes_true([&] { return next_in_turn.committed_bytes() == page; }));
+  kv.resize(2 * page);
+  CHECK(rig.arena.stats("kv").offloaded_bytes == 0);
+}
+
 TEST_CASE("a tag that may overflow takes no room that another one needs to resume") {
   Quota quota;
   SmallRig rig{{.quota = quota}};

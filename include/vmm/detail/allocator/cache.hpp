@@ -151,8 +151,7 @@ class Cache {
       } catch (const OutOfMemory& error) {
         if (!is_device_shortage(error)) throw;
         if (!first_failure) first_failure = fences_.now();
-        const bool own_limit = tag != nullptr && tag->accounts.resident->room() < error.requested();
-        make_room(own_limit ? tag : nullptr, error, *first_failure, lock);
+        make_room(tag, error, *first_failure, lock);
         if (decommits == decommits_done_) throw;
       }
     }
@@ -277,13 +276,17 @@ class Cache {
     return released;
   }
 
-  /// Returns once some memory of `only`, or of any tag, has gone back, or none can. It polls,
+  /// Returns once some memory that is in the way of `tag` has gone back, or none can. It polls,
   /// because any stream may be the first to make room, and a poll reports a fault.
-  void make_room(Tag* only, const OutOfMemory& error, std::uint64_t last_tick, Lock& lock) {
+  void make_room(Tag* tag, const OutOfMemory& error, std::uint64_t last_tick, Lock& lock) {
+    const bool own_limit = tag != nullptr && tag->accounts.resident->room() < error.requested();
+    Tag* const only = own_limit ? tag : nullptr;
     const std::size_t shortfall = shortfall_of(error);
+    const bool any_room_helps = tag != nullptr && tag->may_overflow();
     for (Backoff backoff;; backoff.sleep(lock)) {
       const std::size_t cached = only != nullptr ? only->cached_bytes() : cached_bytes();
-      if (cached < shortfall && decommits_running_ == 0) return;
+      const bool is_hopeless = cached < shortfall && decommits_running_ == 0;
+      if (is_hopeless && (cached == 0 || !any_room_helps)) return;
       const std::uint64_t decommits = decommits_done_;
       const FenceProgress progress = poll(lock);
       if (only != nullptr) {
@@ -291,6 +294,7 @@ class Cache {
       } else {
         trim_any_tags(shortfall, lock);
       }
+      if (is_hopeless) return;  // Waiting for frees would not make the request fit.
       const bool frees_pending =
           std::ranges::any_of(progress.busy, [&](Fence passed) { return passed.tick < last_tick; });
       if (decommits != decommits_done_ || (!frees_pending && decommits_running_ == 0)) return;

@@ -22,7 +22,8 @@ inline void update_live_bytes(Segment& segment) {
   segment.tag().counters.live_bytes += committed - std::exchange(block.requested, committed);
 }
 
-/// Goes page by page, so that a `resize` which overtakes it waits for one page at most.
+/// Goes page by page, so that a `resize` which overtakes it waits for one page at most. It makes
+/// no room, and so must not overflow: that is for when no room can be made.
 inline void commit_in_background(Registry& registry, Segment& segment) {
   while (true) {
     const std::lock_guard resizing{segment.resize_mutex};
@@ -37,8 +38,7 @@ inline void commit_in_background(Registry& registry, Segment& segment) {
     const TagPin pin{registry, tag};
     try {
       const Unlocked unlocked{lock};
-      segment.region.commit({offset, offset + segment.chunk_size},
-                            tag.may_overflow() ? Target::device_or_host : Target::device);
+      segment.region.commit({offset, offset + segment.chunk_size});
     } catch (const OutOfMemory&) {
       return;
     }
