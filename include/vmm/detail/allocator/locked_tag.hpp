@@ -164,7 +164,7 @@ class LockedTag {
     refuse_if(stats().reserved_bytes != 0, " has buffers that are still being freed");
   }
 
-  /// After `release_everything`: resets the tag, and has the allocator forget it when it is
+  /// After `free_everything`: resets the tag, and has the allocator forget it when it is
   /// unlocked. It drops the allocator's share of the extension.
   void remove() const {
     const Lock lock = registry().lock();
