@@ -81,6 +81,7 @@ class WeightStreamer {
     impl_.set_layer_seconds(std::move(seconds));
   }
   /// Calls `pass`, in which each use waits for its stream and is timed, and plans for those times.
+  /// Uses in a graph are not timed, and it throws if there are no others.
   void tune(const std::function<void()>& pass) { impl_.tune(pass); }
 
   /// Says that no graph which has captured a use will be launched again, so the plan may change.

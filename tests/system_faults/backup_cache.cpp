@@ -197,5 +197,21 @@ TEST_CASE("a cache gives way to a pause elsewhere, unless that cannot fit even s
   CHECK(holds(arena.device(), buffer, 1));
 }
 
+TEST_CASE("a cache gives way to the layers of a streamer") {
+  HostArena arena{Device<Host>{0}};
+  const SimulatedMachine machine{arena, headroom + 64_MiB + 8_MiB};
+  arena.configure("a", {.retain = true});
+  const Buffer buffer = filled(arena, "a", 8_MiB, 1);
+  cycle(arena);
+  REQUIRE(arena.host_bytes() == 8_MiB);
+
+  // Layers may take 7/8 of the room: 56 MiB beside the cache, and 63 MiB without it.
+  const Bytes weights = pattern(2_MiB, 2);
+  const std::vector layers(29, StreamedLayer{2_MiB, {{0, 2_MiB, weights.data()}}});
+  const WeightStreamer streamer{arena, "weights", layers, {.device_bytes = 0}};
+  CHECK(streamer.stats().host_bytes > 56_MiB);
+  CHECK(happens([&] { return arena.stats("a").backup_bytes == 0; }));
+}
+
 }  // namespace
 }  // namespace vmm::test

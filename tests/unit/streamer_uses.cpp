@@ -18,6 +18,7 @@
 #include "vmm/detail/backup/source_files.hpp"
 #include "vmm/detail/codec/layer_unpacking.hpp"
 #include "vmm/detail/streaming/layer_image.hpp"
+#include "vmm/residency.hpp"
 
 namespace vmm::test {
 namespace {
@@ -176,6 +177,17 @@ TEST_CASE("a streamer's layers can be read while another thread pauses and resum
   for (int i = 0; i < 5; ++i) CHECK(reads_as(streamer, rig.model));
 }
 
+TEST_CASE("the layers of an idle model can be read without a lease") {
+  UseRig rig;
+  const FakeStreamer streamer = rig.make(20);
+  REQUIRE(layers_in(streamer, LayerPlace::host) != 6);
+  Residency residency{rig.arena};
+  residency.add("model", "weights");
+  CHECK(reads_as(streamer, rig.model));
+  residency.sleep("model");
+  CHECK(reads_as(streamer, rig.model));
+}
+
 /// The frames that were unpacked from host memory although their layer has a prefetch buffer.
 std::size_t frames_not_prefetched = 0;
 std::size_t frames_prefetched = 0;
@@ -268,6 +280,44 @@ TEST_CASE("tuning plans for the times of a pass, and a pass that throws changes 
   streamer.tune([&] { rig.observer.pass(streamer, rig.stream); });
   CHECK(rig.observer.saw_all());
   CHECK(streamer.stats().pass_seconds < 1e6);
+}
+
+TEST_CASE("tuning refuses a pass that uses no layer, and keeps the times that it had") {
+  UseRig rig;
+  FakeStreamer streamer = rig.make(12);
+  const double planned = streamer.stats().pass_seconds;
+  CHECK_REFUSED(streamer.tune([] {}), Cause::invalid_argument, "has used no layer");
+  const Replay graph = capture(rig.stream, [&] { rig.observer.pass(streamer, rig.stream); });
+  const auto replay = [&] {
+    const auto replaying = streamer.use_in_replay(rig.stream);
+    graph(rig.stream);
+  };
+  CHECK_REFUSED(streamer.tune(replay), Cause::invalid_argument, "has used no layer");
+  CHECK(streamer.stats().pass_seconds == planned);
+}
+
+TEST_CASE("layers can change places with those in host memory while the arena's cap is full") {
+  const Faults faults{small_machine};
+  SmallModelRig<KernelFree> rig{6};
+  WeightStreamer streamer = rig.make(16);
+  streamer.set_layer_seconds({0, 0, 0, 1, 1, 1});
+  REQUIRE(streamer.place(0) == LayerPlace::resident);
+  rig.arena.set_max_host_bytes(rig.arena.host_bytes() + small::page);
+  streamer.set_layer_seconds({1, 1, 1, 0, 0, 0});
+  CHECK(streamer.place(0) == LayerPlace::host);
+  CHECK(rig.arena.host_bytes() == streamer.stats().host_bytes);
+  rig.observer.pass(streamer, rig.stream);
+  CHECK(rig.observer.saw_all());
+}
+
+TEST_CASE("spare host chunks give way to a streamer's layers under the arena's cap") {
+  UseRig rig;
+  const Buffer other = rig.arena.allocate(24 * small::page, "other");
+  rig.arena.set_max_host_bytes(other.size());
+  rig.arena.prepare_offload("other");
+  const FakeStreamer streamer = rig.make(0);
+  CHECK(rig.arena.host_bytes() == streamer.stats().host_bytes);
+  CHECK(reads_as(streamer, rig.model));
 }
 
 TEST_CASE("the arena's cap sends layers to their file, which a writer cannot take from them") {

@@ -259,21 +259,27 @@ VMM_INLINE void AllocatorImpl::record_use(const void* data, StreamHandle stream)
   if (!fence.is_pending()) block.uses->in_graph = true;
 }
 
-VMM_INLINE void AllocatorImpl::run_copy_check(const void* data, Lock& lock) const {
+VMM_INLINE void AllocatorImpl::run_copy_check(const void* data) const {
+  Lock lock = registry_->lock();
   if (copy_check_.expired() || TagLock::is_held_by_this_thread()) return;
   const Block* block = registry_->find_buffer(data);
   if (block == nullptr) return;
   const std::string tag = block->segment->tag().name;
   const std::weak_ptr<const CopyCheck> weak_check = copy_check_;
-  const Unlocked unlocked{lock};
+  lock.unlock();
   if (const auto check = weak_check.lock()) (*check)(tag);
 }
 
 VMM_INLINE void AllocatorImpl::copy(void* to, const void* from, std::size_t size) const {
   if (size == 0) return;
+  run_copy_check(to);
+  run_copy_check(from);
+  copy_without_lease(to, from, size);
+}
+
+VMM_INLINE void AllocatorImpl::copy_without_lease(void* to, const void* from,
+                                                  std::size_t size) const {
   Lock lock = registry_->lock();
-  run_copy_check(to, lock);
-  run_copy_check(from, lock);
   const BufferAccess access{*registry_, lock, to, from, size, "copy"};
   const Unlocked unlocked{lock};
   device_.copy(to, from, size);
@@ -281,8 +287,8 @@ VMM_INLINE void AllocatorImpl::copy(void* to, const void* from, std::size_t size
 
 VMM_INLINE void AllocatorImpl::fill(void* to, std::byte value, std::size_t size) const {
   if (size == 0) return;
+  run_copy_check(to);
   Lock lock = registry_->lock();
-  run_copy_check(to, lock);
   const BufferAccess access{*registry_, lock, to, nullptr, size, "fill"};
   const Unlocked unlocked{lock};
   device_.fill(to, value, size);

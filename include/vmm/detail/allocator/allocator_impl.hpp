@@ -92,6 +92,9 @@ class AllocatorImpl final : public BufferSource,
   /// For a call that will wait for the device, before it locks the tags: waits for the announced
   /// captures on every device that can reach them. Throws on a capturing thread.
   [[nodiscard]] CaptureExclusions exclude_captures(const Tags& tags);
+  /// As `copy`, but it does not run the `CopyCheck`. It is just as safe beside an eviction, but
+  /// may find the tag paused.
+  void copy_without_lease(void* to, const void* from, std::size_t size) const;
   /// Makes the tag known, if it is not.
   void add_tag(std::string_view tag);
   /// Throws unless each tag that `tags` names is known to one of `allocators`.
@@ -136,7 +139,7 @@ class AllocatorImpl final : public BufferSource,
   bool ask_for_room(std::string_view tag, const OutOfMemory& error);
   /// After that too: whether another try may offload what does not fit. If so it changes `target`.
   bool allow_overflow(std::string_view tag, const OutOfMemory& error, Target& target);
-  void run_copy_check(const void* data, Lock& lock) const;
+  void run_copy_check(const void* data) const;
   void hold(Block& block) noexcept;
   void postpone(Block& block) noexcept;
   /// Waits for the devices, and frees the blocks that were on one of the tag's lists before that.

@@ -54,6 +54,16 @@ class HostMemoryBudget {
     return least;
   }
 
+  /// The same if all cached backups gave way.
+  [[nodiscard]] std::size_t available_with_caches() const {
+    const HostMemoryLedgers cached{topics_.cached, limits_};
+    std::size_t least = unlimited;
+    for (std::size_t i = 0; i < limits_.size(); ++i) {
+      least = std::min(least, std::min(available_under(i), largest_size) + cached.total(i));
+    }
+    return least;
+  }
+
   /// Has cached backups give way, in any arena of this user, and waits until `wanted` bytes are
   /// available or no cache is left. It asks nothing of them if not even `required` bytes would be.
   void wait_for_caches(std::size_t wanted, std::size_t required) {

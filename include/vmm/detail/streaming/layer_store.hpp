@@ -115,8 +115,9 @@ class LayerStore {
     for_each_layer(plan, store);
     for_each_layer(plan, [](StoredLayer& layer, LayerPlace to) {
       if (to == LayerPlace::resident) layer.make_resident();
-      layer.charge_host_memory();
     });
+    // Only now, when the layers that have left host memory have made room under the cap.
+    for_each_layer(plan, [](StoredLayer& layer, LayerPlace) { layer.charge_host_memory(); });
     if (footprint.has_streamed_layers) make_table();
     make_prefetch_buffers(plan.prefetch_buffers, footprint.prefetch_buffer_bytes);
   }

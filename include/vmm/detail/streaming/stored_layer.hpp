@@ -102,7 +102,7 @@ class StoredLayer {
   /// Counts its host memory against the arena's cap, until it moves.
   void charge_host_memory() {
     if (place_ != LayerPlace::host || charge_) return;
-    charge_.emplace(tag_->context().host_memory().cap(), host_image_->size());
+    charge_ = tag_->charge_host_memory(host_image_->size());
   }
   [[nodiscard]] std::size_t charged_bytes() const noexcept {
     return charge_ ? host_image_->size() : 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <optional>
@@ -11,6 +12,7 @@
 #include "vmm/detail/allocator/growable_impl.hpp"
 #include "vmm/detail/arena/arena_impl.hpp"
 #include "vmm/detail/arena/arena_state.hpp"
+#include "vmm/detail/arena/backup_eviction.hpp"
 #include "vmm/detail/backup/file_hold.hpp"
 #include "vmm/detail/region/chunk_size.hpp"
 
@@ -59,6 +61,20 @@ class StreamedTag {
             state_->backups().rescue_usage()};
   }
 
+  /// How much more host memory the arena's cap and the machine leave for layers.
+  [[nodiscard]] std::size_t host_room() const {
+    const HostMemorySource& memory = context().host_memory();
+    const std::size_t kept = excess(memory.cap()->used(), allocator().host_chunks().spare_bytes());
+    const std::size_t available = memory.budget().available_with_caches();
+    return std::min(excess(memory.cap()->limit(), kept), available - available / 8);
+  }
+
+  /// Counts it against the arena's cap.
+  [[nodiscard]] Charge charge_host_memory(std::size_t bytes) const {
+    drop_spares_over_cap(*arena_.state(), bytes);
+    return {context().host_memory().cap(), bytes};
+  }
+
   /// The device memory that `allocate` takes for `size` bytes.
   [[nodiscard]] std::size_t allocated_size(std::size_t size) const {
     size = round_up(size, device().granularity());
@@ -95,7 +111,7 @@ class StreamedTag {
       const auto before = now();
       try {
         if (before.second) return arena_.read_backup(to.data(), from, to.size());
-        return allocator().copy(to.data(), from, to.size());
+        return allocator().copy_without_lease(to.data(), from, to.size());
       } catch (const Error& error) {
         if (error.cause() != Cause::invalid_state) throw;
         if (last_refused == before && now() == before) throw;

@@ -115,6 +115,9 @@ class StreamerState {
     }
     std::vector<double> seconds = uses_.stop_timing();
     lock.unlock();
+    if (seconds.size() != layer_count()) {
+      fail(Cause::invalid_argument, "the pass has used no layer, and a graph cannot be timed");
+    }
     set_layer_seconds(std::move(seconds));
   }
 
@@ -200,11 +203,9 @@ class StreamerState {
     if (is_changing_) fail(Cause::invalid_state, "another call is changing the plan");
   }
 
-  /// What the arena's cap and the machine leave for the layers, with what they have now.
+  /// For the layers, with what they have now.
   [[nodiscard]] std::size_t host_room() const {
-    const HostMemorySource& memory = tag_.context().host_memory();
-    const std::size_t available = memory.budget().available();
-    std::size_t room = std::min(memory.cap()->room(), available - available / 8);
+    std::size_t room = tag_.host_room();
     for (const StoredLayer& layer : store_.layers()) room += layer.charged_bytes();
     return room;
   }

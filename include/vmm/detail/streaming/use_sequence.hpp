@@ -67,12 +67,15 @@ class UseSequence {
     if (times_) fail(Cause::invalid_state, "another call is tuning the streamer");
     times_.emplace(store_.layers().size());
   }
-  /// The mean of each layer's uses.
+  /// The mean of each layer's uses. Empty if no use was timed.
   [[nodiscard]] std::vector<double> stop_timing() {
     std::vector<double> seconds;
+    int uses = 0;
     for (const Time time : std::exchange(times_, std::nullopt).value_or(std::vector<Time>{})) {
       seconds.push_back(time.seconds / std::max(time.uses, 1));
+      uses += time.uses;
     }
+    if (uses == 0) seconds.clear();
     return seconds;
   }
 
