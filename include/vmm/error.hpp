@@ -117,6 +117,15 @@ namespace detail {
 [[noreturn]] void fail_system(int code, const std::string& operation, std::size_t bytes = 0,
                               Resource memory = Resource::host);
 
+/// Returns `call()`, and puts `context` before the message of its error.
+template <class Call>
+auto with_context(const std::string& context, Call call) try {
+  return call();
+} catch (Error& error) {
+  add_context(error, context);
+  throw;
+}
+
 }  // namespace detail
 }  // namespace vmm
 

@@ -52,8 +52,7 @@ vmm::StreamingOptions streaming_options_of(const vmm_streaming_options* options,
 vmm_status vmm_streamer_create(vmm_arena* arena, const char* tag, const vmm_streamed_layer* layers,
                                size_t count, const vmm_streaming_options* options,
                                vmm_streamer** streamer) {
-  std::vector<vmm::StreamedLayer>
-      given;  // First, so that files are released whatever else is wrong.
+  std::vector<vmm::StreamedLayer> given;  // First, so that files are released after any failure.
   if (const vmm_status status = guarded([&] { given = layers_of(layers, count); })) return status;
   return ask(arena, streamer, [&](auto& a) {
     return new vmm_streamer{
@@ -112,10 +111,7 @@ void vmm_layer_use_end_quietly(vmm_layer_use* use) { delete use; }
 
 vmm_status vmm_streamer_read(const vmm_streamer* streamer, void* to, size_t layer, size_t offset,
                              size_t size) {
-  return run(streamer, [&](auto& s) {
-    if (size != 0) required(static_cast<char*>(to), "to");
-    s.read(to, layer, offset, size);
-  });
+  return run(streamer, [&](auto& s) { s.read(to, layer, offset, size); });
 }
 
 vmm_status vmm_streamer_set_budget(vmm_streamer* streamer, size_t device_bytes,

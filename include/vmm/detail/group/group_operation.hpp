@@ -38,8 +38,8 @@ class GroupOperation {
       member.barrier = &barrier_;
       member.index = index;
       member.arena = arenas[index];
-      member.naming_the_arena(
-          [&] { member.operation = std::make_unique<Operation>(member.arena, selection); });
+      member.operation = with_context(
+          member.name(), [&] { return std::make_unique<Operation>(member.arena, selection); });
       member.were_resident = member.operation->resident_tags();
       member.operation->detach();
     }
@@ -97,17 +97,11 @@ class GroupOperation {
     void on_failure() noexcept override { barrier->report_failure(index); }
 
     Report run(const PauseOptions& options) {
-      Report report;
-      naming_the_arena([&] { report = operation->run(options, {}, this); });
-      return report;
+      return with_context(name(), [&] { return operation->run(options, {}, this); });
     }
 
-    template <class Step>
-    void naming_the_arena(Step step) const try {
-      step();
-    } catch (Error& error) {
-      add_context(error, "arena " + std::to_string(index) + " of the group");
-      throw;
+    [[nodiscard]] std::string name() const {
+      return "arena " + std::to_string(index) + " of the group";
     }
 
     template <class Step>

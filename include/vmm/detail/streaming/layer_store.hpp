@@ -30,7 +30,8 @@ class LayerStore {
     std::size_t frames = 0;
     layers_.reserve(layers.size());
     for (const StreamedLayer& layer : layers) {
-      for_layer(layers_.size(), [&] { layers_.emplace_back(tag, layer, page_size); });
+      with_context(layer_name(layers_.size()),
+                   [&] { layers_.emplace_back(tag, layer, page_size); });
       LayerFacts& facts = facts_.layers.emplace_back();
       facts.size = layer.size;
       facts.resident_bytes = layers_.back().resident_bytes();
@@ -83,8 +84,8 @@ class LayerStore {
     double file_bytes = 0;
     double file_seconds = 0;
     for (const std::size_t i : order) {
-      double seconds = 0;
-      for_layer(i, [&] { seconds = measure_layer(i, bytes_of(scratch)); });
+      const double seconds =
+          with_context(layer_name(i), [&] { return measure_layer(i, bytes_of(scratch)); });
       if (!layers_[i].source().has_only_files()) continue;
       file_bytes += static_cast<double>(layers_[i].size());
       file_seconds += seconds;
@@ -158,15 +159,6 @@ class LayerStore {
     return smallest;
   }
 
-  /// Calls `call`, and names the layer in its errors.
-  template <class Call>
-  static void for_layer(std::size_t index, Call call) try {
-    call();
-  } catch (Error& error) {
-    add_context(error, layer_name(index));
-    throw;
-  }
-
   /// Returns how long it took to read it.
   double measure_layer(std::size_t index, std::byte* scratch) {
     StoredLayer& layer = layers_[index];
@@ -182,7 +174,7 @@ class LayerStore {
   template <class Visit>
   void for_each_layer(const StreamingPlan& plan, Visit visit) {
     for (std::size_t i = 0; i < layers_.size(); ++i) {
-      for_layer(i, [&] { visit(layers_[i], plan.places[i]); });
+      with_context(layer_name(i), [&] { visit(layers_[i], plan.places[i]); });
     }
   }
 

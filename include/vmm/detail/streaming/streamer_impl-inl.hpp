@@ -45,19 +45,10 @@ class UseImpl final : public OpenUse {
   bool is_open_ = true;
 };
 
-/// Calls `call`, and names the operation in its errors.
-template <class Call>
-void as_operation(const char* operation, Call call) try {
-  call();
-} catch (Error& error) {
-  add_context(error, operation);
-  throw;
-}
-
 VMM_INLINE StreamerImpl::StreamerImpl(const ArenaImpl& arena, std::string_view tag,
                                       std::span<const StreamedLayer> layers,
                                       const StreamingOptions& options) {
-  as_operation(("stream " + quoted_tag(tag)).c_str(),
+  with_context("stream " + quoted_tag(tag),
                [&] { state_ = make_process_local<StreamerState>(arena, tag, layers, options); });
 }
 
@@ -83,20 +74,20 @@ VMM_INLINE std::unique_ptr<OpenUse> StreamerImpl::use(StreamHandle stream,
 
 VMM_INLINE void StreamerImpl::read(void* to, std::size_t layer, std::size_t offset,
                                    std::size_t size) const {
-  as_operation("read", [&] { state().read(static_cast<std::byte*>(to), layer, offset, size); });
+  with_context("read", [&] { state().read(static_cast<std::byte*>(to), layer, offset, size); });
 }
 
 VMM_INLINE void StreamerImpl::set_budget(std::size_t device_bytes,
                                          std::optional<std::size_t> host_bytes) const {
-  as_operation("set_budget", [&] { state().set_budget(device_bytes, host_bytes); });
+  with_context("set_budget", [&] { state().set_budget(device_bytes, host_bytes); });
 }
 
 VMM_INLINE void StreamerImpl::set_layer_seconds(std::vector<double> seconds) const {
-  as_operation("set_layer_seconds", [&] { state().set_layer_seconds(std::move(seconds)); });
+  with_context("set_layer_seconds", [&] { state().set_layer_seconds(std::move(seconds)); });
 }
 
 VMM_INLINE void StreamerImpl::tune(const std::function<void()>& pass) const {
-  as_operation("tune", [&] { state().tune(pass); });
+  with_context("tune", [&] { state().tune(pass); });
 }
 
 VMM_INLINE void StreamerImpl::forget_graphs() const { state().forget_graphs(); }
