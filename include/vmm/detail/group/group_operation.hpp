@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <exception>
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -37,21 +38,23 @@ class GroupOperation {
       member.barrier = &barrier_;
       member.index = index;
       member.arena = arenas[index];
-      member.naming_the_arena(
-          [&] { member.operation = std::make_unique<Operation>(member.arena, selection); });
+      member.operation = with_context(
+          member.name(), [&] { return std::make_unique<Operation>(member.arena, selection); });
       member.were_resident = member.operation->resident_tags();
       member.operation->detach();
     }
   }
 
   /// Runs once, and unlocks the tags. It throws the first failure.
-  std::vector<Report> run(const PauseOptions& options) {
+  std::vector<Report> run(PauseOptions options) {
+    const std::function<void()> confirm = std::exchange(options.confirm, nullptr);
     std::vector<Report> reports(members_.size());
     std::vector<std::thread> threads;
     threads.reserve(members_.size());
     for (Member& member : members_) {
       const auto run_member = [&, own = &member] { reports[own->index] = own->run(options); };
       if (&member == &members_.back()) {
+        member.confirm = &confirm;
         member.catching(run_member);
         break;
       }
@@ -86,21 +89,19 @@ class GroupOperation {
   struct Member final : OperationObserver {
     void on_stage(Stage stage) override {
       if (stage != Stage::mapped) barrier->arrive_and_wait(index, stage);
+      if (stage != Stage::copied) return;
+      if (confirm == nullptr) return barrier->wait_for_confirmation();
+      if (*confirm) (*confirm)();
+      barrier->confirm();
     }
     void on_failure() noexcept override { barrier->report_failure(index); }
 
     Report run(const PauseOptions& options) {
-      Report report;
-      naming_the_arena([&] { report = operation->run(options, {}, this); });
-      return report;
+      return with_context(name(), [&] { return operation->run(options, {}, this); });
     }
 
-    template <class Step>
-    void naming_the_arena(Step step) const try {
-      step();
-    } catch (Error& error) {
-      add_context(error, "arena " + std::to_string(index) + " of the group");
-      throw;
+    [[nodiscard]] std::string name() const {
+      return "arena " + std::to_string(index) + " of the group";
     }
 
     template <class Step>
@@ -113,6 +114,7 @@ class GroupOperation {
 
     StageBarrier* barrier = nullptr;
     std::size_t index = 0;
+    const std::function<void()>* confirm = nullptr;  // Set for the member on the calling thread.
     std::shared_ptr<ArenaState> arena;
     std::unique_ptr<Operation> operation;
     std::vector<std::string> were_resident;
