@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(vmm VERSION 0.2.0 DESCRIPTION "GPU virtual memory for inference engines" LANGUAGES CXX)
+project(vmm VERSION 0.3.0 DESCRIPTION "GPU virtual memory for inference engines" LANGUAGES CXX)
 
 option(VMM_INSTALL "Install the headers and the CMake package" ${PROJECT_IS_TOP_LEVEL})
 option(VMM_BUILD_C "Build the C library, libvmm" OFF)

@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.25)
 set(CMAKE_CUDA_ARCHITECTURES 90 CACHE STRING "The GPU architectures to compile for")
 project(engine LANGUAGES CXX CUDA)
 
-find_package(vmm 0.2 REQUIRED)
+find_package(vmm 0.3 REQUIRED)
 find_package(CUDAToolkit REQUIRED)
 
 if(CMAKE_VERSION VERSION_LESS 3.25.2) # The first version that knows this flag of nvcc.

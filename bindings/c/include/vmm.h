@@ -20,7 +20,7 @@ extern "C" {
 #endif
 #pragma GCC visibility push(default)
 
-#define VMM_HEADER_VERSION "0.2.0"
+#define VMM_HEADER_VERSION "0.3.0"
 
 #define VMM_UNLIMITED SIZE_MAX
 #define VMM_ALL_TAGS NULL

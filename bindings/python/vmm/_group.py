@@ -13,7 +13,7 @@ class ArenaGroup:
     """Arenas that pause, resume, swap and offload at the same time, and all or none.
 
     Each call returns a report for each arena. Each arena has a thread of its own, which runs its
-    hooks and calls `find_unused` and `confirm`.
+    hooks and calls `find_unused`. The calling thread calls `confirm` once, when no arena can fail.
     """
 
     def __init__(self, arenas: Iterable[Arena]) -> None:
