@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <bit>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -12,14 +11,12 @@
 #include <string>
 
 #include "common/cuda_devices.hpp"
-#include "common/free_memory.hpp"
-#include "common/listing_cache.hpp"
 #include "common/registry.hpp"
 #include "shim/cuda_libraries.hpp"
 #include "shim/libvmm_references.hpp"
 #include "shim/limit.hpp"
 #include "shim/model/side_stream.hpp"
-#include "shim/overflow_limit.hpp"
+#include "shim/overflow/overflow_limit.hpp"
 
 namespace vmm::run {
 
@@ -108,49 +105,6 @@ class Device {
     side_stream_.reset();
     backups_.reset();
     status_.pausable = status_.paused = 0;
-  }
-
-  /// Throws as an allocation of `size` would now, before the first of its many parts is taken.
-  /// Returns how much of it would be on the device.
-  std::size_t check_room_for(std::size_t size) {
-    const std::size_t bytes = size - bytes_to_offload(size, page_size_);
-    limit_.charge(bytes);
-    limit_.uncharge(bytes);
-    if (bytes > (arena_ != nullptr ? free_bytes() : total_bytes_)) throw Shortage{ordinal_, bytes};
-    return bytes;
-  }
-
-  /// With an overflow, a large allocation is made of chunks of this size, which move one by one. A
-  /// KV cache is in use at hundreds of places, and each of them keeps a whole chunk on the device.
-  [[nodiscard]] std::size_t movable_chunk_size() const noexcept {
-    return std::clamp(std::bit_floor(total_bytes_ / 2048), 2 * page_size_, 16 * page_size_);
-  }
-
-  /// What a program with an overflow leaves free, for the driver's own needs.
-  [[nodiscard]] std::size_t headroom() const noexcept {
-    return std::min(total_bytes_ / 32, std::size_t{512} << 20U);
-  }
-
-  /// What would be free if the other programs had given all that they can.
-  [[nodiscard]] std::size_t attainable_bytes() const {
-    const MemoryFigures real{free_bytes(), total_bytes_};
-    return real.with_turns(*ListingCache::current(), status_.uuid).free;
-  }
-
-  /// How much more the program can have on the device itself, if it leaves `kept` bytes free.
-  [[nodiscard]] std::size_t room(std::size_t kept) const {
-    return std::min(excess(attainable_bytes(), kept), limit_.left());
-  }
-
-  /// How much of the end of a new allocation goes to the host: what would not fit even if the other
-  /// programs gave their memory. The rest is a multiple of `chunk_size`, or else all of it.
-  [[nodiscard]] std::size_t bytes_to_offload(std::size_t size, std::size_t chunk_size) {
-    // Only an arena can offload, and PyTorch makes its first handles before it has a context.
-    if (overflow_.bytes() == 0 || page_size_ == 0 || open_arena_and_context() == nullptr) return 0;
-    const std::size_t fitting = room(size > page_size_ ? headroom() : 0);
-    if (size <= fitting) return 0;
-    const std::size_t least_on_device = round_up(excess(size, overflow_.left()), chunk_size);
-    return excess(size, std::max(fitting - fitting % chunk_size, least_on_device));
   }
 
   [[nodiscard]] bool is_paused() const {

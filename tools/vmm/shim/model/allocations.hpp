@@ -17,6 +17,8 @@
 #include "shim/model/chunk.hpp"
 #include "shim/model/contexts.hpp"
 #include "shim/model/peer_rights.hpp"
+#include "shim/overflow/host_room.hpp"
+#include "shim/overflow/placement.hpp"
 
 namespace vmm::run {
 
@@ -274,7 +276,7 @@ class Allocations {
     vmm_allocate_options options{};
     options.struct_size = sizeof options;
     options.offloaded_bytes = charge.offloaded_bytes();
-    options.chunk_size = device.movable_chunk_size();
+    options.chunk_size = movable_chunk_size(device);
     const auto allocate = [&] {
       return LIBVMM(vmm_allocate_with)(device.arena(), size, pausable_tag, &options, &data);
     };
@@ -283,7 +285,7 @@ class Allocations {
   }
 
   CUdeviceptr add_block(Device& device, std::size_t size) {
-    Charge charge{device, size, device.bytes_to_offload(size, device.movable_chunk_size())};
+    Charge charge{device, size, bytes_to_offload(device, size, movable_chunk_size(device))};
     void* const data = allocate_in_arena(charge);
     Block block{{address_of(data), size}, std::move(charge)};
     const std::lock_guard lock{mutex_};
@@ -295,7 +297,7 @@ class Allocations {
     }
     Block& added = blocks_.emplace(address_of(data), std::move(block)).first->second;
     added.movable = movable_.add({.range = added.range,
-                                  .chunk_size = device.movable_chunk_size(),
+                                  .chunk_size = movable_chunk_size(device),
                                   .allocation_size = size,
                                   .charge = &added.charge});
     device.publish();

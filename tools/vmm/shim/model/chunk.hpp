@@ -16,6 +16,8 @@
 #include "shim/model/fence.hpp"
 #include "shim/model/movable_chunks.hpp"
 #include "shim/model/ranges.hpp"
+#include "shim/overflow/host_room.hpp"
+#include "shim/overflow/placement.hpp"
 
 namespace vmm::run {
 
@@ -77,7 +79,7 @@ class Chunk {
       : chunks_(chunks),
         size_(size),
         allocation_size_(allocation_size),
-        charge_(device, size, sleep == Sleep::goes ? device.bytes_to_offload(size, size) : 0),
+        charge_(device, size, sleep == Sleep::goes ? bytes_to_offload(device, size, size) : 0),
         sleep_(sleep),
         tag_(properties.allocFlags.gpuDirectRDMACapable != 0 ? pausable_tag : no_rdma_tag) {
     const std::lock_guard lock{chunks_.mutex};

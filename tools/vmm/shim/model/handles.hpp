@@ -11,6 +11,7 @@
 
 #include "shim/model/buffer.hpp"
 #include "shim/model/chunk.hpp"
+#include "shim/overflow/placement.hpp"
 
 namespace vmm::run {
 
@@ -36,7 +37,7 @@ class Handles {
                 Chunk::Sleep sleep) {
     const auto memory = std::make_shared<Memory>(Memory{&device, size, properties});
     const std::size_t step = sleep == Chunk::Sleep::goes ? part_size_of(*memory) : size;
-    const std::size_t on_device = step < size ? device.check_room_for(size) : size;
+    const std::size_t on_device = step < size ? check_room_for(device, size) : size;
     try {
       for (std::size_t offset = 0; offset < size; offset += step) {
         memory->chunks.push_back(std::make_unique<Chunk>(
@@ -197,7 +198,7 @@ class Handles {
   static std::size_t part_size_of(const Memory& memory) {
     if (memory.device->overflow().bytes() == 0)
       return memory.size > most_in_one_chunk ? part_size : memory.size;
-    const std::size_t step = memory.device->movable_chunk_size();
+    const std::size_t step = movable_chunk_size(*memory.device);
     const bool is_exportable = memory.properties.requestedHandleTypes != CU_MEM_HANDLE_TYPE_NONE;
     return memory.size > (is_exportable ? most_in_one_chunk : 8 * step) ? step : memory.size;
   }

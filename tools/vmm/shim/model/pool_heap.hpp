@@ -12,6 +12,7 @@
 
 #include "shim/model/captures.hpp"
 #include "shim/model/chunk.hpp"
+#include "shim/overflow/placement.hpp"
 
 namespace vmm::run {
 
@@ -259,7 +260,7 @@ class PoolHeap {
     if (missing.empty()) return;
     std::size_t bytes = 0;
     for (const Range each : missing) bytes += each.size;
-    if (missing.size() > 1) bytes = device_.check_room_for(bytes);
+    if (missing.size() > 1) bytes = check_room_for(device_, bytes);
     ChunkMap made;
     try {
       for (const Range each : missing) {

@@ -13,6 +13,8 @@
 #include "common/event_log.hpp"
 #include "shim/cuda_sleeper.hpp"
 #include "shim/overflow/exchange_plan.hpp"
+#include "shim/overflow/host_room.hpp"
+#include "shim/overflow/placement.hpp"
 #include "shim/overflow/write_detection.hpp"
 
 namespace vmm::run {
@@ -54,7 +56,7 @@ class Mover {
   /// For a call that has found no room for `bytes`, even in its turn. True if it should try again.
   bool make_room(Device& device, std::size_t bytes, Counts before) {
     const auto can_help = [&] {
-      const std::size_t lacking = excess(bytes, device.room(0));
+      const std::size_t lacking = excess(bytes, room_on(device, 0));
       return lacking != 0 && lacking <= device.overflow().left();
     };
     if (device.overflow().bytes() == 0) return false;
@@ -84,9 +86,9 @@ class Mover {
   static constexpr Duration patience = std::chrono::seconds{30};
 
   static Vacancies vacancies_of(const Device& device) {
-    return {.on_device = std::min(device.room(device.headroom()), device.free_bytes()),
+    return {.on_device = std::min(room_on(device, headroom_of(device)), device.free_bytes()),
             .in_overflow = device.overflow().left(),
-            .missing_headroom = excess(device.headroom(), device.attainable_bytes())};
+            .missing_headroom = excess(headroom_of(device), attainable_on(device))};
   }
 
   /// It does nothing if the program cannot be drained in time.
