@@ -9,7 +9,6 @@
 #include <atomic>
 #include <concepts>
 #include <cstddef>
-#include <cstdio>
 #include <ctime>
 #include <exception>
 #include <initializer_list>
@@ -78,8 +77,7 @@ inline void log_event(const char* event, std::initializer_list<EventField> field
     append_to_log(settings().log, line.object() + '\n');
   } catch (const std::exception& error) {
     static std::atomic<bool> has_failed = false;
-    if (has_failed.exchange(true)) return;
-    std::fprintf(stderr, "vmm run: events are lost: %s\n", printable(error.what()).c_str());
+    if (!has_failed.exchange(true)) warn(std::string{"events are lost: "} + error.what());
   }
 }
 

@@ -26,6 +26,9 @@ using Time = std::chrono::nanoseconds;
 /// Longer than any process lives, and safe to add to a time.
 inline constexpr Duration forever = std::chrono::years{100};
 
+/// A wait that is held up for this long says why.
+inline constexpr Duration silent_wait = std::chrono::seconds{5};
+
 /// Of `now`, on most kernels.
 inline constexpr Duration clock_resolution = std::chrono::milliseconds{4};
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
+#include <cstdio>
 #include <string>
 #include <string_view>
 
@@ -37,6 +38,11 @@ inline std::string printable(std::string_view text, std::size_t max_size = std::
     text.remove_prefix(is_plain ? length : 1);
   }
   return result;
+}
+
+/// On the standard error of the program that runs under vmm.
+inline void warn(const std::string& message) {
+  std::fprintf(stderr, "vmm run: %s\n", printable(message).c_str());
 }
 
 /// Of UTF-8.

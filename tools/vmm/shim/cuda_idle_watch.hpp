@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "shim/cuda_program.hpp"
+#include "shim/retry_delay.hpp"
 
 namespace vmm::run {
 
@@ -27,13 +28,12 @@ class IdleWatch {
     if (const Time last_use = program_.gate.last_use();
         std::exchange(last_use_, last_use) != last_use) {
       held_up_since_.reset();
-      not_before_ = {};
-      retry_delay_ = first_retry_delay;
+      retry_.reset();
     }
     if (program_.status().state == State::deep) was_deep_at_ = start;
     try {
       program_.sleeper.publish();
-      if (start < not_before_) return;
+      if (!retry_.is_over()) return;
       if (program_.sleeper.sleep({[&] { return is_due(); }})) said_.clear();
       if (program_.sleeper.sleep_deeply({[&] { return is_deep_sleep_due(); }})) {
         was_deep_at_ = now();
@@ -46,8 +46,7 @@ class IdleWatch {
       }
     } catch (const std::exception& error) {
       // The cause may go away, as when the spill directory appears, but each try can copy much.
-      not_before_ = now() + retry_delay_;
-      retry_delay_ = std::min(2 * retry_delay_, longest_retry_delay);
+      retry_.note_failure();
       say(program_.status().state == State::awake || is_due() ? " cannot sleep: "
                                                               : " cannot sleep deeply: ",
           error);
@@ -55,9 +54,6 @@ class IdleWatch {
   }
 
  private:
-  static constexpr Duration first_retry_delay = std::chrono::seconds{1};
-  static constexpr Duration longest_retry_delay = std::chrono::minutes{10};
-
   [[nodiscard]] bool is_due() const {
     const Status& status = program_.status();
     // One that has given room is asleep with the rest of its memory, which it keeps while it waits
@@ -87,8 +83,7 @@ class IdleWatch {
   Program& program_;
   Time last_use_{};
   Time was_deep_at_{};
-  Time not_before_{};
-  Duration retry_delay_ = first_retry_delay;
+  RetryDelay retry_{std::chrono::minutes{10}};
   std::optional<Time> held_up_since_;
   std::set<std::string> said_;
 };

@@ -10,7 +10,6 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <cstdio>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -63,10 +62,6 @@ struct Shortage : OutOfRoom {
 
   bool is_from_plain_allocation = false;  ///< The call is `cuMemAlloc`.
 };
-
-inline void warn(const std::string& message) {
-  std::fprintf(stderr, "vmm run: %s\n", printable(message).c_str());
-}
 
 inline void* load(std::string_view path, int flags) {
   void* library = ::dlopen(std::string{path}.c_str(), RTLD_NOW | RTLD_LOCAL | flags);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <exception>
@@ -10,6 +9,7 @@
 
 #include "shim/cuda_program.hpp"
 #include "shim/overflow/write_detection.hpp"
+#include "shim/retry_delay.hpp"
 
 namespace vmm::run {
 
@@ -23,26 +23,22 @@ class OverflowWatch {
   /// Call it several times a second.
   void look() {
     log_changes();
-    if (now() < not_before_ || !is_awake()) return;
+    if (!retry_.is_over() || !is_awake()) return;
     try {
       sample();
       for (int ordinal = 0; ordinal < program_.objects.device_count(); ++ordinal)
         program_.mover.improve(program_.device(ordinal));
-      retry_delay_ = first_retry_delay;
+      retry_.reset();
     } catch (const HeldUp&) {
       return;  // The drain backs off by itself.
     } catch (const std::exception& error) {
-      not_before_ = now() + retry_delay_;
-      retry_delay_ = std::min(2 * retry_delay_, longest_retry_delay);
+      retry_.note_failure();
       if (!std::exchange(has_warned_, true))
         warn(settings().name + " cannot bring offloaded memory back: " + error.what());
     }
   }
 
  private:
-  static constexpr Duration first_retry_delay = std::chrono::seconds{1};
-  static constexpr Duration longest_retry_delay = std::chrono::minutes{1};
-
   /// The program may also sleep deeply through a libvmm of its own.
   [[nodiscard]] bool is_awake() const {
     return program_.status().state == State::awake && !LIBVMM(vmm_deep_sleep_is_asleep)();
@@ -72,8 +68,7 @@ class OverflowWatch {
   WriteSampler sampler_;
   std::vector<std::uint64_t> logged_;  // What each device had offloaded at its last event.
   Time sampled_at_{};
-  Time not_before_{};
-  Duration retry_delay_ = first_retry_delay;
+  RetryDelay retry_{std::chrono::minutes{1}};
   bool has_warned_ = false;
 };
 

@@ -14,9 +14,6 @@
 
 namespace vmm::run {
 
-/// A wait that is held up for this long says why.
-inline constexpr Duration silent_wait = std::chrono::seconds{5};
-
 /// This process as one of those that take turns: its standing, which it keeps published, and its
 /// one place in the queue. It is thread-safe.
 class Participant {
