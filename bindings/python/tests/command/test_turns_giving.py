@@ -139,17 +139,11 @@ def test_a_busy_program_gets_host_memory_ahead_for_what_a_sleeper_will_need():
         assert server(CHECK) is True
 
 
-def test_a_program_that_keeps_allocating_needs_few_hand_overs(tmp_path):
+def test_a_program_that_keeps_allocating_needs_few_hand_overs(tmp_path, frozen_clock):
     """It takes more at a time only while less than a second lies between its hand-overs."""
-    with Machine(300) as machine:
+    with Machine(300, **frozen_clock) as machine:
         start(machine, "idle", 14)
         grower = machine.start("grower", f"--log={tmp_path / 'log'}")
-        grower.define("""
-            times = [time.monotonic()]
-            for _ in range(56):
-                get("cuMemAlloc_v2", 4 * MIB)
-                times.append(time.monotonic())
-            longest = max(later - earlier for earlier, later in zip(times, times[1:]))
-        """)
+        assert grower("len([get('cuMemAlloc_v2', 4 * MIB) for _ in range(56)])") == 56
         # 204 MiB are lacking, and a first hand-over moves 40.
-        assert len(events(tmp_path / "log", "turn")) <= 4 or grower("longest") > 0.45
+        assert 1 <= len(events(tmp_path / "log", "turn")) <= 4

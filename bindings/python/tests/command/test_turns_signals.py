@@ -44,9 +44,9 @@ def test_a_signal_at_any_moment_leaves_the_others_running(blow):
             victim.wait()
 
 
-def test_a_call_waits_for_the_memory_of_a_program_that_has_just_ended():
+def test_a_call_waits_for_the_memory_of_a_program_that_has_just_ended(frozen_clock):
     """The driver may take it back late. Here a program that is not under vmm holds it that long."""
-    with Machine(100) as machine:
+    with Machine(100, **frozen_clock) as machine:
         ending, waiter = start(machine, "ending", 4, "--minimum-stay=1h"), machine.start("waiter")
         outsider = machine.spawn(sys.executable, "-S", CLIENT)
         waiter.send("read(allocate(40 * MIB), MIB)")
@@ -56,11 +56,10 @@ def test_a_call_waits_for_the_memory_of_a_program_that_has_just_ended():
         ending.kill()
         ending.wait()
         assert outsider("read(allocate(80 * MIB), MIB)") == [1]
-        begun = time.monotonic()
         waiter.send_signal(signal.SIGCONT)
         time.sleep(0.2)
         outsider.kill()
-        assert waiter.answer() == [1] or time.monotonic() - begun > 2.9  # It waits for 3 seconds.
+        assert waiter.answer() == [1]
 
 
 def test_a_thread_that_is_cancelled_while_it_waits_for_room_finishes_its_call():
