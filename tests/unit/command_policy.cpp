@@ -111,12 +111,21 @@ TEST_CASE("a job wakes only once all its processes can") {
 
 TEST_CASE("a wake waits a while for a peer that stopped working at the same time") {
   Scene scene{{60, 60}};
-  ProgramState& peer = scene.add_idle({.gpu = 1});
+  ProgramState& peer = scene.add_idle({.gpu = 1, .paused = 60});
   peer.is_asleep = true;
   ProgramState& waiter = scene.add_waiter({.gpu = 0, .wanted = 60});
   peer.group = waiter.group = 1;
   CHECK(scene.decision_of(waiter).step == Step::wait_ahead);
   (GENERATE(true, false) ? scene.now : waiter.last_use) += patience_for_peers;
+  CHECK(scene.decision_of(waiter).step == Step::take);
+}
+
+TEST_CASE("a wake does not wait for a sleeping process that shares its GPU, or has no memory") {
+  Scene scene{{60, 60}};
+  ProgramState& other = scene.add_idle({.gpu = 0, .paused = GENERATE(0U, 60U)});
+  other.is_asleep = true;
+  ProgramState& waiter = scene.add_waiter({.gpu = 0, .wanted = 60});
+  other.group = waiter.group = 1;
   CHECK(scene.decision_of(waiter).step == Step::take);
 }
 

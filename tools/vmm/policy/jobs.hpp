@@ -16,9 +16,11 @@
 
 namespace vmm::run::policy {
 
-/// The one on which it has and wants most, if any.
+/// The one on which it would have most if it were awake and served, if any.
 inline std::optional<std::size_t> main_gpu_of(const ProgramState& program) {
-  const auto size = [](const Usage& usage) { return usage.resident + usage.wanted; };
+  const auto size = [](const Usage& usage) {
+    return usage.resident + std::max(usage.wanted, usage.paused);
+  };
   const auto most = std::ranges::max_element(program.gpus, {}, size);
   return most != program.gpus.end() && size(*most) != 0 ? std::optional{most->gpu} : std::nullopt;
 }
@@ -34,7 +36,7 @@ inline std::vector<std::size_t> peers_of(const Snapshot& snapshot, const Program
     if (other.group != program.group || other.is_stopped) continue;
     const std::optional<std::size_t> gpu = main_gpu_of(other);
     if (gpu && !gpus.insert(*gpu).second) return {};
-    if (&other != &program && (gpu || other.is_asleep)) peers.push_back(i);
+    if (&other != &program && gpu) peers.push_back(i);
   }
   return peers;
 }

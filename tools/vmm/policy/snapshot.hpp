@@ -17,6 +17,7 @@ struct Usage {
   std::size_t gpu = 0;
   std::uint64_t resident = 0;  ///< What it could give.
   std::uint64_t wanted = 0;    ///< What it needs besides, unless it is running.
+  std::uint64_t paused = 0;    ///< What it has given. A wake wants that too.
 };
 
 struct ProgramState : Standing {

@@ -49,3 +49,24 @@ def test_two_jobs_that_do_not_fit_together_take_turns(tmp_path):
             for steps in (steps_of_a, steps_of_b):
                 before = steps.value
                 wait_until(lambda steps=steps, before=before: steps.value > before)
+
+
+@pytest.mark.parametrize("child", ["0", "allocate(4 * MIB)"], ids=["no memory", "same GPU"])
+def test_a_wake_does_not_wait_for_a_process_that_is_no_part_of_a_job(frozen_clock, child):
+    with Machine(**frozen_clock) as machine:
+        parent = machine.start("a")
+        parent(f"(child := start_child({child!r})).pid, (address := allocate(4 * MIB, 3))")
+        machine.do("sleep", "a")
+        assert parent("read(address, 4 * MIB)") == [3]
+
+
+def test_a_wake_waits_for_the_next_call_of_a_process_on_another_gpu(frozen_clock):
+    with Machine(VMM_CUDA_STAND_IN_DEVICES="2", **frozen_clock) as machine:
+        parent = machine.start("a")
+        child = parent("(child := start_child('use(1), allocate(4 * MIB)')).pid")
+        address = parent("allocate(4 * MIB, 3)")
+        machine.do("sleep", "a")
+        parent.send(f"read({address}, 4 * MIB)")
+        wait_until(lambda: "waiting" in [row["state"] for row in machine.rows()])
+        machine.do("wake", str(child))
+        assert parent.answer() == [3]

@@ -103,8 +103,8 @@ class Survey {
     const bool is_own = snapshot.programs.size() == 1;
     for (const DeviceStatus& device : devices_of(status)) {
       const std::size_t gpu = number_of(device.uuid);
-      const policy::Usage& usage =
-          state.gpus.emplace_back(policy::Usage{gpu, could_give(status, device), device.wanted});
+      const policy::Usage& usage = state.gpus.emplace_back(
+          policy::Usage{gpu, could_give(status, device), device.wanted, device.paused});
       if (usage.wanted != 0 && !state.is_stopped && !is_own) snapshot.free[gpu] = device.seen_free;
     }
   }
