@@ -265,6 +265,18 @@ def test_the_processes_of_a_program_share_the_overflow(machine):
     wait_until(lambda: client("memory_info()[0]") == 4 * UNIT)
 
 
+def test_under_a_lowered_limit_a_chunk_comes_back_only_if_enough_can_go(machine, new_errors):
+    client = start_with_cache(machine)
+    machine.do("set", "a", f"--limit={2 * UNIT}")
+    client("write(last, 5)")
+    time.sleep(SEVERAL_LOOKS)
+    assert units(machine, "resident", "offloaded") == [8, 4]
+    machine.do("set", "a", f"--limit={6 * UNIT}")
+    wait_for_device(client, "last")
+    assert units(machine, "resident", "offloaded") == [6, 6]
+    assert (client("values(cache, 12)"), new_errors()) == ([0] * 11 + [5], "")
+
+
 def test_it_counts_against_the_host_cap(machine, tmp_path):
     cap = f"--max-host={8 * UNIT}"
     client = start_with_cache(machine, cap, f"--spill={tmp_path}")

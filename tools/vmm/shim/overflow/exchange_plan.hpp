@@ -24,6 +24,8 @@ struct Vacancies {
   std::size_t on_device;  ///< Free now, beyond the headroom and within the limit.
   std::size_t in_overflow;
   std::size_t missing_headroom;
+  std::size_t
+      beyond_limit;  ///< Of a limit that has been lowered. No chunk comes back before it goes.
 };
 
 /// Each function gives the next exchange towards its aim, or nothing if there is none.
@@ -82,7 +84,7 @@ class ExchangePlan {
   }
 
   [[nodiscard]] std::size_t lacking_for(const MovableChunk& chunk) const {
-    return excess(chunk.range.size, vacancies_.on_device);
+    return excess(chunk.range.size, vacancies_.on_device) + vacancies_.beyond_limit;
   }
 
   /// Frees at least `lacking` bytes with chunks that `may_go`, and that the overflow has room for.

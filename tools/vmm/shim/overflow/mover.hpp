@@ -88,7 +88,8 @@ class Mover {
   static Vacancies vacancies_of(const Device& device) {
     return {.on_device = std::min(room_on(device, headroom_of(device)), device.free_bytes()),
             .in_overflow = device.overflow().left(),
-            .missing_headroom = excess(headroom_of(device), attainable_on(device))};
+            .missing_headroom = excess(headroom_of(device), attainable_on(device)),
+            .beyond_limit = excess(device.limit().charged_by_group(), device.limit().bytes())};
   }
 
   /// It does nothing if the program cannot be drained in time.
