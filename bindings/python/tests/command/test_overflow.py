@@ -214,6 +214,13 @@ def test_a_handle_outlives_the_context_with_its_offloaded_part(machine):
     assert machine.mib("resident", "offloaded") == [0, 0]
 
 
+def test_an_offloaded_handle_that_has_outlived_the_context_rules_out_a_deep_sleep(machine):
+    client = start_with_cache(machine, allocator="allocate_mapped")
+    client("write(cache, 7, 12 * UNIT), call('cuDevicePrimaryCtxReset_v2', 0)")
+    assert "has offloaded memory" in machine.vmm("sleep", "--deep", "a").stderr
+    assert client("use() and values(cache, 12)") == [7] * 12
+
+
 def test_memory_that_cannot_be_offloaded_displaces_unwritten_memory(machine):
     client = start_with_cache(machine)
     client("write(cache + 7 * UNIT, 3)")

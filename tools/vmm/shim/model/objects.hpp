@@ -34,9 +34,13 @@ class Objects {
   /// Waiting for the device would cancel a capture.
   [[nodiscard]] bool has_capture() const noexcept { return captures.any(); }
 
-  /// What the program has done after which the driver cannot restore its contexts, or null. libvmm
-  /// checks its own memory, which includes that of `imports`.
-  [[nodiscard]] const char* obstacle_to_restore() const noexcept { return obstacle_to_restore_; }
+  /// What the program has with which the driver cannot restore its contexts, or null. libvmm checks
+  /// its own memory, which includes that of `imports`, but not a chunk that has left its arena.
+  [[nodiscard]] const char* obstacle_to_restore() const noexcept {
+    const auto has_offloaded = [](const Device& each) { return each.status().offloaded != 0; };
+    if (std::ranges::any_of(devices_, has_offloaded)) return "offloaded memory";
+    return obstacle_to_restore_;
+  }
 
   /// Every context that can have work. None may end while the result is in use.
   [[nodiscard]] std::vector<CUcontext> live_contexts() const {
