@@ -1,18 +1,23 @@
 #pragma once
 
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cerrno>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <mutex>
 #include <stdexcept>
 #include <string>
+#include <thread>
 
 #include "common/registry.hpp"
+#include "common/text.hpp"
 #include "vmm/detail/os/member_file.hpp"
 
 namespace vmm::run {
@@ -61,13 +66,15 @@ class GroupLedger {
     for (const std::string& name : registry_entries()) {
       if (!name.ends_with(ending)) continue;
       const std::string path = registry_path() / name;
+      // A removal locks the file, and this process could be stopped meanwhile.
+      if (MemberFile::is_in_use(path)) continue;
       if (const Descriptor file = open_to_read(path))
         MemberFile::remove_if_unused(file.get(), path);
     }
   }
 
   explicit GroupLedger(const Token& group)
-      : file_({.path = registry_directory() / ("group-" + std::string{group.view()} + ending),
+      : file_({.path = path_once_unlocked(group),
                .label = "the limit",
                .size = sizeof(Table),
                .slots = max_members},
@@ -140,6 +147,29 @@ class GroupLedger {
     std::atomic<std::size_t> row_count;  ///< Later rows have never been used.
     ChangedSettings changes;
   };
+
+  /// A process locks the file while it joins or removes it, and may be stopped just then. A file
+  /// that has no member yet is replaced, which such a process notices when it goes on.
+  static std::string path_once_unlocked(const Token& group) {
+    std::string path = registry_directory() / ("group-" + std::string{group.view()} + ending);
+    const auto is_locked = [&] {
+      const Descriptor file = open_to_read(path);
+      if (!file) return false;
+      if (::flock(file.get(), LOCK_SH | LOCK_NB) != 0) return errno == EWOULDBLOCK;
+      const detail::FileUnlock unlock{file.get()};
+      return false;
+    };
+    for (const Time end = now() + MemberFile::patience; now() < end;) {
+      if (!is_locked()) return path;
+      std::this_thread::sleep_for(std::chrono::milliseconds{1});
+    }
+    if (MemberFile::is_in_use(path)) {
+      warn("waiting for " + path + ", which a stopped process of this program may have locked");
+    } else {
+      ::unlink(path.c_str());
+    }
+    return path;
+  }
 
   static void clear(Row& row) noexcept {
     for (std::atomic<std::uint64_t>& counter : row) counter = 0;

@@ -8,7 +8,7 @@ import struct
 import sys
 
 import pytest
-from programs import CLIENT, MIB, OUT_OF_MEMORY, Machine, needs_command, wait_until
+from programs import CLIENT, COMMAND, MIB, OUT_OF_MEMORY, Machine, needs_command, wait_until
 
 pytestmark = [pytest.mark.gpu, needs_command]
 
@@ -108,6 +108,26 @@ def test_allocations_that_exceed_the_limit_make_no_others_fail():
             assert parent(fit) == {0}
         finally:
             parent("child.kill()")
+
+
+def test_a_first_member_that_is_stopped_while_it_joins_holds_up_no_other(machine):
+    machine.do("ps")
+    with open(machine.registry / "group-own.limit", "wb") as ledger:
+        os.fchmod(ledger.fileno(), 0o600)
+        fcntl.flock(ledger, fcntl.LOCK_EX)
+        program = ["env", "VMM_RUN_GROUP=own", sys.executable, "-S", CLIENT]
+        client = machine.spawn(COMMAND, "run", "--limit=64m", *program)
+        assert client("read(allocate(20 * MIB), 1), memory_info()[0]") == ([1], 44 * MIB)
+
+
+def test_a_wait_for_a_later_member_that_is_stopped_while_it_joins_says_so(machine, new_errors):
+    parent = machine.start("a", "--limit=64m")
+    (path,) = machine.registry.glob("*.limit")
+    with path.open() as ledger:
+        fcntl.flock(ledger, fcntl.LOCK_EX)
+        parent.send("(child := start_child('allocate(20 * MIB)')) and memory_info()[0]")
+        wait_until(lambda: "a stopped process of this program" in new_errors())
+    assert parent.answer() == 44 * MIB
 
 
 def test_a_process_that_fails_to_register_leaves_no_file():
