@@ -44,7 +44,7 @@ inline std::size_t parse_limit(const std::string& text) {
 }
 
 inline std::size_t parse_overflow(const std::string& text) {
-  const std::size_t bytes = parse_size(text);
+  const std::size_t bytes = text == "none" ? 0 : parse_size(text);
   const auto of_host = static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES) * ::getpagesize());
   if (bytes <= of_host) return bytes;
   throw std::invalid_argument{"this machine has only " + format_size(of_host) + " of host memory"};

@@ -1,10 +1,12 @@
 // `vmm sleep`, `vmm wake` and `vmm set`
 
+#include <algorithm>
 #include <future>
 #include <iostream>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "command/commands.hpp"
@@ -43,8 +45,18 @@ void complain_of(const Process& process, const std::string& text) {
 /// Returns whether the process has done it, and otherwise says why not.
 bool tell(const Process& process, Request request) {
   request.waiting_since = now();
-  for (bool has_reported = false;; has_reported = true) {
-    const std::optional<Reply> reply = ask(process, request, [] { return true; });
+  bool has_reported = false;
+  const auto report_wait = [&](const std::string& reason) {
+    if (!std::exchange(has_reported, true)) complain_of(process, "still waiting, since " + reason);
+  };
+  const auto goes_on = [&] {
+    if (request.command == Command::wake && now() > request.waiting_since + silent_wait &&
+        std::ranges::any_of(process.status->devices, &DeviceStatus::is_waiting))
+      report_wait("there is no room for it");
+    return true;
+  };
+  while (true) {
+    const std::optional<Reply> reply = ask(process, request, goes_on);
     const char* silence = process.is_stopped() ? "it is stopped" : "it has ended";
     const std::string error{reply ? reply->error.view() : silence};
     if (error.empty()) return true;
@@ -52,7 +64,7 @@ bool tell(const Process& process, Request request) {
       complain_of(process, error);
       return false;
     }
-    if (!has_reported) complain_of(process, "still waiting, since " + error);
+    report_wait(error);
   }
 }
 

@@ -6,12 +6,14 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <exception>
 #include <string>
 #include <string_view>
 
 #include "common/free_memory.hpp"
 #include "common/group_ledger.hpp"
+#include "common/text.hpp"
 #include "nvml/cuda_order.hpp"
 
 namespace vmm::run {
@@ -104,7 +106,9 @@ int get_memory_info(const char* name, void* device, Info* info) noexcept try {
   }
   correct_for_program(*info, text.data());
   return result;
-} catch (const std::exception&) {
+} catch (const std::exception& error) {
+  static std::atomic<bool> has_warned = false;
+  if (!has_warned.exchange(true)) warn(std::string{"NVML's memory is unknown: "} + error.what());
   return nvml_unknown_error;
 }
 

@@ -51,3 +51,9 @@ def test_nvml_and_the_driver_agree_awake_and_asleep(limit, free):
             assert by_driver == (by_nvml, total) == (free * MIB, by_nvml + used)
         assert machine.state("a") == "asleep"
         assert client(f"read(allocate({free} * MIB), 1)") == [1]
+
+
+def test_a_query_that_fails_because_of_vmm_says_why(machine):
+    program = [sys.executable, "-S", "-c", ASK_NVML.format(device=0)]
+    result = machine.vmm("run", "env", "CUDA_DEVICE_MEMORY_LIMIT=much", *program)
+    assert 'CUDA_DEVICE_MEMORY_LIMIT: "much"' in result.stderr

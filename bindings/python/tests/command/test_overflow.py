@@ -80,7 +80,8 @@ def test_the_driver_and_nvml_show_that_much_more_memory(machine):
     assert figures(client) == [12, 16]
 
     totals = "memory_info()[1], nvml_memory_info()[0], get('cuDeviceTotalMem_v2', 0)"
-    without, larger = machine.start("b")(totals), machine.start("c", f"--overflow={UNIT}")(totals)
+    without = machine.start("b", "--overflow=none")(totals)
+    larger = machine.start("c", f"--overflow={UNIT}")(totals)
     assert [total + UNIT for total in without] == list(larger)
 
 

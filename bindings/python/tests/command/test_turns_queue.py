@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 import pytest
-from programs import OUT_OF_MEMORY, Machine, needs_command, wait_until
+from programs import COMMAND, OUT_OF_MEMORY, Machine, needs_command, wait_until
 from turn_programs import CHECK, HOLD, keep_busy, start, train
 
 pytestmark = [pytest.mark.stand_in, needs_command]
@@ -19,6 +19,17 @@ def test_a_wake_that_times_out_loses_nothing():
         assert "no room for 60 MiB" in machine.vmm("wake", "sleeper").stderr
         other.kill()
         wait_until(lambda: sleeper(CHECK) is True)
+
+
+def test_a_wake_command_that_waits_for_room_says_so(new_errors):
+    with Machine(100) as machine:
+        sleeper = start(machine, "sleeper", 3)
+        machine.do("sleep", "sleeper")
+        other = start(machine, "other", 4, "--minimum-stay=1h")
+        command = machine.spawn(COMMAND, "wake", "sleeper")
+        wait_until(lambda: "still waiting, since there is no room for it" in new_errors())
+        other.kill()
+        assert (command.wait(), machine.state("sleeper"), sleeper(CHECK)) == (0, "awake", True)
 
 
 def test_programs_that_all_grow_at_once_all_finish():
