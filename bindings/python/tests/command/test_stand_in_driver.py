@@ -176,3 +176,15 @@ def test_nvml_finds_each_device_by_its_name(variables, indices):
                 client("nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(one, byref(one))")
             found.append(client("nvml.nvmlDeviceGetIndex(one, byref(n := c_int())) or n.value"))
         assert found == indices
+
+
+@pytest.mark.stand_in
+def test_some_calls_are_answered_during_a_checkpoint(machine):
+    client = start(machine)
+    context = client("use()")
+    for step in ("Lock", "Checkpoint"):
+        assert client(f"call('cuCheckpointProcess{step}', os.getpid(), None)") is None
+    assert client(f"call('cuCtxSetCurrent', {context}), get('cuCtxGetCurrent')") == (None, context)
+    assert last_result(client, "cuStreamIsCapturing", 0) == 0
+    state = "call('cuDevicePrimaryCtxGetState', 0, byref(c_int()), byref(is_active := c_int()))"
+    assert client(f"{state} or is_active.value") == 1

@@ -78,6 +78,22 @@ void require_no_capture_in(const CUctx_st& context) {
   invalidate_captures([&](const Stream& stream) { return stream.context == &context; });
 }
 
+namespace {
+
+/// Writes a stream's status, and returns its capture or null.
+const Capture* report_capture(CUstream handle, CUstreamCaptureStatus* status) {
+  const Stream& stream = stream_of(handle);
+  if (stream.kind == Stream::Kind::legacy) require_no_blocking_capture(*stream.context);
+  const Capture* capture = stream.capture.get();
+  store(status, CU_STREAM_CAPTURE_STATUS_NONE);
+  if (capture == nullptr) return nullptr;
+  *status =
+      capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+  return capture;
+}
+
+}  // namespace
+
 extern "C" {
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
@@ -122,13 +138,8 @@ CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, 
                                 CUgraph* graph, const CUgraphNode** /*dependencies*/,
                                 const CUgraphEdgeData** /*edges*/, std::size_t* dependency_count) {
   return serve([&] {
-    const Stream& stream = stream_of(handle);
-    if (stream.kind == Stream::Kind::legacy) require_no_blocking_capture(*stream.context);
-    const Capture* capture = stream.capture.get();
-    store(status, CU_STREAM_CAPTURE_STATUS_NONE);
+    const Capture* capture = report_capture(handle, status);
     if (capture == nullptr) return;
-    *status = capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
-                                   : CU_STREAM_CAPTURE_STATUS_ACTIVE;
     if (id != nullptr) *id = capture->id;
     if (graph != nullptr) *graph = capture->graph.get();
     if (dependency_count != nullptr) *dependency_count = 0;
@@ -136,7 +147,7 @@ CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, 
 }
 
 CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
-  return cuStreamGetCaptureInfo(handle, status, nullptr, nullptr, nullptr, nullptr, nullptr);
+  return serve([&] { report_capture(handle, status); }, InCheckpoint::answers);
 }
 
 }  // extern "C"

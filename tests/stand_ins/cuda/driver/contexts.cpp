@@ -118,10 +118,11 @@ CUresult first_primary_release(CUdevice device) {
 CUresult first_primary_reset(CUdevice device) { return cuDevicePrimaryCtxReset(device); }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
-  return serve([&] {
+  const auto answer = [&] {
     store(flags, primary_context(device).flags);
     store(active, primary_context(device).active ? 1 : 0);
-  });
+  };
+  return serve(answer, InCheckpoint::answers);
 }
 
 CUresult cuDevicePrimaryCtxSetFlags(CUdevice device, unsigned flags) {
@@ -174,12 +175,13 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
 }
 
 CUresult cuCtxSetCurrent(CUcontext context) {
-  return serve([&] {
+  const auto answer = [&] {
     if (context != nullptr) known_context(context);
     auto& stack = this_thread().contexts;
     if (!stack.empty()) stack.pop_back();
     if (context != nullptr) stack.push_back(context);
-  });
+  };
+  return serve(answer, InCheckpoint::answers);
 }
 
 CUresult cuCtxPushCurrent(CUcontext context) {
