@@ -188,3 +188,18 @@ def test_some_calls_are_answered_during_a_checkpoint(machine):
     assert last_result(client, "cuStreamIsCapturing", 0) == 0
     state = "call('cuDevicePrimaryCtxGetState', 0, byref(c_int()), byref(is_active := c_int()))"
     assert client(f"{state} or is_active.value") == 1
+
+
+@pytest.mark.stand_in
+def test_a_large_reservation_is_refused_if_its_hint_is_taken(machine):
+    def reserve(size, hint):
+        return client(f"get('cuMemAddressReserve', {size}, 0, {hint}, 0)")
+
+    client, large = start(machine), 1024 * MIB
+    reserved = reserve(large, 0)
+    on_host = client("ctypes.addressof(data := ctypes.create_string_buffer(64)) & -2 * MIB")
+    for hint in (reserved, on_host):
+        assert reserve(large, hint) == OUT_OF_MEMORY
+        assert reserve(2 * MIB, hint) not in (hint, OUT_OF_MEMORY)
+    client(f"call('cuMemAddressFree', {reserved}, {large})")
+    assert reserve(large, reserved) == reserved

@@ -1,5 +1,7 @@
 #include "stand_ins/cuda/driver/address_space.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -8,6 +10,14 @@ namespace vmm::cuda_stand_in {
 bool AddressSpace::is_free(CUdeviceptr address, std::size_t size) const {
   return contains(address) && size <= begin_ + extent - address &&
          !overlaps(reservations_, address, size);
+}
+
+bool AddressSpace::is_taken(CUdeviceptr address, std::size_t size) const {
+  if (contains(address)) return !is_free(address, size);
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  void* const trial = ::mmap(pointer_to(address), size, PROT_NONE, flags, -1, 0);
+  if (trial != MAP_FAILED) ::munmap(trial, size);
+  return trial != pointer_to(address);
 }
 
 CUdeviceptr AddressSpace::first_free(CUdeviceptr from, std::size_t size,

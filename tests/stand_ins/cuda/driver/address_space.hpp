@@ -89,6 +89,9 @@ class AddressSpace {
 
   [[nodiscard]] bool contains(CUdeviceptr address) const { return address - begin_ < extent; }
 
+  /// Whether a reservation, or anything else in the process, has any of these addresses.
+  [[nodiscard]] bool is_taken(CUdeviceptr address, std::size_t size) const;
+
   /// Null where nothing is mapped.
   [[nodiscard]] const Mappings::value_type* mapping_at(CUdeviceptr address) const;
 

@@ -159,6 +159,9 @@ CUresult cuMemAddressReserve(CUdeviceptr* address, std::size_t size, std::size_t
     // A hint is refused, and not ignored, if the range would end beyond the last address.
     require(hint == 0 || hint + size <= 1ULL << 47U, CUDA_ERROR_OUT_OF_MEMORY);
     require(address != nullptr && hint % granularity == 0);
+    // Driver 580 refuses some large ranges whose hint is taken. Its rule is not known.
+    require(hint == 0 || size < 1_GiB || !address_space().is_taken(hint, size),
+            CUDA_ERROR_OUT_OF_MEMORY);
     *address = address_space().reserve(size, alignment, hint, Owner::program);
   });
 }
