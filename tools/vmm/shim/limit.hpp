@@ -39,6 +39,9 @@ class Limit {
     return bytes() == unlimited ? unlimited : excess(bytes(), charged_by_group());
   }
 
+  /// What has to go before anything can be charged, once the limit has been lowered.
+  [[nodiscard]] std::size_t overdrawn() const { return excess(charged_by_group(), bytes()); }
+
  private:
   static constexpr std::size_t unknown = unlimited;
 

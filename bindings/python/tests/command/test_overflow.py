@@ -279,6 +279,8 @@ def test_under_a_lowered_limit_a_chunk_comes_back_only_if_enough_can_go(machine,
     client("write(last, 5)")
     time.sleep(SEVERAL_LOOKS)
     assert units(machine, "resident", "offloaded") == [8, 4]
+    assert client("get('cuMemAllocManaged', UNIT, 1)") == OUT_OF_MEMORY
+    assert units(machine, "resident", "offloaded") == [8, 4]
     machine.do("set", "a", f"--limit={6 * UNIT}")
     wait_for_device(client, "last")
     assert units(machine, "resident", "offloaded") == [6, 6]

@@ -24,8 +24,7 @@ struct Vacancies {
   std::size_t on_device;  ///< Free now, beyond the headroom and within the limit.
   std::size_t in_overflow;
   std::size_t missing_headroom;
-  std::size_t
-      beyond_limit;  ///< Of a limit that has been lowered. No chunk comes back before it goes.
+  std::size_t beyond_limit;  ///< It has to go before any chunk can come back.
 };
 
 /// Each function gives the next exchange towards its aim, or nothing if there is none.

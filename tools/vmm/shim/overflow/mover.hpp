@@ -56,7 +56,7 @@ class Mover {
   /// For a call that has found no room for `bytes`, even in its turn. True if it should try again.
   bool make_room(Device& device, std::size_t bytes, Counts before) {
     const auto can_help = [&] {
-      const std::size_t lacking = excess(bytes, room_on(device, 0));
+      const std::size_t lacking = excess(bytes, room_on(device, 0)) + device.limit().overdrawn();
       return lacking != 0 && lacking <= device.overflow().left();
     };
     if (device.overflow().bytes() == 0) return false;
@@ -89,7 +89,7 @@ class Mover {
     return {.on_device = std::min(room_on(device, headroom_of(device)), device.free_bytes()),
             .in_overflow = device.overflow().left(),
             .missing_headroom = excess(headroom_of(device), attainable_on(device)),
-            .beyond_limit = excess(device.limit().charged_by_group(), device.limit().bytes())};
+            .beyond_limit = device.limit().overdrawn()};
   }
 
   /// It does nothing if the program cannot be drained in time.
