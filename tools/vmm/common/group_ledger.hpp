@@ -64,7 +64,7 @@ class GroupLedger {
   /// Removes the files of the groups that have ended.
   static void remove_unused() {
     for (const std::string& name : registry_entries()) {
-      if (!name.ends_with(ending)) continue;
+      if (!name.starts_with(beginning) || !name.ends_with(ending)) continue;
       const std::string path = registry_path() / name;
       // A removal locks the file, and this process could be stopped meanwhile.
       if (MemberFile::is_in_use(path)) continue;
@@ -134,6 +134,7 @@ class GroupLedger {
  private:
   using MemberFile = detail::MemberFile;
 
+  static constexpr const char* beginning = "group-";
   static constexpr const char* ending = ".limit";
   static constexpr std::size_t max_members = 512;
   static constexpr std::size_t max_columns = 64;
@@ -151,7 +152,7 @@ class GroupLedger {
   /// A process locks the file while it joins or removes it, and may be stopped just then. A file
   /// that has no member yet is replaced, which such a process notices when it goes on.
   static std::string path_once_unlocked(const Token& group) {
-    std::string path = registry_directory() / ("group-" + std::string{group.view()} + ending);
+    std::string path = registry_directory() / (beginning + std::string{group.view()} + ending);
     const auto is_locked = [&] {
       const Descriptor file = open_to_read(path);
       if (!file) return false;

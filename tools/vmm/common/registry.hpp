@@ -46,6 +46,12 @@ inline std::string random_token() {
   return text.str();
 }
 
+/// The user may have named a folder that has other files too, and those must not be removed.
+inline bool is_token(std::string_view text) {
+  return text.size() >= 8 && text.size() <= 16 &&
+         text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
 /// It may not exist.
 inline const std::filesystem::path& registry_path() {
   static const auto* const path = [] {
@@ -191,6 +197,7 @@ inline Listing list_processes(std::span<const Process> known = {}) {
   }
   for (const std::string& name : registry_entries()) {
     const std::string id = name.substr(0, name.find('.'));
+    if (!is_token(id)) continue;
     if (std::ranges::find(listing.processes, id, &Process::id) != listing.processes.end()) continue;
     if (name == id + status_ending) listing.add(id);
     if (name == id + unpublished_ending && has_ended_unpublished(id)) remove_entries(id);

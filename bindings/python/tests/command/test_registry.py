@@ -130,6 +130,16 @@ def test_a_wait_for_a_later_member_that_is_stopped_while_it_joins_says_so(machin
     assert parent.answer() == 44 * MIB
 
 
+def test_the_users_own_files_in_the_registry_are_left_alone(machine):
+    machine.do("ps")
+    names = {"config.new", "config.socket", "build.status", "rate.limit"}
+    for name in names:
+        (machine.registry / name).write_text("mine")
+    assert machine.vmm("run", sys.executable, "-S", CLIENT, input="").returncode == 0
+    assert machine.rows() == []
+    assert {path.name for path in machine.registry.iterdir()} == names
+
+
 def test_a_process_that_fails_to_register_leaves_no_file():
     with Machine() as machine:
         program = ["env", "CUDA_DEVICE_MEMORY_LIMIT=much", sys.executable, "-S", CLIENT]
@@ -189,10 +199,10 @@ def test_a_process_of_another_format_is_refused_by_name(new_errors):
     message = "process 4321 runs under another release of vmm"
     with Machine() as machine:
         client = machine.start("a")
-        with open(machine.registry / "old.new", "wb", buffering=0) as status:
+        with open(machine.registry / "0123abcd.new", "wb", buffering=0) as status:
             fcntl.flock(status, fcntl.LOCK_EX)
             status.write(struct.pack("Ii", 1, 4321).ljust(3000, b"\0"))
-            os.rename(status.name, machine.registry / "old.status")
+            os.rename(status.name, machine.registry / "0123abcd.status")
             refused = machine.vmm("run", "true")
             assert (refused.returncode, message in refused.stderr) == (1, True)
             assert message in machine.vmm("ps").stderr
