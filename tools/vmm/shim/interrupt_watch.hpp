@@ -3,6 +3,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <csignal>
@@ -36,12 +37,14 @@ class InterruptWatch {
     if (watches != 0) wrap_handlers();  // A new one may have found the wrappers still there.
   }
 
-  /// Whether the wait should end.
-  [[nodiscard]] bool is_interrupted() const noexcept {
-    const auto ends_wait = [&](Time signal) {
-      return start_ < signal + retry_time && now() > signal + grace_time;
+  /// Whether the wait should end. Further signals do not put that off.
+  [[nodiscard]] bool is_interrupted() noexcept {
+    const auto note = [&](Time signal) {
+      if (start_ < signal + retry_time) end_ = std::min(end_, signal + grace_time);
     };
-    return ends_wait(last_interrupt) || (is_main_thread_ && ends_wait(last_termination));
+    note(last_interrupt);
+    if (is_main_thread_) note(last_termination);
+    return now() > end_;
   }
 
  private:
@@ -112,6 +115,7 @@ class InterruptWatch {
 
   const bool is_main_thread_ = ::syscall(SYS_gettid) == ::getpid();
   const Time start_ = now();
+  Time end_ = forever;
 };
 
 }  // namespace vmm::run

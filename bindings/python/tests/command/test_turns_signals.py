@@ -115,6 +115,12 @@ def test_sigint_ends_the_waits_of_other_threads_and_leaves_the_handler_as_it_was
         assert client("results, set(seen), handler() == before") == ([2] * 3, {signal.SIGINT}, True)
 
 
+def test_a_sigint_that_is_repeated_without_a_pause_ends_a_wait_too():
+    with Machine(100) as machine:
+        client = start_with_waiting_threads(machine, 1)
+        wait_until(lambda: client.send_signal(signal.SIGINT) or client("results") == [2])
+
+
 def test_sigterm_does_not_end_the_wait_of_another_thread():
     with Machine(100) as machine:
         client = start_with_waiting_threads(machine, 1)
