@@ -114,6 +114,9 @@ class Channel {
     return size == sizeof message ? std::optional{message} : std::nullopt;
   }
 
+  /// Unlike closing, it tells the other end even if a forked child has inherited the socket.
+  void hang_up() const noexcept { ::shutdown(socket_.get(), SHUT_RDWR); }
+
   [[nodiscard]] bool is_connected() const noexcept {
     pollfd wanted{.fd = socket_.get(), .events = POLLRDHUP, .revents = 0};
     return ::poll(&wanted, 1, 0) <= 0;

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 import pytest
 from programs import MIB, Client, Machine, needs_command, wait_until
+from turn_programs import keep_busy
 
 pytestmark = [pytest.mark.stand_in, needs_command]
 
@@ -90,6 +91,30 @@ def test_a_taker_that_stays_stopped_holds_up_nobody(tmp_path):
         assert machine.start("third")("read(allocate(16 * MIB), MIB)") == [1]
         taker.send_signal(signal.SIGCONT)
         assert taker.answer() is True
+
+
+def test_a_taker_that_forks_and_then_gives_up_does_not_leave_the_giver_waiting():
+    with Machine(20) as machine:
+        taker = start(machine, "taker")
+        machine.do("sleep", "taker")
+        giver = machine.start("giver", "--priority=-1")
+        giver.define(PROGRAM)
+        keep_busy(giver)
+        taker.define("""
+            import signal
+            signal.signal(signal.SIGINT, lambda number, frame: None)
+            wake = lambda: status("cuEventCreate", byref(c_void_p()), 0)
+            (waiter := threading.Thread(target=wake)).start()
+        """)
+        wait_until(lambda: machine.state("taker") == "waiting")
+        time.sleep(0.1)
+        os.kill(child := taker("fork_and_linger()"), signal.SIGSTOP)
+        try:
+            wait_until(lambda: taker.send_signal(signal.SIGINT) or not taker("waiter.is_alive()"))
+            giver("stand_in.cuda_stand_in_release_streams()")
+            assert giver("is_intact()") is True
+        finally:
+            os.kill(child, signal.SIGKILL)
 
 
 def overlaps_at(step: int, patience: float) -> bool | None:

@@ -11,6 +11,7 @@
 // that another has not. While one is not ready, the taker has those that are make their next calls.
 
 #include <poll.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <functional>
@@ -58,6 +59,9 @@ class HandOver {
   HandOver(const HandOver&) = delete;
   HandOver& operator=(const HandOver&) = delete;
   ~HandOver() {
+    if (::getpid() == pid_) {  // A signal handler may have forked.
+      for (const Giver& giver : givers_) giver.channel.hang_up();
+    }
     givers_.clear();
     SpareDescriptors::refill();
   }
@@ -135,6 +139,7 @@ class HandOver {
   }
 
   const Time start_ = now();
+  const pid_t pid_ = ::getpid();
   OnRefusal on_refusal_;
   std::list<Giver> givers_;
   bool is_complete_ = true;  // No giver has dropped out.
