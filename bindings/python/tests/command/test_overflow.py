@@ -80,7 +80,8 @@ def test_the_driver_and_nvml_show_that_much_more_memory(machine):
     assert figures(client) == [12, 16]
 
     totals = "memory_info()[1], nvml_memory_info()[0], get('cuDeviceTotalMem_v2', 0)"
-    without, larger = machine.start("b")(totals), machine.start("c", f"--overflow={UNIT}")(totals)
+    without = machine.start("b", "--overflow=none")(totals)
+    larger = machine.start("c", f"--overflow={UNIT}")(totals)
     assert [total + UNIT for total in without] == list(larger)
 
 
@@ -214,6 +215,13 @@ def test_a_handle_outlives_the_context_with_its_offloaded_part(machine):
     assert machine.mib("resident", "offloaded") == [0, 0]
 
 
+def test_an_offloaded_handle_that_has_outlived_the_context_rules_out_a_deep_sleep(machine):
+    client = start_with_cache(machine, allocator="allocate_mapped")
+    client("write(cache, 7, 12 * UNIT), call('cuDevicePrimaryCtxReset_v2', 0)")
+    assert "has offloaded memory" in machine.vmm("sleep", "--deep", "a").stderr
+    assert client("use() and values(cache, 12)") == [7] * 12
+
+
 def test_memory_that_cannot_be_offloaded_displaces_unwritten_memory(machine):
     client = start_with_cache(machine)
     client("write(cache + 7 * UNIT, 3)")
@@ -263,6 +271,20 @@ def test_the_processes_of_a_program_share_the_overflow(machine):
     )
     client("child.kill(), child.wait()")
     wait_until(lambda: client("memory_info()[0]") == 4 * UNIT)
+
+
+def test_under_a_lowered_limit_a_chunk_comes_back_only_if_enough_can_go(machine, new_errors):
+    client = start_with_cache(machine)
+    machine.do("set", "a", f"--limit={2 * UNIT}")
+    client("write(last, 5)")
+    time.sleep(SEVERAL_LOOKS)
+    assert units(machine, "resident", "offloaded") == [8, 4]
+    assert client("get('cuMemAllocManaged', UNIT, 1)") == OUT_OF_MEMORY
+    assert units(machine, "resident", "offloaded") == [8, 4]
+    machine.do("set", "a", f"--limit={6 * UNIT}")
+    wait_for_device(client, "last")
+    assert units(machine, "resident", "offloaded") == [6, 6]
+    assert (client("values(cache, 12)"), new_errors()) == ([0] * 11 + [5], "")
 
 
 def test_it_counts_against_the_host_cap(machine, tmp_path):

@@ -8,7 +8,7 @@ import struct
 import sys
 
 import pytest
-from programs import CLIENT, MIB, OUT_OF_MEMORY, Machine, needs_command, wait_until
+from programs import CLIENT, COMMAND, MIB, OUT_OF_MEMORY, Machine, needs_command, wait_until
 
 pytestmark = [pytest.mark.gpu, needs_command]
 
@@ -110,6 +110,36 @@ def test_allocations_that_exceed_the_limit_make_no_others_fail():
             parent("child.kill()")
 
 
+def test_a_first_member_that_is_stopped_while_it_joins_holds_up_no_other(machine):
+    machine.do("ps")
+    with open(machine.registry / "group-own.limit", "wb") as ledger:
+        os.fchmod(ledger.fileno(), 0o600)
+        fcntl.flock(ledger, fcntl.LOCK_EX)
+        program = ["env", "VMM_RUN_GROUP=own", sys.executable, "-S", CLIENT]
+        client = machine.spawn(COMMAND, "run", "--limit=64m", *program)
+        assert client("read(allocate(20 * MIB), 1), memory_info()[0]") == ([1], 44 * MIB)
+
+
+def test_a_wait_for_a_later_member_that_is_stopped_while_it_joins_says_so(machine, new_errors):
+    parent = machine.start("a", "--limit=64m")
+    (path,) = machine.registry.glob("*.limit")
+    with path.open() as ledger:
+        fcntl.flock(ledger, fcntl.LOCK_EX)
+        parent.send("(child := start_child('allocate(20 * MIB)')) and memory_info()[0]")
+        wait_until(lambda: "a stopped process of this program" in new_errors())
+    assert parent.answer() == 44 * MIB
+
+
+def test_the_users_own_files_in_the_registry_are_left_alone(machine):
+    machine.do("ps")
+    names = {"config.new", "config.socket", "build.status", "rate.limit"}
+    for name in names:
+        (machine.registry / name).write_text("mine")
+    assert machine.vmm("run", sys.executable, "-S", CLIENT, input="").returncode == 0
+    assert machine.rows() == []
+    assert {path.name for path in machine.registry.iterdir()} == names
+
+
 def test_a_process_that_fails_to_register_leaves_no_file():
     with Machine() as machine:
         program = ["env", "CUDA_DEVICE_MEMORY_LIMIT=much", sys.executable, "-S", CLIENT]
@@ -169,25 +199,13 @@ def test_a_process_of_another_format_is_refused_by_name(new_errors):
     message = "process 4321 runs under another release of vmm"
     with Machine() as machine:
         client = machine.start("a")
-        with open(machine.registry / "old.new", "wb", buffering=0) as status:
+        with open(machine.registry / "0123abcd.new", "wb", buffering=0) as status:
             fcntl.flock(status, fcntl.LOCK_EX)
             status.write(struct.pack("Ii", 1, 4321).ljust(3000, b"\0"))
-            os.rename(status.name, machine.registry / "old.status")
+            os.rename(status.name, machine.registry / "0123abcd.status")
             refused = machine.vmm("run", "true")
             assert (refused.returncode, message in refused.stderr) == (1, True)
             assert message in machine.vmm("ps").stderr
             wait_until(lambda: message in new_errors())
             assert client("read(allocate(2 * MIB), 1)") == [1]
         machine.do("run", "true")
-
-
-def test_a_release_that_opens_every_status_file_is_stopped_while_a_program_lives():
-    with Machine() as machine:
-        client = machine.start("a")
-        (refusal,) = machine.registry.glob("* newer vmm*.status")
-        with pytest.raises(NotADirectoryError):
-            refusal.open()
-        client.kill()
-        client.wait()
-        with pytest.raises(FileNotFoundError):
-            refusal.open()

@@ -176,3 +176,30 @@ def test_nvml_finds_each_device_by_its_name(variables, indices):
                 client("nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(one, byref(one))")
             found.append(client("nvml.nvmlDeviceGetIndex(one, byref(n := c_int())) or n.value"))
         assert found == indices
+
+
+@pytest.mark.stand_in
+def test_some_calls_are_answered_during_a_checkpoint(machine):
+    client = start(machine)
+    context = client("use()")
+    for step in ("Lock", "Checkpoint"):
+        assert client(f"call('cuCheckpointProcess{step}', os.getpid(), None)") is None
+    assert client(f"call('cuCtxSetCurrent', {context}), get('cuCtxGetCurrent')") == (None, context)
+    assert last_result(client, "cuStreamIsCapturing", 0) == 0
+    state = "call('cuDevicePrimaryCtxGetState', 0, byref(c_int()), byref(is_active := c_int()))"
+    assert client(f"{state} or is_active.value") == 1
+
+
+@pytest.mark.stand_in
+def test_a_large_reservation_is_refused_if_its_hint_is_taken(machine):
+    def reserve(size, hint):
+        return client(f"get('cuMemAddressReserve', {size}, 0, {hint}, 0)")
+
+    client, large = start(machine), 1024 * MIB
+    reserved = reserve(large, 0)
+    on_host = client("ctypes.addressof(data := ctypes.create_string_buffer(64)) & -2 * MIB")
+    for hint in (reserved, on_host):
+        assert reserve(large, hint) == OUT_OF_MEMORY
+        assert reserve(2 * MIB, hint) not in (hint, OUT_OF_MEMORY)
+    client(f"call('cuMemAddressFree', {reserved}, {large})")
+    assert reserve(large, reserved) == reserved
