@@ -57,11 +57,10 @@ class Registration {
       listener_ = Channel::listen(id_);
     }
     // With the thread's id too, it leads nowhere once another process has this one's id.
-    const std::string target = "/proc/" + std::to_string(::getpid()) + "/task/" +
-                               std::to_string(::syscall(SYS_gettid)) + "/fd/" +
-                               std::to_string(lock_.get());
-    const std::string path = path_of(status_ending);
-    if (::symlink(target.c_str(), path.c_str()) != 0 && errno != EEXIST) checked(-1, path);
+    const std::string own =
+        "/proc/" + std::to_string(::getpid()) + "/task/" + std::to_string(::syscall(SYS_gettid));
+    link(own + "/fd/" + std::to_string(lock_.get()), status_ending);
+    link(own + "/stat/", refusal_ending);  // Opening it fails for as long as this process lives.
   }
 
   void close_in_forked_child() noexcept {
@@ -72,6 +71,11 @@ class Registration {
  private:
   [[nodiscard]] std::string path_of(const char* ending) const {
     return registry_path() / (id_ + ending);
+  }
+
+  void link(const std::string& target, const char* ending) const {
+    const std::string path = path_of(ending);
+    if (::symlink(target.c_str(), path.c_str()) != 0 && errno != EEXIST) checked(-1, path);
   }
 
   std::string id_ = random_token();

@@ -32,6 +32,10 @@ inline constexpr const char* status_ending = ".status";
 /// The status file while the process fills it in. It is empty until it is locked.
 inline constexpr const char* unpublished_ending = ".new";
 inline constexpr const char* socket_ending = ".socket";
+/// Format 1 passes over other formats in silence. But it fails at a status file that it cannot
+/// open, and prints that file's name.
+inline constexpr const char* refusal_ending =
+    " is a program under a newer vmm, with which this vmm cannot take turns.status";
 
 /// It is how often a process looks whether its entries are still there.
 inline constexpr Duration publishing_interval = std::chrono::milliseconds{200};
@@ -113,7 +117,7 @@ inline void* map_status(const Descriptor& file, int protection) {
 }
 
 inline void remove_entries(const std::string& id) {
-  for (const char* ending : {socket_ending, status_ending, unpublished_ending}) {
+  for (const char* ending : {refusal_ending, socket_ending, status_ending, unpublished_ending}) {
     ::unlink((registry_path() / (id + ending)).c_str());
   }
 }
@@ -196,11 +200,14 @@ inline Listing list_processes(std::span<const Process> known = {}) {
     if (process.status->life.shows_life()) listing.processes.push_back(process);
   }
   for (const std::string& name : registry_entries()) {
-    const std::string id = name.substr(0, name.find('.'));
+    const std::string id = name.substr(0, name.find_first_of(". "));
     if (!is_token(id)) continue;
     if (std::ranges::find(listing.processes, id, &Process::id) != listing.processes.end()) continue;
     if (name == id + status_ending) listing.add(id);
     if (name == id + unpublished_ending && has_ended_unpublished(id)) remove_entries(id);
+    if (name == id + refusal_ending && !has_entry(id + status_ending)) {
+      ::unlink((registry_path() / name).c_str());
+    }
   }
   return listing;
 }

@@ -209,3 +209,15 @@ def test_a_process_of_another_format_is_refused_by_name(new_errors):
             wait_until(lambda: message in new_errors())
             assert client("read(allocate(2 * MIB), 1)") == [1]
         machine.do("run", "true")
+
+
+def test_a_release_that_opens_every_status_file_is_stopped_while_a_program_lives():
+    with Machine() as machine:
+        client = machine.start("a")
+        (refusal,) = machine.registry.glob("* newer vmm*.status")
+        with pytest.raises(NotADirectoryError):
+            refusal.open()
+        client.kill()
+        client.wait()
+        with pytest.raises(FileNotFoundError):
+            refusal.open()
