@@ -158,14 +158,18 @@ def main() -> None:
     parser.add_argument("server", help="the path of llama-server")
     parser.add_argument("--layers", type=int, default=21, help="of 416 MiB each")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--card", type=float, default=40, help="GiB that a ballast leaves")
     parser.add_argument("--directory", default="/var/tmp", help="needs room for 0.4 of the card")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
         write_model(model := f"{directory}/model.gguf", arguments.layers)
         compare_sleeps(arguments.server, model, arguments.repeats)
-        card_bytes = torch.cuda.mem_get_info()[0]
+        free = torch.cuda.mem_get_info()[0]
+        card_bytes = min(round(arguments.card * 2**30), free)
+        ballast = torch.empty(free - card_bytes, dtype=torch.uint8, device="cuda")
         write_model(model, round(0.4 * card_bytes / LAYER_BYTES))
         measure_hand_overs(arguments.server, model, card_bytes, arguments.repeats)
+        del ballast
 
 
 if __name__ == "__main__":
