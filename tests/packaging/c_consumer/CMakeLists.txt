@@ -6,7 +6,7 @@ if(METHOD STREQUAL "add_subdirectory")
   add_subdirectory(vmm)
 else()
   find_package(vmm REQUIRED)
-  find_package(vmm 0.2 REQUIRED COMPONENTS c)
+  find_package(vmm 0.3 REQUIRED COMPONENTS c)
 endif()
 
 set_source_files_properties(main.c PROPERTIES LANGUAGE ${LANGUAGE})

@@ -9,7 +9,7 @@ elseif(METHOD STREQUAL "FetchContent")
   FetchContent_Declare(vmm URL ${PROJECT_SOURCE_DIR}/vmm.tar)
   FetchContent_MakeAvailable(vmm)
 else()
-  find_package(vmm 0.2 REQUIRED)
+  find_package(vmm 0.3 REQUIRED)
   find_package(vmm ${vmm_VERSION} REQUIRED) # As a second dependency would ask.
 endif()
 
