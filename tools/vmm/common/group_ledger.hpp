@@ -160,7 +160,7 @@ class GroupLedger {
       const detail::FileUnlock unlock{file.get()};
       return false;
     };
-    for (const Time end = now() + MemberFile::patience; now() < end;) {
+    for (const Time end = now() + std::chrono::seconds{1}; now() < end;) {
       if (!is_locked()) return path;
       std::this_thread::sleep_for(std::chrono::milliseconds{1});
     }
