@@ -199,12 +199,11 @@ def test_the_calls_that_bypass_the_shim_do_not_end_a_deep_sleep(flags):
     with Machine() as machine:
         client = machine.start("a", flags=flags)
         address = client("allocate(2 * MIB, 5)")
-        questions = """(
-            call("cuCtxSetCurrent", get("cuCtxGetCurrent")),
-            get("cuCtxGetDevice"),
-            call("cuStreamIsCapturing", 0, byref(capturing := c_int(9))) or capturing.value,
-            call("cuDevicePrimaryCtxGetState", 0, byref(c_int()), byref(on := c_int())) or on.value,
-        )"""
+        questions = (
+            "call('cuCtxSetCurrent', get('cuCtxGetCurrent')), get('cuCtxGetDevice'),"
+            "call('cuStreamIsCapturing', 0, byref(capture := c_int(9))) or capture.value,"
+            "call('cuDevicePrimaryCtxGetState', 0, byref(c_int()), byref(on := c_int())), on.value"
+        )
         awake = client(questions)
         machine.do("sleep", "--deep", "a")
         assert (client(questions), machine.state("a")) == (awake, "deep")
