@@ -1,7 +1,8 @@
 """One use of every call and every callback, for the sweeps that disturb each in turn."""
 
+import itertools
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import vmm
 
@@ -134,3 +135,19 @@ class AtCall:
         self.calls_left -= 1
         if self.calls_left == 0:
             self.action()
+
+    def has_run(self) -> bool:
+        return self.calls_left <= 0
+
+
+def at_each_call(action: Callable[[], object]) -> Iterator[AtCall]:
+    """An `AtCall` for each call in turn, up to the first that its run does not reach.
+
+    The calls cannot be counted beforehand, since a transfer traces a wait only if it has to wait.
+    """
+    for number in itertools.count():
+        step = AtCall(number, action)
+        yield step
+        if not step.has_run():
+            break
+    assert number > 10

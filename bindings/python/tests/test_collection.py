@@ -1,5 +1,6 @@
 """Objects can be dropped or collected at any moment, and then give back all that they held."""
 
+import collections
 import contextlib
 import gc
 import threading
@@ -8,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 
 import pytest
-from scenario import AtCall, Scenario, callbacks_of
+from scenario import Scenario, at_each_call
 
 import vmm
 
@@ -40,8 +41,8 @@ def collect_until(is_done: Callable[[], bool]) -> None:
     "run", [Scenario.run_blocking_calls, Scenario.run_transfers, Scenario.run_offloading]
 )
 def test_a_collection_in_each_callback_in_turn(run: Callable[[Scenario], None]) -> None:
-    for number in range(len(callbacks_of(run))):
-        scenario = Scenario(AtCall(number, gc.collect))
+    for step in at_each_call(gc.collect):
+        scenario = Scenario(step)
         share = vmm.Quota(parent=scenario.quota)
         other = vmm.Arena(backend="host", quota=share)
         buffers = [scenario.arena.allocate(8, "first"), other.allocate(8)]
@@ -56,28 +57,29 @@ def test_a_collection_in_each_callback_in_turn(run: Callable[[Scenario], None]) 
 
 @pytest.mark.parametrize("by_collector", [False, True])
 def test_a_transfer_and_its_arena_go_in_each_of_its_callbacks_in_turn(by_collector: bool) -> None:
-    def drop_at(number: int) -> None:
-        started, owners = threading.Event(), []
+    started, owners, traced = threading.Event(), [], collections.Counter()
 
-        def drop() -> None:
-            started.wait()
-            owners.clear()
-            if by_collector:
-                gc.collect()
+    def drop() -> None:
+        started.wait()
+        owners.clear()
+        if by_collector:
+            gc.collect()
 
-        scenario = Scenario(AtCall(number, drop))
+    for step in at_each_call(drop):
+        started.clear()
+        traced.clear()
+        scenario = Scenario(lambda name, step=step: (step(), traced.update([name])))
         quota, hooks, transfer = scenario.quota, scenario.hooks, scenario.arena.pause_async()
         owners.append(Cycle(transfer) if by_collector else transfer)
         gone = weakref.ref(scenario)
         del scenario, transfer
         started.set()
-        while owners:
+        # The end of the outermost range is the last callback.
+        while owners and not 0 < traced["end"] == traced["begin"]:
             time.sleep(0.001)
-        collect_until(lambda: gone() is None and quota.used() == 0)
+        owners.clear()
+        collect_until(lambda gone=gone, quota=quota: gone() is None and quota.used() == 0)
         assert hooks == {"first": ["before_unmap"], "second": ["before_unmap"]}
-
-    for number in range(len(callbacks_of(lambda scenario: scenario.arena.pause()))):
-        drop_at(number)
 
 
 def test_the_collector_does_not_wait_for_a_transfer() -> None:

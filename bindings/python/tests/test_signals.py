@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import gc
-import itertools
 import os
 import signal
 import sys
@@ -13,7 +12,7 @@ from pathlib import Path
 from types import FrameType
 
 import pytest
-from scenario import AtCall, Scenario, callbacks_of
+from scenario import Scenario, at_each_call, callbacks_of
 
 import vmm
 from vmm._errors import check
@@ -36,6 +35,21 @@ def signal_after_return(number: int) -> Callable[[], object]:
     return functools.partial(ctypes.CDLL(None)["raise"], int(number))
 
 
+def is_interrupted(run: Run, scenario: Scenario) -> bool:
+    try:
+        run(scenario)
+    except KeyboardInterrupt:
+        return True
+    return False
+
+
+def interrupt_each_callback_in_turn(run: Run, interrupt: Callable[[], object]) -> None:
+    for step in at_each_call(interrupt):
+        scenario = Scenario(step)
+        assert is_interrupted(run, scenario) == step.has_run()
+        scenario.check()
+
+
 def test_ctrl_c_in_each_callback_in_turn() -> None:
     names = callbacks_of(Scenario.run_blocking_calls)
     assert set(names) == {
@@ -46,21 +60,13 @@ def test_ctrl_c_in_each_callback_in_turn() -> None:
         "begin",
         "end",
     }
-    for number in range(len(names)):
-        scenario = Scenario(AtCall(number, ctrl_c))
-        with pytest.raises(KeyboardInterrupt):
-            scenario.run_blocking_calls()
-        scenario.check()
+    interrupt_each_callback_in_turn(Scenario.run_blocking_calls, ctrl_c)
 
 
 def test_ctrl_c_in_each_callback_of_offloading_in_turn() -> None:
     names = callbacks_of(Scenario.run_offloading)
     assert {"before_unmap", "after_remap", "on_progress"} <= set(names)
-    for number in range(len(names)):
-        scenario = Scenario(AtCall(number, ctrl_c))
-        with pytest.raises(KeyboardInterrupt):
-            scenario.run_offloading()
-        scenario.check()
+    interrupt_each_callback_in_turn(Scenario.run_offloading, ctrl_c)
 
 
 def test_ctrl_c_in_every_callback_at_once() -> None:
@@ -73,11 +79,7 @@ def test_ctrl_c_in_every_callback_at_once() -> None:
 
 def test_ctrl_c_during_each_callback_of_a_transfer_in_turn() -> None:
     send = functools.partial(signal.pthread_kill, threading.get_ident(), signal.SIGINT)
-    for number in range(len(callbacks_of(Scenario.run_transfers))):
-        scenario = Scenario(AtCall(number, send))
-        with pytest.raises(KeyboardInterrupt):
-            scenario.run_transfers()
-        scenario.check()
+    interrupt_each_callback_in_turn(Scenario.run_transfers, send)
 
 
 @pytest.mark.parametrize(
@@ -92,8 +94,8 @@ def test_ctrl_c_during_each_callback_of_a_transfer_in_turn() -> None:
 def test_ctrl_c_before_and_after_each_call_of_the_library_in_turn(run: Run) -> None:
     """Python handles a signal that came during a call as soon as the call returns."""
     package = os.path.dirname(vmm.__file__)
-    for number in itertools.count():
-        scenario, step = Scenario(), AtCall(number, ctrl_c)
+    for step in at_each_call(ctrl_c):
+        scenario = Scenario()
 
         def profile(
             frame: FrameType, event: str, _: object, step: Callable[[], None] = step
@@ -103,16 +105,12 @@ def test_ctrl_c_before_and_after_each_call_of_the_library_in_turn(run: Run) -> N
 
         try:
             sys.setprofile(profile)
-            run(scenario)
-            break
-        except KeyboardInterrupt:
-            pass
+            was_interrupted = is_interrupted(run, scenario)
         finally:
             sys.setprofile(None)
+        assert was_interrupted == step.has_run()
         gc.collect(0)
         scenario.check()
-    assert number > 10
-    assert step.calls_left == 1, "a KeyboardInterrupt was lost"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
