@@ -1,11 +1,11 @@
 // What the driver and the kernel allow, with no library in between: the least that a first pause, a
-// pause with nothing to copy, and a switch can take.
+// pause with nothing to copy, and a switch can take, and the least that pinning stalls a neighbour.
 
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <optional>
 #include <string>
@@ -13,26 +13,28 @@
 #include <vector>
 
 #include "support/cycles.cuh"
+#include "support/neighbour.cuh"
 #include "support/reading.cuh"
 
 namespace bench {
 namespace {
 
 constexpr std::size_t size = 8_GiB;
-constexpr std::size_t piece = 64_MiB;
+constexpr std::size_t usual_piece = 64_MiB;
 
-/// New host memory on huge pages, which threads touch from the front.
+/// New host memory on huge pages, which threads touch from the front. It is pinned piece by piece.
 class FreshPages {
  public:
-  explicit FreshPages(std::size_t threads) {
+  explicit FreshPages(std::size_t piece = usual_piece) : piece_(piece) {
     madvise(data_, size, MADV_HUGEPAGE);
+    const std::size_t threads = std::max(std::thread::hardware_concurrency(), 3U) - 2;
     for (std::size_t i = 0; i < threads; ++i) {
       threads_.emplace_back([this] {
         for (std::size_t at = next_.fetch_add(page); at < size; at = next_.fetch_add(page)) {
           for (std::size_t byte = at; byte < at + page; byte += 4_KiB) {
             static_cast<volatile std::byte*>(data_)[byte] = std::byte{1};
           }
-          touched_[at / piece] += page;
+          touched_[at / piece_] += page;
         }
       });
     }
@@ -41,7 +43,7 @@ class FreshPages {
   FreshPages& operator=(const FreshPages&) = delete;
   ~FreshPages() {
     threads_.clear();
-    for (std::size_t at = 0; at < pinned_; at += piece) cuMemHostUnregister(data_ + at);
+    while (pinned_ != 0) unpin_last();
     munmap(mapped_, size + page);
   }
 
@@ -49,21 +51,28 @@ class FreshPages {
 
   /// Waits until the next piece is touched, and returns it.
   std::byte* pin_next() {
-    while (touched_[pinned_ / piece] != piece) std::this_thread::yield();
+    while (touched_[pinned_ / piece_] != piece_) std::this_thread::yield();
     std::byte* const next = data_ + pinned_;
-    check(cuMemHostRegister(next, piece, CU_MEMHOSTREGISTER_DEVICEMAP));
-    pinned_ += piece;
+    check(cuMemHostRegister(next, piece_, CU_MEMHOSTREGISTER_DEVICEMAP));
+    pinned_ += piece_;
     return next;
+  }
+
+  void unpin_last() noexcept {
+    pinned_ -= piece_;
+    cuMemHostUnregister(data_ + pinned_);
   }
 
  private:
   static constexpr std::size_t page = 2_MiB;
 
+  std::size_t piece_;
   void* mapped_ =
       mmap(nullptr, size + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   std::byte* data_ =
       static_cast<std::byte*>(mapped_) + (page - reinterpret_cast<std::size_t>(mapped_) % page);
-  std::array<std::atomic<std::size_t>, size / piece> touched_{};
+  std::vector<std::atomic<std::size_t>> touched_ =
+      std::vector<std::atomic<std::size_t>>(size / piece_);
   std::atomic<std::size_t> next_ = 0;
   std::size_t pinned_ = 0;
   std::vector<std::jthread> threads_;
@@ -124,6 +133,7 @@ class LimitsBenchmark {
   void run() {
     harness_.run(hardware(),
                  {{"pinning", [&] { pinning(); }},
+                  {"stalling", [&] { stalling(); }},
                   {"releasing", [&] { releasing(); }},
                   {"switching", [&] { switching(); }}},
                  [&] { link_.report(harness_); });
@@ -143,30 +153,70 @@ class LimitsBenchmark {
   }
 
   void pinning() {
-    const std::size_t threads = std::max(std::thread::hardware_concurrency(), 3U) - 2;
     row("touching new host memory", Direction::to_host, [&] {
       std::optional<FreshPages> pages;
-      return seconds_of([&] { pages.emplace(threads).wait_until_touched(); });
+      return seconds_of([&] { pages.emplace().wait_until_touched(); });
     });
     row("pinning it, once it is touched", Direction::to_host, [&] {
-      FreshPages pages{threads};
+      FreshPages pages;
       pages.wait_until_touched();
       return seconds_of([&] {
-        for (std::size_t at = 0; at < size; at += piece) pages.pin_next();
+        for (std::size_t at = 0; at < size; at += usual_piece) pages.pin_next();
       });
     });
     chunks_.each(Chunks::create, Chunks::map);
     row("touching, pinning and copying, overlapped", Direction::to_host, [&] {
       std::optional<FreshPages> pages;
       return seconds_of([&] {
-        pages.emplace(threads);
-        for (std::size_t at = 0; at < size; at += piece) {
-          check(cuMemcpyDtoHAsync(pages->pin_next(), chunks_.base() + at, piece, stream_));
+        pages.emplace();
+        for (std::size_t at = 0; at < size; at += usual_piece) {
+          check(cuMemcpyDtoHAsync(pages->pin_next(), chunks_.base() + at, usual_piece, stream_));
         }
         stream_.synchronize();
       });
     });
     chunks_.each(Chunks::unmap, Chunks::release);
+  }
+
+  void stalling() {
+    Neighbour neighbour{device_};
+    Samples alone;
+    for (int i = 0; i < harness_.repeats(); ++i) {
+      alone.add(neighbour.longest_stall_during(
+          [] { std::this_thread::sleep_for(std::chrono::milliseconds{400}); }));
+    }
+    harness_.reference_row("longest stall, with nothing else at work", alone, ms);
+    for (const std::size_t piece : {usual_piece, 16_MiB}) stalling(neighbour, piece);
+  }
+
+  /// It copies nothing, and sleeps after each call, so that the neighbour gets the driver's lock.
+  void stalling(Neighbour& neighbour, std::size_t piece) {
+    const auto for_each_piece = [&](auto call) {
+      for (std::size_t at = 0; at < size; at += piece) {
+        call();
+        std::this_thread::sleep_for(std::chrono::microseconds{1});
+      }
+    };
+    Samples pinning_stalls;
+    Samples unpinning_stalls;
+    Timings timings;
+    for (int i = 0; i < harness_.repeats(); ++i) {
+      std::optional<FreshPages> pages;
+      double seconds = 0;
+      pinning_stalls.add(neighbour.longest_stall_during([&] {
+        seconds = seconds_of([&] {
+          pages.emplace(piece);
+          for_each_piece([&] { pages->pin_next(); });
+        });
+      }));
+      unpinning_stalls.add(
+          neighbour.longest_stall_during([&] { for_each_piece([&] { pages->unpin_last(); }); }));
+      timings.add(seconds, link_.measure(Direction::to_host, size));
+    }
+    const std::string name = "pieces of " + vmm::format_size(piece) + ": ";
+    harness_.reference_row(name + "touching and pinning", timings.ratios, {timings.unit, 1});
+    harness_.reference_row(name + "longest stall in that", pinning_stalls, ms);
+    harness_.reference_row(name + "longest stall in unpinning", unpinning_stalls, ms);
   }
 
   void releasing() {

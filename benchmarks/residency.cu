@@ -123,9 +123,16 @@ class ResidencyBenchmark {
     stream_.synchronize();
   }
 
+  struct Served {
+    Samples times;
+    /// The same, with only a plain copy of the paused part's backup in place of each wake.
+    Samples bare_times;
+  };
+
   // These two start with every model paused, and its backup memory ready.
 
-  Samples serve_with_residency(const std::vector<std::size_t>& requests) const {
+  Served serve_with_residency(const std::vector<std::size_t>& requests) const {
+    Link link{device_, 256_MiB};
     Arena arena{device_, room_for_half()};
     vmm::Residency residency{arena};
     std::vector<Model> models;
@@ -133,17 +140,22 @@ class ResidencyBenchmark {
       models.push_back(add_model(arena, residency, i, gibibytes[i] * 1_GiB));
       residency.sleep(name_of(i));
     }
-    Samples times;
+    Served served;
     for (const std::size_t i : requests) {
+      const vmm::Stats stats = arena.stats(name_of(i));
+      const std::size_t to_load =
+          stats.backup_bytes * (stats.paused_bytes / 1_MiB) / (models[i].size() / 1_MiB);
       vmm::Lease<vmm::Cuda> lease;
-      times.time([&] {
+      const double seconds = seconds_of([&] {
         lease = residency.acquire_streamed(name_of(i));
         first_token(models[i], lease);
       });
       lease.wait();
       models[i].verify();
+      served.times.add(seconds);
+      served.bare_times.add(to_load == 0 ? seconds : link.measure(Direction::to_device, to_load));
     }
-    return times;
+    return served;
   }
 
   Samples serve_by_lru(Arena& arena, const std::vector<Model>& models, const vmm::Quota& room,
@@ -173,8 +185,9 @@ class ResidencyBenchmark {
 
   void trace() {
     const std::vector<std::size_t> requests = make_requests();
-    const Samples ours = serve_with_residency(requests);
+    const auto [ours, bare] = serve_with_residency(requests);
     report("residency", ours);
+    report("plain copies of what it loads", bare);
 
     const vmm::ArenaOptions options = room_for_half();
     Arena arena{device_, options};
@@ -192,6 +205,8 @@ class ResidencyBenchmark {
     report("LRU, copying in only", inwards);
     harness_.row("mean, by LRU's that copies out and in", Samples{ours.mean()},
                  {"x", both_ways.mean()}, 1.0 / 3);
+    harness_.reference_row("the same for the plain copies", Samples{bare.mean()},
+                           {"x", both_ways.mean()});
     harness_.row("mean, by LRU's that copies in only", Samples{ours.mean()}, {"x", inwards.mean()});
   }
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import torch
 from llama import make_llama
-from timing import checksums, print_figure, require, seconds_of
+from timing import GIB, checksums, print_figure, require, seconds_of
 
 import vmm.torch
 
@@ -74,6 +74,27 @@ class Trainer:
         return times
 
 
+def time_bare_cycles(size: int, packed_size: int, count: int) -> list[float]:
+    """The least that a later cycle can take: plain copies of as many bytes as the packed backup
+    has, with memory that is already pinned, and one free and one allocation between them."""
+    pinned = torch.empty(min(packed_size, GIB), dtype=torch.uint8, pin_memory=True)
+    held = [torch.empty(size, dtype=torch.uint8, device="cuda")]
+
+    def copy_out() -> None:
+        for part in held.pop()[:packed_size].split(GIB):
+            pinned[: len(part)].copy_(part, non_blocking=True)
+
+    def cycle() -> None:
+        copy_out()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        held.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+        for part in held[0][:packed_size].split(GIB):
+            part.copy_(pinned[: len(part)], non_blocking=True)
+
+    return [seconds_of(cycle) for _ in range(count)]
+
+
 def measure_trainer(arguments: argparse.Namespace) -> None:
     size = arguments.hidden // 2, max(arguments.layers // 2, 1)
     plain = Trainer(*size)
@@ -88,7 +109,8 @@ def measure_trainer(arguments: argparse.Namespace) -> None:
     trainer.step()
     ours = trainer.time_cycles(arguments.repeats + 1, by_vmm=True)
     peak = torch.cuda.max_memory_reserved()
-    print_figure("trainer: GiB", sum(tensor.nbytes for tensor in trainer.tensors()) / 2**30)
+    state_bytes = sum(tensor.nbytes for tensor in trainer.tensors())
+    print_figure("trainer: GiB", state_bytes / GIB)
     vmm.torch.pause("trainer")
     left = torch.cuda.memory_allocated() - vmm.torch.stats().tensor_bytes
     workspaces = sum(row.size for row in vmm.torch.audit().rows if row.kind == "cuBLAS workspaces")
@@ -104,6 +126,12 @@ def measure_trainer(arguments: argparse.Namespace) -> None:
     print_figure("  times as fast as pinned copies", their_later / later, at_least=1.15)
     for name, report in zip(("pause", "resume"), trainer.reports, strict=True):
         print_figure(f"  the arena's last {name}: ms", report.total_seconds * 1e3)
+        print_figure("    of which pinning: ms", report.pin_seconds * 1e3)
+    packed_bytes = trainer.reports[1].loaded_bytes
+    bare = statistics.median(time_bare_cycles(state_bytes, packed_bytes, arguments.repeats))
+    print_figure("  packed size, relative to the trainer's", packed_bytes / state_bytes)
+    print_figure("  bare copies of that size: ms", bare * 1e3)
+    print_figure("    times as fast as pinned copies", their_later / bare)
 
 
 @torch.no_grad()
