@@ -65,7 +65,7 @@ test_installed() {
 
 # The wheels stay, for later stages.
 bindings_from_wheels() {
-  local wheels=$VMM_BUILD_DIR/wheels wheel
+  local wheels=$VMM_BUILD_DIR/unoptimised-wheels wheel
   rm -rf "$wheels"
   VMM_BACKEND=cuda CUDAARCHS=90 scripts/wheels "$wheels" "${pip_flags[@]}"
   for wheel in "$wheels"/*.whl; do check_wheel "$wheel"; done

@@ -3,7 +3,7 @@
 
 # Without the wheels of the bindings stage, the script builds the packages itself.
 test_torch() {
-  local wheels=$VMM_BUILD_DIR/wheels
+  local wheels=$VMM_BUILD_DIR/unoptimised-wheels
   compgen -G "$wheels/*.whl" >/dev/null || wheels=
   VMM_PACKAGES=$wheels scripts/test-torch "$@"
 }
