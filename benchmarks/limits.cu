@@ -186,11 +186,11 @@ class LimitsBenchmark {
           [] { std::this_thread::sleep_for(std::chrono::milliseconds{400}); }));
     }
     harness_.reference_row("longest stall, with nothing else at work", alone, ms);
-    for (const std::size_t piece : {usual_piece, 16_MiB}) stalling(neighbour, piece);
+    for (const std::size_t piece : {usual_piece, 16_MiB}) stalls_by_pieces(neighbour, piece);
   }
 
   /// It copies nothing, and sleeps after each call, so that the neighbour gets the driver's lock.
-  void stalling(Neighbour& neighbour, std::size_t piece) {
+  void stalls_by_pieces(Neighbour& neighbour, std::size_t piece) {
     const auto for_each_piece = [&](auto call) {
       for (std::size_t at = 0; at < size; at += piece) {
         call();

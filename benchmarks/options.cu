@@ -59,17 +59,6 @@ class OptionsBenchmark {
     return {link_, warm.arena, warm.model, timed, harness_.repeats(), before};
   }
 
-  Timings immediate_resumes(Warm& warm) {
-    Timings timings;
-    for (int i = 0; i < harness_.repeats(); ++i) {
-      warm.arena.pause();
-      const double seconds = seconds_of([&] { warm.arena.resume(); });
-      timings.add(seconds, link_.measure(Direction::to_device, size));
-      warm.model.verify();
-    }
-    return timings;
-  }
-
   void frozen() {
     Warm warm{device_, {.contents = vmm::Contents::frozen}};
     const Cycles cycles = run_cycles(warm, Timed::both);
@@ -100,8 +89,8 @@ class OptionsBenchmark {
       print_phases(later.paused);
       harness_.row("packed bf16: resume", later.resume, target);
       print_phases(later.resumed);
-      harness_.row("packed bf16: resume, the instant that the pause ends", immediate_resumes(warm),
-                   target);
+      harness_.row("packed bf16: resume, the instant that the pause ends",
+                   immediate_resumes(link_, warm.arena, warm.model, harness_.repeats()), target);
       const Cycles first = run_cycles(warm, Timed::pause, [&] { warm.arena.drop_backups(); });
       harness_.row("packed bf16: first pause", first.pause, 1.15);
       print_phases(first.paused);

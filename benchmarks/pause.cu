@@ -85,14 +85,8 @@ class PauseBenchmark {
     print_phases(retained.paused);
     harness_.row("resume, backup retained", retained.resume, 1.08);
     print_phases(retained.resumed);
-    Timings at_once;
-    for (int i = 0; i < harness_.repeats(); ++i) {
-      arena.pause();
-      const double resuming = seconds_of([&] { arena.resume(); });
-      at_once.add(resuming, link_.measure(Direction::to_device, size));
-      model.verify();
-    }
-    harness_.row("the same, the instant that the pause ends", at_once);
+    harness_.row("the same, the instant that the pause ends",
+                 immediate_resumes(link_, arena, model, harness_.repeats()));
   }
 
   void discard() {

@@ -125,14 +125,22 @@ class ResidencyBenchmark {
 
   struct Served {
     Samples times;
-    /// The same, with only a plain copy of the paused part's backup in place of each wake.
-    Samples bare_times;
+    Samples times_if_awake;                 ///< Of the requests that loaded nothing.
+    std::vector<std::size_t> loaded_bytes;  ///< By each of the others, as stored.
   };
+
+  /// The requests' times, with only a plain copy of the loaded bytes in place of each wake.
+  [[nodiscard]] Samples bare_times_of(const Served& served) const {
+    Link link{device_, 256_MiB};
+    Samples times = served.times_if_awake;
+    for (const std::size_t bytes : served.loaded_bytes)
+      times.add(link.measure(Direction::to_device, bytes));
+    return times;
+  }
 
   // These two start with every model paused, and its backup memory ready.
 
   Served serve_with_residency(const std::vector<std::size_t>& requests) const {
-    Link link{device_, 256_MiB};
     Arena arena{device_, room_for_half()};
     vmm::Residency residency{arena};
     std::vector<Model> models;
@@ -153,7 +161,11 @@ class ResidencyBenchmark {
       lease.wait();
       models[i].verify();
       served.times.add(seconds);
-      served.bare_times.add(to_load == 0 ? seconds : link.measure(Direction::to_device, to_load));
+      if (to_load == 0) {
+        served.times_if_awake.add(seconds);
+      } else {
+        served.loaded_bytes.push_back(to_load);
+      }
     }
     return served;
   }
@@ -185,7 +197,9 @@ class ResidencyBenchmark {
 
   void trace() {
     const std::vector<std::size_t> requests = make_requests();
-    const auto [ours, bare] = serve_with_residency(requests);
+    const Served served = serve_with_residency(requests);
+    const Samples& ours = served.times;
+    const Samples bare = bare_times_of(served);
     report("residency", ours);
     report("plain copies of what it loads", bare);
 

@@ -61,4 +61,16 @@ struct Cycles {
   vmm::Report resumed;
 };
 
+/// Times resumes that start the instant that a pause ends, with every byte checked after each.
+inline Timings immediate_resumes(Link& link, Arena& arena, const Model& model, int count) {
+  Timings timings;
+  for (int i = 0; i < count; ++i) {
+    arena.pause();
+    const double seconds = seconds_of([&] { arena.resume(); });
+    timings.add(seconds, link.measure(Direction::to_device, model.size()));
+    model.verify();
+  }
+  return timings;
+}
+
 }  // namespace bench

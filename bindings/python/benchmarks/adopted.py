@@ -78,19 +78,19 @@ def time_bare_cycles(size: int, packed_size: int, count: int) -> list[float]:
     """The least that a later cycle can take: plain copies of as many bytes as the packed backup
     has, with memory that is already pinned, and one free and one allocation between them."""
     pinned = torch.empty(min(packed_size, GIB), dtype=torch.uint8, pin_memory=True)
-    held = [torch.empty(size, dtype=torch.uint8, device="cuda")]
-
-    def copy_out() -> None:
-        for part in held.pop()[:packed_size].split(GIB):
-            pinned[: len(part)].copy_(part, non_blocking=True)
+    state = torch.empty(size, dtype=torch.uint8, device="cuda")
+    parts = [(start, min(GIB, packed_size - start)) for start in range(0, packed_size, GIB)]
 
     def cycle() -> None:
-        copy_out()
+        nonlocal state
+        for start, length in parts:
+            pinned[:length].copy_(state[start : start + length], non_blocking=True)
         torch.cuda.synchronize()
+        del state
         torch.cuda.empty_cache()
-        held.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
-        for part in held[0][:packed_size].split(GIB):
-            part.copy_(pinned[: len(part)], non_blocking=True)
+        state = torch.empty(size, dtype=torch.uint8, device="cuda")
+        for start, length in parts:
+            state[start : start + length].copy_(pinned[:length], non_blocking=True)
 
     return [seconds_of(cycle) for _ in range(count)]
 

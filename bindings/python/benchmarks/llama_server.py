@@ -17,6 +17,7 @@ import gguf
 import torch
 from children import VMM, http_server, python_program
 from timing import print_figure, require, seconds_of, wall_seconds_of
+from turns_setting import Card
 
 SERVER, JOB = "vmm-benchmark-server", "vmm-benchmark-job"
 LAYER_BYTES = 416 << 20
@@ -164,12 +165,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
         write_model(model := f"{directory}/model.gguf", arguments.layers)
         compare_sleeps(arguments.server, model, arguments.repeats)
-        free = torch.cuda.mem_get_info()[0]
-        card_bytes = min(round(arguments.card * 2**30), free)
-        ballast = torch.empty(free - card_bytes, dtype=torch.uint8, device="cuda")
+        card_bytes = min(round(arguments.card * 2**30), torch.cuda.mem_get_info()[0])
+        card = Card()
+        card.leave_free(card_bytes)
         write_model(model, round(0.4 * card_bytes / LAYER_BYTES))
         measure_hand_overs(arguments.server, model, card_bytes, arguments.repeats)
-        del ballast
 
 
 if __name__ == "__main__":
