@@ -111,6 +111,7 @@ def test_ctrl_c_before_and_after_each_call_of_the_library_in_turn(run: Run) -> N
         assert was_interrupted == step.has_run()
         gc.collect(0)
         scenario.check()
+    assert step.calls_left == 1, "the runs made different numbers of calls"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
