@@ -1,6 +1,8 @@
-"""The hooks of a whole arena, and reading a tag's options, on the host backend."""
+"""The hooks of an arena and of its tags, and reading a tag's options, on the host backend."""
 
+import asyncio
 import gc
+import threading
 import weakref
 
 import pytest
@@ -8,6 +10,7 @@ import pytest
 import vmm
 
 MIB = 1 << 20
+SIZE = 4 * MIB
 
 
 def test_the_hooks_follow_a_residency_and_can_use_the_buffers(arena):
@@ -96,3 +99,36 @@ def test_options_are_read_as_they_were_given(arena, tmp_path):
     given = {"contents": "zero", "pack": True, "directory": str(tmp_path.resolve())}
     arena.configure("a", **given)
     assert arena.options("a") == defaults | given
+
+
+def test_update_keeps_the_other_options_and_hook():
+    arena = vmm.Arena(backend="host")
+    buffer = arena.allocate(1, "a")
+    calls = []
+
+    def old():
+        calls.append("old")
+
+    arena.configure(
+        "a", contents="poison", before_unmap=old, after_remap=lambda: calls.append("after")
+    )
+    arena.update("a", retain=True)
+    arena.update("a", before_unmap=lambda: calls.append("new"))
+    gone = weakref.ref(old)
+    del old
+    assert gone() is None
+    arena.pause()
+    arena.resume()
+    assert (calls, buffer.read()) == (["new", "after"], b"\xff")
+
+
+def test_a_transfer_can_be_awaited_while_other_tasks_run():
+    arena, may_go_on = vmm.Arena(backend="host"), threading.Event()
+    arena.configure("a", before_unmap=may_go_on.wait)
+    buffer = arena.allocate(SIZE, "a")
+
+    async def pause():
+        asyncio.get_running_loop().call_soon(may_go_on.set)
+        return await arena.pause_async()
+
+    assert asyncio.run(pause()).saved_bytes == buffer.size
