@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -25,6 +26,8 @@ class SleepSteps {
       : devices_(devices), objects_(objects), status_(status) {}
 
   [[nodiscard]] State state() const noexcept { return status_.state; }
+  /// Any thread can ask. It grows before the state changes, and `Status::sleeps` only at the end.
+  [[nodiscard]] std::uint64_t sleeps_begun() const noexcept { return sleeps_begun_; }
 
   /// Updates the counters that other processes see.
   void publish() {
@@ -56,6 +59,7 @@ class SleepSteps {
     if (status_.state == State::deep) return 0;
     const AtEnd published{[&] { publish(); }};
     objects_.settle();
+    if (status_.state == State::awake) ++sleeps_begun_;
     const bool was_awake = status_.state.exchange(State::asleep) == State::awake;
     std::size_t released = 0;
     const AtEnd count{[&] { status_.bytes_given += released; }};
@@ -220,6 +224,7 @@ class SleepSteps {
   std::deque<Device>& devices_;
   Objects& objects_;
   Status& status_;
+  std::atomic<std::uint64_t> sleeps_begun_ = 0;
 };
 
 }  // namespace vmm::run

@@ -186,6 +186,8 @@ class Sleeper {
     once_drained(Need::progress, {is_wanted, terms.give_up_at}, [&] { steps_.remap(move); });
   }
 
+  [[nodiscard]] std::uint64_t sleeps_begun() const noexcept { return steps_.sleeps_begun(); }
+
   /// For a thread that calls the program's libraries: an exit waits a while for the result's end.
   [[nodiscard]] std::shared_ptr<void> delay_exit() const { return exit_delays_; }
 

@@ -6,6 +6,7 @@ import sys
 import time
 
 import pytest
+from differential.runs import Sleeper
 from programs import COMMAND, INVALID_VALUE, MIB, OUT_OF_MEMORY, Machine, needs_command, wait_until
 
 pytestmark = [pytest.mark.gpu, needs_command]
@@ -230,6 +231,37 @@ def test_memory_that_cannot_be_offloaded_displaces_unwritten_memory(machine):
     assert client("read(fill(get('cuMemAllocManaged', 2 * UNIT, 1), UNIT, 2), UNIT)") == [2]
     assert units(machine, "unpausable", "offloaded") == [2, 6]
     assert client("place(cache + 7 * UNIT), values(cache + 7 * UNIT, 1)") == ("device", [3])
+
+
+DISPLACE = """
+from concurrent.futures import ThreadPoolExecutor
+def displace(threads):
+    \"""Fills the limit, and returns how many allocations then fail that must displace memory.\"""
+    def allocate_managed(_):
+        use()
+        return status("cuMemAllocManaged", byref(data := c_void_p()), UNIT // 2, 1) or data
+    cache = allocate(8 * UNIT, 0)
+    with ThreadPoolExecutor(threads) as pool:
+        results = list(pool.map(allocate_managed, range(12)))
+    buffers = [each.value for each in results if isinstance(each, c_void_p)]
+    for address in [cache, *buffers]:
+        call("cuMemFree_v2", address)
+    return len(results) - len(buffers)
+"""
+
+
+def test_an_allocation_displaces_memory_even_if_a_sleep_begins_just_then(machine):
+    client = start(machine)
+    client.define(DISPLACE)
+    with Sleeper(COMMAND, "a", machine.environment) as sleeper:
+        while sleeper.sleeps < 60:
+            assert client("displace(1)") == 0
+
+
+def test_an_allocation_finds_the_room_that_another_threads_move_is_making(machine):
+    client = start(machine)
+    client.define(DISPLACE)
+    assert client("sum(displace(4) for _ in range(20))") == 0
 
 
 def test_an_ipc_handle_brings_the_memory_to_the_device_first(machine):

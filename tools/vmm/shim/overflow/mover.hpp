@@ -46,12 +46,14 @@ class Mover {
   /// Taken before a call is tried, it tells whether another try may end differently.
   struct Counts {
     std::uint64_t bytes_moved;
-    std::uint64_t sleeps;  ///< Nothing moves in a sleep, and the call's next try ends that.
+    std::uint64_t sleeps_begun;  ///< Nothing moves in a sleep, and the call's next try ends that.
 
     bool operator==(const Counts&) const = default;
   };
 
-  [[nodiscard]] Counts counts() const noexcept { return {status_.bytes_moved, status_.sleeps}; }
+  [[nodiscard]] Counts counts() const noexcept {
+    return {status_.bytes_moved, sleeper_.sleeps_begun()};
+  }
 
   /// For a call that has found no room for `bytes`, even in its turn. True if it should try again.
   bool make_room(Device& device, std::size_t bytes, Counts before) {
@@ -116,7 +118,6 @@ class Mover {
     Time start{};
     const AtEnd report{[&] {
       if (to_host + to_device == 0) return;
-      status_.bytes_moved += to_host + to_device;
       log_event("move", {{"gpu", device.status().uuid.view()},
                          {"reason", reason},
                          {"to_device_bytes", to_device},
@@ -148,6 +149,7 @@ class Mover {
   std::size_t offload(MovableChunk& chunk) const {
     move_in_arena(LIBVMM(vmm_offload_ranges), chunk);
     chunk.is_offloaded = true;
+    status_.bytes_moved += chunk.range.size;  // Before `make_room` can see the room in the limit.
     chunk.charge->move_to_host(chunk.range.size);
     return chunk.range.size;
   }
@@ -156,6 +158,7 @@ class Mover {
     chunk.charge->move_to_device(chunk.range.size,
                                  [&] { move_in_arena(LIBVMM(vmm_resume_ranges), chunk); });
     chunk.is_offloaded = false;
+    status_.bytes_moved += chunk.range.size;
     return chunk.range.size;
   }
 
