@@ -46,6 +46,13 @@ def has_values(module, values):
     return all(torch.equal(tensor, values[name]) for name, tensor in values_of(module).items())
 
 
+def wait_for_autograd_thread():
+    """It destroys a failed backward pass after the caller has got the error. If the interpreter
+    exits meanwhile, PyTorch aborts the process, with or without vmm."""
+    leaf = torch.ones(1).cuda().requires_grad_()
+    leaf.clone().backward(leaf.detach())
+
+
 def train_step(model, optimizer, width=1024):
     optimizer.zero_grad()
     model(torch.ones(8, width, device="cuda")).sum().backward()

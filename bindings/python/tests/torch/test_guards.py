@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 from support import MIB, filled, holds, torch
-from tensors import has_values, stack, train_step, values_of
+from tensors import has_values, stack, train_step, values_of, wait_for_autograd_thread
 
 import vmm.torch
 
@@ -147,6 +147,7 @@ def test_a_backward_pass_over_activations_in_a_paused_tag_raises():
     vmm.torch.pause()
     with pytest.raises(vmm.InvalidState, match='"activations"'):
         loss.backward()
+    wait_for_autograd_thread()
     vmm.torch.resume()
     torch.cuda.synchronize()
 

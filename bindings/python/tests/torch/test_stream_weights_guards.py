@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from streamed_models import LAYERS, SHAPE, WEIGHT_BYTES, Model, Streamed
 from support import torch
-from tensors import has_values, values_of
+from tensors import has_values, values_of, wait_for_autograd_thread
 from torch.utils.checkpoint import checkpoint
 
 import vmm
@@ -222,6 +222,7 @@ def test_a_backward_pass_that_fails_ends_its_use():
     y = streamed.model(streamed.x)
     with streamed.weights.use(streamed.layers[0]), refused(7):
         y.backward(torch.ones(4).cuda())
+    wait_for_autograd_thread()
 
 
 def test_a_backward_pass_that_calls_a_layer_does_not_wait_for_its_own_caller():
@@ -230,6 +231,7 @@ def test_a_backward_pass_that_calls_a_layer_does_not_wait_for_its_own_caller():
     with streamed.weights.use(streamed.layers[3]), refused(0):
         y.backward(torch.ones(4).cuda())
     assert streamed.runs()
+    wait_for_autograd_thread()
 
 
 def test_an_optimizer_refuses_a_streamed_weight():
