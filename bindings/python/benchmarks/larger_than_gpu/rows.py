@@ -29,8 +29,7 @@ VMM_ROWS = {
 PEER_ROWS = {
     "accelerate": "hugging_face_peers",
     "group_offload": "hugging_face_peers",
-    "vllm_uva": "vllm_peers",
-    "vllm_prefetch": "vllm_peers",
+    "vllm_uva": "vllm_peer",
 }
 ROWS = VMM_ROWS | PEER_ROWS
 

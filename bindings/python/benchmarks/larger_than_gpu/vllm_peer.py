@@ -1,11 +1,10 @@
-"""The rows for vLLM's two offloaders, which decode with whole-model CUDA graphs.
+"""The row for vLLM's `cpu_offload_gb`, which decodes with whole-model CUDA graphs.
 
 The weights are vLLM's dummy ones. It does not compress, so their values do not affect its speed.
 """
 
 import os
 import tempfile
-from typing import Any
 
 from timing import GIB, copy_seconds, print_figure, require, seconds_of
 from vllm import LLM, SamplingParams
@@ -23,34 +22,15 @@ def vllm_uva(settings: Settings, results: Results) -> None:
     """Kernels read the offloaded weights in pinned memory."""
     model = models.llama(settings, "meta")
     excess = models.excess_layers(model, settings) * models.weight_bytes(model.model.layers[0])
-    llm = _start(settings, cpu_offload_gb=excess / GIB)
+    llm = _start(settings, excess / GIB)
     _measure("vLLM's cpu_offload_gb", llm, get_offloader().cpu_offload_bytes, results)
 
 
-def vllm_prefetch(settings: Settings, results: Results) -> None:
-    """Layers are copied ahead into one buffer, which takes the room of another layer."""
-    model = models.llama(settings, "meta")
-    count = models.excess_layers(model, settings) + 1
-    group_size, in_group = _pattern_that_offloads(count, len(model.model.layers))
-    llm = _start(settings, offload_group_size=group_size, offload_num_in_group=in_group)
-    name = f"vLLM's prefetching, of {in_group} in every {group_size} layers"
-    _measure(name, llm, get_offloader().total_offloaded_bytes, results)
-
-
-def _pattern_that_offloads(count: int, layers: int) -> tuple[int, int]:
-    """vLLM offloads the last layers of each group. The smallest groups overlap the most."""
-    return next(
-        (size, in_group)
-        for size in range(1, layers + 1)
-        for in_group in range(1, size + 1)
-        if sum(index % size >= size - in_group for index in range(layers)) == count
-    )
-
-
-def _start(settings: Settings, **offloading: Any) -> LLM:
-    # vLLM 0.24 runs a Llama on its second model runner by default, which ignores these options.
+def _start(settings: Settings, offloaded_gib: float) -> LLM:
+    # vLLM 0.24 runs a Llama on its second model runner by default, which ignores offloading.
     os.environ.update(ENVIRONMENT, VLLM_USE_V2_MODEL_RUNNER="0", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     options = ENGINE_OPTIONS | {
+        "cpu_offload_gb": offloaded_gib,
         "max_num_seqs": 1,
         "max_model_len": 64,
         "max_num_batched_tokens": 64,
@@ -58,7 +38,7 @@ def _start(settings: Settings, **offloading: Any) -> LLM:
     }
     with tempfile.TemporaryDirectory() as folder:
         models.llama(settings, "meta").config.save_pretrained(folder)
-        return LLM(folder, dtype="bfloat16", skip_tokenizer_init=True, **options, **offloading)
+        return LLM(folder, dtype="bfloat16", skip_tokenizer_init=True, **options)
 
 
 def _measure(name: str, llm: LLM, host_bytes: int, results: Results) -> None:
