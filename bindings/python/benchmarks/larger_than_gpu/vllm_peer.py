@@ -7,6 +7,7 @@ import os
 import tempfile
 
 from timing import GIB, copy_seconds, print_figure, require, seconds_of
+from transformers import PretrainedConfig
 from vllm import LLM, SamplingParams
 from vllm.model_executor.offloader import get_offloader
 from vllm_sleep import ENGINE_OPTIONS, ENVIRONMENT, PROMPT
@@ -15,6 +16,7 @@ from . import models
 from .results import DecodingResult, Results
 from .settings import Settings
 
+NAME = "vLLM's cpu_offload_gb"
 TOKENS = 16
 
 
@@ -22,11 +24,11 @@ def vllm_uva(settings: Settings, results: Results) -> None:
     """Kernels read the offloaded weights in pinned memory."""
     model = models.llama(settings, "meta")
     excess = models.excess_layers(model, settings) * models.weight_bytes(model.model.layers[0])
-    llm = _start(settings, excess / GIB)
-    _measure("vLLM's cpu_offload_gb", llm, get_offloader().cpu_offload_bytes, results)
+    llm = _start(model.config, excess / GIB)
+    _measure(llm, get_offloader().cpu_offload_bytes, results)
 
 
-def _start(settings: Settings, offloaded_gib: float) -> LLM:
+def _start(config: PretrainedConfig, offloaded_gib: float) -> LLM:
     # vLLM 0.24 runs a Llama on its second model runner by default, which ignores offloading.
     os.environ.update(ENVIRONMENT, VLLM_USE_V2_MODEL_RUNNER="0", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     options = ENGINE_OPTIONS | {
@@ -37,11 +39,11 @@ def _start(settings: Settings, offloaded_gib: float) -> LLM:
         "kv_cache_memory_bytes": GIB // 16,
     }
     with tempfile.TemporaryDirectory() as folder:
-        models.llama(settings, "meta").config.save_pretrained(folder)
+        config.save_pretrained(folder)
         return LLM(folder, dtype="bfloat16", skip_tokenizer_init=True, **options)
 
 
-def _measure(name: str, llm: LLM, host_bytes: int, results: Results) -> None:
+def _measure(llm: LLM, host_bytes: int, results: Results) -> None:
     def fastest_seconds(tokens: int) -> float:
         sampling = SamplingParams(
             temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False
@@ -54,7 +56,7 @@ def _measure(name: str, llm: LLM, host_bytes: int, results: Results) -> None:
     require(host_bytes > 0, "vLLM has offloaded weights")
     prefill = fastest_seconds(1)
     seconds = (fastest_seconds(1 + TOKENS) - prefill) / TOKENS
-    print(f"{name}, with {host_bytes / GIB:.2f} GiB offloaded")
+    print(f"{NAME}, with {host_bytes / GIB:.2f} GiB offloaded")
     print_figure("    decoding, ms for a token", seconds * 1e3)
     print_figure("    relative to one copy of those bytes", seconds / copy_seconds(host_bytes))
-    results.peer_decodings.append(DecodingResult(name, seconds, host_bytes))
+    results.peer_decodings.append(DecodingResult(NAME, seconds, host_bytes))
