@@ -47,8 +47,8 @@ def has_values(module, values):
 
 
 def wait_for_autograd_thread():
-    """It destroys a failed backward pass after the caller has got the error. If the interpreter
-    exits meanwhile, PyTorch aborts the process, with or without vmm."""
+    """PyTorch sometimes aborts at an exit just after a failed backward pass, with or without vmm.
+    Probably this thread is still destroying that pass. It runs the next one only afterwards."""
     leaf = torch.ones(1).cuda().requires_grad_()
     leaf.clone().backward(leaf.detach())
 
