@@ -47,8 +47,9 @@ class NeighbourBenchmark {
     measure("file", arena, model, [] {});
   }
 
-  /// The first request after a wake, of an engine that launches many small kernels, runs while the
-  /// backup is being unpinned. Under a cap on host memory, that goes at full speed.
+  /// The first requests after a wake, of an engine that launches many small kernels, run while the
+  /// backup is being unpinned. They take long enough that the rest before that hardly counts. Under
+  /// a cap on host memory, unpinning goes at full speed.
   void launches_after_resume() {
     harness_.row("launches just after a resume, by later ones", launch_times({}), {"x", 1}, 1.1);
     harness_.row("the same, under a cap", launch_times({.max_host_bytes = 2 * size}), {"x", 1});
@@ -57,7 +58,7 @@ class NeighbourBenchmark {
   Samples launch_times(const vmm::ArenaOptions& options) {
     const auto request_seconds = [] {
       return seconds_of([] {
-        for (int step = 0; step < 50; ++step) {
+        for (int step = 0; step < 500; ++step) {
           for (int i = 0; i < 500; ++i) spin<<<1, 1>>>(0);
           check(cudaDeviceSynchronize());
         }

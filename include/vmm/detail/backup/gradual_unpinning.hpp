@@ -13,16 +13,20 @@
 namespace vmm::detail {
 
 /// Frees the backups that a resume has loaded. Unpinning holds the lock that launches need, so at
-/// full speed it would halve the speed of the work that the resume was for. This rests after each
-/// block, and for longer while the process is busy, unless someone waits for the memory.
-/// Thread-safe.
+/// full speed it would halve the speed of the work that the resume was for. This rests before the
+/// first block and after each, and for longer while the process is busy, unless someone waits for
+/// the memory. Thread-safe.
 class GradualUnpinning {
  public:
   /// `bytes` is the host memory of the blocks.
   void add(std::shared_ptr<DiscardedBlocks> blocks, std::size_t bytes) {
     bytes_ += bytes;
     try {
-      thread_.post([this, blocks = std::move(blocks), bytes] { free(blocks->take(), bytes); });
+      const auto start = std::chrono::steady_clock::now() + first_rest;
+      thread_.post([this, blocks = std::move(blocks), bytes, start] {
+        thread_.rest(start - std::chrono::steady_clock::now());
+        free(blocks->take(), bytes);
+      });
     } catch (...) {
       bytes_ -= bytes;
       throw;
@@ -38,8 +42,11 @@ class GradualUnpinning {
  private:
   using Seconds = std::chrono::duration<double>;
 
-  static constexpr double bytes_per_second_if_idle = 12e9;
-  static constexpr double bytes_per_second_if_busy = 3e9;
+  /// The request that caused the wake gets its first tokens in this time.
+  static constexpr std::chrono::milliseconds first_rest{100};
+  static constexpr double bytes_per_second_if_idle = 16e9;
+  /// A block of 64 MiB delays a busy thread by about 4 ms, so this costs it about 6%.
+  static constexpr double bytes_per_second_if_busy = 1e9;
 
   void free(BackupBlocks blocks, std::size_t bytes) noexcept {
     while (!blocks.empty()) {
