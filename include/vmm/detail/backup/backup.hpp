@@ -110,13 +110,14 @@ class Backup {
     count(block);
   }
 
-  /// Gives the old extent back at once. The block is provisional from now.
-  void set_extent(BackupBlock& block, std::unique_ptr<Extent> extent) noexcept {
+  /// Returns the old extent. The block is provisional from now.
+  std::unique_ptr<Extent> set_extent(BackupBlock& block, std::unique_ptr<Extent> extent) noexcept {
     uncount(block);
-    block.extent_ = std::move(extent);
+    block.extent_.swap(extent);
     block.has_digests_ = false;
     block.is_provisional_ = true;
     count(block);
+    return extent;
   }
 
   // A call that may have got extents ends with one of these.

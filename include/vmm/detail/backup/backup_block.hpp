@@ -50,6 +50,11 @@ class BackupBlock {
   [[nodiscard]] CodecId codec() const noexcept { return codec_; }
   [[nodiscard]] bool is_plain() const noexcept { return codec_ == CodecId::plain; }
   [[nodiscard]] std::size_t stored_size() const noexcept { return stored_size_; }
+  [[nodiscard]] std::size_t plain_size() const noexcept {
+    std::size_t size = 0;
+    for (const FrameRecord& frame : frames_) size += frame.size;
+    return size;
+  }
 
   /// Null if nothing needs storing, as when every frame repeats a pattern.
   [[nodiscard]] Extent* extent() const noexcept { return extent_.get(); }
@@ -95,12 +100,9 @@ class BackupBlock {
   /// Chooses the codec, and places the frames. Unless `measured_with` is `plain`, that codec has
   /// set their `stored_size`. It must save a 32nd to be worth its kernels.
   void lay_out(CodecId measured_with) noexcept {
-    std::size_t plain = 0;
+    const std::size_t plain = plain_size();
     std::size_t encoded = 0;
-    for (const FrameRecord& frame : frames_) {
-      plain += frame.size;
-      encoded += frame.stored_size;
-    }
+    for (const FrameRecord& frame : frames_) encoded += frame.stored_size;
     codec_ = encoded < plain - plain / 32 ? measured_with : CodecId::plain;
     stored_size_ = 0;
     for (FrameRecord& frame : frames_) {

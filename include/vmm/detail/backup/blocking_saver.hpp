@@ -54,6 +54,7 @@ class BlockingSaver {
     }
     {
       const auto timer = reporter_.pinning();
+      lay_out_blocks(jobs_);
       provide_extents(context_, jobs_, make_room_);
     }
     std::vector<PinnedBuffer*> untouched;

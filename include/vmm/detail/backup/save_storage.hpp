@@ -1,35 +1,57 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "vmm/detail/backup/save_job.hpp"
 #include "vmm/detail/backup/storage_planner.hpp"
 
 namespace vmm::detail {
 
-/// Lays out each job's block, whose codec has measured it, and sees that it has a suitable extent.
-inline void provide_extents(BackupContext& context, std::span<const SaveJob> jobs,
-                            const StoragePlanner::MakeRoom& make_room) {
-  StoragePlanner planner;
+using Extents = std::vector<std::unique_ptr<Extent>>;
+
+/// Lays out each job's block, whose codec has measured it, and decides which frames to copy.
+inline void lay_out_blocks(std::span<const SaveJob> jobs) {
   for (const SaveJob& job : jobs) {
     BackupBlock& block = job.block();
     const bool was_plain = block.is_plain();
     block.lay_out(job.codec);
-    const bool keeps_extent = block.has_suitable_extent(*job.options);
-    if (!keeps_extent) {
-      const std::size_t size = block.new_extent_size();
-      job.backup->set_extent(block, nullptr);
-      planner.add(*job.backup, block, size, *job.options);
-    }
     // Only plain bytes that the device reaches directly can be updated frame by frame.
-    const bool updatable = keeps_extent && was_plain && block.is_plain() && !block.needs_staging();
+    const bool updatable = block.has_suitable_extent(*job.options) && was_plain &&
+                           block.is_plain() && !block.needs_staging();
     if (!updatable) job.copy_all_frames();
+  }
+}
+
+/// Sees that each job's block, which has been laid out, has a suitable extent.
+///
+/// Unpinning an old extent waits for the whole device. So a caller that has queued copies passes
+/// `replaced`, where old extents stay unless the new ones need their room.
+inline void provide_extents(BackupContext& context, std::span<const SaveJob> jobs,
+                            const StoragePlanner::MakeRoom& make_room,
+                            Extents* replaced = nullptr) {
+  StoragePlanner planner;
+  for (const SaveJob& job : jobs) {
+    BackupBlock& block = job.block();
+    if (block.has_suitable_extent(*job.options)) continue;
+    const std::size_t size = block.new_extent_size();
+    std::unique_ptr<Extent> old = job.backup->set_extent(block, nullptr);
+    // A block that may spill would go to disk instead of asking for room.
+    if (old && replaced != nullptr && job.options->storage == Storage::host) {
+      replaced->push_back(std::move(old));
+    }
+    planner.add(*job.backup, block, size, *job.options);
   }
   if (planner.entries().empty()) return;
   context.wait_for_storage();
-  planner.allocate(context.tiers(), make_room);
+  planner.allocate(context.tiers(), [&](const OutOfMemory& error) {
+    if (replaced == nullptr || replaced->empty()) return make_room && make_room(error);
+    replaced->clear();
+    return true;
+  });
   for (StoragePlanner::Entry& entry : planner.entries()) {
     entry.backup->set_extent(*entry.block, std::move(entry.request.extent));
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <span>
 #include <utility>
@@ -57,36 +58,28 @@ class Saver {
     // A block with digests may turn out to be unchanged, so its stored bytes must stay.
     drop_jobs_if([](const SaveJob& job) { return job.block().has_digests(); });
     set_up_engine();
-    get_extents(jobs_);
+    get_extents();
     const auto timer = reporter_.pinning();
     const std::vector<PinnedBuffer*> buffers = buffers_to_pin();
     Pinner pinner{context_, buffers};
     for (std::size_t i = 0; i < buffers.size(); ++i) pinner.pin_next();
   }
 
-  /// Finds out what has to be copied, and gets extents for it. If it takes device memory, it leaves
-  /// `keep_free` bytes.
+  /// Finds out what has to be copied, and gets extents for it. So that the link does not idle
+  /// meanwhile, it starts the encoded blocks that fit the pinned memory of an earlier pause. If it
+  /// takes device memory, it leaves `keep_free` bytes.
   void scan(Order order, std::size_t keep_free) {
     if (order == Order::pinned_first) put_pinned_first();
     set_up_engine();
-    {
-      const auto timer = reporter_.scanning();
-      find_changes(engine_, jobs_);
-      drop_jobs_if([](const SaveJob& job) { return job.is_unchanged; });
-    }
-    try_to_get_device_buffers(keep_free);
-    // Measuring all blocks first would leave the link idle for a while, so the first are started
-    // early: those that are encoded, and still have pinned memory from an earlier pause. Saving a
-    // block takes about 8 times as long as measuring it, or more.
-    const std::span<SaveJob> jobs{jobs_};
-    std::size_t head = 0;
-    while (head < divide_up(jobs.size(), 8) && jobs[head].codec != CodecId::plain &&
-           jobs[head].block().buffer() != nullptr) {
-      ++head;
-    }
-    get_extents(jobs.first(head));
-    while (started_ < head && !jobs[started_].block().needs_pinning()) start_next();
-    get_extents(jobs.subspan(head));
+    keep_free_ = keep_free;
+    // Saving the first eighth takes longer than looking for changes in the rest.
+    const std::size_t rest = jobs_.size() - divide_up(jobs_.size(), 8);
+    drop_unchanged(std::span{jobs_}.first(jobs_.size() - rest));
+    start_early(order, jobs_.size() - rest);
+    drop_unchanged(std::span{jobs_}.last(rest));
+    start_early(order, jobs_.size());
+    try_to_get_device_buffers();
+    get_extents();
     for (const SaveJob& job : jobs_) bytes_left_ += job.bytes_to_copy();
     reporter_.expect(bytes_left_);
   }
@@ -126,6 +119,8 @@ class Saver {
   void finish() {
     finish_until(backups_, 0);
     engine_.free_device_buffers();
+    for (std::unique_ptr<Extent>& extent : replaced_)
+      context_.destroy_in_background(std::move(extent));
   }
 
   [[nodiscard]] bool is_finished() const noexcept { return finished_ == jobs_.size(); }
@@ -153,6 +148,12 @@ class Saver {
       if (!test(job)) jobs_[count++] = job;
     }
     while (jobs_.size() > count) jobs_.pop_back();
+  }
+
+  void drop_unchanged(std::span<SaveJob> jobs) {
+    const auto timer = reporter_.scanning();
+    find_changes(engine_, jobs);
+    drop_jobs_if([](const SaveJob& job) { return job.is_unchanged; });
   }
 
   void put_pinned_first() {
@@ -186,27 +187,67 @@ class Saver {
     for (SaveJob& job : jobs_) job.choose_kernels(false);
   }
 
-  /// Before the blocks are measured. None is stored encoded unless that makes it smaller.
-  void try_to_get_device_buffers(std::size_t keep_free) {
+  /// Only the first call tries. No block is stored encoded unless that makes it smaller.
+  void try_to_get_device_buffers() {
+    if (!keep_free_) return;
     std::size_t blocks = 0;
     std::size_t largest = 0;
     for (const SaveJob& job : jobs_) {
       if (job.codec == CodecId::plain || job.options->storage == Storage::disk) continue;
-      std::size_t size = 0;
-      for (const FrameRecord& record : job.block().frames()) size += record.size;
       ++blocks;
-      largest = std::max(largest, size);
+      largest = std::max(largest, job.block().plain_size());
     }
-    engine_.try_to_get_device_buffers(blocks, largest, keep_free);
+    engine_.try_to_get_device_buffers(blocks, largest, *std::exchange(keep_free_, std::nullopt));
   }
 
-  void get_extents(std::span<SaveJob> jobs) {
-    {
-      const auto timer = reporter_.scanning();
-      measure_frames(engine_, jobs);
+  /// Measures the jobs before `end`, for as long as they are encoded and have pinned memory, and
+  /// starts those that still fit that memory.
+  void start_early(Order order, std::size_t end) {
+    while (true) {
+      const std::size_t first = laid_out_;
+      const std::size_t last = end_of_next_slice(end);
+      if (last == first) return;
+      try_to_get_device_buffers();
+      // Measuring takes the whole device, so this leaves gaps for other work. In a swap, that would
+      // delay the loads.
+      if (order == Order::pinned_first && started_ != 0) {
+        const auto timer = reporter_.copying();
+        engine_.event(started_ / 4).synchronize();
+      }
+      lay_out_until(last);
+      for (std::size_t i = first; i < last; ++i) {
+        if (!jobs_[i].block().has_suitable_extent(*jobs_[i].options)) continue;
+        if (order == Order::as_added && i != started_) break;
+        for (std::size_t at = i; at > started_; --at) std::swap(jobs_[at], jobs_[at - 1]);
+        start_next();
+      }
     }
+  }
+
+  /// A slice takes about half a millisecond to measure.
+  [[nodiscard]] std::size_t end_of_next_slice(std::size_t end) const {
+    std::size_t last = laid_out_;
+    for (std::size_t bytes = 0; last < end && bytes < 8 * context_.window_size(); ++last) {
+      if (jobs_[last].codec == CodecId::plain || jobs_[last].block().buffer() == nullptr) break;
+      bytes += jobs_[last].block().plain_size();
+    }
+    return last;
+  }
+
+  void lay_out_until(std::size_t end) {
+    const auto timer = reporter_.scanning();
+    const std::span<const SaveJob> jobs = std::span{jobs_}.subspan(laid_out_, end - laid_out_);
+    measure_frames(engine_, jobs);
+    lay_out_blocks(jobs);
+    laid_out_ = end;
+  }
+
+  /// For all jobs that have not been started.
+  void get_extents() {
+    lay_out_until(jobs_.size());
     const auto timer = reporter_.pinning();
-    provide_extents(context_, jobs, make_room_);
+    provide_extents(context_, std::span{jobs_}.subspan(started_), make_room_,
+                    started_ != 0 ? &replaced_ : nullptr);
   }
 
   void start_staging_threads() {
@@ -289,10 +330,14 @@ class Saver {
   CopyEngine engine_;
   std::size_t backups_ = 0;
   std::vector<SaveJob> jobs_;
+  std::optional<std::size_t> keep_free_;  // From `scan`, until device buffers have been tried for.
+  Extents replaced_;
+  // The numbers of the first jobs that have not got that far.
+  std::size_t laid_out_ = 0;
   std::size_t started_ = 0;
   std::size_t finished_ = 0;
-  std::size_t bytes_left_ = 0;
 
+  std::size_t bytes_left_ = 0;
   std::vector<std::size_t> staged_;  // The numbers of the jobs that need staging.
   std::size_t staged_finished_ = 0;
   std::optional<ParallelJobs> staging_threads_;  // Last, so that they stop first.

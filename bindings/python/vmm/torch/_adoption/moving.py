@@ -121,9 +121,10 @@ def _move_batch(batch: list[Storage], target: Target) -> None:
     """On the device while there is ample room, and else through host memory."""
     with scope_of(target):
         has_room = _size_of(batch) <= torch.cuda.mem_get_info()[0] // 2
+        stream = torch.cuda.current_stream()
         while has_room and batch:
             try:
-                _move_on_device(batch[0])
+                _move_on_device(batch[0], stream)
                 del batch[0]
             except torch.OutOfMemoryError:  # There is a quota, or somebody else was quicker.
                 has_room = False
@@ -131,10 +132,10 @@ def _move_batch(batch: list[Storage], target: Target) -> None:
             _move_through_host(batch, target.tag)
 
 
-def _move_on_device(storage: Storage) -> None:
+def _move_on_device(storage: Storage, stream: torch.cuda.Stream) -> None:
     # The old block may be another stream's, which must not get it back before the copy is done.
     alias = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-    alias.record_stream(torch.cuda.current_stream())
+    alias.record_stream(stream)
     storage.resize_(storage.nbytes())  # This allocates and copies even if the size is the same.
 
 
