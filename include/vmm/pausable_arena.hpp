@@ -180,7 +180,7 @@ class PausableArena : public VmmAllocator<B> {
 
   /// Pauses `out` and resumes `in` at the same time, even if they do not fit together. As `out`,
   /// `Tags::all()` means all the others. After a failure `in` is still paused, and each tag of
-  /// `out` is resident, or paused if it had begun to make room. What is offloaded stays so.
+  /// `out` is resident, or paused if the swap had begun to free it. What is offloaded stays so.
   Report swap(const Tags& out, const Tags& in) { return swap_with(out, in, {}); }
   Report swap_with(const Tags& out, const Tags& in, const PauseOptions& options) {
     return run(&out, &in, options);

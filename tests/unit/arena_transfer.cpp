@@ -68,12 +68,10 @@ TEST_CASE("a swap works when the two tags do not fit together") {
   CHECK(rig.faults.bytes(Object::handle) == b.size());
 }
 
-TEST_CASE("a swap with nothing to save gives back all first only if the device is full") {
-  const bool is_full = GENERATE(true, false);
-  const std::size_t size = 3 * small::chunk;
-  SmallRig rig{{.quota = Quota{size}}};
-  if (is_full) rig.faults.set_memory(size);
-  const Buffer in = rig.filled(size, "in", 1);
+TEST_CASE("a swap with nothing to save gives back all first") {
+  const std::size_t size = 3 * SmallRig::window;
+  SmallRig rig;
+  const Buffer in = rig.filled(size + rig.page, "in", 1);
   rig.arena.pause();
   const Buffer out = rig.filled(size, "out", 2);
   rig.arena.freeze("out");
@@ -84,7 +82,7 @@ TEST_CASE("a swap with nothing to save gives back all first only if the device i
   rig.faults.before(Call::create, [&] { in_use.push_back(rig.faults.bytes(Object::handle)); });
   CHECK(rig.arena.swap("out", "in").saved_bytes == 0);
   rig.faults.before(Call::create, nullptr);
-  CHECK(in_use.at(0) == (is_full ? 0 : size - small::chunk));
+  CHECK(in_use == std::vector<std::size_t>{0});
   CHECK(holds(rig.gpu, in, 1));
   CHECK(rig.has_saved(out, 2));
 }

@@ -207,16 +207,17 @@ class Operation {
     move.finish();
   }
 
-  /// Loads while it saves. Saved memory goes early only if the other side needs room.
+  /// Loads while it saves. Until all is saved, memory goes only if the other side needs room.
   void swap(PauseSteps& out, ResumeSteps& in) const {
     out.quiesce(*hooks_);
     const bool is_planned = in.try_to_plan(first_);
+    if (is_planned) out.offer_memory_to(in.start_reusing_memory());
     out.scan(Saver::Order::as_added);
     announce(Stage::planned);
     out.start_saving();
     const bool is_device_full = !is_planned || in.exceeds_free_memory();
-    if (!is_planned || (is_device_full && out.is_saved())) {
-      // Taking memory that has only just been released is slow while loads are queued.
+    if (!is_planned || out.is_saved()) {
+      // Loads that are queued would wait while the driver clears the released memory.
       out.unmap();
       out.finish();
     }

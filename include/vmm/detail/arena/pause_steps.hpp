@@ -66,6 +66,9 @@ class PauseSteps {
   /// After `start_saving`: whether no copy is left to wait for.
   [[nodiscard]] bool is_saved() const noexcept { return saver_->is_finished(); }
 
+  /// For a swap: until `roll_back`, the memory that is given back is offered to `reusable`.
+  void offer_memory_to(ReusableChunks* reusable) noexcept { reusable_ = reusable; }
+
   /// For a swap: gives back one more window as soon as it is saved. Returns false once none is
   /// left.
   ///
@@ -85,7 +88,7 @@ class PauseSteps {
       saver_->finish_until(planned.number, *end);
       const auto timer = reporter_.mapping();
       phase_ = Phase::releasing;
-      planned.segment->release_until(*end);
+      planned.segment->release_until(*end, reusable_);
       if (!is_device_full) return true;
       has_released = true;
     }
@@ -136,6 +139,7 @@ class PauseSteps {
 
   /// After a failure: leaves each tag resident, or paused if it has lost memory.
   void roll_back() noexcept {
+    reusable_ = nullptr;
     if (phase_ == Phase::starting || phase_ == Phase::done) return;
     reporter_.mute();
     if (phase_ == Phase::releasing) device().quietly([&] { saver_->finish(); });
@@ -251,7 +255,7 @@ class PauseSteps {
     tag.state->mark_cleaned_up();
     for_each_segment([&](SegmentBackup& segment) {
       segment.backup.keep_provisional();
-      if (!device().quietly([&] { segment.release_until(segment.released_end); })) {
+      if (!device().quietly([&] { segment.release_until(segment.released_end, reusable_); })) {
         tag.state->mark_needs_clean_up();
       }
     });
@@ -296,6 +300,7 @@ class PauseSteps {
   std::optional<SavePlan> plan_;
   std::optional<PauseSaver> saver_;
   std::size_t next_to_release_ = 0;
+  ReusableChunks* reusable_ = nullptr;
   std::optional<HoardingCheck> hoarding_;  // Only for a driver that may keep released memory.
 };
 

@@ -5,11 +5,13 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "vmm/detail/arena/arena_tag.hpp"
 #include "vmm/detail/arena/writable_alias.hpp"
 #include "vmm/detail/backup/loader.hpp"
+#include "vmm/detail/region/reusable_chunks.hpp"
 
 namespace vmm::detail {
 
@@ -59,6 +61,18 @@ class Restorer {
     const auto timer = reporter_.mapping();
     loader_.try_to_get_device_buffers(keep_free);
   }
+
+  /// After `plan`, for a swap: windows get their memory from this where they can.
+  [[nodiscard]] ReusableChunks& start_reusing_memory() {
+    const RegionImpl* last = nullptr;
+    for (const Step& step : steps_) {
+      if (std::exchange(last, step.region) != step.region && may_reuse_memory(*step.tag)) {
+        step.region->want_evicted_chunks(reusable_);
+      }
+    }
+    return reusable_;
+  }
+  [[nodiscard]] std::size_t reusable_bytes() const { return reusable_.kept_bytes(); }
 
   /// From now on, what does not fit is offloaded in the tags that allow it.
   void allow_overflow() noexcept { allows_overflow_ = true; }
@@ -120,8 +134,17 @@ class Restorer {
     [[nodiscard]] bool loads() const noexcept { return !sources.empty() || !file_frames.empty(); }
   };
 
-  [[nodiscard]] std::vector<Range> restore(const Step& step) const try {
-    return step.tag->memory.with_room_from_cache([&] { return step.region->restore(step.window); });
+  /// Only if every buffer is loaded whole, so that none shows another tag's bytes. A tag that may
+  /// overflow must not hold on to room that the others need.
+  static bool may_reuse_memory(const ArenaTag& tag) {
+    return is_kept(tag.state->saved_contents()) && !tag.state->has_marks() &&
+           !tag.options->overflow;
+  }
+
+  [[nodiscard]] std::vector<Range> restore(const Step& step) try {
+    ReusableChunks* const reusable = may_reuse_memory(*step.tag) ? &reusable_ : nullptr;
+    return step.tag->memory.with_room_from_cache(
+        [&] { return step.region->restore(step.window, Target::device, reusable); });
   } catch (const OutOfMemory& error) {
     if (!allows_overflow_ || !step.tag->options->overflow || !is_device_shortage(error)) throw;
     return step.region->restore(step.window, Target::device_or_host);
@@ -204,6 +227,7 @@ class Restorer {
   BackupContext& context_;
   Reporter& reporter_;
   bool allows_overflow_ = false;
+  ReusableChunks reusable_;
   std::vector<Step> steps_;
   std::vector<std::size_t> order_;                    // Indices of `steps_`.
   std::map<std::size_t, std::size_t> shared_loaded_;  // Keyed by the address of the backup.

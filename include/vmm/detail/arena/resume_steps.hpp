@@ -61,6 +61,12 @@ class ResumeSteps {
     return evicted_bytes_ > arena_.device().memory_info().free;
   }
 
+  /// After `plan`, for a swap: where the other side is to offer its memory. It may be null, and
+  /// lasts until `finish` or `roll_back`.
+  [[nodiscard]] ReusableChunks* start_reusing_memory() {
+    return may_hoard() ? nullptr : &restorer_->start_reusing_memory();
+  }
+
   /// Maps everything, and starts loading. What cannot fit is refused before any memory is taken.
   void start_loading(Restorer::MapWhen when) {
     std::vector<LockedTag> must_fit;
@@ -81,8 +87,7 @@ class ResumeSteps {
   /// `make_room`, until that returns false. Only then does a tag overflow.
   template <class MakeRoom>
   void start_loading_in_turn(MakeRoom make_room) {
-    // The check of what the other side has freed would take them for memory that the driver kept.
-    if (!traits_of(arena_.device()).may_hoard_reserved) try_to_get_device_buffers();
+    if (!may_hoard()) try_to_get_device_buffers();
     bool can_make_room = true;
     for (std::size_t window = 0; window < restorer_->windows();) {
       try {
@@ -149,8 +154,12 @@ class ResumeSteps {
     if (std::ranges::any_of(tags_, may_overflow)) {
       margin = std::max(margin, overflow_headroom(arena_.device()));
     }
-    restorer_->try_to_get_device_buffers(evicted_bytes_ + margin);
+    restorer_->try_to_get_device_buffers(evicted_bytes_ - restorer_->reusable_bytes() + margin);
   }
+
+  /// On such a device a swap checks what its other side has freed. That check would take device
+  /// buffers and reusable chunks for memory that the driver has kept.
+  [[nodiscard]] bool may_hoard() const { return traits_of(arena_.device()).may_hoard_reserved; }
 
   static bool may_overflow(const ArenaTag& tag) noexcept { return tag.options->overflow; }
 

@@ -20,9 +20,9 @@ struct SegmentBackup {
 
   /// Gives back the memory of the chunks before `end`, whose contents are saved or not wanted.
   /// Those in `left_on_host` are only unmapped.
-  void release_until(std::size_t end) {
+  void release_until(std::size_t end, ReusableChunks* reusable = nullptr) {
     region.unmap({0, end});
-    region.evict({0, end}, left_on_host);
+    region.evict({0, end}, left_on_host, reusable);
     if (end > released_end) released_end = end;
   }
 

@@ -162,6 +162,7 @@ class TagState final : public TagExtension {
     return dropped;
   }
 
+  [[nodiscard]] bool has_marks() const noexcept { return !marks_.empty(); }
   /// By offsets in the buffer at that address; null if it was never marked.
   [[nodiscard]] const RangeMap<Mark>* marks_of(std::uintptr_t buffer) const noexcept {
     const auto found = marks_.find(buffer);

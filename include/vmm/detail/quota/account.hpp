@@ -62,6 +62,11 @@ class Account {
     for (Account* a = this; a != nullptr; a = a->parent_.get()) a->refund_here(bytes);
   }
 
+  /// An account with no limit of its own, and the same parent.
+  [[nodiscard]] std::shared_ptr<Account> make_sibling() const {
+    return std::make_shared<Account>(unlimited, parent_, "");
+  }
+
   /// Takes over charged bytes from an account with the same parent, which sees no change.
   void take_over(Account& sibling, std::size_t bytes) {
     if (!try_charge_here(bytes)) refuse(bytes);
@@ -127,6 +132,12 @@ class Charge {
 
   /// For when `account` has taken the bytes over.
   void refund_to(std::shared_ptr<Account> account) noexcept { account_ = std::move(account); }
+
+  /// Has an account with the same parent take the bytes over. If they do not fit, nothing changes.
+  void move_to(std::shared_ptr<Account> sibling) {
+    sibling->take_over(*account_, bytes_);
+    refund_to(std::move(sibling));
+  }
 
   /// Moves some of the bytes into a charge of their own.
   [[nodiscard]] Charge split(std::size_t bytes) noexcept {

@@ -13,6 +13,12 @@
 
 namespace vmm::detail {
 
+/// Device memory that belongs to no region.
+struct DeviceChunk {
+  Charge resident;
+  RawAllocation<AnyBackend> allocation;
+};
+
 /// The physical memory of one chunk, on the device or on the host, and what it is charged to.
 /// Aliases share it.
 class ChunkMemory {
@@ -59,6 +65,11 @@ class ChunkMemory {
   [[nodiscard]] HostChunk take_host_chunk() noexcept {
     view_.reset();
     return {std::move(host_cap_), std::move(allocation_)};
+  }
+
+  /// The same for device memory.
+  [[nodiscard]] DeviceChunk take_device_chunk() noexcept {
+    return {std::move(charge_), std::move(allocation_)};
   }
 
  private:

@@ -15,6 +15,7 @@
 #include "vmm/detail/region/chunk_memory.hpp"
 #include "vmm/detail/region/margin.hpp"
 #include "vmm/detail/region/region_impl.hpp"
+#include "vmm/detail/region/reusable_chunks.hpp"
 
 namespace vmm::detail {
 
@@ -213,14 +214,18 @@ VMM_INLINE void RegionImpl::unmap(Range range) {
   unmap_locked(range);
 }
 
-VMM_INLINE void RegionImpl::evict(Range range, std::span<const Range> except) noexcept {
+VMM_INLINE void RegionImpl::evict(Range range, std::span<const Range> except,
+                                  ReusableChunks* reusable) noexcept {
   const std::lock_guard lock{change_mutex_};
   for_each_slot(slots_, range, [&](Range chunk, Slot& slot) {
-    if (!slot.mapping && !touches(except, chunk)) set_memory(slot, nullptr);
+    if (slot.mapping || touches(except, chunk)) return;
+    const std::shared_ptr<ChunkMemory> memory = set_memory(slot, nullptr);
+    if (reusable != nullptr && memory.use_count() == 1) reusable->offer(*memory);
   });
 }
 
-VMM_INLINE std::vector<Range> RegionImpl::restore(Range range, Target target) {
+VMM_INLINE std::vector<Range> RegionImpl::restore(Range range, Target target,
+                                                  ReusableChunks* reusable) {
   const std::lock_guard lock{change_mutex_};
   std::vector<Range> created;
   Slots fresh;
@@ -243,7 +248,10 @@ VMM_INLINE std::vector<Range> RegionImpl::restore(Range range, Target target) {
       slot.has_new_memory = !slot.memory || old.has_new_memory;
       if (slot.has_new_memory) append(created, chunk);
       if (!slot.memory) {
-        slot.memory = create({&chunk, 1}, target).front();
+        const auto create_one = [&] { return create({&chunk, 1}, target).front(); };
+        slot.memory = reusable != nullptr ? reusable->take_or_create(chunk.size(), properties_,
+                                                                     accounts_.resident, create_one)
+                                          : create_one();
         old.identity->memory = slot.memory;
       }
       map(chunk.begin, slot);
@@ -254,6 +262,16 @@ VMM_INLINE std::vector<Range> RegionImpl::restore(Range range, Target target) {
     throw;
   }
   return created;
+}
+
+VMM_INLINE void RegionImpl::want_evicted_chunks(ReusableChunks& reusable) const {
+  // An importer can still hold shareable memory, and an alias may be restored through another.
+  if (properties_.shareable) return;
+  const std::lock_guard lock{query_mutex_};
+  for_each_slot(slots_, whole(), [&](Range chunk, const Slot& slot) {
+    if (slot.memory || slot.identity.use_count() > 1) return;
+    reusable.want(chunk.size(), properties_, *accounts_.resident);
+  });
 }
 
 VMM_INLINE std::shared_ptr<ChunkMemory> RegionImpl::create_on_device(std::size_t bytes) const {
@@ -447,9 +465,10 @@ VMM_INLINE std::vector<std::shared_ptr<ChunkMemory>> RegionImpl::create(
   return created;
 }
 
-VMM_INLINE void RegionImpl::set_memory(Slot& slot, std::shared_ptr<ChunkMemory> memory) noexcept {
+VMM_INLINE std::shared_ptr<ChunkMemory> RegionImpl::set_memory(
+    Slot& slot, std::shared_ptr<ChunkMemory> memory) noexcept {
   const std::lock_guard publish{query_mutex_};
-  slot.memory.swap(memory);  // The old one is released once the mutex is unlocked.
+  return std::exchange(slot.memory, std::move(memory));  // So the mutex is not held to release it.
 }
 
 /// On failure the slot may be left mapped, for the caller to undo.

@@ -18,6 +18,7 @@
 namespace vmm::detail {
 
 class ChunkMemory;
+class ReusableChunks;
 struct HostChunk;
 
 /// Where new chunks get their memory.
@@ -89,10 +90,15 @@ class RegionImpl {
   /// The contents stay, so `restore` undoes this.
   void unmap(Range range);
   /// Gives back the memory of unmapped chunks, but not of those in `except`, which is in order. It
-  /// cannot be undone.
-  void evict(Range range, std::span<const Range> except = {}) noexcept;
-  /// Maps unmapped and evicted chunks again. Returns those that got new memory.
-  std::vector<Range> restore(Range range, Target target = Target::device);
+  /// cannot be undone. `reusable` is offered the memory first.
+  void evict(Range range, std::span<const Range> except = {},
+             ReusableChunks* reusable = nullptr) noexcept;
+  /// Maps unmapped and evicted chunks again. Returns those that got new memory. What comes from
+  /// `reusable` still has another region's bytes.
+  std::vector<Range> restore(Range range, Target target = Target::device,
+                             ReusableChunks* reusable = nullptr);
+  /// Tells `reusable` which chunks a `restore` of the whole region would take from it.
+  void want_evicted_chunks(ReusableChunks& reusable) const;
 
   // For a `Relocation`. A chunk is named by its offset.
 
@@ -167,7 +173,8 @@ class RegionImpl {
   [[nodiscard]] std::shared_ptr<ChunkMemory> create(std::size_t bytes, Charges& charges) const;
   [[nodiscard]] std::vector<std::shared_ptr<ChunkMemory>> create(std::span<const Range> chunks,
                                                                  Target target) const;
-  void set_memory(Slot& slot, std::shared_ptr<ChunkMemory> memory) noexcept;
+  /// Returns the old memory.
+  std::shared_ptr<ChunkMemory> set_memory(Slot& slot, std::shared_ptr<ChunkMemory> memory) noexcept;
   void map(std::size_t offset, Slot& slot);
   void set_access_locked(AccessList access);
   void unmap_locked(Range range);
