@@ -203,14 +203,16 @@ class Saver {
   /// Measures the jobs before `end`, for as long as they are encoded and have pinned memory, and
   /// starts those that still fit that memory.
   void start_early(Order order, std::size_t end) {
+    // Measuring takes the whole device, so it leaves gaps for other work. But it must not delay the
+    // loads of a swap, or the pinning of the last blocks.
+    const bool leaves_gaps =
+        order == Order::pinned_first && !jobs_.empty() && jobs_.back().block().buffer() != nullptr;
     while (true) {
       const std::size_t first = laid_out_;
       const std::size_t last = end_of_next_slice(end);
       if (last == first) return;
       try_to_get_device_buffers();
-      // Measuring takes the whole device, so this leaves gaps for other work. In a swap, that would
-      // delay the loads.
-      if (order == Order::pinned_first && started_ != 0) {
+      if (leaves_gaps && started_ != 0) {
         const auto timer = reporter_.copying();
         engine_.event(started_ / 4).synchronize();
       }
