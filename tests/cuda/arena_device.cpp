@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <catch2/catch_test_macros.hpp>
 #include <cstddef>
+#include <fstream>
+#include <string>
 #include <vector>
 
 #include "suite/arena_rig.hpp"
 #include "support/child.hpp"
+#include "vmm/detail/os/host_pages.hpp"
 
 namespace vmm::test {
 namespace {
@@ -50,6 +53,32 @@ TEST_CASE("reserved addresses are too high to be taken for two small integers") 
     CHECK(std::min(detail::address_of(first.data()), detail::address_of(second.data())) >> 40U !=
           0);
   }
+}
+
+TEST_CASE("the driver takes the address hint of a reservation without reading the memory map") {
+  const RealRig rig;
+  const auto reads = [] {
+    std::ifstream counters{"/proc/thread-self/io"};
+    std::string name;
+    std::size_t value = 0;
+    while (counters >> name >> value && name != "syscr:") {
+    }
+    return value;
+  };
+  if (reads() == 0 && reads() == 0) SKIP("the kernel does not count the reads of a thread");
+  constexpr std::size_t size = 66_MiB;
+  constexpr std::size_t count = 32;
+  std::vector<detail::HostPages> neighbours;
+  for (std::size_t i = 0; i < count; ++i) {  // Each follows a hole that is just too small.
+    neighbours.emplace_back(size + 16_MiB);
+  }
+  for (detail::HostPages& pages : neighbours) static_cast<void>(pages.take_front(size + 8_MiB));
+
+  std::vector<Reservation<Cuda>> reservations;
+  reservations.reserve(count);
+  const std::size_t before = reads();
+  for (std::size_t i = 0; i < count; ++i) reservations.emplace_back(rig.gpu, size);
+  CHECK(reads() - before < count / 2);
 }
 
 TEST_CASE("a first pause packs and digests although the GPU's memory is full") {

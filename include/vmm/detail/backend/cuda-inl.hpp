@@ -331,13 +331,17 @@ inline const detail::CudaDriver& Cuda::api() { return detail::CudaDriver::get();
 /// cannot be told from two small integers, so nobody could find out which memory a graph uses.
 /// So the hint is a range that the kernel has free, and those are high. The driver refuses some
 /// hints that are taken. Zero if there is no such range.
+///
+/// The driver rounds the hint and the size up to 32 MiB. If that range is not free, it searches
+/// /proc/self/maps for another, which takes milliseconds in a process with many mappings.
 inline CUdeviceptr Cuda::high_hint(std::size_t size) {
-  const std::size_t padded = size + 4_MiB;
+  constexpr std::size_t unit = 32_MiB;
+  const std::size_t padded = detail::round_up(size, unit) + unit;
   void* const range =
       ::mmap(nullptr, padded, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (range == MAP_FAILED) return 0;
   ::munmap(range, padded);
-  return detail::round_up(detail::address_of(range), 2_MiB);
+  return detail::round_up(detail::address_of(range), unit);
 }
 
 template <class Function, class... Args>
