@@ -1,6 +1,7 @@
 // Room for memory outside the arena, and calls that take several models.
 
 #include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
 #include <cstddef>
 #include <string>
 #include <vector>
@@ -50,6 +51,25 @@ TEST_CASE("make_room gives back the cache before any model, and ignores the quot
   CHECK(models.residency.make_room(small::page) == 0);
   CHECK(models.residency.make_room(3 * small::page) == 2 * small::page);
   CHECK(models.residency.stats("a").is_awake);
+}
+
+TEST_CASE("on a full device, only a large packed wake evicts more for its device buffers") {
+  const bool is_packed = GENERATE(false, true);
+  const bool is_large = GENERATE(false, true);
+  CAPTURE(is_packed, is_large);
+  const std::size_t size = (is_large ? 128 : 64) * SmallRig::window;
+  SmallModels models{unlimited / small::page};
+  models.faults.set_memory(size + 2 * small::chunk);
+  models.arena.configure("waking", {.contents = Contents::discard, .pack = is_packed});
+  const Buffer waking = models.arena.allocate(size, "waking");
+  models.arena.pause("waking");
+  models.arena.configure("idle", {.contents = Contents::discard});
+  std::vector<Buffer> idle(size / SmallRig::window + 8);
+  for (Buffer& each : idle) each = models.arena.allocate(SmallRig::window, "idle");
+  for (const char* name : {"waking", "idle"}) models.residency.add(name, name);
+
+  models.use("waking");
+  CHECK(models.rig.gpu.memory_info().free == (is_packed && is_large ? 4 : 1) * SmallRig::window);
 }
 
 TEST_CASE("make_room does nothing in a callback") {

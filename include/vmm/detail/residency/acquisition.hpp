@@ -46,7 +46,8 @@ inline void check_wake(ResidencyState& state, ResidencyState::StateLock& lock,
     if (other != &wanted && other->is_resident()) capacity = excess(capacity, needed_bytes(*other));
   }
   const std::size_t required =
-      excess(needed_bytes(wanted), allocator.stats(state.overflow_tags(wanted)).paused_bytes);
+      excess(needed_bytes(wanted),
+             allocator.stats(state.tags_with(&TagOptions::overflow, wanted)).paused_bytes);
   if (required <= capacity) return;
   throw OutOfMemory(room.quota < room.device ? Resource::quota : Resource::device,
                     "acquire " + quoted_model(name) + ", even with no other but the pinned ones",

@@ -24,7 +24,7 @@ inline bool can_move_memory_of(const Model& model) noexcept {
 /// Brings back as much of one model's overflowed memory as fits with no eviction.
 inline void return_overflow_of(ResidencyState& state, ResidencyState::StateLock& lock,
                                Model& model) {
-  const Tags tags = state.overflow_tags(model);
+  const Tags tags = state.tags_with(&TagOptions::overflow, model);
   if (state.allocator().stats(tags).offloaded_bytes == 0) return;
   const std::size_t room = room_for_overflow(state, lock);
   model.insufficient_room = std::min(model.insufficient_room, room);

@@ -86,11 +86,11 @@ class ResidencyState {
     return *found;
   }
 
-  /// Those of a model's tags for which `TagOptions::overflow` is set.
-  [[nodiscard]] Tags overflow_tags(const Model& model) const {
+  /// Those of a model's tags for which an option is set.
+  [[nodiscard]] Tags tags_with(bool TagOptions::* option, const Model& model) const {
     std::vector<std::string> names;
     for (const std::string& tag : model.tags.names()) {
-      if (arena.state()->options_of(tag)->overflow) names.push_back(tag);
+      if (*arena.state()->options_of(tag).*option) names.push_back(tag);
     }
     return names;
   }

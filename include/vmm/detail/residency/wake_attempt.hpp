@@ -62,6 +62,16 @@ class WakeAttempt {
     return excess(needed_bytes(), std::min(room.quota, room.device));
   }
 
+  /// What a wake needs of the device besides the model. The driver takes a little for its tables.
+  /// `DeviceBuffers` make a packed load about 7% faster, which for a large model is worth the
+  /// memory that has to be free for them.
+  [[nodiscard]] std::size_t extra_device_bytes() const {
+    const std::size_t for_buffers = 4 * state_.arena.state()->backup_context().window_size();
+    const std::size_t packed =
+        state_.allocator().stats(state_.tags_with(&TagOptions::pack, model_)).paused_bytes;
+    return std::max(needed_bytes() / 256, packed >= 32 * for_buffers ? for_buffers : 0);
+  }
+
   /// The cache goes before any model does.
   Room measure_room() {
     Model::TagStates states =
@@ -84,7 +94,7 @@ class WakeAttempt {
     if (lacking == 0) return EvictionPlan{};
     // What may overflow takes the room of idle models, but waits for no other.
     const std::size_t optional_bytes =
-        state_.allocator().stats(state_.overflow_tags(model_)).paused_bytes;
+        state_.allocator().stats(state_.tags_with(&TagOptions::overflow, model_)).paused_bytes;
     const std::size_t required = excess(lacking, optional_bytes);
     const Candidates candidates{state_, &model_, Candidates::For::wake, wake_->failed_victims};
     if (wake_->eviction_failure && required > candidates.all_bytes()) {
@@ -92,8 +102,7 @@ class WakeAttempt {
     }
     can_spare_a_victim_ = candidates.can_spare_one(required);
     if (required <= candidates.idle_bytes) {
-      // The driver takes a little of the device for its own tables.
-      return candidates.plan(lacking + (room.device < room.quota ? needed_bytes() / 256 : 0));
+      return candidates.plan(lacking + (room.device < room.quota ? extra_device_bytes() : 0));
     }
     if (wake_->waiters == 0) return std::nullopt;
     if (candidates.busy_bytes + candidates.staying_bytes == 0) {
