@@ -48,9 +48,8 @@ Tracer tracer_for_untouched_memory() {
   pin_phases = 0;
   Tracer tracer;
   tracer.begin = [](const char* name) { in_pin_phase = std::string{name} == "vmm pin"; };
-  // The first such phase is for the blocks that go ahead of the rest, of which there are none.
   tracer.end = [] {
-    if (std::exchange(in_pin_phase, false) && ++pin_phases == 2) while_untouched();
+    if (std::exchange(in_pin_phase, false) && ++pin_phases == 1) while_untouched();
   };
   return tracer;
 }

@@ -63,17 +63,20 @@ TEST_CASE("a block that has outgrown its memory holds up neither the others nor 
   weights.check();
 }
 
-TEST_CASE("outgrown memory is given back first if the new memory needs its room") {
-  std::size_t needed = 0;
-  for (const bool has_cap : {false, true}) {
-    SmallRig rig{{.max_host_bytes = has_cap ? needed : unlimited}};
-    RetainedWeights weights{rig};
-    weights.change();
-    rig.arena.pause();
-    needed = rig.arena.stats().backup_bytes;
-    rig.arena.resume();
-    weights.check();
-  }
+TEST_CASE("under a cap, outgrown memory is given back before the new memory is taken") {
+  SmallRig rig{{.max_host_bytes = 1_GiB}};
+  RetainedWeights weights{rig};
+  weights.change();
+  const std::size_t unpins = rig.faults.calls(Call::unregister_host);
+  std::vector<std::size_t> unpinned_before_pin;
+  rig.faults.before(Call::register_host, [&] {
+    unpinned_before_pin.push_back(rig.faults.calls(Call::unregister_host) - unpins);
+  });
+  rig.arena.pause();
+  rig.faults.before(Call::register_host, nullptr);
+  CHECK(unpinned_before_pin == std::vector<std::size_t>{2, 2});
+  rig.arena.resume();
+  weights.check();
 }
 
 TEST_CASE("a swap saves outgrown blocks in their order, and releases none before it is saved") {

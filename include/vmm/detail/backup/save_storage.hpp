@@ -29,7 +29,7 @@ inline void lay_out_blocks(std::span<const SaveJob> jobs) {
 /// Sees that each job's block, which has been laid out, has a suitable extent.
 ///
 /// Unpinning an old extent waits for the whole device. So a caller that has queued copies passes
-/// `replaced`, where old extents stay unless the new ones need their room.
+/// `replaced`, which gets the old extents instead.
 inline void provide_extents(BackupContext& context, std::span<const SaveJob> jobs,
                             const StoragePlanner::MakeRoom& make_room,
                             Extents* replaced = nullptr) {
@@ -39,19 +39,12 @@ inline void provide_extents(BackupContext& context, std::span<const SaveJob> job
     if (block.has_suitable_extent(*job.options)) continue;
     const std::size_t size = block.new_extent_size();
     std::unique_ptr<Extent> old = job.backup->set_extent(block, nullptr);
-    // A block that may spill would go to disk instead of asking for room.
-    if (old && replaced != nullptr && job.options->storage == Storage::host) {
-      replaced->push_back(std::move(old));
-    }
+    if (old && replaced != nullptr) replaced->push_back(std::move(old));
     planner.add(*job.backup, block, size, *job.options);
   }
   if (planner.entries().empty()) return;
   context.wait_for_storage();
-  planner.allocate(context.tiers(), [&](const OutOfMemory& error) {
-    if (replaced == nullptr || replaced->empty()) return make_room && make_room(error);
-    replaced->clear();
-    return true;
-  });
+  planner.allocate(context.tiers(), make_room);
   for (StoragePlanner::Entry& entry : planner.entries()) {
     entry.backup->set_extent(*entry.block, std::move(entry.request.extent));
   }

@@ -58,7 +58,7 @@ class Saver {
     // A block with digests may turn out to be unchanged, so its stored bytes must stay.
     drop_jobs_if([](const SaveJob& job) { return job.block().has_digests(); });
     set_up_engine();
-    get_extents();
+    get_extents(nullptr);
     const auto timer = reporter_.pinning();
     const std::vector<PinnedBuffer*> buffers = buffers_to_pin();
     Pinner pinner{context_, buffers};
@@ -77,9 +77,12 @@ class Saver {
     drop_unchanged(std::span{jobs_}.first(jobs_.size() - rest));
     start_early(order, jobs_.size() - rest);
     drop_unchanged(std::span{jobs_}.last(rest));
-    start_early(order, jobs_.size());
+    // Freeing an old extent would wait for all that has been started.
+    const bool starts_early = started_ != 0 || end_of_next_slice(jobs_.size()) != laid_out_;
+    const bool keeps_old_extents = starts_early && has_room_for_old_and_new_extents();
+    if (keeps_old_extents) start_early(order, jobs_.size());
     try_to_get_device_buffers();
-    get_extents();
+    get_extents(keeps_old_extents ? &replaced_ : nullptr);
     for (const SaveJob& job : jobs_) bytes_left_ += job.bytes_to_copy();
     reporter_.expect(bytes_left_);
   }
@@ -187,7 +190,7 @@ class Saver {
     for (SaveJob& job : jobs_) job.choose_kernels(false);
   }
 
-  /// Only the first call tries. No block is stored encoded unless that makes it smaller.
+  /// Only the first call tries. A block's plain size is the most that its encoded form can take.
   void try_to_get_device_buffers() {
     if (!keep_free_) return;
     std::size_t blocks = 0;
@@ -201,7 +204,7 @@ class Saver {
   }
 
   /// Measures the jobs before `end`, for as long as they are encoded and have pinned memory, and
-  /// starts those that still fit that memory.
+  /// starts those that still fit that memory. With `pinned_first` they move ahead of the others.
   void start_early(Order order, std::size_t end) {
     // Measuring takes the whole device, so it leaves gaps for other work. But it must not delay the
     // loads of a swap, or the pinning of the last blocks.
@@ -214,6 +217,7 @@ class Saver {
       try_to_get_device_buffers();
       if (leaves_gaps && started_ != 0) {
         const auto timer = reporter_.copying();
+        // A gap lasts for a quarter of a slice's copies, so the link never runs out of work.
         engine_.event(started_ / 4).synchronize();
       }
       lay_out_until(last);
@@ -244,12 +248,21 @@ class Saver {
     laid_out_ = end;
   }
 
+  /// Under a cap, or where blocks can spill, old extents would take room that others count on.
+  [[nodiscard]] bool has_room_for_old_and_new_extents() const {
+    std::size_t bytes = 0;
+    for (const SaveJob& job : jobs_) {
+      if (job.options->storage != Storage::host) return false;
+      bytes += job.block().plain_size();
+    }
+    return !context_.has_host_cap() && bytes <= context_.host_memory().budget().available();
+  }
+
   /// For all jobs that have not been started.
-  void get_extents() {
+  void get_extents(Extents* replaced) {
     lay_out_until(jobs_.size());
     const auto timer = reporter_.pinning();
-    provide_extents(context_, std::span{jobs_}.subspan(started_), make_room_,
-                    started_ != 0 ? &replaced_ : nullptr);
+    provide_extents(context_, std::span{jobs_}.subspan(started_), make_room_, replaced);
   }
 
   void start_staging_threads() {
@@ -334,7 +347,7 @@ class Saver {
   std::vector<SaveJob> jobs_;
   std::optional<std::size_t> keep_free_;  // From `scan`, until device buffers have been tried for.
   Extents replaced_;
-  // The numbers of the first jobs that have not got that far.
+  // How many jobs have been laid out, started and finished.
   std::size_t laid_out_ = 0;
   std::size_t started_ = 0;
   std::size_t finished_ = 0;
