@@ -104,13 +104,34 @@ TEST_CASE("a buffer that a swap does not load whole never gets the other tag's m
   CHECK_FALSE(holds(rig.gpu, in.buffers[0].data(), rig.page, 20));
 }
 
-TEST_CASE("a swap does not reuse memory that an importer may still hold") {
+TEST_CASE("a swap does not reuse memory that an importer or a network card may still reach") {
+  const bool is_shareable = GENERATE(true, false);
+  const MemoryProperties properties{.shareable = is_shareable, .rdma = !is_shareable};
   SmallRig rig{{.quota = Quota{SmallRig::window}}};
-  for (const char* tag : {"in", "out"}) rig.arena.set_properties(tag, {.shareable = true});
+  for (const char* tag : {"in", "out"}) rig.arena.set_properties(tag, properties);
   const Layers in{rig, "in", {1}, 10};
   rig.arena.pause();
   const Layers out{rig, "out", {1}, 20};
   CHECK(releases_in_swap(rig, "out", "in") == 1);
+  in.check();
+}
+
+TEST_CASE("memory that a swap keeps for later buffers does not hold up the first for long") {
+  const std::vector<std::size_t> equal(24, 1);
+  SmallRig rig{{.quota = Quota{26 * SmallRig::window}}};
+  const Layers first{rig, "in", {2}, 1};
+  const Layers in{rig, "in", equal, 100};
+  rig.arena.pause();
+  const Layers out{rig, "out", std::vector<std::size_t>(26, 1), 200};
+
+  const std::size_t unmaps = rig.faults.calls(Call::unmap);
+  std::vector<std::size_t> evicted_before_map;
+  rig.faults.before(Call::map,
+                    [&] { evicted_before_map.push_back(rig.faults.calls(Call::unmap) - unmaps); });
+  rig.arena.swap("out", "in");
+  rig.faults.before(Call::map, nullptr);
+  CHECK(evicted_before_map.at(0) == 18);  // Those that it keeps, and the room for the first.
+  first.check();
   in.check();
 }
 

@@ -217,7 +217,8 @@ class Operation {
     out.start_saving();
     const bool is_device_full = !is_planned || in.exceeds_free_memory();
     if (!is_planned || out.is_saved()) {
-      // Loads that are queued would wait while the driver clears the released memory.
+      // Planning needs the room. Or there is nothing to save, and releasing later would make the
+      // queued loads wait while the driver clears the memory.
       out.unmap();
       out.finish();
     }

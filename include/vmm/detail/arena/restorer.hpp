@@ -62,17 +62,16 @@ class Restorer {
     loader_.try_to_get_device_buffers(keep_free);
   }
 
-  /// After `plan`, for a swap: windows get their memory from this where they can.
-  [[nodiscard]] ReusableChunks& start_reusing_memory() {
+  /// After `plan`, for a swap: windows get their memory from `reusable` where they can.
+  void start_reusing_memory() {
     const RegionImpl* last = nullptr;
     for (const Step& step : steps_) {
       if (std::exchange(last, step.region) != step.region && may_reuse_memory(*step.tag)) {
         step.region->want_evicted_chunks(reusable_);
       }
     }
-    return reusable_;
   }
-  [[nodiscard]] std::size_t reusable_bytes() const { return reusable_.kept_bytes(); }
+  [[nodiscard]] ReusableChunks& reusable() noexcept { return reusable_; }
 
   /// From now on, what does not fit is offloaded in the tags that allow it.
   void allow_overflow() noexcept { allows_overflow_ = true; }
@@ -134,8 +133,8 @@ class Restorer {
     [[nodiscard]] bool loads() const noexcept { return !sources.empty() || !file_frames.empty(); }
   };
 
-  /// Only if every buffer is loaded whole, so that none shows another tag's bytes. A tag that may
-  /// overflow must not hold on to room that the others need.
+  /// Only if all bytes that are in use are loaded, so that none is left over from another tag. A
+  /// tag that may overflow must not hold on to room that the others need.
   static bool may_reuse_memory(const ArenaTag& tag) {
     return is_kept(tag.state->saved_contents()) && !tag.state->has_marks() &&
            !tag.options->overflow;

@@ -64,7 +64,9 @@ class ResumeSteps {
   /// After `plan`, for a swap: where the other side is to offer its memory. It may be null, and
   /// lasts until `finish` or `roll_back`.
   [[nodiscard]] ReusableChunks* start_reusing_memory() {
-    return may_hoard() ? nullptr : &restorer_->start_reusing_memory();
+    if (may_hoard()) return nullptr;
+    restorer_->start_reusing_memory();
+    return &restorer_->reusable();
   }
 
   /// Maps everything, and starts loading. What cannot fit is refused before any memory is taken.
@@ -94,6 +96,9 @@ class ResumeSteps {
         restorer_->map(window);
       } catch (const OutOfMemory& error) {
         if (!is_device_shortage(error) || !can_make_room) throw;
+        // Memory that is kept for later windows must not hold up this one for long.
+        const std::size_t most_kept = 16 * arena_.backup_context().window_size();
+        if (restorer_->reusable().release_one_if_over(most_kept)) continue;
         report_restored_bytes();
         can_make_room = make_room();
         if (!can_make_room && std::ranges::none_of(tags_, may_overflow)) throw;
@@ -154,7 +159,8 @@ class ResumeSteps {
     if (std::ranges::any_of(tags_, may_overflow)) {
       margin = std::max(margin, overflow_headroom(arena_.device()));
     }
-    restorer_->try_to_get_device_buffers(evicted_bytes_ - restorer_->reusable_bytes() + margin);
+    restorer_->try_to_get_device_buffers(evicted_bytes_ - restorer_->reusable().kept_bytes() +
+                                         margin);
   }
 
   /// On such a device a swap checks what its other side has freed. That check would take device

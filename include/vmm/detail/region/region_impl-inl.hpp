@@ -265,10 +265,11 @@ VMM_INLINE std::vector<Range> RegionImpl::restore(Range range, Target target,
 }
 
 VMM_INLINE void RegionImpl::want_evicted_chunks(ReusableChunks& reusable) const {
-  // An importer can still hold shareable memory, and an alias may be restored through another.
-  if (properties_.shareable) return;
+  // An importer or a network card may still reach the old memory.
+  if (properties_.shareable || properties_.rdma) return;
   const std::lock_guard lock{query_mutex_};
   for_each_slot(slots_, whole(), [&](Range chunk, const Slot& slot) {
+    // A shared chunk would be counted once for each alias.
     if (slot.memory || slot.identity.use_count() > 1) return;
     reusable.want(chunk.size(), properties_, *accounts_.resident);
   });

@@ -59,6 +59,15 @@ class ReusableChunks {
 
   [[nodiscard]] std::size_t kept_bytes() const { return account_ ? account_->used() : 0; }
 
+  /// Releases a chunk to the driver if more than `bytes` are kept, and returns whether it has.
+  bool release_one_if_over(std::size_t bytes) {
+    if (kept_bytes() <= bytes) return false;
+    std::ranges::find_if(kinds_, [](const Kind& kind) {
+      return !kind.kept.empty();
+    })->kept.pop_back();
+    return true;
+  }
+
  private:
   struct Kind {
     std::size_t size;
