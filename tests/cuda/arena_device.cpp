@@ -65,13 +65,13 @@ TEST_CASE("the driver takes the address hint of a reservation without reading th
     }
     return value;
   };
-  if (reads() == 0 && reads() == 0) SKIP("the kernel does not count the reads of a thread");
+  if (reads() == 0) SKIP("the kernel does not count the reads of a thread");
   constexpr std::size_t size = 66_MiB;
   constexpr std::size_t count = 32;
   std::vector<detail::HostPages> neighbours;
-  for (std::size_t i = 0; i < count; ++i) {  // Each follows a hole that is just too small.
-    neighbours.emplace_back(size + 16_MiB);
-  }
+  neighbours.reserve(count);
+  for (std::size_t i = 0; i < count; ++i) neighbours.emplace_back(size + 16_MiB);
+  // These holes fit a reservation, but not the range that the driver rounds it up to.
   for (detail::HostPages& pages : neighbours) static_cast<void>(pages.take_front(size + 8_MiB));
 
   std::vector<Reservation<Cuda>> reservations;
