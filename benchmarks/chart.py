@@ -53,7 +53,7 @@ def main() -> None:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}"'
         f' height="{TOP + STEP * len(rows) - 12}" font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        text(8, 20, "On an H200. Shorter is better, and each pair has its own scale."),
+        text(8, 20, "On an H100. Shorter is better, and each pair has its own scale."),
         *(pair_of_bars(TOP + STEP * i, row) for i, row in enumerate(rows)),
         "</svg>",
         sep="\n",
