@@ -1,17 +1,15 @@
 #pragma once
 
 #include <catch2/catch_test_macros.hpp>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
-#include <functional>
 #include <string>
 #include <string_view>
-#include <thread>
 #include <utility>
 
 #include "support/bytes.hpp"
+#include "support/comes_true.hpp"
 #include "support/device.hpp"
 #include "support/errors.hpp"
 #include "support/faulty.hpp"
@@ -105,14 +103,6 @@ inline Bytes weight_bytes(std::size_t size, std::uint64_t seed) {
     data[i] = static_cast<unsigned char>((data[i] & 0x80U) | 0x3cU);
   }
   return bytes;
-}
-
-/// For what another thread is bound to bring about. Gives up after half a minute.
-inline bool comes_true(const std::function<bool()>& condition) {
-  for (int ms = 0; ms < 30'000 && !condition(); ++ms) {
-    std::this_thread::sleep_for(std::chrono::milliseconds{1});
-  }
-  return condition();
 }
 
 /// What a callback throws to cancel.

@@ -6,19 +6,17 @@
 #include <atomic>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <fstream>
-#include <functional>
 #include <mutex>
 #include <span>
 #include <string>
-#include <thread>
 #include <utility>
 #include <vector>
 
 #include "support/bytes.hpp"
+#include "support/comes_true.hpp"
 #include "support/temporary_file.hpp"
 #include "system_faults/interpose.hpp"
 #include "vmm/vmm.hpp"
@@ -85,13 +83,6 @@ class SimulatedMachine {
   std::size_t memory_;
 };
 
-bool happens(const std::function<bool()>& condition) {
-  for (int ms = 0; ms < 30'000 && !condition(); ++ms) {
-    std::this_thread::sleep_for(std::chrono::milliseconds{1});
-  }
-  return condition();
-}
-
 Buffer filled(HostArena& arena, const char* tag, std::size_t size, std::uint64_t seed) {
   Buffer buffer = arena.allocate(size, tag);
   upload(arena.device(), buffer, seed);
@@ -119,9 +110,9 @@ TEST_CASE("the backups of an idle process give way as far as others take the mem
   CHECK(arena.host_bytes() == 8_MiB);
 
   machine.set_memory(low_mark + 6_MiB);
-  CHECK(happens([&] { return arena.host_bytes() <= 4_MiB; }));
+  CHECK(comes_true([&] { return arena.host_bytes() <= 4_MiB; }));
   machine.set_memory(low_mark - 1_MiB);
-  CHECK(happens([&] { return arena.host_bytes() == 0; }));
+  CHECK(comes_true([&] { return arena.host_bytes() == 0; }));
   CHECK(arena.stats().backup_bytes == 0);
 
   CHECK(arena.pause().saved_bytes == 8_MiB);
@@ -148,8 +139,8 @@ TEST_CASE("a backup that is viewed or that has the only copy does not give way")
   const std::span<const std::byte> view = arena.view_retained_backup(viewed.data(), viewed.size());
 
   machine.set_memory(0);
-  CHECK(happens([&] { return arena.stats("z").backup_bytes == 0; }));
-  CHECK(happens([&] { return arena.host_bytes() == 6_MiB; }));
+  CHECK(comes_true([&] { return arena.stats("z").backup_bytes == 0; }));
+  CHECK(comes_true([&] { return arena.host_bytes() == 6_MiB; }));
   CHECK(same_bytes(Bytes{view.begin(), view.end()}, pattern(2_MiB, 4)));
   machine.set_memory(machine_size);
   cycle(arena);
@@ -210,7 +201,7 @@ TEST_CASE("a cache gives way to the layers of a streamer") {
   const std::vector layers(29, StreamedLayer{2_MiB, {{0, 2_MiB, weights.data()}}});
   const WeightStreamer streamer{arena, "weights", layers, {.device_bytes = 0}};
   CHECK(streamer.stats().host_bytes > 56_MiB);
-  CHECK(happens([&] { return arena.stats("a").backup_bytes == 0; }));
+  CHECK(comes_true([&] { return arena.stats("a").backup_bytes == 0; }));
 }
 
 }  // namespace

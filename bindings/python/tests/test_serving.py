@@ -22,9 +22,11 @@ SIZE = 4 * MIB
 
 def comes_true(condition):
     deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
+    while time.monotonic() < deadline:
+        if condition():
+            return True
         time.sleep(0.001)
-    return condition()
+    return False
 
 
 def serve(backend="host", names="ab", room=SIZE):
