@@ -1,130 +1,34 @@
 // What the driver and the kernel allow, with no library in between: the least that a first pause, a
-// pause with nothing to copy, and a switch can take, and the least that pinning stalls a neighbour.
+// pause with nothing to copy, a switch and a transfer by kernels can take, and the least that
+// pinning stalls a neighbour.
 
-#include <sys/mman.h>
-
-#include <algorithm>
-#include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <optional>
 #include <string>
 #include <thread>
-#include <vector>
 
+#include "support/bare_memory.cuh"
 #include "support/cycles.cuh"
 #include "support/neighbour.cuh"
 #include "support/reading.cuh"
+#include "vmm/coding/gpu_kernels.cuh"
 
 namespace bench {
 namespace {
 
 constexpr std::size_t size = 8_GiB;
 constexpr std::size_t usual_piece = 64_MiB;
+/// What `size` of bf16 packs to, which is 0.672 of it, in pieces about as large as a packed block.
+constexpr std::size_t packed_piece = 44_MiB;
+constexpr std::size_t packed_size = 125 * packed_piece;
 
-/// New host memory on huge pages, which threads touch from the front. It is pinned piece by piece.
-class FreshPages {
- public:
-  explicit FreshPages(std::size_t piece = usual_piece) : piece_(piece) {
-    madvise(data_, size, MADV_HUGEPAGE);
-    const std::size_t threads = std::max(std::thread::hardware_concurrency(), 3U) - 2;
-    for (std::size_t i = 0; i < threads; ++i) {
-      threads_.emplace_back([this] {
-        for (std::size_t at = next_.fetch_add(page); at < size; at = next_.fetch_add(page)) {
-          for (std::size_t byte = at; byte < at + page; byte += 4_KiB) {
-            static_cast<volatile std::byte*>(data_)[byte] = std::byte{1};
-          }
-          touched_[at / piece_] += page;
-        }
-      });
-    }
+__global__ void copy_words(uint4* to, const uint4* from, std::size_t count) {
+  const std::size_t stride = std::size_t{gridDim.x} * blockDim.x;
+  for (std::size_t i = std::size_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += stride) {
+    to[i] = from[i];
   }
-  FreshPages(const FreshPages&) = delete;
-  FreshPages& operator=(const FreshPages&) = delete;
-  ~FreshPages() {
-    threads_.clear();
-    while (pinned_ != 0) unpin_last();
-    munmap(mapped_, size + page);
-  }
-
-  void wait_until_touched() { threads_.clear(); }
-
-  /// Waits until the next piece is touched, and returns it.
-  std::byte* pin_next() {
-    while (touched_[pinned_ / piece_] != piece_) std::this_thread::yield();
-    std::byte* const next = data_ + pinned_;
-    check(cuMemHostRegister(next, piece_, CU_MEMHOSTREGISTER_DEVICEMAP));
-    pinned_ += piece_;
-    return next;
-  }
-
-  void unpin_last() noexcept {
-    pinned_ -= piece_;
-    cuMemHostUnregister(data_ + pinned_);
-  }
-
- private:
-  static constexpr std::size_t page = 2_MiB;
-
-  std::size_t piece_;
-  void* mapped_ =
-      mmap(nullptr, size + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  std::byte* data_ =
-      static_cast<std::byte*>(mapped_) + (page - reinterpret_cast<std::size_t>(mapped_) % page);
-  std::vector<std::atomic<std::size_t>> touched_ =
-      std::vector<std::atomic<std::size_t>>(size / piece_);
-  std::atomic<std::size_t> next_ = 0;
-  std::size_t pinned_ = 0;
-  std::vector<std::jthread> threads_;
-};
-
-/// A range of device addresses, with a handle for each buffer of the other benchmarks' models.
-class Chunks {
- public:
-  Chunks() { check(cuMemAddressReserve(&base_, size, 0, 0, 0)); }
-  Chunks(const Chunks&) = delete;
-  Chunks& operator=(const Chunks&) = delete;
-  ~Chunks() { cuMemAddressFree(base_, size); }
-
-  struct Chunk {
-    CUdeviceptr address;
-    std::size_t size;
-    CUmemGenericAllocationHandle& handle;
-  };
-
-  /// Applies the steps to one chunk after another.
-  template <class... Steps>
-  void each(Steps... steps) {
-    CUdeviceptr address = base_;
-    for (std::size_t i = 0; i < sizes_.size(); address += sizes_[i++]) {
-      (steps(Chunk{address, sizes_[i], handles_[i]}), ...);
-    }
-  }
-
-  static void create(Chunk chunk) {
-    CUmemAllocationProp properties{};
-    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.location = location;
-    check(cuMemCreate(&chunk.handle, chunk.size, &properties, 0));
-  }
-  static void map(Chunk chunk) {
-    const CUmemAccessDesc access{location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    check(cuMemMap(chunk.address, chunk.size, 0, chunk.handle, 0));
-    check(cuMemSetAccess(chunk.address, chunk.size, &access, 1));
-  }
-  static void unmap(Chunk chunk) { check(cuMemUnmap(chunk.address, chunk.size)); }
-  static void release(Chunk chunk) { check(cuMemRelease(chunk.handle)); }
-
-  [[nodiscard]] CUdeviceptr base() const { return base_; }
-
- private:
-  static constexpr CUmemLocation location{CU_MEM_LOCATION_TYPE_DEVICE, 0};
-
-  std::vector<std::size_t> sizes_ = layer_sizes(size);
-  std::vector<CUmemGenericAllocationHandle> handles_ =
-      std::vector<CUmemGenericAllocationHandle>(sizes_.size());
-  CUdeviceptr base_ = 0;
-};
+}
 
 class LimitsBenchmark {
  public:
@@ -133,6 +37,8 @@ class LimitsBenchmark {
   void run() {
     harness_.run(hardware(),
                  {{"pinning", [&] { pinning(); }},
+                  {"first", [&] { first_pauses(); }},
+                  {"kernels", [&] { kernels(); }},
                   {"stalling", [&] { stalling(); }},
                   {"releasing", [&] { releasing(); }},
                   {"switching", [&] { switching(); }}},
@@ -155,26 +61,80 @@ class LimitsBenchmark {
   void pinning() {
     row("touching new host memory", Direction::to_host, [&] {
       std::optional<FreshPages> pages;
-      return seconds_of([&] { pages.emplace().wait_until_touched(); });
+      return seconds_of([&] { pages.emplace(size, usual_piece).wait_until_touched(); });
     });
     row("pinning it, once it is touched", Direction::to_host, [&] {
-      FreshPages pages;
+      FreshPages pages{size, usual_piece};
       pages.wait_until_touched();
       return seconds_of([&] {
         for (std::size_t at = 0; at < size; at += usual_piece) pages.pin_next();
       });
     });
+  }
+
+  /// Touches, pins and copies `bytes`, all overlapped, and then gives back the device memory.
+  double bare_first_pause(std::size_t bytes, std::size_t piece) {
     chunks_.each(Chunks::create, Chunks::map);
-    row("touching, pinning and copying, overlapped", Direction::to_host, [&] {
-      std::optional<FreshPages> pages;
+    stay_paused();
+    std::optional<FreshPages> pages;
+    return seconds_of([&] {
+      pages.emplace(bytes, piece);
+      for (std::size_t at = 0; at < bytes; at += piece) {
+        check(cuMemcpyDtoHAsync(pages->pin_next(), chunks_.base() + at, piece, stream_));
+      }
+      stream_.synchronize();
+      chunks_.each(Chunks::unmap, Chunks::release);
+    });
+  }
+
+  /// The speed of pinning drifts, so the library takes turns with the bare calls.
+  void compare_first_pauses(const std::string& name, bool pack, double target) {
+    Arena arena{device_, {.kernels = vmm::gpu_kernels()}};
+    arena.configure("weights", {.retain = true, .pack = pack});
+    const Model model{arena, "weights", layer_sizes(size), Data::bf16};
+    Timings bare;
+    Timings ours;
+    for (int i = 0; i < harness_.repeats(); ++i) {
+      const double bare_seconds =
+          pack ? bare_first_pause(packed_size, packed_piece) : bare_first_pause(size, usual_piece);
+      stay_paused();
+      const double copy = link_.measure(Direction::to_host, size);
+      bare.add(bare_seconds, copy);
+      ours.add(seconds_of([&] { arena.pause(); }), copy);
+      arena.resume();
+      model.verify();
+      arena.drop_backups();
+    }
+    harness_.reference_row(name + ", by bare calls", bare.ratios, {bare.unit, 1});
+    harness_.row(name + ", by the library", ours, target);
+  }
+
+  void first_pauses() {
+    compare_first_pauses("a first pause", false, 1.4);
+    compare_first_pauses("a first pause of the packed size", true, 1.15);
+  }
+
+  /// With no room for device buffers, the codec's kernels cross the link themselves.
+  void kernels() {
+    const Pinned host{device_, packed_size};
+    void* const data = reinterpret_cast<void*>(chunks_.base());
+    const auto copy = [&](void* to, const void* from) {
+      copy_words<<<2048, 256, 0, stream_>>>(
+          static_cast<uint4*>(to), static_cast<const uint4*>(from), packed_size / sizeof(uint4));
+      check(cudaGetLastError());
+      stream_.synchronize();
+    };
+    row("a kernel writes the packed size, and all is released", Direction::to_host, [&] {
+      chunks_.each(Chunks::create, Chunks::map);
+      stay_paused();
       return seconds_of([&] {
-        pages.emplace();
-        for (std::size_t at = 0; at < size; at += usual_piece) {
-          check(cuMemcpyDtoHAsync(pages->pin_next(), chunks_.base() + at, usual_piece, stream_));
-        }
-        stream_.synchronize();
+        copy(host.data(), data);
+        chunks_.each(Chunks::unmap, Chunks::release);
       });
     });
+    chunks_.each(Chunks::create, Chunks::map);
+    row("a kernel reads the packed size, into mapped memory", Direction::to_device,
+        [&] { return seconds_of([&] { copy(data, host.data()); }); });
     chunks_.each(Chunks::unmap, Chunks::release);
   }
 
@@ -205,7 +165,7 @@ class LimitsBenchmark {
       double seconds = 0;
       pinning_stalls.add(neighbour.longest_stall_during([&] {
         seconds = seconds_of([&] {
-          pages.emplace(piece);
+          pages.emplace(size, piece);
           for_each_piece([&] { pages->pin_next(); });
         });
       }));
@@ -268,7 +228,7 @@ class LimitsBenchmark {
   Device device_{0};
   Link link_{device_, size};
   vmm::Stream<vmm::Cuda> stream_{device_};
-  Chunks chunks_;
+  Chunks chunks_{size};
 };
 
 }  // namespace

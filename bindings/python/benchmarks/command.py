@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from children import VMM, python_program
@@ -23,6 +23,11 @@ NEIGHBOURS = 40
 KIB, MIB = 1 << 10, 1 << 20
 
 START = "import torch; torch.ones(1, device='cuda').item()"
+COUNT_LAUNCHES = f"""
+{START}
+import ctypes
+print(ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), "launches_ended").value)
+"""
 LAUNCH_LOOP = """
 import os, torch
 x = torch.zeros(8, device="cuda")
@@ -53,19 +58,43 @@ def compare_starts(repeats: int) -> None:
     print_figure("seconds added to a start", statistics.median(added), at_most=0.2)
 
 
-def compare_loops(name: str, source: str, pairs: int, rounds: int) -> None:
+def compare_loops(
+    name: str, source: str, launchers: Mapping[str, Sequence[str]], processes: int, rounds: int
+) -> None:
     """A loop that the CPU limits has a speed of its own in each process, so this starts several
-    pairs. All stay alive and take turns, so that the machine's drift is the same for them."""
+    for each launcher. All stay alive and take turns, so that the machine's drift is the same for
+    them."""
+    launchers = {"plain": (), **launchers}
     with contextlib.ExitStack() as stack:
-        launchers = [VMM_RUN, ()] * pairs
-        programs = [stack.enter_context(python_program(source, each)) for each in launchers]
+        programs = [
+            stack.enter_context(python_program(source, launcher))
+            for launcher in [*launchers.values()] * processes
+        ]
         _, *times = [[program("run()") for program in programs] for _ in range(rounds + 1)]
     medians = [statistics.median(each) for each in zip(*times, strict=True)]
-    ours, theirs = medians[::2], medians[1::2]
-    ratio = statistics.mean(ours) / statistics.mean(theirs)
-    print_figure(f"{name}: time, by that without vmm", ratio, at_most=1.01)
-    for who, each in (("with vmm", ours), ("without", theirs)):
-        print(f"  ms in each process {who}:", *(f"{seconds * 1e3:.1f}" for seconds in sorted(each)))
+    by_launcher = {who: medians[i :: len(launchers)] for i, who in enumerate(launchers)}
+    for who, each in by_launcher.items():
+        if who != "plain":
+            ratio = statistics.mean(each) / statistics.mean(by_launcher["plain"])
+            print_figure(f"{name}, {who}: relative time", ratio, at_most=1.01)
+        print(f"  ms in each process, {who}:", *(f"{time * 1e3:.1f}" for time in sorted(each)))
+
+
+@contextlib.contextmanager
+def bare_interposer() -> Iterator[Sequence[str]]:
+    """Yields a launcher that puts only bare_interposer.c between a program and the driver."""
+    driver = subprocess.check_output([*VMM_RUN, "printenv", "VMM_RUN_DRIVER"], text=True).strip()
+    with tempfile.TemporaryDirectory() as folder:
+        # Both have the same soname, so an empty library lends the driver's path as the dependency.
+        link = ["cc", "-O2", "-shared", "-fPIC", "-Wl,--no-as-needed", "-o"]
+        empty, library = Path(folder, "empty.so"), Path(folder, "libcuda.so.1")
+        subprocess.run([*link, empty, f"-Wl,-soname,{driver}", "-xc", os.devnull], check=True)
+        source = Path(__file__).with_name("bare_interposer.c")
+        subprocess.run([*link, library, "-Wl,-soname,libcuda.so.1", source, empty], check=True)
+        launcher = ("env", f"LD_PRELOAD={library}")
+        launches = subprocess.check_output([*launcher, sys.executable, "-c", COUNT_LAUNCHES])
+        require(int(launches) > 0, "PyTorch's launches pass the bare interposer")
+        yield launcher
 
 
 @contextlib.contextmanager
@@ -130,7 +159,7 @@ def time_allocations() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--repeats", type=int, default=3, help="of the start")
-    parser.add_argument("--pairs", type=int, default=10, help="of PyTorch processes")
+    parser.add_argument("--processes", type=int, default=10, help="of PyTorch, for each launcher")
     parser.add_argument("--rounds", type=int, default=11, help="of each loop")
     parser.add_argument("--only", choices=["allocations", "frameworks"])
     arguments = parser.parse_args()
@@ -140,9 +169,13 @@ def main() -> None:
         return
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.3"  # Two must fit.
     compare_starts(arguments.repeats)
-    compare_loops("a launch-bound PyTorch loop", LAUNCH_LOOP, arguments.pairs, arguments.rounds)
+    with bare_interposer() as bare:
+        launchers = {"vmm": VMM_RUN, "a bare interposer": bare}
+        compare_loops(
+            "a launch-bound loop", LAUNCH_LOOP, launchers, arguments.processes, arguments.rounds
+        )
     if importlib.util.find_spec("jax"):
-        compare_loops("a JAX training step", JAX_TRAINING, 1, arguments.rounds)
+        compare_loops("a JAX training step", JAX_TRAINING, {"vmm": VMM_RUN}, 1, arguments.rounds)
 
 
 if __name__ == "__main__":
