@@ -1,6 +1,6 @@
 // What the driver and the kernel allow, with no library in between: the least that a first pause, a
 // pause with nothing to copy, a switch and a transfer by kernels can take, and the least that
-// pinning stalls a neighbour.
+// pinning stalls a neighbour. The first pauses take turns with those of the library.
 
 #include <chrono>
 #include <cstddef>
