@@ -1,7 +1,6 @@
 // The least that a library in front of the driver can cost a launch. It wraps `cuLaunchKernel`
 // alone, and only counts the launches. command.py preloads it as libcuda.so.1.
 
-#define _GNU_SOURCE  // NOLINT(bugprone-reserved-identifier, readability-identifier-naming)
 #include <dlfcn.h>
 #include <stdint.h>
 #include <string.h>

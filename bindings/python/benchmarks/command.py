@@ -86,7 +86,7 @@ def bare_interposer() -> Iterator[Sequence[str]]:
     driver = subprocess.check_output([*VMM_RUN, "printenv", "VMM_RUN_DRIVER"], text=True).strip()
     with tempfile.TemporaryDirectory() as folder:
         # Both have the same soname, so an empty library lends the driver's path as the dependency.
-        link = ["cc", "-O2", "-shared", "-fPIC", "-Wl,--no-as-needed", "-o"]
+        link = ["cc", "-O2", "-D_GNU_SOURCE", "-shared", "-fPIC", "-Wl,--no-as-needed", "-o"]
         empty, library = Path(folder, "empty.so"), Path(folder, "libcuda.so.1")
         subprocess.run([*link, empty, f"-Wl,-soname,{driver}", "-xc", os.devnull], check=True)
         source = Path(__file__).with_name("bare_interposer.c")
