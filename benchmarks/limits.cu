@@ -1,6 +1,6 @@
 // What the driver and the kernel allow, with no library in between: the least that a first pause, a
 // pause with nothing to copy, a switch and a transfer by kernels can take, and the least that
-// pinning stalls a neighbour. The first pauses take turns with those of the library.
+// pinning stalls a neighbour. It also times the library's first pauses, for comparison.
 
 #include <chrono>
 #include <cstddef>
@@ -19,8 +19,9 @@ namespace {
 
 constexpr std::size_t size = 8_GiB;
 constexpr std::size_t usual_piece = 64_MiB;
-/// What `size` of bf16 packs to, which is 0.672 of it, in pieces about as large as a packed block.
+/// About as large as a packed block of bf16.
 constexpr std::size_t packed_piece = 44_MiB;
+/// What `size` of bf16 packs to: about 0.67 of it.
 constexpr std::size_t packed_size = 125 * packed_piece;
 
 __global__ void copy_words(uint4* to, const uint4* from, std::size_t count) {
@@ -87,7 +88,7 @@ class LimitsBenchmark {
     });
   }
 
-  /// The speed of pinning drifts, so the library takes turns with the bare calls.
+  /// The speed of pinning drifts, so the library and the bare calls alternate.
   void compare_first_pauses(const std::string& name, bool pack, double target) {
     Arena arena{device_, {.kernels = vmm::gpu_kernels()}};
     arena.configure("weights", {.retain = true, .pack = pack});

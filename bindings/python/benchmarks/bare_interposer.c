@@ -13,6 +13,7 @@ typedef int Launch(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsi
 
 enum { per_thread_stream = 2 };  // CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM
 static Launch* real_launch;
+// One write before each launch and one after it, like the shim's gate. command.py reads the second.
 volatile long launches_begun;
 volatile long launches_ended;
 

@@ -85,7 +85,8 @@ def bare_interposer() -> Iterator[Sequence[str]]:
     """Yields a launcher that puts only bare_interposer.c between a program and the driver."""
     driver = subprocess.check_output([*VMM_RUN, "printenv", "VMM_RUN_DRIVER"], text=True).strip()
     with tempfile.TemporaryDirectory() as folder:
-        # Both have the same soname, so an empty library lends the driver's path as the dependency.
+        # The interposer has the driver's soname, so it must depend on the driver by its path.
+        # Linking with an empty library whose soname is that path does so.
         link = ["cc", "-O2", "-D_GNU_SOURCE", "-shared", "-fPIC", "-Wl,--no-as-needed", "-o"]
         empty, library = Path(folder, "empty.so"), Path(folder, "libcuda.so.1")
         subprocess.run([*link, empty, f"-Wl,-soname,{driver}", "-xc", os.devnull], check=True)
